@@ -1,0 +1,3 @@
+from raysft.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The raysft command. Modules here import the rest lazily, so that --help answers at once."""

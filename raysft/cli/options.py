@@ -1,0 +1,65 @@
+"""Flags that several commands share. Each is named after its recipe key, and is None when it is not given."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _be_verbose(context: click.Context, parameter: click.Parameter, value: bool) -> None:
+    if value:
+        os.environ["RAYSFT_VERBOSE"] = "1"
+
+
+def _choice(flag: str, choices: str, text: str) -> Decorator:
+    return click.option(flag, type=click.Choice(choices.split()), help=text)
+
+
+def _list_or_none(context: click.Context, parameter: click.Parameter, value: tuple[str, ...]) -> list[str] | None:
+    return list(value) or None
+
+
+recipe_option = click.option("--recipe", type=click.Path(), help="A YAML recipe. Flags override it.")
+
+sources_argument = click.argument(
+    "sources", nargs=-1, type=click.Path(readable=False), metavar="SOURCE[:WEIGHT]...", callback=_list_or_none
+)
+
+cluster_options = _together(
+    click.option("--address", help="The Ray cluster to join. By default RAY_ADDRESS, else a local one is started."),
+    click.option("--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Show Ray's own logs."),
+)
+
+sample_options = _together(
+    recipe_option,
+    click.option("--model", help="A Hub name or a local folder, for the tokenizer and chat template."),
+    click.option("--format", help="The records' format. By default it is detected for each file."),
+    click.option("--preset", help="The settings of another system: open-llama or verdict-zh."),
+    click.option("--chat-template", type=click.Path(), help="A Jinja file, or chatml, plain, mistral or steerlm."),
+    click.option("--add-token", "add_tokens", multiple=True, callback=_list_or_none, help="A special token to add."),
+    click.option("--max-length", type=int, help="The most tokens in a sample and in a pack.  [default: 4096]"),
+    _choice("--overflow", "turns truncate drop segment", "What happens to a longer sample.  [default: turns]"),
+    _choice("--train-on", "assistant last all", "Which tokens are trained.  [default: assistant]"),
+    _choice("--special-tokens", "text reject allow", "Special-token text inside a message.  [default: text]"),
+    _choice("--layout", "flat tree", "tree computes each shared prefix once.  [default: flat]"),
+)
+
+selection_options = _together(
+    click.option("--eval", multiple=True, type=click.Path(), callback=_list_or_none, help="An evaluation source."),
+    click.option("--eval-fraction", type=float, help="The share of prompts to hold out.  [default: 0]"),
+    click.option("--dedup", is_flag=True, default=None, help="Remove exact duplicates."),
+    click.option("--max-rejects", type=float, help="Fail past this share of malformed records.  [default: 0.05]"),
+    click.option("--seed", type=int, help="Seeds the evaluation split and the order of packs.  [default: 0]"),
+)

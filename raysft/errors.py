@@ -1,0 +1,25 @@
+"""Failures that a user can mend, and the fates of a record that is not kept."""
+
+
+class RaysftError(Exception):
+    """The data or the run failed. The message gives the cause and the remedy; the command exits with 1."""
+
+
+class UsageError(RaysftError):
+    """The command or the recipe is wrong; the command exits with 2."""
+
+
+class Reject(Exception):
+    """A record is malformed. `reason` is a stable code, and `detail` gives the cause and the remedy."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+
+class Skip(Reject):
+    """A record is well formed, and has nothing to train."""

@@ -1,0 +1,1 @@
+"""Raw records to message trees and passages, a file per format."""

@@ -1,0 +1,1 @@
+"""Packs to batches: order, mixing and collators."""

@@ -1,0 +1,1 @@
+"""Samples to packs: bins and token trees."""

@@ -1,0 +1,1 @@
+"""Files to raw records: listing, containers, and cutting the input into splits."""

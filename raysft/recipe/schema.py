@@ -1,0 +1,70 @@
+"""The recipe: everything that decides a store, and how to train on it."""
+
+import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from raysft.recipe.reading import ReadOptions, Source
+from raysft.recipe.training import TrainOptions
+
+CONTENT_TOKENS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"]
+
+
+class Recipe(ReadOptions):
+    """What to prepare, for which model, and how to train on it."""
+
+    model: str | None = None
+    """A Hub name or a local folder, whose tokenizer and chat template are used."""
+    out: str | None = None
+    """The store's folder, local or remote."""
+    sources: list[Source] = Field(default_factory=list)
+    """The training data."""
+    eval: list[Source] = Field(default_factory=list)
+    """Separate evaluation data."""
+    eval_fraction: float = Field(0.0, ge=0, lt=1)
+    """The share of the training data to hold out, picked by a hash of each record's prompt."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the evaluation split and the order of packs."""
+
+    chat_template: str | None = None
+    """A Jinja file, a named template of the model, or a built-in one: chatml, plain, mistral, steerlm."""
+    template_variables: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking`."""
+    date: datetime.date | None = None
+    """What the template takes for today. By default the day on which the store was first prepared."""
+    add_tokens: list[str] = Field(default_factory=list)
+    """Special tokens to add to the tokenizer. `train` grows the embeddings to match."""
+    reasoning: Literal["template", "inline", "drop"] = "template"
+    """Leave a message's reasoning to the template, put it before the content in `<think>` tags, or drop it."""
+    special_tokens: Literal["text", "reject", "allow"] = "text"
+    """Special-token text inside a message is encoded as characters, rejects the record, or becomes the token."""
+    content_tokens: list[str] = Field(default_factory=lambda: list(CONTENT_TOKENS))
+    """Special tokens that belong in content, and stay tokens there."""
+
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """Train every assistant turn, the last of each branch, or every token."""
+    shared_turns: Literal["once", "per_path"] = "once"
+    """Train a turn that several branches share once, or once for each leaf."""
+    max_length: int = Field(4096, ge=2)
+    """The most tokens in a sample, and in a pack."""
+    overflow: Literal["turns", "truncate", "drop", "segment"] = "turns"
+    """What happens to a longer sample: windows at turn boundaries, its end cut off, dropped, or cut into pieces."""
+    layout: Literal["flat", "tree"] = "flat"
+    """`tree` stores and computes each shared prefix once."""
+    merge_records: bool = True
+    """In the tree layout, also merge the prefixes that different records share."""
+
+    dedup: bool = False
+    """Remove exact duplicates, which are otherwise only counted."""
+    keep_eval_prompts: bool = False
+    """Keep training records whose prompt is in the evaluation data, which are otherwise removed."""
+    max_rejects: float = Field(0.05, ge=0, le=1)
+    """The share of malformed records past which the run fails."""
+    overwrite: bool = False
+    """Replace a store that was made with another tokenizer, template or option."""
+    address: str | None = None
+    """The Ray cluster to join."""
+
+    train: TrainOptions = Field(default_factory=TrainOptions)
+    """How `raysft train` runs."""

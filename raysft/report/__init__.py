@@ -1,0 +1,1 @@
+"""Looking at data: the mask view, the dry run and the HTML report."""

@@ -1,0 +1,1 @@
+"""Records to samples: templates, masks, tokenizing and overflow."""

@@ -1,0 +1,1 @@
+"""The prepared data on disk: Parquet shards, the manifest and the rejects."""

@@ -1,0 +1,119 @@
+"""The manifest: what a store holds. It is written last, so a store with one is whole."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+import xxhash
+
+from raysft import storage
+from raysft.errors import RaysftError
+from raysft.types import Side
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+REJECTS = "rejects.jsonl"
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest(value: Any) -> str:
+    """The checksum of a JSON value, whatever the order of its keys."""
+    return checksum(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    file: str
+    """Relative to the store."""
+    source: str
+    """The name of the source that all its packs come from."""
+    side: Side
+    size: int
+    footer: int
+    """The bytes at its end that hold the Parquet metadata."""
+    checksum: str
+    samples: int
+    packs: int
+    tokens: int
+    trained_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class SourceInfo:
+    name: str
+    weight: float | None = None
+    shuffle: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerInfo:
+    folder: str
+    """Relative to the store. `AutoTokenizer.from_pretrained` loads it, chat template included."""
+    files: dict[str, str]
+    """The checksum of each file in that folder."""
+    vocab_size: int
+    pad_id: int
+    stop_ids: list[int]
+    """The tokens that end a turn."""
+    added_ids: list[int]
+    """The tokens of `add_tokens`, for which the model has no trained rows."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    """Of the inputs, tokenizer, template and options. The sources' weights are not part of it."""
+    recipe: dict[str, Any]
+    tokenizer: TokenizerInfo
+    sources: list[SourceInfo]
+    """Training sources, then evaluation sources."""
+    shards: list[Shard]
+    """In the order of the input. A pack's id is its number among the packs of its side, counted through these."""
+    group_packs: int
+    """Packs in each row group of a shard but the last."""
+    counts: dict[str, Any]
+    weighted: bool = False
+    """Whether any trained token has a weight other than 1."""
+    fields: list[str] = field(default_factory=list)
+    """The names of the numbers that samples carry."""
+    statistics: dict[str, Any] = field(default_factory=dict)
+    """Reasons, notes and histograms, for the summary and the report."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Everything but the input that decides the shards. A second `prepare` compares its own with these."""
+    format_version: int = FORMAT_VERSION
+
+
+def totals(shards: Iterable[Shard]) -> dict[str, int]:
+    listed = list(shards)
+    names = ("samples", "packs", "tokens", "trained_tokens")
+    return {name: sum(getattr(shard, name) for shard in listed) for name in names}
+
+
+def write_manifest(store: str, manifest: Manifest) -> None:
+    storage.write_bytes(storage.join(store, MANIFEST), orjson.dumps(manifest, option=orjson.OPT_INDENT_2) + b"\n")
+
+
+def read_manifest(store: str) -> Manifest:
+    location = storage.join(store, MANIFEST)
+    shown = storage.redact(location)
+    if storage.info(location) is None:
+        raise RaysftError(f"{shown} does not exist, so this is not a finished store. Run `raysft prepare` to make one.")
+    try:
+        data = orjson.loads(storage.read_bytes(location))
+        if data["format_version"] > FORMAT_VERSION:
+            raise RaysftError(
+                f"{shown} has format version {data['format_version']}, and this raysft reads up to {FORMAT_VERSION}. "
+                "Upgrade raysft."
+            )
+        data["tokenizer"] = TokenizerInfo(**data["tokenizer"])
+        data["sources"] = [SourceInfo(**source) for source in data["sources"]]
+        data["shards"] = [Shard(**shard) for shard in data["shards"]]
+        return Manifest(**data)
+    except (ValueError, KeyError, TypeError) as error:
+        raise RaysftError(
+            f"{shown} is not a raysft manifest ({error}). Name another folder, or move that file away and prepare again."
+        ) from None

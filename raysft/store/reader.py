@@ -1,0 +1,97 @@
+"""Reading a store, with no Ray and no torch."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raysft import storage
+from raysft.errors import RaysftError
+from raysft.store.manifest import REJECTS, Manifest, Shard, read_manifest
+from raysft.store.shards import from_table
+from raysft.types import Pack, Sample, Side
+
+
+def read_shard(store: str, shard: Shard, groups: Sequence[int] | None = None) -> pa.Table:
+    """The rows of a shard, or of some of its row groups. Only the footer and those groups are fetched."""
+    location = storage.join(store, shard.file)
+    try:
+        footer = storage.read_bytes(location, shard.size - shard.footer, shard.footer)
+        metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
+        with storage.open_read(location) as file:
+            parquet = pq.ParquetFile(file, metadata=metadata, pre_buffer=True, page_checksum_verification=True)
+            return parquet.read_row_groups(range(metadata.num_row_groups) if groups is None else groups)
+    except (OSError, pa.ArrowException) as error:
+        raise RaysftError(
+            storage.redact(f"cannot read {location}: {error}. `raysft verify {store}` checks the whole store.")
+        ) from None
+
+
+@dataclass(frozen=True)
+class Store:
+    """Prepared data. Get one from `open_store` or `prepare`."""
+
+    path: str
+    manifest: Manifest = field(repr=False)
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        return self.manifest.counts
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest.fingerprint
+
+    @property
+    def layout(self) -> str:
+        return str(self.manifest.recipe["layout"])
+
+    @property
+    def max_length(self) -> int:
+        return int(self.manifest.recipe["max_length"])
+
+    def shards(self, side: Side = "train") -> list[Shard]:
+        return [shard for shard in self.manifest.shards if shard.side == side]
+
+    def pack(self, pack_id: int, side: Side = "train") -> Pack:
+        row, shards = pack_id, self.shards(side)
+        for shard in shards:
+            if 0 <= row < shard.packs:
+                group, within = divmod(row, self.manifest.group_packs)
+                return from_table(read_shard(self.path, shard, [group]))[within]
+            row -= shard.packs
+        total = sum(shard.packs for shard in shards)
+        raise RaysftError(f"there is no {side} pack {pack_id}: the store has {total}, numbered from 0.")
+
+    def packs(self, side: Side = "train") -> Iterator[Pack]:
+        """Every pack of a side, by id."""
+        for shard in self.shards(side):
+            yield from from_table(read_shard(self.path, shard))
+
+    def samples(self, side: Side = "train") -> Iterator[Sample]:
+        """Every sample of a side, with token trees unfolded."""
+        for pack in self.packs(side):
+            yield from pack.samples()
+
+    def rejects(self) -> Iterator[dict[str, Any]]:
+        """Each skipped or rejected record and each dropped turn: `source`, `line`, `reason`, `detail` and `kind`."""
+        rest = b""
+        with storage.open_read(storage.join(self.path, REJECTS)) as file:
+            while block := file.read(1 << 20):
+                *lines, rest = (rest + block).split(b"\n")
+                yield from map(orjson.loads, lines)
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """The tokenizer and template by file name. Written to a folder, they load with `from_pretrained`."""
+        tokenizer = self.manifest.tokenizer
+        return {name: storage.read_bytes(storage.join(self.path, tokenizer.folder, name)) for name in tokenizer.files}
+
+
+def open_store(path: str | os.PathLike[str]) -> Store:
+    """Open a finished store, local or remote."""
+    location = storage.locate(path)
+    return Store(location, read_manifest(location))

@@ -1,0 +1,122 @@
+"""Packs as Arrow rows, and shards as Parquet files."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raysft.types import Member, Pack
+
+_TARGET = pa.struct([("start", pa.int32()), ("end", pa.int32()), ("weight", pa.float32())])
+_FIELDS = pa.map_(pa.string(), pa.float64())
+_SAMPLE = pa.struct(
+    [
+        ("source", pa.string()),
+        ("line", pa.int64()),
+        ("run", pa.int32()),
+        ("targets", pa.list_(_TARGET)),
+        ("fields", _FIELDS),
+    ]
+)
+SCHEMA = pa.schema(
+    [
+        ("input_ids", pa.list_(pa.int32())),
+        ("run_length", pa.list_(pa.int32())),
+        ("run_parent", pa.list_(pa.int32())),
+        ("run_weight", pa.list_(pa.float32())),
+        ("samples", pa.list_(_SAMPLE)),
+    ]
+)
+_GROUP_TOKENS = 1 << 18
+
+
+def group_packs(max_length: int) -> int:
+    """Packs in a row group, the least that a loader can read: small for mixing, large beside the shard's footer."""
+    return max(1, min(64, _GROUP_TOKENS // max_length))
+
+
+def _lists(lengths: Sequence[int], values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
+
+
+def _arrays(arrays: Sequence[Any]) -> pa.Array:
+    return _lists([len(array) for array in arrays], pa.array(np.concatenate(arrays)))
+
+
+def to_table(packs: Sequence[Pack]) -> pa.Table:
+    if not packs:
+        return SCHEMA.empty_table()
+    members = [member for pack in packs for member in pack.members]
+    targets = pa.array([target for member in members for target in member.targets], _TARGET)
+    samples = pa.StructArray.from_arrays(
+        [
+            pa.array([member.source for member in members], pa.string()),
+            pa.array([member.line for member in members], pa.int64()),
+            pa.array([member.run for member in members], pa.int32()),
+            _lists([len(member.targets) for member in members], targets),
+            pa.array([member.fields for member in members], _FIELDS),
+        ],
+        fields=list(_SAMPLE),
+    )
+    columns = [
+        _arrays([pack.ids for pack in packs]),
+        _arrays([pack.run_length for pack in packs]),
+        _arrays([pack.run_parent for pack in packs]),
+        _arrays([pack.run_weight for pack in packs]),
+        _lists([len(pack.members) for pack in packs], samples),
+    ]
+    return pa.Table.from_arrays(columns, schema=SCHEMA)
+
+
+class _Members(Sequence[Member]):
+    """A pack's samples, left in Arrow until they are wanted: training mostly needs the runs alone."""
+
+    def __init__(self, rows: pa.Array) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[Member]:
+        for row in self._rows.to_pylist():
+            targets = [(target["start"], target["end"], target["weight"]) for target in row["targets"]]
+            yield Member(row["run"], targets, row["source"], row["line"], dict(row["fields"] or ()) or None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling an Arrow slice would copy the whole buffer behind it.
+        return list, (list(self),)
+
+
+def from_table(table: pa.Table) -> list[Pack]:
+    """The packs of a table with the shards' columns. Their arrays are read-only views of it."""
+    packs = []
+    for batch in table.select(SCHEMA.names).to_batches():
+        cells = []
+        for name, column in zip(SCHEMA.names, batch.columns, strict=True):
+            values = column.values if name == "samples" else column.values.to_numpy()
+            cells.append([values[start:end] for start, end in pairwise(column.offsets.to_pylist())])
+        packs += [Pack(*row[:4], _Members(row[4])) for row in zip(*cells, strict=True)]  # type: ignore[call-arg]
+    return packs
+
+
+def to_parquet(packs: Sequence[Pack], group: int) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        to_table(packs),
+        sink,
+        row_group_size=group,
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=["samples.list.element.source"],
+        column_encoding={"input_ids.list.element": "BYTE_STREAM_SPLIT"},
+        write_statistics=False,
+        store_schema=False,
+        write_page_checksum=True,
+    )
+    return bytes(sink.getvalue())

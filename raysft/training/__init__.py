@@ -1,0 +1,1 @@
+"""The only home of Ray Train: the loop, the loss and checkpoints."""

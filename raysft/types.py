@@ -1,0 +1,175 @@
+"""What flows between the stages: records, samples and packs.
+
+These are made by the million, so they have slots and are not frozen, which would triple the cost of making one.
+Treat them as immutable.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raysft.errors import Reject
+
+IGNORE = -100
+"""The label of a token that is not trained."""
+
+Ids = NDArray[np.int32]
+Side = Literal["train", "eval"]
+Target = tuple[int, int, float]
+"""Start, end and loss weight of a trained stretch."""
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    """`system`, `user`, `assistant` or `tool`. Any other role is context, and is left to the template."""
+    content: str
+    parent: int
+    """The index in `Chat.messages` of the message that this one answers, or -1."""
+    weight: float | None = None
+    """The loss weight that the data gives, if it gives one."""
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    """Each is `{"id": optional, "type": "function", "function": {"name": str, "arguments": parsed JSON}}`."""
+    extra: dict[str, Any] | None = None
+    """Keys that go to the template as they are: `name`, `tool_call_id`."""
+
+
+@dataclass(slots=True)
+class Chat:
+    """A tree of messages with one root, laid out depth first. It goes through the chat template."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    """Each is `{"type": "function", "function": schema}`."""
+    only_last: bool | None = None
+    """Train the last assistant turn of each branch alone. None leaves it to `train_on`."""
+    variables: dict[str, Any] | None = None
+    """Template variables of this record, such as `enable_thinking`."""
+    fields: dict[str, float] | None = None
+    """Numbers that travel with each sample into the batch."""
+    left_out: list[tuple[str, str]] | None = None
+    """Reason and detail of each turn that the format dropped."""
+
+
+@dataclass(slots=True)
+class Span:
+    """A stretch of text that is rendered already."""
+
+    text: str
+    weight: float = 0.0
+    markup: bool = False
+    """Special-token text in it is meant as such."""
+    alone: bool = False
+    """Tokenizing starts afresh here: no token joins it to the span before."""
+    eos: bool = False
+    """The tokenizer's EOS follows, with this span's weight. A closing EOS text is taken as that token."""
+
+
+@dataclass(slots=True)
+class Passage:
+    """The text of one sample, before it is cut to length."""
+
+    spans: list[Span]
+    bos: Literal["never", "tokenizer", "always"] = "tokenizer"
+    """Whether BOS opens it: never, where the tokenizer adds one by itself, or always. There is one at most."""
+    cut: Literal["segment", "left"] | None = None
+    """How it is cut when too long: into segments, or from the left, keeping BOS and targets. None asks the recipe."""
+
+
+@dataclass(slots=True)
+class Document:
+    """Passages that use no chat template."""
+
+    passages: list[Passage]
+    prompt: str
+    """What stands before the first trained text, or the whole text where all is trained. It picks the side."""
+    fields: dict[str, float] | None = None
+    left_out: list[tuple[str, str]] | None = None
+
+
+@dataclass(slots=True)
+class Tokens:
+    """A prompt and its completion, tokenized already."""
+
+    prompt: list[int]
+    completion: list[int]
+    fields: dict[str, float] | None = None
+    left_out: list[tuple[str, str]] | None = None
+
+
+Record = Chat | Document | Tokens
+
+
+class Entry(NamedTuple):
+    """One record of a file, parsed or refused."""
+
+    source: str
+    """The file's name, as the user would type it."""
+    line: int
+    record: Record | Reject
+
+
+@dataclass(slots=True)
+class Sample:
+    """A token sequence, and the stretches of it that are trained. The first token is never one."""
+
+    ids: Ids
+    targets: list[Target]
+    source: str = ""
+    line: int = 0
+    fields: dict[str, float] | None = None
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(end - start for start, end, _ in self.targets)
+
+    def weights(self) -> NDArray[np.float32]:
+        weights = np.zeros(len(self.ids), np.float32)
+        for start, end, weight in self.targets:
+            weights[start:end] = weight
+        return weights
+
+    def labels(self) -> NDArray[np.int64]:
+        """Unshifted, as transformers takes them."""
+        return np.where(self.weights() > 0, self.ids, IGNORE).astype(np.int64)
+
+
+@dataclass(slots=True)
+class Member:
+    """Where a sample lies in its pack: it is the path from a root to the end of run `run`."""
+
+    run: int
+    targets: list[Target]
+    """Counted along the sample, not along the pack."""
+    source: str
+    line: int
+    fields: dict[str, float] | None = None
+
+
+@dataclass(slots=True)
+class Pack:
+    """A forest of token trees, laid out depth first as runs of tokens. In a flat pack no tree branches.
+
+    A run continues from the last token of its parent run (-1 for a root), and all its tokens share one loss weight.
+    """
+
+    ids: Ids
+    run_length: Ids
+    run_parent: Ids
+    run_weight: NDArray[np.float32]
+    members: Sequence[Member]
+
+    def samples(self) -> Iterator[Sample]:
+        """The plain samples that were packed, each with its own targets."""
+        ends = np.cumsum(self.run_length).tolist()
+        lengths, parents = self.run_length.tolist(), self.run_parent.tolist()
+        for member in self.members:
+            path, run = [], member.run
+            while run >= 0:
+                path.append(self.ids[ends[run] - lengths[run] : ends[run]])
+                run = parents[run]
+            yield Sample(np.concatenate(path[::-1]), member.targets, member.source, member.line, member.fields)

@@ -1,0 +1,59 @@
+"""Fixtures for all tests. Importing this keeps Ray on loopback and away from cloud metadata services."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import support
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("RAY_ADDRESS", None)
+# A Ray head that lacks this file asks three cloud metadata services where it runs.
+if not (_bootstrap := Path.home() / "ray_bootstrap_config.yaml").exists():
+    _bootstrap.write_text("{}\n")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One local Ray for the whole run. Gives its address; this process is connected to it."""
+    import ray
+
+    context = ray.init(
+        address="local", num_cpus=2, include_dashboard=False, object_store_memory=500_000_000, log_to_driver=False
+    )
+    yield context.address_info["address"]
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def tiny_tokenizer(tmp_path_factory):
+    """A model folder with a 512-token byte-level tokenizer and a ChatML template, and no weights."""
+    return support.write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The same tokenizer beside a two-layer Llama with random weights."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    folder = support.write_tokenizer(tmp_path_factory.mktemp("model"))
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=512, bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real files and reference outputs beside the checkout."""
+    if not (support.SHARED / "data").is_dir():
+        pytest.skip("the real files are not beside this checkout")
+    return support.SHARED
