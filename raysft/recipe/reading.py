@@ -1,30 +1,161 @@
 """The recipe's keys for reading files and parsing records."""
 
-from typing import Any
+import codecs
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from raysft.recipe.section import Section
+from raysft.storage import redact
+
+SPLIT_BYTES = 16_000_000
+
+FormatName = Literal[
+    "messages",
+    "sharegpt",
+    "openassistant",
+    "openassistant-table",
+    "alpaca",
+    "prompt-completion",
+    "completion",
+    "tokens",
+    "preference",
+    "text",
+    "verdict",
+    "open-llama",
+]
+
+STEERLM_LABELS = [
+    "quality",
+    "toxicity",
+    "humor",
+    "creativity",
+    "violence",
+    "helpfulness",
+    "not_appropriate",
+    "hate_speech",
+    "sexual_content",
+    "fails_task",
+    "political_content",
+    "moral_judgement",
+]
+STEERLM_SYSTEM = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions.\n\n"
+)
 
 
-class Source(Section):
+class FileOptions(Section):
+    """Keys that a recipe gives for all sources, and that a source may give for itself."""
+
+    format: FormatName | None = None
+    """The format of the records, where detection is not wanted."""
+    field_names: dict[str, str] = Field(default_factory=dict)
+    """Your names for the keys of records and messages, each mapped to raysft's: `{dialog: messages, said: content}`."""
+    role_names: dict[str, str] = Field(default_factory=dict)
+    """Your names for roles, each mapped to the template's: `{customer: user, agent: assistant}`."""
+    encoding: str | None = None
+    """The encoding of text files that are neither UTF-8, UTF-16 nor UTF-32, such as `cp1252`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("no such text encoding; try cp1252, latin-1, gb18030 or shift_jis") from None
+        return name and codecs.lookup(name).name
+
+
+class Source(FileOptions):
     """A file, folder, glob or URL that is mixed as one."""
 
-    path: str
+    path: str = Field(min_length=1)
     """Where it is. It also names the source, without any credentials."""
     weight: float | None = Field(None, gt=0)
     """Its share of the mix."""
     shuffle: bool = True
     """False packs and reads it in file order."""
-    format: str | None = None
-    """The format of its records, where detection is not wanted."""
     dataset: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)
     """From Python only: a `ray.data.Dataset` to read in place of files. `path` is then just a name."""
 
+    @property
+    def name(self) -> str:
+        return redact(self.path)
 
-class ReadOptions(Section):
-    format: str | None = None
-    """The format of every source's records, where detection is not wanted."""
+
+class OpenAssistantOptions(Section):
+    """Which messages of an OpenAssistant tree are read. A message that is left out takes its replies with it."""
+
+    languages: list[str] | None = None
+    """The languages to keep. `pt` also keeps `pt-BR`."""
+    max_rank: int | None = Field(None, ge=0)
+    """The worst rank of answer to keep; 0 keeps the best alone. An unranked answer stays if no sibling is ranked."""
+    keep_deleted: bool = False
+    """Keep the messages that are marked as deleted."""
+
+
+class SteerLMOptions(Section):
+    """The `steerlm` template and `raysft convert steerlm`."""
+
+    mask_role: Literal["User", "Assistant"] | None = None
+    """The role that is not trained. By default the record's `mask`, else User."""
+    type: Literal["TEXT_TO_VALUE", "VALUE_TO_TEXT", "none"] | None = None
+    """Whether labels or text are trained. By default the record's `type`; for trees, TEXT_TO_VALUE."""
+    labels: list[str] = Field(default_factory=lambda: list(STEERLM_LABELS))
+    """The attributes of a tree's message that make its label, in order."""
+    scale: int = Field(4, ge=1)
+    """An attribute's value, from 0 to 1, is multiplied by this and rounded."""
+    system: str = STEERLM_SYSTEM
+    """The system prompt of trees."""
+
+
+class VerdictOptions(Section):
+    """Process-reward records."""
+
+    accept: str = Field("accept", min_length=1)
+    """The trained text of an accepted record."""
+    reject: str = Field("reject", min_length=1)
+    """The trained text of any other."""
+    rewrites: list[tuple[str, str]] = Field(default_factory=list)
+    """Pairs of old and new text, replaced in each prompt in this order."""
+
+
+class Limits(Section):
+    """Past any of these a record is rejected at once."""
+
+    record_bytes: int = Field(128_000_000, ge=1)
+    """The size of a record, and of a tree's text with every path written out."""
+    depth: int = Field(20_000, ge=1)
+    """The turns in a chat, or on one path of a tree."""
+    paths: int = Field(10_000, ge=1)
+    """The root-to-leaf paths of a tree."""
+
+
+class ReadOptions(FileOptions):
+    preset: Literal["open-llama", "verdict-zh"] | None = None
+    """The settings of another system. Keys that you give win over it."""
     concat_docs: bool = False
     """Join the segments of plain text into full windows."""
+    dynamic_chunk_fn_call: bool = True
+    """False takes a record with tools as already chunked, and trains its last assistant turn alone."""
+    openassistant: OpenAssistantOptions = Field(default_factory=lambda: OpenAssistantOptions.model_validate({}))
+    """Filters for OpenAssistant trees."""
+    steerlm: SteerLMOptions = Field(default_factory=lambda: SteerLMOptions.model_validate({}))
+    """How the `steerlm` template labels and masks turns."""
+    verdict: VerdictOptions = Field(default_factory=lambda: VerdictOptions.model_validate({}))
+    """The verdict texts and prompt rewrites of process-reward records."""
+    limits: Limits = Field(default_factory=lambda: Limits.model_validate({}))
+    """The largest record that is read."""
+    split_bytes: int = Field(SPLIT_BYTES, ge=64)
+    """The input bytes in one split, which is the unit of parallel work and of restart."""
+
+    def for_source(self, source: Source) -> FileOptions:
+        """The source's own keys over the recipe's."""
+        return FileOptions(
+            format=source.format or self.format,
+            field_names=self.field_names | source.field_names,
+            role_names=self.role_names | source.role_names,
+            encoding=source.encoding or self.encoding,
+        )

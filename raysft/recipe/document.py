@@ -1,0 +1,82 @@
+"""A recipe file: its keys, and the line of each."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from raysft import storage
+from raysft.errors import UsageError
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    name: str = "recipe"
+    keys: dict[str, Any] = field(default_factory=dict)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+
+    def where(self, path: KeyPath) -> str:
+        """File and line of a key, or of the nearest block around it."""
+        while path and path not in self.lines:
+            path = path[:-1]
+        return f"{self.name}:{self.lines[path]}" if path else self.name
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-4` as a number and `no` (Norwegian) as text, as YAML 1.2 does. The schema still takes `no` as false."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(":bool") or first in "tTfF"]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def read_recipe_file(path: str) -> RecipeFile:
+    name, location = storage.redact(path), storage.locate(path)
+    found = storage.info(location)
+    if found is None or found.is_folder:
+        raise UsageError(f"{name}: no such recipe file. Give the path of a YAML file.")
+    if re.search(r"\.(jsonl|parquet|arrow|csv|tsv|gz|zst)$", path):
+        raise UsageError(f"{name} is data, not a recipe. Give it as a source: on the command line, or under `sources`.")
+    try:
+        loader = _Loader(storage.read_bytes(location))
+        root = loader.get_single_node()
+        lines = _key_lines(root, name)
+        keys = loader.construct_document(root) if root else None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        advice = "Indent with spaces, and put quotes around a value that has `: `, `*`, `{` or a backslash."
+        raise UsageError(f"{name}:{line}: not valid YAML: {error.problem}. {advice}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{name}: not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8 YAML.") from None
+    if not isinstance(keys, dict | None):
+        raise UsageError(f"{name}: a recipe is a mapping, with lines such as `model: NAME` and `sources: [FILE]`.")
+    return RecipeFile(name, keys or {}, lines)
+
+
+def _key_lines(root: yaml.Node | None, name: str) -> dict[KeyPath, int]:
+    lines: dict[KeyPath, int] = {}
+    pending: list[tuple[KeyPath, yaml.Node | None]] = [((), root)]
+    seen = set()
+    while pending:
+        path, node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
+        if isinstance(node, yaml.MappingNode):
+            children = [(str(key.value), key, value) for key, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            children = [(at, item, item) for at, item in enumerate(node.value)]
+        for step, marked, child in children:
+            line, inner = marked.start_mark.line + 1, (*path, step)
+            if inner in lines:
+                raise UsageError(f"{name}:{line}: `{step}` is also given on line {lines[inner]}. Keep one of them.")
+            lines[inner] = line
+            pending.append((inner, child))
+    return lines
