@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from the root of the checkout, as `python -m benchmarks.prepare`."""

@@ -1,0 +1,48 @@
+"""A careful `datasets.map`: one pass, batched `tokenizers` with no offsets, masks in numpy. It knows ChatML alone."""
+
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+from datasets import Dataset, load_dataset
+from numpy.typing import NDArray
+
+from benchmarks.peers import END, REPLY, Job, load_tokenizer
+from benchmarks.peers.packs import packed
+
+
+def _mask(ids: NDArray[np.int32], header: list[int], end: int, turns: int) -> NDArray[np.bool_]:
+    """True on the last `turns` replies, or on all of them for 0."""
+    mask, ends = np.zeros(len(ids), bool), np.flatnonzero(ids == end)
+    starts = np.flatnonzero((ids[:-1] == header[0]) & (ids[1:] == header[1]))[-turns:] + len(header)
+    for start, last in zip(starts, ends[np.searchsorted(ends, starts)], strict=True):
+        mask[start : last + 1] = True
+    return mask
+
+
+def _batch(table: pa.Table, template: str | None) -> pa.Table:
+    tokenizer, rows = load_tokenizer(template), table.to_pylist()
+    texts = [
+        tokenizer.apply_chat_template(row["messages"], tools=orjson.loads(row.get("tools", "null")), tokenize=False)
+        for row in rows
+    ]
+    encoded = tokenizer.backend_tokenizer.encode_batch_fast([REPLY, END, *texts], add_special_tokens=False)
+    header, (end,), ids = encoded[0].ids, encoded[1].ids, [np.array(one.ids, np.int32) for one in encoded[2:]]
+    turns = [row.get("chat_template_kwargs", {}).get("trained_turns", 0) for row in rows]
+    return packed(ids, [_mask(sample, header, end, last) for sample, last in zip(ids, turns, strict=True)])
+
+
+def prepare(job: Job, scratch: str) -> Dataset:
+    load_tokenizer(job.template)  # before the fork, so that the workers have it
+    files = job.files()
+    readers = job.cores if len(files) > 1 else None
+    rows = load_dataset("json", data_files=files, split="train", cache_dir=scratch, num_proc=readers)
+    options: dict[str, Any] = {"batched": True, "num_proc": job.cores if job.cores > 1 else None}
+    return rows.with_format("arrow").map(
+        _batch, fn_kwargs={"template": job.template}, remove_columns=rows.column_names, **options
+    )
+
+
+def keep(packs: Dataset, file: str) -> None:
+    packs.to_parquet(file)
