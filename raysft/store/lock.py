@@ -1,0 +1,158 @@
+"""One writer at a time, on any file system that can list what was just written.
+
+A writer puts a claim in the store, then lists the claims: it holds the lock if its own is the only one. While it
+works it rewrites a second file, its pulse. A claim is void when its process is gone or its pulse has stopped, and
+whoever finds it so deletes it. A claim is never written twice, so a writer that was only slow finds its own gone.
+"""
+
+import os
+import random
+import re
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+import psutil
+
+from raysft import storage
+from raysft.console import say
+from raysft.errors import RaysftError
+
+PULSE_SECONDS = 3.0
+VOID_SECONDS = 30.0
+_NAME = re.compile(r"\.writer-[0-9a-f]{32}(\.pulse)?")
+
+
+def is_lock_file(name: str) -> bool:
+    """Whether a file of the store, by its relative name, belongs to the lock."""
+    return _NAME.match(name) is not None
+
+
+@dataclass(frozen=True)
+class Lock:
+    store: str
+    name: str
+
+    def check(self) -> None:
+        """Raise if another writer has taken over. Call it just before a step that must not be shared."""
+        with suppress(storage.StorageError):
+            self._beat()
+        if storage.info(storage.join(self.store, self.name)) is None:
+            raise RaysftError(
+                f"the lock on {storage.redact(self.store)} was lost: this run was silent for {VOID_SECONDS:.0f} s and "
+                "another took over, or the folder was deleted. When no other run writes it, run the same command again."
+            )
+
+    def _beat(self) -> None:
+        storage.write_bytes(storage.join(self.store, f"{self.name}.pulse"), uuid.uuid4().bytes)
+
+
+@contextmanager
+def writer_lock(store: str) -> Iterator[Lock]:
+    """Be the store's only writer, or raise an error that names the one it has."""
+    lock = Lock(store, f".writer-{uuid.uuid4().hex}")
+    over = threading.Event()
+
+    def keep_beating() -> None:
+        while not over.wait(PULSE_SECONDS):
+            with suppress(RaysftError, OSError):
+                lock._beat()
+
+    pulse = threading.Thread(target=keep_beating, daemon=True)
+    try:
+        _acquire(lock)
+        pulse.start()
+        yield lock
+    finally:
+        over.set()
+
+        def release() -> None:
+            if pulse.is_alive():
+                pulse.join()
+            with suppress(RaysftError, OSError):
+                _remove(store, lock.name)
+
+        # A server that is away must not hold up the exit: a claim that stays behind is void anyway.
+        releasing = threading.Thread(target=release, daemon=True)
+        releasing.start()
+        releasing.join(10)
+
+
+def _acquire(lock: Lock) -> None:
+    me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
+    while True:
+        for name in _claims(lock.store):
+            _refuse_if_alive(lock.store, name)
+            _remove(lock.store, name)
+        storage.write_bytes(storage.join(lock.store, lock.name), orjson.dumps(me))
+        if _claims(lock.store) == [lock.name]:
+            return
+        _remove(lock.store, lock.name)
+        time.sleep(random.uniform(0.05, 0.5))
+
+
+def _claims(store: str) -> list[str]:
+    names = storage.list_files(store, recursive=False)
+    return [name for name in names if (found := _NAME.fullmatch(name)) and not found[1]]
+
+
+def _remove(store: str, name: str) -> None:
+    storage.delete(storage.join(store, f"{name}.pulse"))
+    storage.delete(storage.join(store, name))
+
+
+def _read(store: str, name: str) -> bytes | None:
+    try:
+        return storage.read_bytes(storage.join(store, name))
+    except FileNotFoundError:
+        return None
+
+
+def _refuse_if_alive(store: str, name: str) -> None:
+    try:
+        owner: dict[str, Any] = orjson.loads(_read(store, name) or b"")
+    except ValueError:
+        return
+    who = f"process {owner['pid']} on {owner['host']}"
+    here = owner["machine"] == _machine()
+    if _born(owner["pid"]) == owner["born"] if here else _has_pulse(store, name, who):
+        raise RaysftError(
+            f"{storage.redact(store)} is being written by {who}. Wait for that run or stop it, or name another --out."
+        )
+
+
+def _has_pulse(store: str, name: str, who: str) -> bool:
+    """Watch the pulse for a change, since two machines' clocks cannot be compared."""
+    say(f"Waiting for up to {VOID_SECONDS:.0f} s to learn whether {who} still writes {storage.redact(store)}.")
+    first = _read(store, f"{name}.pulse")
+    for _ in range(30):
+        time.sleep(VOID_SECONDS / 30)
+        if _read(store, name) is None:
+            return False
+        if _read(store, f"{name}.pulse") not in (first, None):
+            return True
+    return False
+
+
+def _machine() -> str:
+    """The same for two processes only if each can see the other's id. Containers may share a host name."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return f"{socket.gethostname()} {uuid.getnode()}"
+
+
+def _born(pid: int) -> int | None:
+    """When a living process began, in seconds after boot. It tells the process from a later one with its id."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else round(process.create_time() - psutil.boot_time())
+    except psutil.Error:
+        return None
