@@ -1,0 +1,132 @@
+"""From a split to its records, each parsed or refused."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from raysft.errors import Reject, Skip
+from raysft.formats import steerlm
+from raysft.formats.context import Context, context_of
+from raysft.formats.open_llama import is_open_llama, shard_dataset
+from raysft.formats.openassistant import parse_tree
+from raysft.formats.preference import RATING_KEYS, is_desirable, is_preference
+from raysft.formats.registry import FORMATS, Format, commonest_format, format_of
+from raysft.formats.turns import MEDIA_KEYS, check_no_media
+from raysft.formats.values import Row, wrong_type
+from raysft.reading.pieces import HEAD_ROWS, Piece, rows_of
+from raysft.recipe.reading import Source
+from raysft.recipe.schema import Recipe
+from raysft.types import Chat, Entry, Record
+
+if TYPE_CHECKING:
+    from raysft.reading.splits import Split
+
+_RARE_KEYS = MEDIA_KEYS | RATING_KEYS | {"preferred_output", "dataset"}
+"""Keys that can change what a record is, whatever its file's format."""
+_UNRATED = ("preference", "text", "verdict")
+_IN_PRESET = ("sharegpt", "alpaca", "prompt-completion")
+
+
+def parse_split(split: "Split", source: Source, recipe: Recipe) -> Iterator[Entry]:
+    """One entry for each record, in order."""
+    context = context_of(source, recipe)
+    for piece in split.pieces:
+        found, rows = _with_format(piece, context)
+        name = context.file = piece.name
+        for line, row in rows:
+            try:
+                record: Record | Reject = parse_record(row, found, context)
+            except Reject as refusal:
+                # Its traceback would keep the whole record alive.
+                record = type(refusal)(refusal.reason, refusal.detail)
+            yield Entry(name, line, record)
+
+
+def split_formats(split: "Split", source: Source, recipe: Recipe) -> dict[str, str]:
+    """The format of each file in the split, or `unknown`."""
+    context = context_of(source, recipe)
+    found = {piece.name: _with_format(piece, context)[0] for piece in split.pieces if piece.kind != "refusal"}
+    return {name: one.name if one else "unknown" for name, one in found.items()}
+
+
+def parse_record(given: Any, found: Format | None, context: Context) -> Record:
+    """A record of a file whose format is `found`. One that has another format's keys is read as that."""
+    row = context.keys.respelled(given) if type(given) is dict else as_row(given, context)
+    rare = not _RARE_KEYS.isdisjoint(row)
+    if found is None or (context.format is None and (rare or not found.matches(row))):
+        found = _own_format(row, found, context)
+    desirable = None
+    if rare:
+        check_no_media(row)
+        desirable = None if found.name in _UNRATED else is_desirable(row)
+        if desirable is False:
+            raise Skip("undesirable", "its label marks the answer as undesirable, so it is not trained.")
+    if context.recipe.chat_template == "steerlm":
+        return _for_steerlm(row, found, desirable, context)
+    return _rated(found.parse(row, context), desirable) if desirable else found.parse(row, context)
+
+
+def as_row(given: Any, context: Context) -> Row:
+    """A record under raysft's keys. A bare list of messages is a chat."""
+    if isinstance(given, Reject):
+        raise given
+    if isinstance(given, dict):
+        return context.keys.respelled(given)
+    if isinstance(given, list) and given and isinstance(given[0], dict):
+        return {"messages": given}
+    raise wrong_type("record", given, "a JSON object")
+
+
+def _rated(record: Record, desirable: bool | None) -> Record:
+    """A rating is of the last answer. Nothing is known of the earlier ones."""
+    if desirable and isinstance(record, Chat):
+        record.only_last = True
+    return record
+
+
+def _for_steerlm(row: Row, found: Format, desirable: bool | None, context: Context) -> Record:
+    if found.parse is parse_tree:
+        return steerlm.tree_document(row, context)
+    if found.name == "sharegpt" and steerlm.is_nemo(row):
+        return steerlm.record_document(row, context)
+    record = _rated(found.parse(row, context), desirable)
+    return steerlm.chat_document(record, context) if isinstance(record, Chat) else record
+
+
+def _with_format(piece: Piece, context: Context) -> tuple[Format | None, Iterator[tuple[int, Any]]]:
+    rows = rows_of(piece, context.recipe.limits)
+    if piece.kind == "trees":
+        return FORMATS["openassistant-table"], rows
+    if context.format or shard_dataset(piece.name):
+        return FORMATS[context.format or "open-llama"], rows
+    first = list(islice(rows, HEAD_ROWS if piece.head is None else 0))
+    head = [row for _, row in first] if piece.head is None else orjson.loads(piece.head)
+    records = [row for row in head if isinstance(row, dict) or (isinstance(row, list) and row and type(row[0]) is dict)]
+    return _under_preset(commonest_format(as_row(row, context) for row in records), context), chain(first, rows)
+
+
+def _under_preset(found: Format | None, context: Context) -> Format | None:
+    exact = context.recipe.preset == "open-llama" and found is not None and found.name in _IN_PRESET
+    return FORMATS["open-llama"] if exact else found
+
+
+def _own_format(row: Row, found: Format | None, context: Context) -> Format:
+    if found and (found.name == "openassistant-table" or (found.name == "open-llama" and shard_dataset(context.file))):
+        return found
+    if found and found.matches(row) and not is_preference(row) and not is_open_llama(row):
+        return found
+    own = _under_preset(format_of(row), context)
+    # Many files have a rendered `text` beside their fields. A record that lacks a field must not train that whole.
+    if own and (own.name != "text" or found is None):
+        return own
+    if found:
+        return found
+    if "prompt" in row and len(row) == 1:
+        raise Skip("no_reply", "it has a `prompt` and no `completion`.")
+    raise Reject(
+        "unknown_format",
+        f"no format has the keys {', '.join(map(str, row)):.200}. "
+        "Map them in the recipe, as in `field_names: {query: prompt, reply: completion}`.",
+    )

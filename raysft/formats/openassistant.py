@@ -1,0 +1,145 @@
+"""OpenAssistant trees: a `prompt` with nested `replies`, or that root message alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raysft.errors import Reject, Skip
+from raysft.formats.context import Context
+from raysft.formats.turns import MEDIA_KEYS, chat_of, check_depth, message_of
+from raysft.formats.values import Row, first_key, flag, items, number, structure, wrong_type
+from raysft.recipe.reading import OpenAssistantOptions
+from raysft.types import Chat, Message
+
+LeftOut = list[tuple[str, str]]
+
+_TURN_BYTES = 32
+"""What a turn costs beside its text, so that a tree of empty turns has a size too."""
+_BEYOND_TEXT = MEDIA_KEYS | {
+    *("content", "weight", "loss_weight", "loss", "train", "name", "tool_call_id"),
+    *("reasoning", "reasoning_content", "thinking", "tool_calls", "function_call"),
+}
+
+
+@dataclass(slots=True)
+class Node:
+    turn: Row | None
+    """None for a reply without text or role, which ends its path at its parent."""
+    parent: int
+
+
+def is_tree(row: Row) -> bool:
+    if "prompt" in row:
+        prompt = row["prompt"]
+        return "completion" not in row and ("message_tree_id" in row or isinstance(prompt, dict))
+    return "replies" in row or ("message_id" in row and "role" in row)
+
+
+def parse_tree(row: Row, context: Context) -> Chat:
+    nodes, left_out = walk(row, context, context.recipe.openassistant)
+    messages: list[Message] = []
+    places = {-1: -1}
+    for at, node in enumerate(nodes):
+        if (turn := node.turn) is not None:
+            places[at] = len(messages)
+            role, said = context.role(turn["role"]), turn.get("text")
+            plain = type(said) is str and role != "function_call" and _BEYOND_TEXT.isdisjoint(turn)
+            parent = places[node.parent]
+            messages.append(Message(role, turn["text"], parent) if plain else message_of(turn, role, parent))
+    chat = chat_of(messages, row, context)
+    chat.left_out = [*(chat.left_out or []), *left_out] or None
+    return chat
+
+
+def walk(row: Row, context: Context, filters: OpenAssistantOptions | None) -> tuple[list[Node], LeftOut]:
+    """The messages depth first, with replies in file order, and the turns that the filters left out."""
+    if row.get("parent_id") and "replies" not in row and "prompt" not in row:
+        raise Reject(
+            "orphan", "it is a row of a flat table among trees. `--format openassistant-table` rebuilds those."
+        )
+    root = _turn(row if "role" in row else structure("prompt", row[first_key(row, "prompt")]), "prompt", context)
+    if not _is_whole(root):
+        raise Reject("missing_field", "the tree's first message needs `text` and `role`.")
+    nodes: list[Node] = []
+    left_out: LeftOut = []
+    paths = written_out = 0
+    # A message, its parent, its depth, the size of the path above it, and why it is left out.
+    pending: list[tuple[Row, int, int, int, tuple[str, str] | None]] = [(root, -1, 1, 0, _cause(root, False, filters))]
+    while pending:
+        turn, parent, depth, size, cause = pending.pop()
+        check_depth(depth, context)
+        replies = [_turn(reply, "replies", context) for reply in items("replies", turn.get("replies"))]
+        if cause is None:
+            whole = _is_whole(turn)
+            nodes.append(Node(turn if whole else None, parent))
+            cause = None if whole else ("incomplete_turn", "it has no `text` or no `role`")
+        elif parent < 0:
+            raise Skip(cause[0], f"the tree's first message is left out: {cause[1]}.")
+        if cause:
+            left_out.append((cause[0], f"{_named(turn)} is left out: {cause[1]}."))
+            below = (cause[0], "it follows one that is left out")
+            pending += [(reply, parent, depth + 1, size, below) for reply in reversed(replies)]
+        else:
+            said = turn.get("text", turn.get("content"))
+            size += _TURN_BYTES + (len(said) if isinstance(said, str) else 0)
+            causes = _causes(replies, filters)
+            pending += [
+                (reply, len(nodes) - 1, depth + 1, size, why) for reply, why in zip(replies, causes, strict=True)
+            ][::-1]
+        if not replies:
+            paths, written_out = paths + 1, written_out + size
+            _check_paths(paths, written_out, context)
+    return nodes, left_out
+
+
+def _turn(given: Any, key: str, context: Context) -> Row:
+    if given is None:
+        return {}
+    if not isinstance(given, dict):
+        raise wrong_type(key, given, "a message with `text` and `role`")
+    return context.keys.respelled(given)
+
+
+def _is_whole(turn: Row) -> bool:
+    return "role" in turn and ("text" in turn or "content" in turn or "tool_calls" in turn)
+
+
+def _named(turn: Row) -> str:
+    key, said = turn.get("message_id"), turn.get("text")
+    name = f"message {key!s:.80}" if isinstance(key, str | int) else "a message"
+    if isinstance(turn.get("where"), str):
+        return f"{name} at {turn['where']}"
+    return f"{name} ({said!r:.40})" if isinstance(said, str) and key is None else name
+
+
+def _check_paths(paths: int, written_out: int, context: Context) -> None:
+    limits = context.recipe.limits
+    if paths > limits.paths:
+        raise Reject("too_many_paths", f"the tree has more than {limits.paths:,} paths. `limits.paths` allows more.")
+    if written_out > limits.record_bytes:
+        raise Reject(
+            "too_large",
+            f"the tree's paths, written out, pass {limits.record_bytes:,} bytes. `limits.record_bytes` allows more.",
+        )
+
+
+def _causes(siblings: list[Row], filters: OpenAssistantOptions | None) -> list[tuple[str, str] | None]:
+    by_rank = filters is not None and filters.max_rank is not None
+    ranked = by_rank and any(turn.get("rank", "") != "" for turn in siblings)
+    return [_cause(turn, ranked, filters) for turn in siblings]
+
+
+def _cause(turn: Row, ranked: bool, filters: OpenAssistantOptions | None) -> tuple[str, str] | None:
+    if filters is None:
+        return None
+    if turn.get("deleted") and not filters.keep_deleted and flag(turn, "deleted"):
+        return "deleted", "it is marked as deleted, and `openassistant.keep_deleted` is off"
+    if filters.languages is not None and turn.get("lang"):
+        language = turn["lang"].lower() if isinstance(turn["lang"], str) else ""
+        if not any(wanted.lower() in (language, language.partition("-")[0]) for wanted in filters.languages):
+            return "language", f"its language, {language:.20}, is not in `openassistant.languages`"
+    if ranked and filters.max_rank is not None:
+        if turn.get("rank", "") == "":
+            return "rank", "it has no rank while its siblings have, and `openassistant.max_rank` is set"
+        if (rank := number("rank", turn["rank"])) > filters.max_rank:
+            return "rank", f"its rank, {rank:g}, is past `openassistant.max_rank`"
+    return None

@@ -1,0 +1,48 @@
+"""The formats, in the order in which they are tried."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from raysft.formats import alpaca, chats, completions, open_llama, openassistant, preference, text, verdict
+from raysft.formats.context import Context
+from raysft.formats.values import Row
+from raysft.types import Record
+
+
+class Format(NamedTuple):
+    name: str
+    matches: Callable[[Row], bool]
+    parse: Callable[[Row, Context], Record]
+
+
+def _by_name_only(row: Row) -> bool:
+    return False
+
+
+FORMATS = {
+    one.name: one
+    for one in [
+        Format("preference", preference.is_preference, preference.parse_preference),
+        Format("open-llama", open_llama.is_open_llama, open_llama.parse_open_llama),
+        Format("messages", chats.is_messages, chats.parse_messages),
+        Format("sharegpt", chats.is_sharegpt, chats.parse_sharegpt),
+        Format("openassistant", openassistant.is_tree, openassistant.parse_tree),
+        Format("openassistant-table", _by_name_only, openassistant.parse_tree),
+        Format("tokens", completions.is_tokens, completions.parse_tokens),
+        Format("prompt-completion", completions.is_prompt_completion, completions.parse_prompt_completion),
+        Format("completion", _by_name_only, completions.parse_completion),
+        Format("alpaca", alpaca.is_alpaca, alpaca.parse_alpaca),
+        Format("verdict", verdict.is_verdict, verdict.parse_verdict),
+        Format("text", text.is_text, text.parse_text),
+    ]
+}
+
+
+def format_of(row: Row) -> Format | None:
+    return next((one for one in FORMATS.values() if one.matches(row)), None)
+
+
+def commonest_format(rows: Iterable[Row]) -> Format | None:
+    found = Counter(filter(None, map(format_of, rows))).most_common(1)
+    return found[0][0] if found else None

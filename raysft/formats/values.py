@@ -1,0 +1,110 @@
+"""Reading one value of a record. In a table every value is a string, so strings are taken for what they spell."""
+
+import ast
+import math
+import warnings
+from typing import Any
+
+import orjson
+
+from raysft.errors import Reject
+
+Row = dict[str, Any]
+
+_FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+_EOS_TEXTS = (
+    "<|endoftext|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|end_of_text|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<eos>",
+    "</s>",
+)
+
+
+def wrong_type(key: str, value: Any, wanted: str) -> Reject:
+    shown = f" ({value!r:.60})" if isinstance(value, str | int | float) else ""
+    return Reject("wrong_type", f"`{key}` is {_KINDS.get(type(value), 'a number')}{shown}, and should be {wanted}.")
+
+
+def first_key(row: Row, *keys: str) -> str:
+    """The first of the keys that holds something, else the first that is there."""
+    for key in keys:
+        if row.get(key, "") != "":
+            return key
+    for key in keys:
+        if key in row:
+            return key
+    raise Reject("missing_field", f"`{keys[0]}` is missing or null. If it has another name, map it in `field_names`.")
+
+
+def text(row: Row, key: str) -> str:
+    """Empty where the key is missing. A bare number is its digits."""
+    value = row.get(key, "")
+    if type(value) is str:
+        return value
+    if type(value) in (int, float):
+        return str(value)
+    raise wrong_type(key, value, "a string")
+
+
+def number(key: str, value: Any) -> float:
+    try:
+        if math.isfinite(found := float(value)):
+            return found
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise wrong_type(key, value, "a finite number, such as 0.5")
+
+
+def maybe_flag(value: Any) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def flag(row: Row, key: str) -> bool | None:
+    value = row.get(key, "")
+    found = None if value == "" else maybe_flag(value)
+    if found is None and value != "":
+        raise wrong_type(key, value, "true or false")
+    return found
+
+
+def structure(key: str, value: Any) -> Any:
+    """A list or an object, which may be written inside a string, as JSON or as Python prints it. None if empty."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        return orjson.loads(value)
+    except orjson.JSONDecodeError as error:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return orjson.loads(orjson.dumps(ast.literal_eval(value.strip())))
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise Reject("invalid_json", f"`{key}` is not valid JSON: {error.msg}, in {value!r:.80}.") from None
+
+
+def items(key: str, value: Any) -> list[Any]:
+    """A list, also one that is saved as an object of lists of one length, as `datasets` saves a Sequence."""
+    value = structure(key, value)
+    if isinstance(value, list):
+        return value
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    if value is None:
+        return []
+    raise wrong_type(key, value, "a list")
+
+
+def without_eos(answer: str) -> str:
+    """The answer without a closing EOS text, in any model's spelling: the model's own end token takes its place."""
+    trimmed = answer.rstrip()
+    if not trimmed.endswith(_EOS_TEXTS):
+        return answer
+    closes_html = trimmed.endswith("</s>") and trimmed.count("<s>") >= trimmed.count("</s>")
+    return answer if closes_html else trimmed[: trimmed.rindex("<")]

@@ -1,0 +1,99 @@
+"""Telling how a file holds its records, and cutting it into pieces accordingly."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Literal
+
+import orjson
+import pyarrow as pa
+
+from raysft.errors import RaysftError
+from raysft.reading.arrays import as_lines
+from raysft.reading.files import suffix
+from raysft.reading.keys import Keys
+from raysft.reading.lines import cut_lines
+from raysft.reading.pieces import Piece, outline
+from raysft.reading.streams import Stream
+from raysft.reading.tables import cut_table, find_header
+from raysft.recipe.reading import Limits
+
+Container = Literal["lines", "array", "wrapped", "objects", "table", "parquet", "arrow"]
+
+_LINE_SUFFIXES = ("jsonl", "ndjson", "jsonlines")
+_MESSAGE_LIST = re.compile(rb'\[\s*\{\s*"(role|from|content|value)"', re.IGNORECASE)
+_WRAPPER = re.compile(
+    rb'\s*\{(\s*"[^"]*"\s*:\s*("[^"\\]*"|[\w.+-]+|\{[^{}[]*\})\s*,)*'
+    rb'\s*"(data|records|rows|items|examples|instances|samples|results|train)"\s*:\s*(?=\[\s*\{)',
+    re.IGNORECASE,
+)
+
+
+def container_of(name: str, stream: Stream) -> Container:
+    """By content. The name only settles what the content leaves open."""
+    kind, text = suffix(name), stream.head.lstrip()
+    if stream.binary:
+        return "parquet" if stream.binary == "parquet" else "arrow"
+    if kind in ("parquet", "pq", "arrow", "feather") and not text.startswith((b"{", b"[")):
+        raise RaysftError(f"{name}: the file is empty or damaged: it does not start as a .{kind} file does.")
+    first, _, rest = text.partition(b"\n")
+    whole, rest = _value(first), rest.strip()
+    if not text or (kind in ("csv", "tsv") and whole is None):
+        return "table" if text else "lines"
+    if text.startswith(b"["):
+        a_chat_a_line = _MESSAGE_LIST.match(text) and ((whole and rest) or kind in _LINE_SUFFIXES)
+        return "lines" if a_chat_a_line else "array"
+    if text.startswith(b"{"):
+        if (whole is not None and rest) or rest.startswith(b"{"):
+            return "lines"
+        wrapper = _WRAPPER.match(text)
+        if wrapper and kind not in _LINE_SUFFIXES and not _MESSAGE_LIST.match(text, wrapper.end()):
+            return "wrapped"
+        has_line = any(line.startswith(b"{") and _value(line) is not None for line in rest.split(b"\n"))
+        return "objects" if rest and not has_line else "lines"
+    if re.search(rb"^\[\s*(\{|$)", text, re.MULTILINE) and kind == "json":
+        raise RaysftError(f"{name}:1: text stands before the JSON array: {first[:60]!r}. Remove it.")
+    return "lines" if kind in (*_LINE_SUFFIXES, "json") or re.search(rb'^\{"', text, re.MULTILINE) else "table"
+
+
+def _value(line: bytes) -> Any:
+    try:
+        value = orjson.loads(line.rstrip().removesuffix(b","))
+    except orjson.JSONDecodeError:
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def cut_file(
+    name: str, raw: pa.NativeFile, stream: Stream, keys: Keys, size: int, limits: Limits
+) -> Iterator[tuple[Piece, float]]:
+    """Each piece of a whole file, with the share of the file that is read by then."""
+    container, total = container_of(name, stream), max(1, raw.size())
+    if stream.binary:
+        from raysft.reading.columns import cut_arrow, cut_parquet
+
+        raw = raw if stream.verbatim else pa.BufferReader(b"".join(stream.blocks))
+        return _with_heads(
+            cut_parquet(name, raw, size) if container == "parquet" else cut_arrow(name, raw, size), limits
+        )
+    blocks = stream.blocks
+    if container == "table":
+        pieces = cut_table(name, blocks, find_header(name, stream.head, keys), size, limits)
+    else:
+        if container == "wrapped" and (wrapper := _WRAPPER.match(stream.head)):
+            blocks = chain([next(blocks)[wrapper.end() :]], blocks)
+        if container != "lines":
+            blocks = as_lines(name, blocks, in_array=container != "objects", wrapped=container == "wrapped")
+        pieces = cut_lines(name, blocks, size, limits)
+    return _with_heads(((piece, raw.tell() / total) for piece in pieces), limits)
+
+
+def _with_heads(pieces: Iterator[tuple[Piece, float]], limits: Limits) -> Iterator[tuple[Piece, float]]:
+    first, head = None, None
+    for piece, share in pieces:
+        if first is not None:
+            head = head or outline(first, limits)
+        elif piece.kind != "refusal":
+            first = piece
+        yield replace(piece, head=head) if head else piece, share

@@ -1,0 +1,59 @@
+"""Cutting JSONL into pieces."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from raysft.reading.pieces import Piece, refused, too_large
+from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES
+from raysft.recipe.reading import Limits
+
+
+def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, line: int = 1) -> Iterator[Piece]:
+    """Each piece ends with the line that takes it to `size` bytes. A line over the limit is dropped as it comes."""
+    held: list[memoryview] = []
+    held_bytes = open_bytes = newlines = 0
+    dropping = False
+    for block in blocks:
+        start = 0
+        if dropping:
+            start = block.find(b"\n") + 1
+            if dropping := not start:
+                continue
+        while end := block.find(b"\n", start + max(0, size - held_bytes - 1)) + 1:
+            yield Piece(name, "lines", b"".join([*held, memoryview(block)[start:end]]), line)
+            line += newlines + block.count(b"\n", start, end)
+            held, held_bytes, open_bytes, newlines, start = [], 0, 0, 0, end
+        held.append(memoryview(block)[start:])
+        held_bytes += len(block) - start
+        newlines += block.count(b"\n", start)
+        last = block.rfind(b"\n", start)
+        open_bytes = open_bytes + len(block) - start if last < 0 else len(block) - last - 1
+        if open_bytes > limits.record_bytes:
+            if newlines:
+                yield Piece(name, "lines", b"".join(held)[: held_bytes - open_bytes], line)
+            yield refused(name, line + newlines, too_large(limits))
+            line += newlines + 1
+            held, held_bytes, open_bytes, newlines, dropping = [], 0, 0, 0, True
+    if held_bytes:
+        yield Piece(name, "lines", b"".join(held), line)
+
+
+def cut_range(name: str, raw: pa.NativeFile, start: int, end: int, line: int, limits: Limits) -> Iterator[Piece]:
+    """The lines that start within a byte range. `line` is the one that holds byte `start`."""
+    raw.seek(max(0, start - 1))
+    data = raw.read(end - max(0, start - 1))
+    skipped = data.find(b"\n") + 1 if start else 0
+    if start and skipped in (0, len(data)):
+        return iter(())
+    return cut_lines(name, _to_line_end(data[skipped:], raw), len(data) + 1, limits, line + (skipped > 1))
+
+
+def _to_line_end(block: bytes, raw: pa.NativeFile) -> Iterator[bytes]:
+    size = HEAD_BYTES
+    yield block
+    while block and not block.endswith(b"\n"):
+        block = raw.read(size)
+        block = block[: block.find(b"\n") + 1 or None]
+        size = min(2 * size, 8 * BLOCK_BYTES)
+        yield block

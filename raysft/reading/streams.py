@@ -1,0 +1,119 @@
+"""A file's content as blocks of UTF-8, whatever its compression, encoding and line ends."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+
+from raysft.errors import RaysftError
+from raysft.reading.files import COMPRESSED
+
+BLOCK_BYTES = 1 << 20
+HEAD_BYTES = 1 << 16
+
+_COMPRESSIONS = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "bz2": re.compile(rb"BZh[1-9]"),
+}
+_BINARY = {"parquet": (b"PAR1",), "arrow": (b"ARROW1", b"\xff\xff\xff\xff")}
+_UNREADABLE = {
+    "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV": re.compile(rb"PK\x03\x04"),
+    "an Excel workbook. Save the sheet as CSV": re.compile(rb"\xd0\xcf\x11\xe0"),
+    "an xz archive. Unpack it, or compress it with gzip or zstd": re.compile(rb"\xfd7zXZ"),
+    "a tar archive. Unpack it and give the folder": re.compile(rb".{257}ustar(\x00| {2}\x00)", re.DOTALL),
+    "a Git LFS pointer, not the data. Run `git lfs pull`": re.compile(rb"version https://git-lfs"),
+    "a web page, not the data. Download the raw file": re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE),
+}
+# A byte-order mark, or the zero bytes around an ASCII character. UTF-32 first: its mark starts with UTF-16's.
+_WIDE = {
+    "utf-32-le": re.compile(rb"\xff\xfe\0\0|[^\0]\0\0\0"),
+    "utf-32-be": re.compile(rb"\0\0\xfe\xff|\0\0\0[^\0]"),
+    "utf-16-le": re.compile(rb"\xff\xfe|[^\0]\0"),
+    "utf-16-be": re.compile(rb"\xfe\xff|\0[^\0]"),
+}
+
+
+@dataclass
+class Stream:
+    binary: str | None
+    """`parquet` or `arrow`; None for text."""
+    head: bytes
+    """The start of `blocks`, to look at."""
+    blocks: Iterator[bytes]
+    verbatim: bool
+    """The blocks are the file's own bytes, so that a range of the file can be read alone."""
+
+
+def open_stream(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes: int = BLOCK_BYTES) -> Stream:
+    """Compression and encoding are told by content, not by name."""
+    first = raw.read(HEAD_BYTES)
+    compression = next((kind for kind, magic in _COMPRESSIONS.items() if magic.match(first)), None)
+    if compression:
+        raw.seek(0)
+        blocks = _unpacked(name, raw, compression, block_bytes)
+    elif len(first) < 4 and COMPRESSED.search(name):
+        raise RaysftError(f"{name}: the archive is cut off after {len(first)} bytes. Copy or download it again.")
+    else:
+        blocks = chain([first], iter(lambda: raw.read(block_bytes), b"") if len(first) == HEAD_BYTES else ())
+    head, blocks = _peeked(blocks)
+    for what, magic in _UNREADABLE.items():
+        if magic.match(head):
+            raise RaysftError(f"{name} is {what}.")
+    binary = next((kind for kind, magics in _BINARY.items() if head.startswith(magics)), None)
+    if binary:
+        return Stream(binary, head, blocks, not compression)
+    return _text(name, head, blocks, encoding, not compression)
+
+
+def _text(name: str, head: bytes, blocks: Iterator[bytes], encoding: str | None, verbatim: bool) -> Stream:
+    wide = next((kind for kind, magic in _WIDE.items() if magic.match(head)), None)
+    encoding = wide or (None if head.startswith(codecs.BOM_UTF8) or encoding == "utf-8" else encoding)
+    if encoding:
+        head, blocks = _peeked(_transcoded(name, blocks, encoding))
+    if head.startswith(codecs.BOM_UTF8):
+        head, blocks = _peeked(chain([next(blocks)[3:]], blocks))
+    if b"\0" in head.split(b"\n", 1)[0]:
+        raise RaysftError(f"{name} is not text, Parquet or Arrow. If it is an archive, unpack it or use gzip or zstd.")
+    lone_returns = b"\r" in head[:-1] and b"\n" not in head
+    if lone_returns:
+        head, blocks = _peeked(block.replace(b"\r", b"\n") for block in blocks)
+    return Stream(None, head, blocks, verbatim and not encoding and not lone_returns)
+
+
+def _peeked(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    blocks, first = iter(blocks), b""
+    for block in blocks:
+        first += block
+        if len(first) >= HEAD_BYTES:
+            break
+    return first[:HEAD_BYTES], chain([first], blocks)
+
+
+def _unpacked(name: str, raw: pa.NativeFile, compression: str, block_bytes: int) -> Iterator[bytes]:
+    stream = pa.CompressedInputStream(raw, compression)
+    try:
+        yield from iter(lambda: stream.read(block_bytes), b"")
+    except (OSError, pa.ArrowException) as error:
+        raise RaysftError(
+            f"{name}: the {compression} archive is cut off or damaged ({error}). Copy or download it again."
+        ) from None
+
+
+def _transcoded(name: str, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    decoder, lines = codecs.getincrementaldecoder(encoding)(), 1
+    try:
+        for block in blocks:
+            text = decoder.decode(block).encode()
+            lines += text.count(b"\n")
+            yield text
+        yield decoder.decode(b"", final=True).encode()
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            lines += error.object[: error.start].decode(encoding, "ignore").count("\n")
+        raise RaysftError(
+            f"{name}:{lines}: not valid {encoding}. The file is cut off, or has another encoding: save it as UTF-8."
+        ) from None

@@ -1,0 +1,48 @@
+"""Reading a source as the pipeline does, without Ray."""
+
+from raysft.errors import Reject
+from raysft.formats.entries import parse_split, split_formats
+from raysft.reading.files import list_source
+from raysft.reading.splits import read_splits
+from raysft.reading.units import count_lines, numbered, plan_units
+from raysft.recipe.load import load_recipe
+from tests.support import write_jsonl
+
+
+def planned(path, **keys):
+    recipe = load_recipe(sources=[path], **keys)
+    source = recipe.sources[0]
+    units = plan_units(source, list_source(source), recipe)
+    return list(numbered(units, [count_lines(unit) for unit in units if unit.ranged])), source, recipe
+
+
+def splits(path, **keys):
+    units, source, recipe = planned(path, **keys)
+    return [split for unit in units for split in read_splits(unit, source, recipe)]
+
+
+def entries(path, **keys):
+    recipe = load_recipe(sources=[path], **keys)
+    return [entry for split in splits(path, **keys) for entry in parse_split(split, recipe.sources[0], recipe)]
+
+
+def formats(path, **keys):
+    recipe = load_recipe(sources=[path], **keys)
+    return {name for split in splits(path, **keys) for name in split_formats(split, recipe.sources[0], recipe).values()}
+
+
+def records(path, **keys):
+    """Each record, or the reason for which it was refused."""
+    return [
+        entry.record.reason if isinstance(entry.record, Reject) else entry.record for entry in entries(path, **keys)
+    ]
+
+
+def parsed(folder, row, name="data.jsonl", **keys):
+    """What becomes of one record, alone in a file."""
+    (entry,) = entries(write_jsonl(folder / name, [row]), **keys)
+    return entry.record
+
+
+def turns(chat):
+    return [(message.role, message.content) for message in chat.messages]
