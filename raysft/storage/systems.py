@@ -26,8 +26,11 @@ def is_local(location: str) -> bool:
     return not is_url(location) or location.startswith("file://")
 
 
-def resolve(location: str) -> tuple[pafs.FileSystem, str]:
-    """A file system, kept for the next call, and the location's path in it."""
+def resolve(location: str, retrying: bool = False) -> tuple[pafs.FileSystem, str]:
+    """A file system, kept for the next call, and the location's path in it.
+
+    This package retries by itself, so that it can say so. `retrying` is for a file system that is handed to other code.
+    """
     if is_local(location):
         return pafs.LocalFileSystem(), locate(location)
     url = split_url(location)
@@ -38,7 +41,7 @@ def resolve(location: str) -> tuple[pafs.FileSystem, str]:
             system, path = url_to_fs(location.removeprefix("fsspec+"))
             return pafs.PyFileSystem(_Fsspec(system)), path
         settings = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
-        system, root = _native(url._replace(path=""), settings)
+        system, root = _native(url._replace(path=""), settings, retrying)
     except (ImportError, ValueError, pa.ArrowNotImplementedError) as error:
         raise UsageError(
             f"cannot use {redact(location)}: {scrub(str(error), location).rstrip('.')}. "
@@ -48,7 +51,7 @@ def resolve(location: str) -> tuple[pafs.FileSystem, str]:
 
 
 @lru_cache(maxsize=32)
-def _native(url: Url, settings: tuple[tuple[str, str], ...]) -> tuple[pafs.FileSystem, str]:
+def _native(url: Url, settings: tuple[tuple[str, str], ...], retrying: bool) -> tuple[pafs.FileSystem, str]:
     """`settings` is only part of the cache's key: a client reads its environment once."""
     login = ":".join(quote(unquote(part), safe="") for part in url.login[:-1].split(":", 1)) + url.login[-1:]
     query = [url.query] if url.query else []
@@ -61,8 +64,8 @@ def _native(url: Url, settings: tuple[tuple[str, str], ...]) -> tuple[pafs.FileS
     system, root = pafs.FileSystem.from_uri(f"{url.scheme}://{login}{url.host}/?{'&'.join(query)}".rstrip("?"))
     if url.scheme == "s3":
         options = system.__reduce__()[1][0] | {"allow_delayed_open": True, "connect_timeout": 5, "request_timeout": 20}
-        # Retries are ours, so that they are announced.
-        system = pafs.S3FileSystem(**options, retry_strategy=pafs.AwsStandardS3RetryStrategy(max_attempts=1))
+        retries = pafs.AwsStandardS3RetryStrategy(max_attempts=20 if retrying else 1)
+        system = pafs.S3FileSystem(**options, retry_strategy=retries)
     return system, root
 
 

@@ -1,0 +1,38 @@
+"""raysft verify"""
+
+import click
+
+from raysft.console import printable, progress
+from raysft.errors import RaysftError
+
+
+@click.command("verify")
+@click.argument("store", type=click.Path(readable=False))
+def command(store: str) -> None:
+    """Check every shard of STORE against its manifest.
+
+    Reads the whole store, without Ray. Prints a line for each fault, and exits with 1 if there is any.
+
+    \b
+    Examples:
+      raysft verify store
+      raysft verify s3://bucket/stores/chats
+    """
+    from raysft.storage import redact
+    from raysft.store.reader import open_store
+    from raysft.store.verify import faults
+
+    opened = open_store(store)
+    shards = opened.manifest.shards
+    size = sum(shard.size for shard in shards)
+    with progress("Verifying", size) as advance:
+        found = list(faults(opened, advance))
+    for fault in found:
+        click.echo(printable(fault))
+    if found:
+        raise RaysftError(
+            f"{redact(store)} has {len(found):,} {'fault' if len(found) == 1 else 'faults'}. Copy those files again "
+            "from a sound store, or repeat its `raysft prepare` command with --overwrite."
+        )
+    packs = sum(shard.packs for shard in shards)
+    click.echo(printable(f"{redact(store)} is sound: {len(shards):,} shards, {packs:,} packs, {size / 1e6:,.1f} MB."))

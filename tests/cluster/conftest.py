@@ -1,0 +1,53 @@
+import gzip
+import json
+import os
+import random
+import string
+
+import pytest
+import yaml
+
+from raysft import storage
+from tests.cluster.runs import checksums
+from tests.cluster.servers import S3
+from tests.support import chat, run_cli
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    server = S3(tmp_path_factory.mktemp("s3"))
+    try:
+        server.start()
+        yield server
+    finally:
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def recipe(s3, tiny_tokenizer, tmp_path_factory):
+    """A recipe file for about 40 splits on S3, plain and compressed, with a few malformed lines."""
+    chance = random.Random(0)
+    words = ["".join(chance.choices(string.ascii_lowercase, k=chance.randint(2, 8))) for _ in range(2000)]
+
+    def lines(count):
+        texts = ([" ".join(chance.choices(words, k=chance.randint(3, 15))) for _ in range(4)] for _ in range(count))
+        return "".join(json.dumps(chat(*turns)) + ("\n" if at % 999 else "}\n") for at, turns in enumerate(texts))
+
+    storage.write_bytes(s3.url("chats/a.jsonl"), lines(12_000).encode())
+    storage.write_bytes(s3.url("chats/b.jsonl.gz"), gzip.compress(lines(2_000).encode()))
+    path = tmp_path_factory.mktemp("recipe") / "recipe.yaml"
+    settings = {"model": tiny_tokenizer, "max_length": 512, "eval_fraction": 0.002, "split_bytes": 1 << 17}
+    path.write_text(yaml.safe_dump({"sources": [s3.url("chats")], **settings}))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def unbroken(recipe, tmp_path_factory):
+    """The checksums of a run on one CPU that nothing disturbs."""
+    store = tmp_path_factory.mktemp("unbroken") / "store"
+    one_cpu = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    result = run_cli("prepare", "--recipe", recipe, "--out", store, env=one_cpu)
+    assert result.returncode == 0, result.stderr
+    shards, counts, rejects = checksums(str(store))
+    assert len(shards) > 30 and counts["records"] == 14_000 and counts["rejected"] == 16
+    return shards, counts, rejects

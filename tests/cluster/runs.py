@@ -1,0 +1,149 @@
+"""Commands that run in the background while a test breaks things, and a cluster that really scales."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import yaml
+
+from raysft import storage
+from tests.cluster.servers import family, free_ports, kill, living, until
+from tests.support import ROOT
+
+RAY = str(Path(sys.executable).with_name("ray"))
+RAYSFT = [sys.executable, "-m", "raysft"]
+
+
+class Run:
+    """A command in a process group of its own, as a shell would start it, with its output in a file."""
+
+    def __init__(self, command, log, environment):
+        self.log = log
+        with open(log, "wb") as file:
+            self.process = subprocess.Popen(
+                list(map(str, command)), cwd=ROOT, env=environment, stdout=file, stderr=file, process_group=0
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def until(self, condition, what):
+        def met():
+            assert self.process.poll() is None, f"it ended before {what}:\n{self.output}"
+            return condition()
+
+        return until(met, what, pause=0.02)
+
+    def finish(self, status=0):
+        assert self.process.wait(600) == status, self.output
+        return self.output
+
+
+@contextmanager
+def running(command, folder, environment=None):
+    run = Run(command, folder / f"{secrets.token_hex(4)}.log", environment)
+    try:
+        yield run
+    finally:
+        if run.process.poll() is None:
+            kill(family(run.process.pid))
+            run.process.wait()
+
+
+def shards_in(store):
+    return {name: found.modified_ns for name, found in storage.list_files(store).items() if name.endswith(".parquet")}
+
+
+def checksums(store):
+    """What decides whether two stores are the same."""
+    manifest = json.loads(storage.read_bytes(storage.join(store, "manifest.json")))
+    rejects = storage.read_bytes(storage.join(store, "rejects.jsonl"))
+    return [shard["checksum"] for shard in manifest["shards"]], manifest["counts"], rejects
+
+
+def one_machine(config, gcs_address):
+    """cluster.yaml with its node types, in miniature, on Ray's provider of nodes that are local processes."""
+    config = config | {key: [] for key in config if key.endswith("_commands")} | {"file_mounts": {}, "auth": {}}
+    config |= {"idle_timeout_minutes": 0.1, "docker": {}, "cluster_synced_files": [], "initialization_commands": []}
+    config |= {"file_mounts_sync_continuously": False, "rsync_exclude": [], "rsync_filter": []}
+    config["provider"] = {"type": "fake_multinode", "gcs_address": gcs_address, "use_node_id_as_ip": True}
+    config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
+    kinds = config["available_node_types"]
+    for kind in kinds.values():
+        kind["resources"] = {name: min(amount, 1) for name, amount in kind["resources"].items()}
+        kind["resources"]["object_store_memory"] = 200_000_000
+        kind |= {"node_config": {}, "max_workers": -(-kind.get("max_workers", 0) // 8)}
+    # The provider knows the head by this name.
+    kinds["ray.head.default"] = kinds.pop(config["head_node_type"])
+    return config | {"head_node_type": "ray.head.default"}
+
+
+class Autoscaling:
+    def __init__(self):
+        # Ray's sockets need a short path.
+        self.folder = Path(tempfile.mkdtemp(dir="/tmp"))
+        gcs, dashboard, client, metrics, dashboard_metrics = free_ports(5)
+        self.address, self.dashboard = f"127.0.0.1:{gcs}", f"http://127.0.0.1:{dashboard}"
+        self.environment = os.environ | {
+            "RAY_TMPDIR": str(self.folder),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "PATH": f"{Path(RAY).parent}:{os.environ['PATH']}",
+            # With statistics off, a head still reports that they are off.
+            "RAY_USAGE_STATS_REPORT_URL": "off",
+        }
+        config = one_machine(yaml.safe_load((ROOT / "cluster.yaml").read_text()), self.address)
+        (self.folder / "cluster.yaml").write_text(yaml.safe_dump(config))
+        command = [RAY, "start", "--head", "--block", "--num-cpus=0", "--object-store-memory=200000000"]
+        command += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}"]
+        command += ["--dashboard-host=127.0.0.1", "--dashboard-agent-listen-port=0", "--min-worker-port=0"]
+        command += ["--max-worker-port=0", f"--autoscaling-config={self.folder}/cluster.yaml"]
+        settings = {
+            "RAY_FAKE_CLUSTER": "1",
+            "RAY_enable_autoscaler_v2": "0",
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": "f" * 51 + "00000",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "AUTOSCALER_METRIC_PORT": str(metrics),
+            "DASHBOARD_METRIC_PORT": str(dashboard_metrics),
+            "RAY_health_check_period_ms": "1000",
+            # As on a cluster without a way to the hub.
+            "HF_HUB_OFFLINE": "1",
+        }
+        self.head = Run(command, self.folder / "head.log", self.environment | settings)
+        self._seen = set()
+
+    def wait_until_up(self):
+        self.head.until(lambda: "This command will now block" in self.head.output, "the head to start")
+
+    def workers(self):
+        """The raylet of each worker node, with its resources."""
+        found = {}
+        self._seen |= set(family(self.head.process.pid))
+        for process in living(self._seen):
+            try:
+                words = " ".join(process.cmdline()) if process.name() == "raylet" else ""
+            except psutil.Error:
+                continue
+            if (resources := re.search(r"--static_resource_list=(\S+)", words)) and "head" not in resources[1]:
+                found[process] = resources[1]
+        return found
+
+    def submit(self, script, *arguments):
+        options = ["--address", self.dashboard, "--working-dir", "."]
+        return [RAY, "job", "submit", *options, "--", "python", f"jobs/{script}.py", *arguments]
+
+    def logs(self):
+        return [path for path in (self.folder / "ray/session_latest/logs").rglob("*") if path.is_file()]
+
+    def close(self):
+        kill(self._seen | set(family(self.head.process.pid)))
+        self.head.process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
