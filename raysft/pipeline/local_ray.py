@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -39,6 +40,7 @@ def local_ray(**options: Any) -> Iterator[None]:
                 f"Ray did not start: {str(error).strip().rstrip('.')}. It needs room in a folder with a short path, "
                 "which RAY_TMPDIR names (by default /tmp); its logs are under ray/session_latest there."
             ) from error
+        stack.enter_context(_no_helper_actors())
         yield
 
 
@@ -107,6 +109,35 @@ def _bare_node(nodes: list[Any]) -> Iterator[None]:
         replaced(Node, "start_monitor", lambda *arguments, **options: None),
         replaced(Node, "start_head_processes", note_and_start),
         replaced(Node, "start_ray_processes", start_and_import),
+    ):
+        yield
+
+
+@contextmanager
+def _no_helper_actors() -> Iterator[None]:
+    """Ray Data starts one actor to feed the dashboard and one to talk to the autoscaler, and here there is neither.
+
+    Together they cost about three seconds of CPU before the first task, and 380 MB.
+    """
+    import ray
+    from ray.data import ExecutionResources
+    from ray.data._internal import stats
+    from ray.data._internal.execution import streaming_executor
+
+    def nothing(*arguments: Any, **options: Any) -> None:
+        return None
+
+    everything = ExecutionResources.from_resource_dict(ray.cluster_resources())
+    fixed = SimpleNamespace(
+        try_trigger_scaling=nothing, on_executor_shutdown=nothing, get_total_resources=lambda: everything
+    )
+    manager = getattr(stats, "_StatsManager", None)
+    with (
+        replaced(streaming_executor, "create_cluster_autoscaler", lambda *arguments, **options: fixed),
+        replaced(manager, "gen_dataset_id_from_stats_actor", lambda: secrets.token_hex(8)),
+        replaced(manager, "register_dataset_to_stats_actor", nothing),
+        replaced(manager, "update_execution_metrics", nothing),
+        replaced(manager, "update_iteration_metrics", nothing),
     ):
         yield
 

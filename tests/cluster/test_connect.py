@@ -24,13 +24,14 @@ import json, os, psutil, ray
 from raysft.pipeline.chatter import RELAY
 from raysft.pipeline.cluster import connect
 
-def talk():
+def talk(row):
     print("chatter")
     print(RELAY + "news")
+    return row
 
 before = dict(os.environ)
 with connect():
-    ray.get(ray.remote(talk).remote())
+    ray.data.from_items([1]).map(talk).take_all()
     children = psutil.Process().children(recursive=True)
     found = {
         "pids": [child.pid for child in children],
@@ -89,6 +90,7 @@ def test_a_local_ray_is_quiet_private_and_gone_afterwards(tmp_path):
     assert {host.removeprefix("::ffff:") for host in found["hosts"]} == {"127.0.0.1"}
     # That process is the one that would call cloud metadata services.
     assert "gcs_server" in found["commands"] and "dashboard.py" not in found["commands"]
+    assert "Actor" not in found["commands"]
     assert os.listdir(home) == ["ray_bootstrap_config.yaml"]
     assert found["left set"] == []
     assert living(psutil.Process(pid) for pid in found["pids"] if psutil.pid_exists(pid)) == []
