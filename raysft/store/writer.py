@@ -32,5 +32,7 @@ def write_tokenizer(store: str, files: Mapping[str, bytes]) -> tuple[str, dict[s
     checksums = {name: checksum(data) for name, data in files.items()}
     folder = f"tokenizer-{digest(checksums)[:12]}"
     for name, data in files.items():
-        storage.write_bytes(storage.join(store, folder, name), data)
+        location = storage.join(store, folder, name)
+        if not storage.info(location) or storage.read_bytes(location) != data:
+            storage.write_bytes(location, data)
     return folder, checksums

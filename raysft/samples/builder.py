@@ -1,0 +1,257 @@
+"""Records to samples, a batch at a time. `prepare`, `inspect` and the in-memory API all go through this."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import orjson
+
+from raysft.errors import Reject, Skip, UsageError
+from raysft.recipe.schema import Recipe
+from raysft.samples.definition import unverified
+from raysft.samples.drafts import Branch, Draft, Outcome
+from raysft.samples.flatten import flatten
+from raysft.samples.hub import no_template
+from raysft.samples.masks import Masker
+from raysft.samples.mistral import MistralTokenizer
+from raysft.samples.model import Model
+from raysft.samples.notes import PER_RECORD
+from raysft.samples.overflow import fit
+from raysft.samples.passages import passage_drafts, passage_sample
+from raysft.samples.template import Template
+from raysft.samples.tokenizer import Tokenizer, tidy
+from raysft.samples.windows import cut_into_windows
+from raysft.types import Chat, Document, Message, Passage, Record, Sample, Tokens
+
+_SURELY_TOO_LONG = 8
+"""Characters for each token of the limit, past which a chat goes straight to windows, not rendered whole first."""
+
+Part = tuple[Branch | Passage, list[Draft] | None]
+
+
+class SampleBuilder:
+    def __init__(self, model: Model, recipe: Recipe, fast: bool = True) -> None:
+        self.model, self.recipe, self._fast = model, recipe, fast
+        self.tokenizer: Any
+        if model.mistral_file:
+            if recipe.special_tokens == "allow":
+                raise UsageError("mistral-common encodes special-token text as characters. Use `special_tokens: text`.")
+            self.tokenizer = MistralTokenizer(
+                model.mistral_file, model.files[model.mistral_file], recipe.train_on == "all"
+            )
+        else:
+            self.tokenizer = Tokenizer(model, recipe.content_tokens, fast)
+
+    @cached_property
+    def maskers(self) -> dict[str, Any]:
+        """By template name. Made on first use, since data that is not chat needs no template."""
+        if self.model.mistral_file:
+            return {"default": self.tokenizer}
+        if not self.model.templates:
+            raise no_template(self.model.name)
+        recipe, maskers = self.recipe, {}
+        variables, today = {**self.model.variables, **recipe.template_variables}, recipe.date or datetime.date.today()
+        for name, source in self.model.templates.items():
+            template = Template(source, variables, today, self.tokenizer.markers)
+            maskers[name] = Masker(template, recipe.train_on == "all", self._fast)
+        self.tokenizer.share_at(maskers["default"].template.ending.stop)
+        return maskers
+
+    @cached_property
+    def slow_twin(self) -> "SampleBuilder":
+        """The same by the definition and the reference tokenizer alone."""
+        return SampleBuilder(self.model, self.recipe, fast=False)
+
+    def build(self, records: Sequence[Record]) -> list[Outcome]:
+        """An outcome for each record. The caller gives the samples their source and line."""
+        outcomes, plans, drafts = [], [], []
+        for record in records:
+            outcome = Outcome()
+            try:
+                parts = self._draft(record, outcome)
+            except Reject as refusal:
+                outcome, parts = Outcome(refusal=refusal), []
+            for _, made in parts:
+                drafts += made or ()
+            outcomes.append(outcome)
+            plans.append(parts)
+        encoded, at = self.tokenizer.encode(drafts), 0
+        for index, (record, parts) in enumerate(zip(records, plans, strict=True)):
+            start, at = at, at + sum([len(made or ()) for _, made in parts])
+            if outcomes[index].refusal is None:
+                try:
+                    self._finish(record, parts, encoded[start:at], outcomes[index])
+                except Reject as refusal:
+                    outcomes[index] = Outcome(refusal=refusal)
+        return outcomes
+
+    def _draft(self, record: Record, outcome: Outcome) -> list[Part]:
+        if record.left_out:
+            outcome.dropped += record.left_out
+        if isinstance(record, Tokens):
+            return []
+        if isinstance(record, Document):
+            eos = self.tokenizer.eos_text
+            spans = [span for passage in record.passages for span in passage.spans if not span.markup]
+            escape = self._must_escape("\n".join(s.text.removesuffix(eos) if s.eos else s.text for s in spans), outcome)
+            return [(passage, passage_drafts(passage, self.tokenizer, escape)) for passage in record.passages]
+        if self.recipe.reasoning != "template":
+            record = replace(record, messages=[self._with_reasoning(message) for message in record.messages])
+        text = _all_text(record)
+        if escape := self._must_escape(text, outcome):
+            record = _disguised(record, self.tokenizer.specials.escape)
+        branches = flatten(record, self.recipe, outcome, escape)
+        most = _SURELY_TOO_LONG * self.recipe.max_length
+        check = self.recipe.overflow == "turns" and len(text) + 24 * len(record.messages) > most
+        parts: list[Part] = [
+            (branch, None if check and _characters(branch) > most else self._drafts(branch, outcome))
+            for branch in branches
+        ]
+        if len(parts) > 1 or (parts and len(parts[0][1] or ()) > 1):
+            for _, drafts in parts:
+                for draft in drafts or ():
+                    draft.shares = True
+        return parts
+
+    def _with_reasoning(self, message: Message) -> Message:
+        if not message.reasoning:
+            return message
+        thought = f"<think>\n{message.reasoning.strip()}\n</think>\n\n" if self.recipe.reasoning == "inline" else ""
+        return replace(message, content=thought + message.content, reasoning=None)
+
+    def _must_escape(self, text: str, outcome: Outcome) -> bool:
+        token = self.tokenizer.specials.find(text)
+        if token is None:
+            return False
+        if self.recipe.special_tokens == "reject":
+            raise Reject(
+                "special_token", f"it holds the special token {token}. Remove it, or use --special-tokens text."
+            )
+        outcome.notes.append("special_text" if self.recipe.special_tokens == "text" else "special_allowed")
+        if self.recipe.special_tokens == "allow" or self.model.mistral_file:
+            return False
+        self.tokenizer.specials.check(text)
+        return True
+
+    def _drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
+        maskers = self.maskers
+        drafts: list[Draft] = maskers["tool_use" if branch.tools and "tool_use" in maskers else "default"].drafts(
+            branch, outcome
+        )
+        if branch.escaped and any("\\ufdd" in draft.text for draft in drafts):
+            raise unverified("the template escapes its special-token text, which then cannot be encoded as characters")
+        return drafts
+
+    def _encode(self, branch: Branch, outcome: Outcome) -> list[Sample]:
+        samples: list[Sample] = self.tokenizer.encode(self._drafts(branch, outcome))
+        for sample in samples:
+            sample.targets = tidy(sample.targets)
+        return [sample for sample in samples if sample.targets]
+
+    def _finish(self, record: Record, parts: list[Part], encoded: list[Sample], outcome: Outcome) -> None:
+        if isinstance(record, Tokens):
+            self._keep(self._from_ids(record), self.recipe.overflow, outcome)
+        at = 0
+        for part, drafts in parts:
+            start, at = at, at + len(drafts or ())
+            if isinstance(part, Branch):
+                self._finish_branch(part, drafts, encoded[start:at], outcome)
+                continue
+            sample = passage_sample(part, encoded[start:at], self.tokenizer)
+            if self.recipe.concat_docs and part.cut == "segment" and sample.targets:
+                outcome.samples.append(sample)
+                outcome.joinable = True
+            else:
+                self._keep(sample, part.cut or self.recipe.overflow, outcome)
+        if record.fields:
+            for sample in outcome.samples:
+                sample.fields = record.fields
+        if outcome.notes:
+            once = PER_RECORD.intersection(outcome.notes)
+            outcome.notes = [note for note in outcome.notes if note not in once] + sorted(once)
+        if len(outcome.dropped) > 1 and isinstance(record, Chat):
+            outcome.dropped = list(dict.fromkeys(outcome.dropped))  # `per_path` meets a shared turn on each path
+        if not outcome.samples:
+            _explain_nothing(outcome, len(record.left_out or ()))
+
+    def _keep(self, sample: Sample, overflow: str, outcome: Outcome) -> None:
+        sample.targets = tidy(sample.targets)
+        if not sample.targets:
+            return
+        if len(sample.ids) <= self.recipe.max_length:
+            outcome.samples.append(sample)
+        else:
+            outcome.samples += fit(sample, self.recipe.max_length, overflow, outcome, self.tokenizer.bos_id)
+
+    def _finish_branch(
+        self, branch: Branch, drafts: list[Draft] | None, samples: list[Sample], outcome: Outcome
+    ) -> None:
+        limit, overflow = self.recipe.max_length, self.recipe.overflow
+        if drafts is None:
+            outcome.samples += cut_into_windows(branch, limit, self._encode, outcome)
+            return
+        long: set[int] = set()
+        for draft, sample in zip(drafts, samples, strict=True):
+            if overflow == "turns" and len(sample.ids) > limit:
+                long.update(range(len(branch.weights)) if self.recipe.train_on == "all" else draft.turns)
+            else:
+                self._keep(sample, overflow, outcome)
+        if long:
+            rest = branch.select(range(max(long) + 1), 0, max(long))
+            rest.weights = [weight if at in long else 0.0 for at, weight in enumerate(rest.weights)]
+            noted = len(outcome.notes)
+            outcome.samples += cut_into_windows(rest, limit, self._encode, outcome)
+            outcome.notes[noted:] = {"windowed"}.intersection(outcome.notes[noted:])  # the rest were noted above
+
+    def _from_ids(self, record: Tokens) -> Sample:
+        ids, size = record.prompt + record.completion, self.tokenizer.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            raise Reject(
+                "bad_token_id", f"id {wrong} is not among the tokenizer's {size:,}. Name the --model that made it."
+            )
+        return Sample(np.array(ids, np.int32), [(len(record.prompt), len(ids), 1.0)])
+
+
+def _explain_nothing(outcome: Outcome, left_out: int) -> None:
+    """Give a record without samples its reason: that of its first dropped turn, if it has one."""
+    turns = outcome.dropped[left_out:]
+    if turns:
+        more = f" {len(turns) - 1} more of its turns are left out too." if len(turns) > 1 else ""
+        outcome.refusal = Skip(turns[0][0], turns[0][1] + more)
+        del outcome.dropped[left_out:]
+    else:
+        outcome.refusal = Skip("no_target", "it has no assistant turn or other text to train.")
+    outcome.notes.clear()
+
+
+def _characters(branch: Branch) -> int:
+    return sum([24 + len(message.content) for message in branch.messages])
+
+
+def _all_text(chat: Chat) -> str:
+    texts = []
+    for message in chat.messages:
+        texts.append(message.content)
+        if message.reasoning or message.tool_calls or message.extra or not message.role.isalpha():
+            texts += (message.role, message.reasoning or "", orjson.dumps([message.tool_calls, message.extra]).decode())
+    if chat.tools or chat.variables:
+        texts.append(orjson.dumps([chat.tools, chat.variables]).decode())
+    return "\n".join(texts)
+
+
+def _disguised(chat: Chat, escape: Any) -> Chat:
+    messages = [
+        Message(
+            escape(one.role),
+            escape(one.content),
+            one.parent,
+            one.weight,
+            *escape([one.reasoning, one.tool_calls, one.extra]),
+        )
+        for one in chat.messages
+    ]
+    return replace(chat, messages=messages, tools=escape(chat.tools), variables=escape(chat.variables))

@@ -1,0 +1,65 @@
+"""A tree of messages to its branches, with each turn given to the branches that train it."""
+
+from collections.abc import Iterator, Sequence
+
+from raysft.errors import Skip
+from raysft.recipe.schema import Recipe
+from raysft.samples.drafts import Branch, Outcome
+from raysft.types import Chat, Message
+
+
+def _paths(messages: list[Message]) -> Iterator[Sequence[int]]:
+    """Every path from the root to a leaf. The messages lie depth first."""
+    path: list[int] = []
+    for at, message in enumerate(messages):
+        if path and path[-1] != message.parent:
+            yield path.copy()
+            while path and path[-1] != message.parent:
+                path.pop()
+        path.append(at)
+    yield path
+
+
+def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
+    """The weight of each message, whatever branch it is on."""
+    weights = []
+    for at, message in enumerate(chat.messages):
+        weight = 1.0 if message.weight is None else message.weight
+        if message.role != "assistant":
+            if message.weight and not train_all and "context_weight" not in outcome.notes:
+                outcome.notes.append("context_weight")
+            weights.append(weight if train_all else 0.0)
+            continue
+        skip = None
+        if not (message.content.strip() or message.tool_calls or message.reasoning):
+            skip = Skip("empty_turn", "this assistant turn is empty, and would teach the model to say nothing.")
+        elif message.parent < 0 and not train_all:
+            skip = Skip("no_prompt", "this assistant turn opens the chat, so it has no prompt to be trained on.")
+        if skip and weight:
+            outcome.dropped.append((skip.reason, f"message {at + 1}: {skip.detail}"))
+        weights.append(0.0 if skip else weight)
+    return weights
+
+
+def flatten(chat: Chat, recipe: Recipe, outcome: Outcome, escaped: bool = False) -> list[Branch]:
+    """The branches that train something, each ending on its last trained message."""
+    messages = chat.messages
+    only_last = recipe.train_on == "last" if chat.only_last is None else chat.only_last
+    weights = _weights(chat, recipe.train_on == "all", outcome)
+    branches = []
+    for path in _paths(messages):
+        trained = [weights[at] for at in path]
+        if only_last:
+            last = max((at for at in path if messages[at].role == "assistant"), default=-1)
+            trained = [weight if at == last else 0.0 for at, weight in zip(path, trained, strict=True)]
+        while trained and not trained[-1]:
+            trained.pop()
+        if not trained:
+            continue
+        path = path[: len(trained)]
+        if recipe.shared_turns == "once" and len(path) < len(messages):
+            for at, weight in zip(path, trained, strict=True):
+                if weight:
+                    weights[at] = 0.0
+        branches.append(Branch([messages[at] for at in path], trained, path, chat.tools, chat.variables, escaped))
+    return branches

@@ -1,0 +1,59 @@
+"""Passages, which use no chat template, to drafts and back to one sample."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from raysft.errors import RaysftError
+from raysft.samples.drafts import Draft
+from raysft.samples.overflow import joined
+from raysft.types import Passage, Sample, Span, Target
+
+
+def _groups(passage: Passage) -> Iterator[list[Span]]:
+    """The spans that are tokenized together."""
+    group: list[Span] = []
+    for span in passage.spans:
+        if group and (span.alone or group[-1].eos):
+            yield group
+            group = []
+        group.append(span)
+    if group:
+        yield group
+
+
+def passage_drafts(passage: Passage, tokenizer: Any, escape: bool) -> list[Draft]:
+    drafts = []
+    for group in _groups(passage):
+        texts, targets, length = [], [], 0
+        for span in group:
+            text = span.text.removesuffix(tokenizer.eos_text) if span.eos else span.text
+            if text and span.weight:
+                targets.append((length, length + len(text), span.weight))
+            texts.append(tokenizer.specials.escape(text) if escape and not span.markup else text)
+            length += len(text)
+        drafts.append(Draft("".join(texts), targets, escaped=escape))
+    return drafts
+
+
+def passage_sample(passage: Passage, parts: Sequence[Sample], tokenizer: Any) -> Sample:
+    """The tokenized groups end to end, with BOS and EOS. A target may still hold the first token."""
+    pieces: list[Any] = []
+    wants_bos = passage.bos == "always" or (passage.bos == "tokenizer" and tokenizer.adds_bos)
+    if wants_bos and tokenizer.bos_id is not None and not (parts and parts[0].ids[:1].tolist() == [tokenizer.bos_id]):
+        pieces.append([tokenizer.bos_id])
+    targets: list[Target] = []
+    length = len(pieces)
+    for group, part in zip(_groups(passage), parts, strict=True):
+        targets += [(length + start, length + end, weight) for start, end, weight in part.targets]
+        pieces.append(part.ids)
+        length += len(part.ids)
+        if group[-1].eos:
+            if tokenizer.eos_id is None:
+                raise RaysftError("the tokenizer has no EOS token to end a text with. Set eos_token in its config.")
+            pieces.append([tokenizer.eos_id])
+            length += 1
+            if group[-1].weight:
+                targets.append((length - 1, length, group[-1].weight))
+    return Sample(np.concatenate(pieces or [[]]).astype(np.int32, copy=False), joined(targets))

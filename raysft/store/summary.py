@@ -1,0 +1,64 @@
+"""A store's counts and warnings, in words."""
+
+from typing import Any
+
+from raysft.samples.notes import NOTES
+from raysft.store.manifest import Manifest
+from raysft.store.tally import Tally, length_to_keep, lost_share
+
+_VERBS = {"skipped": "skipped", "rejected": "rejected", "turn": "turns dropped"}
+
+
+def reason_lines(tally: Tally, most: int = 8, kind: str = "") -> list[str]:
+    """The commonest reasons, each with its first case."""
+    keys = sorted((key for key in tally.reasons if key.startswith(kind)), key=lambda key: (-tally.reasons[key], key))
+    lines = []
+    for key in keys[:most]:
+        first = tally.examples[key][0]
+        lines.append(
+            f"{tally.reasons[key]:,} {_VERBS[first['kind']]} as {first['reason']}, "
+            f"such as {first['source']}:{first['line']}: {' '.join(first['detail'].split())}"
+        )
+    return lines + ([f"and {len(keys) - most} more reasons"] if len(keys) > most else [])
+
+
+def advice(tally: Tally, trained_tokens: int, recipe: dict[str, Any], overlap: dict[str, int]) -> list[str]:
+    """What the user may want to act on."""
+    lines = [*tally.notices, *(f"{count:,} {NOTES.get(note, note)}." for note, count in tally.notes.most_common())]
+    if share := lost_share(tally, trained_tokens):
+        length = length_to_keep(tally, trained_tokens)
+        keeps = f"--max-length {length} would keep 99%" if length else "this length keeps 99%"
+        lines.append(f"{share:.2%} of trainable tokens ({tally.lost.total():,}) are lost to the length limit; {keeps}.")
+    if overlap.get("duplicates") and not recipe["dedup"]:
+        lines.append(f"{overlap['duplicates']:,} records are exact duplicates of earlier ones. --dedup removes them.")
+    if overlap.get("eval_prompts") and recipe["keep_eval_prompts"]:
+        lines.append(f"{overlap['eval_prompts']:,} training records have a prompt that is also in the evaluation data.")
+    flat, tree = tally.counts["flat_tokens"], tally.counts["tree_tokens"]
+    if recipe["layout"] == "tree" and flat:
+        lines.append(f"Token trees save {1 - tree / flat:.0%} of the {flat:,} tokens that flat samples would take.")
+    elif flat and tree <= 0.9 * flat:
+        lines.append(f"--layout tree would train the same targets with about {1 - tree / flat:.0%} fewer tokens.")
+    return lines
+
+
+def summary(manifest: Manifest) -> str:
+    counts, tally = manifest.counts, Tally.from_json(manifest.statistics["total"])
+    length = manifest.recipe["max_length"]
+    lines = [
+        "records  {records:,} = {kept:,} kept + {skipped:,} skipped + {rejected:,} rejected".format(**counts),
+        *(
+            f"{side:<8} {part['samples']:,} samples in {part['packs']:,} packs of {length:,}, "
+            f"{part['tokens'] / part['packs'] / length:.1%} full; "
+            f"{part['tokens']:,} tokens, {part['trained_tokens']:,} trained"
+            for side, part in counts["sides"].items()
+            if part["packs"]
+        ),
+    ]
+    if len(counts["sources"]) > 1:
+        lines += [
+            f"source   {name}: {part['kept']:,} of {part['records']:,} records kept, {part['packs']:,} packs"
+            for name, part in counts["sources"].items()
+        ]
+    lines += [f"left out {line}" for line in reason_lines(tally)]
+    lines += [f"note     {line}" for line in advice(tally, counts["trained_tokens"], manifest.recipe, counts)]
+    return "\n".join(lines)

@@ -1,0 +1,80 @@
+"""The account of what happened to records. Tallies of splits add up to those of sources and of the store."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+EXAMPLES = 5
+LENGTH_BUCKETS = 64
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    """`records`, `kept`, `skipped`, `rejected`, `dropped_turns`, `weighted` samples, `flat_tokens`, `tree_tokens`."""
+    reasons: Counter[str] = field(default_factory=Counter)
+    """By `kind:reason`, where the kind is `skipped`, `rejected` or `turn`."""
+    notes: Counter[str] = field(default_factory=Counter)
+    """By key of `samples.notes.NOTES`."""
+    formats: Counter[str] = field(default_factory=Counter)
+    """Records by the format of their file."""
+    lengths: Counter[str] = field(default_factory=Counter)
+    """Samples by length, rounded up to a multiple of `bucket_width`."""
+    lost: Counter[str] = field(default_factory=Counter)
+    """Trainable tokens lost to the length limit, by the length that would have kept them."""
+    sample_fields: Counter[str] = field(default_factory=Counter)
+    notices: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """The first lines of rejects.jsonl for each key of `reasons`."""
+
+    def add_reject(self, line: dict[str, Any]) -> None:
+        key = f"{line['kind']}:{line['reason']}"
+        self.counts["dropped_turns" if line["kind"] == "turn" else line["kind"]] += 1
+        self.reasons[key] += 1
+        if self.reasons[key] <= EXAMPLES:
+            self.examples.setdefault(key, []).append(line)
+
+    def add(self, other: "Tally") -> None:
+        for name in _COUNTERS:
+            getattr(self, name).update(getattr(other, name))
+        for key, lines in other.examples.items():
+            mine = self.examples.setdefault(key, [])
+            mine += lines[: EXAMPLES - len(mine)]
+
+    def to_json(self) -> dict[str, Any]:
+        return {item.name: dict(sorted(getattr(self, item.name).items())) for item in fields(self)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Tally":
+        return cls(**{name: Counter(data[name]) for name in _COUNTERS}, examples=data["examples"])
+
+
+_COUNTERS = [item.name for item in fields(Tally) if item.name != "examples"]
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    whole = Tally()
+    for tally in tallies:
+        whole.add(tally)
+    return whole
+
+
+def bucket_width(max_length: int) -> int:
+    return -(-max_length // LENGTH_BUCKETS)
+
+
+def lost_share(tally: Tally, trained_tokens: int) -> float:
+    lost = tally.lost.total()
+    return lost / (lost + trained_tokens) if lost else 0.0
+
+
+def length_to_keep(tally: Tally, trained_tokens: int, share: float = 0.99) -> int | None:
+    """The least `max_length` that would keep this share of the trainable tokens, or None if the present one does."""
+    missing = share * (trained_tokens + tally.lost.total()) - trained_tokens
+    length = None
+    for needed in sorted(tally.lost, key=int):
+        if missing <= 0:
+            break
+        length, missing = int(needed), missing - tally.lost[needed]
+    return length

@@ -1,0 +1,35 @@
+"""Deleting what a store no longer needs, and nothing that raysft did not write."""
+
+import re
+from collections.abc import Collection
+
+from raysft import storage
+from raysft.store.manifest import Manifest, checksum
+from raysft.store.work import FOLDER, WORK_FILE, for_each
+
+FAILED_REJECTS = f"{FOLDER}/rejects.jsonl"
+"""The rejects of a run that failed, where an older store's must stay."""
+_SHARD = re.compile(r"(?:train|eval)/([0-9a-f]{32})\.parquet")
+
+
+def _files_of(manifest: Manifest | None) -> set[str]:
+    if manifest is None:
+        return set()
+    tokenizer = manifest.tokenizer
+    return {shard.file for shard in manifest.shards} | {f"{tokenizer.folder}/{name}" for name in tokenizer.files}
+
+
+def tidy(store: str, new: Manifest, old: Manifest | None, work_in_use: Collection[str]) -> None:
+    """Call this under the writer's lock, once the new manifest is written."""
+    needed, superseded = _files_of(new), _files_of(old)
+
+    def delete_if_ours(name: str) -> None:
+        location = storage.join(store, name)
+        ours = name in superseded or name == FAILED_REJECTS or WORK_FILE.fullmatch(name) or storage.is_partial(name)
+        # A shard that no manifest lists was left by a run that did not finish, if it is named by its own checksum.
+        if ours or ((shard := _SHARD.fullmatch(name)) and checksum(storage.read_bytes(location)) == shard[1]):
+            storage.delete(location)
+
+    unneeded = [name for name in storage.list_files(store) if name not in needed and name not in work_in_use]
+    for _ in for_each(store, delete_if_ours, unneeded):
+        pass
