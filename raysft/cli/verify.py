@@ -31,8 +31,8 @@ def command(store: str) -> None:
         click.echo(printable(fault))
     if found:
         raise RaysftError(
-            f"{redact(store)} has {len(found):,} {'fault' if len(found) == 1 else 'faults'}. Copy those files again "
-            "from a sound store, or repeat its `raysft prepare` command with --overwrite."
+            f"{redact(store)} has {len(found):,} {'fault' if len(found) == 1 else 'faults'}. Delete each damaged file, "
+            "and repeat the store's `raysft prepare` command: it makes only what is missing."
         )
     packs = sum(shard.packs for shard in shards)
     click.echo(printable(f"{redact(store)} is sound: {len(shards):,} shards, {packs:,} packs, {size / 1e6:,.1f} MB."))

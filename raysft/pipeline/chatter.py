@@ -18,11 +18,20 @@ _FIRST_WORD_SECONDS = 5.0
 _AGAIN_SECONDS = 20.0
 _SCALING = re.compile(r"(?:Adding|Removing) \d+ nodes?(?:\(s\))? of type .*|No available node types can fulfill.*")
 _LOST = re.compile(r"has been marked dead|worker died or was killed|killed due to memory pressure")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _last_said: dict[str, float] = {}
 
 
 def verbose() -> bool:
     return bool(os.environ.get("RAYSFT_VERBOSE"))
+
+
+def cause_of(error: BaseException) -> str:
+    """What went wrong in a task, on one line. Ray wraps it in tracebacks and advice."""
+    text = _COLOUR.sub("", str(error)).strip()
+    # The original error reaches the driver only as text: the first line after the first stack frame's.
+    found = re.search(r'^ +File ".*\n(?: .*\n|\n)*(\S.*)', text, re.MULTILINE)
+    return redact(found[1] if found else text.partition("\n")[0] or type(error).__name__).rstrip(".")
 
 
 @contextmanager

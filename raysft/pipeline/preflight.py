@@ -10,7 +10,7 @@ from raysft import storage
 from raysft.console import say
 from raysft.errors import RaysftError
 from raysft.pipeline.capacity import Ceiling, Resources, alive_nodes, ceiling, described, placed
-from raysft.pipeline.chatter import waiting
+from raysft.pipeline.chatter import cause_of, waiting
 
 _MOST_FILES = 200
 _SHARE = "Use an object store (s3://...), or a folder that every node mounts at the same path."
@@ -125,8 +125,7 @@ def _ask(nodes: list[dict[str, Any]], sizes: dict[str, int], writable: str | Non
             try:
                 fault = ray.get(answer)
             except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
-                cause = storage.redact(str(error).strip().splitlines()[-1])
-                fault = f"cannot run raysft ({cause}). Install raysft and its requirements on every node."
+                fault = f"cannot run raysft ({cause_of(error)}). Install raysft and its requirements on every node."
             except ray.exceptions.RayError:
                 # The node has gone, as spot machines do.
                 continue

@@ -144,3 +144,12 @@ def test_relayed_lines_lose_their_credentials_and_are_not_repeated(capsys):
     with chatter.relayed_output():
         ray._private.worker.print_to_stdstream({"pid": 7, "lines": lines}, ignore_prefix=False)
     assert capsys.readouterr() == ("", "Waiting for the server of s3://relayed.\n")
+
+
+def test_the_cause_of_a_failed_task_is_its_own_error_and_not_rays_advice(cluster):
+    def fail(row):
+        raise ValueError("no such s3://key:secret@thing")
+
+    with pytest.raises(ray.exceptions.RayError) as caught:
+        ray.data.from_items([1]).map(fail).take_all()
+    assert chatter.cause_of(caught.value) == "ValueError: no such s3://thing"
