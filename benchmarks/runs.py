@@ -40,7 +40,7 @@ PEERS = {
     "floor": Peer("floor", "floor", 15e6),
 }
 # The peers have a process on each core, so more threads would only compete. Nor should they wait for a network.
-_PEER_VARIABLES = {
+PEER_VARIABLES = {
     "TOKENIZERS_PARALLELISM": "false",
     "RAYON_NUM_THREADS": "1",
     "FASTOKENS_BPE_THREADS": "1",
@@ -132,5 +132,5 @@ def run_peer(module: str, jobs: Sequence[Job], settings: Settings) -> list[float
     with scratch_folder(settings) as folder:
         (folder / "jobs.json").write_bytes(orjson.dumps(jobs))
         arguments = ["-m", "benchmarks.peers", module, folder / "jobs.json", folder / "seconds.json"]
-        run_python(arguments, settings.cores, variables=_PEER_VARIABLES)
+        run_python(arguments, settings.cores, variables=PEER_VARIABLES)
         return list(orjson.loads((folder / "seconds.json").read_bytes()))

@@ -79,10 +79,11 @@ def _real(rows: dict[str, Row]) -> Lines:
 
 
 def _shards(rows: dict[str, Row]) -> Lines:
-    yield ["Step", "Shards", "Seconds", "Peak memory added, MB", "Bytes written"]
+    yield ["Step", "Shards", "Seconds", "Peak memory so far, MB", ""]
     for name, row in rows.items():
-        memory, written = _shown(row["peak_bytes"], "{:,.0f}", MB), row.get("written")
-        yield [name, f"{row['shards']:,}", f"{row['seconds']:.2f}", memory, _size(written) if written else ""]
+        memory = _shown(row["peak_bytes"], "{:,.0f}", MB)
+        note = _size(row["written"]) if "written" in row else f"{row['tasks']:,} in all" if "tasks" in row else ""
+        yield [name, f"{row['shards']:,}", f"{row['seconds']:.2f}", memory, note]
 
 
 def _target(title: str, value: float | None, unit: str, sign: str, must: float, aim: float | None = None) -> list[str]:

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
@@ -14,13 +15,14 @@ from benchmarks.peers import Job
 def main(peer: str, jobs: str, answer: str) -> None:
     module = import_module(f"benchmarks.peers.{peer}")
     seconds = []
-    for job in (Job(**keys) for keys in orjson.loads(Path(jobs).read_bytes())):
-        with tempfile.TemporaryDirectory(dir=Path(jobs).parent) as scratch:
-            start = time.perf_counter()
-            packs = module.prepare(job, scratch)
-            seconds.append(time.perf_counter() - start)
-            if job.keep:
-                module.keep(packs, job.keep)
+    with getattr(module, "session", nullcontext)():
+        for job in (Job(**keys) for keys in orjson.loads(Path(jobs).read_bytes())):
+            with tempfile.TemporaryDirectory(dir=Path(jobs).parent) as scratch:
+                start = time.perf_counter()
+                packs = module.prepare(job, scratch)
+                seconds.append(time.perf_counter() - start)
+                if job.keep:
+                    module.keep(packs, job.keep)
     Path(answer).write_bytes(orjson.dumps(seconds))
 
 

@@ -8,6 +8,10 @@ import ray
 
 from benchmarks.peers import Job, load_tokenizer
 from benchmarks.peers.packs import packed
+from raysft.pipeline.local_ray import local_ray
+
+session = local_ray
+"""The Ray that raysft would start: on loopback, with no dashboard to compete for the cores."""
 
 
 def _batch(table: pa.Table, template: str | None) -> pa.Table:
@@ -26,8 +30,6 @@ def _batch(table: pa.Table, template: str | None) -> pa.Table:
 
 
 def prepare(job: Job, scratch: str) -> str:
-    if not ray.is_initialized():
-        ray.init(address="local", num_cpus=job.cores, include_dashboard=False)
     opening = {"compression": "zstd"} if job.input.endswith(".zst") else None
     # A slice would be a single block, and leave every core but one idle.
     rows = ray.data.read_json(job.files(), arrow_open_stream_args=opening, override_num_blocks=4 * job.cores)

@@ -1,0 +1,135 @@
+"""What one process must do for a store of very many shards, done by raysft's own functions.
+
+One real split is prepared. The input files, shards and keys are hard links to its own, and so take no room.
+"""
+
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import orjson
+
+from benchmarks.processes import run_python
+from benchmarks.runs import Row, Rows, Settings, scratch_folder
+from benchmarks.text import MODEL
+from benchmarks.workloads import MB, generate
+from raysft import storage
+from raysft.console import say
+from raysft.loading.plan import Plan
+from raysft.pipeline.cluster import connect
+from raysft.pipeline.commit import make_manifest
+from raysft.pipeline.job import make_job, plan_works
+from raysft.pipeline.keys import KEY, Overlap
+from raysft.pipeline.overlap import parts_for
+from raysft.pipeline.tasks import map_items
+from raysft.recipe.load import load_recipe
+from raysft.store.manifest import MANIFEST, read_manifest, write_manifest
+from raysft.store.reader import open_store
+from raysft.store.tally import total
+from raysft.store.tidy import tidy
+from raysft.store.work import Receipt, read_receipt, work_file, write_receipt
+
+_SPLIT = 15 * MB
+_LINKS = 30_000
+"""Fewer than file systems allow for one file."""
+_MOST_TASKS = 2000
+
+
+def _link(source: Path, targets: Sequence[Path]) -> None:
+    targets[0].parent.mkdir(parents=True, exist_ok=True)
+    for at, target in enumerate(targets):
+        if at % _LINKS:
+            os.link(targets[at - at % _LINKS], target)
+        else:
+            shutil.copy(source, target)
+
+
+def _simulate(split: Path, folder: Path, shards: int) -> None:
+    seed, store, names = folder / "seed", folder / "store", [f"{at:032x}" for at in range(shards)]
+    (file,) = seed.glob("work/*.receipt")
+    receipt = read_receipt(str(seed), file.stem, lambda name: (seed / name).stat().st_size)
+    assert receipt
+    (shard,) = receipt.shards
+    _link(split, [folder / "input" / f"{at:06}.jsonl" for at in range(shards)])
+    _link(seed / shard.file, [store / f"train/{name}.parquet" for name in names])
+    _link(file.with_suffix(".keys"), [store / work_file(name, "keys") for name in names])
+    for name in names:
+        copy = replace(shard, file=f"train/{name}.parquet", checksum=name, source=str(folder / "input"))
+        write_receipt(str(store), Receipt(name, [copy], receipt.tally), [])
+
+
+def _distinct_keys(keys: bytes, splits: int) -> Iterator[tuple[bytes, bool]]:
+    """Copies of a split's keys with other hashes. Making one costs about what reading a cached file would."""
+    names, _, packed = keys.partition(b"\n")
+    rows = np.frombuffer(packed, KEY).copy()
+    for _ in range(splits):
+        rows["high"] += 1
+        yield b"".join([names, b"\n", rows.data]), False
+
+
+def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
+    """Yields as each step ends. The first, which has no name, is not reported."""
+    store, seed = str(folder / "store"), read_manifest(str(folder / "seed"))
+    recipe = load_recipe(sources=[str(folder / "input")], model=MODEL, out=store)
+    job = make_job(recipe, [], store)
+    yield "", {}
+    works = plan_works(recipe)
+    names = [job.unit_name(work) for work in works]
+    count = {"shards": len(names)}
+    yield "list the input and plan the work", count
+    sizes = {name: found.size for name, found in storage.list_files(store).items()}
+    yield "list the store", count
+    found = (read_receipt(store, Path(name).stem, sizes.get) for name in sizes if name.endswith(".receipt"))
+    receipts = [receipt for receipt in found if receipt]
+    yield "read the receipts, as a second run does", {"shards": len(receipts)}
+    tallies = {recipe.sources[0].name: total(receipt.tally for receipt in receipts)}
+    manifest = make_manifest(job, receipts, tallies, seed.counts, seed.tokenizer)
+    write_manifest(store, manifest)
+    yield "make and write the manifest", count | {"written": Path(store, MANIFEST).stat().st_size}
+    tidy(store, manifest, None, {name for name in sizes if name.startswith("work/")})
+    yield "look for leftover files", count
+    opened = open_store(store)
+    yield "open the store", {"shards": len(opened.shards())}
+    Plan(opened, global_batch=256).packs(0)
+    yield "plan the first batch", count
+    keys = Path(store, work_file(receipts[0].name, "keys")).read_bytes()
+    parts = parts_for(len(keys) * len(works))
+    Overlap(_distinct_keys(keys, len(works)), 0, parts)
+    yield "count duplicates: one of its tasks", count | {"tasks": parts}
+    with connect("local"):
+        map_items(lambda *_: None, None, works[:8], "tasks")
+        yield "", {}
+        map_items(lambda *_: None, None, works[:_MOST_TASKS], "tasks")
+        yield "send out empty tasks through Ray Data", {"shards": len(works[:_MOST_TASKS])}
+
+
+def _measure(folder: Path) -> None:
+    rows, start = {}, time.perf_counter()
+    for name, row in _steps(folder):
+        seconds = time.perf_counter() - start
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if name:
+            rows[name] = row | {"seconds": seconds, "peak_bytes": int(kilobytes) * 1024}
+        start = time.perf_counter()
+    (folder / "rows.json").write_bytes(orjson.dumps(rows))
+
+
+def many_shards(settings: Settings) -> Rows:
+    say(f"Simulating a store of {settings.shards:,} shards")
+    split = generate("chats", _SPLIT, settings.work)
+    with scratch_folder(settings) as folder:
+        run_python(["-m", "raysft", "prepare", split, "--model", MODEL, "--out", folder / "seed"], settings.cores)
+        _simulate(split, folder, settings.shards)
+        os.sync()
+        run_python(["-m", "benchmarks.many_shards", folder], settings.cores)
+        yield from orjson.loads((folder / "rows.json").read_bytes()).items()
+
+
+if __name__ == "__main__":
+    _measure(Path(sys.argv[1]))
