@@ -1,0 +1,22 @@
+"""`raysft schema`."""
+
+import json
+
+import click
+
+
+@click.command("schema")
+def command() -> None:
+    """Print the JSON Schema of recipes, with which an editor completes and checks them.
+
+    \b
+    Example:
+      raysft schema > recipe.schema.json
+
+    \b
+    Then begin a recipe with this line:
+      # yaml-language-server: $schema=recipe.schema.json
+    """
+    from raysft.report.recipe_schema import recipe_schema
+
+    click.echo(json.dumps(recipe_schema(), indent=2))
