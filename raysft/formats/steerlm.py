@@ -27,26 +27,34 @@ class Turn:
     weight: float = 1.0
 
 
-def nemo_records(row: Row, context: Context) -> Iterator[Row]:
-    """What `convert steerlm` writes for a tree. Nothing is filtered."""
+def nemo_records(row: Row, context: Context) -> tuple[Iterator[Row], set[str]]:
+    """What `convert steerlm` writes for a tree, and the tree's languages. Nothing is filtered."""
     options = context.recipe.steerlm
     nodes, _ = walk(row, context, None)
+    turns = _tree_turns(nodes, context)
     tree_id = row.get("message_tree_id", row.get("message_id"))
     if not isinstance(tree_id, str | int | None):
         raise wrong_type("message_tree_id", tree_id, "a string")
-    for path in _tree_paths(nodes, context):
-        keyed = ({"value": turn.text, "from": turn.speaker, "label": turn.label, "lang": turn.lang} for turn in path)
-        yield {
-            "conversations": [{key: value for key, value in turn.items() if value is not None} for turn in keyed],
-            "tree_id": tree_id,
-            "system": options.system,
-            "mask": options.mask_role or "User",
-            "type": options.type or "TEXT_TO_VALUE",
-        }
+    shared = {
+        "tree_id": tree_id,
+        "system": options.system,
+        "mask": options.mask_role or "User",
+        "type": options.type or "TEXT_TO_VALUE",
+    }
+    records = ({"conversations": list(map(_as_nemo, path)), **shared} for path in _tree_paths(turns, nodes))
+    return records, {turn.lang for turn in turns if turn and turn.lang}
 
 
-def _tree_paths(nodes: list[Node], context: Context) -> Iterator[list[Turn]]:
-    turns = [_labelled(node.turn, context) if node.turn else None for node in nodes]
+def _as_nemo(turn: Turn) -> Row:
+    keys = {"value": turn.text, "from": turn.speaker, "label": turn.label, "lang": turn.lang}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _tree_turns(nodes: list[Node], context: Context) -> list[Turn | None]:
+    return [_labelled(node.turn, context) if node.turn else None for node in nodes]
+
+
+def _tree_paths(turns: list[Turn | None], nodes: list[Node]) -> Iterator[list[Turn]]:
     return (path for path in _paths(turns, [node.parent for node in nodes]) if len(path) > 1)
 
 
@@ -88,7 +96,7 @@ def _scores(labels: Any, options: SteerLMOptions) -> Iterator[str]:
 def tree_document(row: Row, context: Context) -> Document:
     options = context.recipe.steerlm
     nodes, left_out = walk(row, context, context.recipe.openassistant)
-    paths = _tree_paths(nodes, context)
+    paths = _tree_paths(_tree_turns(nodes, context), nodes)
     document = _document(paths, options.system, options.mask_role or "User", options.type or "TEXT_TO_VALUE", context)
     document.left_out = left_out or None
     return document

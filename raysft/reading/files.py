@@ -16,7 +16,7 @@ _BOOKKEEPING = re.compile(
     r"(^|/)(\.|__MACOSX/|_SUCCESS$|_temporary/|_delta_log/|(dataset_infos?|dataset_dict|state)\.json$|README|LICENSE)"
 )
 _MAGIC = re.compile(r"[*?[]")
-_QUERY = re.compile(r"\?[\w-]+=.*$")
+_QUERY = re.compile(r"\?[\w.-]+=.*$")
 _HELD_OUT = re.compile(r"(^|[/_.-])(test|val|valid|validation|eval|dev)([/_.-]|$)")
 _TRAIN = re.compile(r"(^|[/_.-])train([/_.-]|$)")
 

@@ -9,8 +9,8 @@ _KNOWN = """
     tool_calls function_call tool_call_id name weight loss_weight loss train reasoning reasoning_content thinking
     only_last chat_template_kwargs system system_prompt instruction input context output response answer question
     history prompt completion prompt_ids completion_ids chosen rejected preferred_output non_preferred_output label
-    kto_tag message_tree_id message_id parent_id replies lang rank deleted labels mask type dataset reward I-sample I-all
-    image images audio audios video videos
+    kto_tag message_tree_id message_id parent_id replies lang rank deleted labels mask type dataset reward I-sample
+    I-all image images audio audios video videos
 """
 _NOT_A_LETTER = re.compile(r"[\W_]+")
 

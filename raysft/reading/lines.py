@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from raysft.errors import Reject
 from raysft.reading.pieces import Piece, refused, too_large
 from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES
 from raysft.recipe.reading import Limits
@@ -57,3 +58,22 @@ def _to_line_end(block: bytes, raw: pa.NativeFile) -> Iterator[bytes]:
         block = block[: block.find(b"\n") + 1 or None]
         size = min(2 * size, 8 * BLOCK_BYTES)
         yield block
+
+
+def cut_rows(name: str, rows: Iterable[bytes | Reject], size: int, first: int = 1) -> Iterator[Piece]:
+    """Pieces of records that are one line of JSON each, or refused already."""
+    held: list[bytes] = []
+    held_bytes = 0
+    for number, row in enumerate(rows, first):
+        if not isinstance(row, Reject):
+            held.append(row)
+            held_bytes += len(row)
+        if held and (held_bytes >= size or isinstance(row, Reject)):
+            yield Piece(name, "lines", b"\n".join(held), first)
+            held, held_bytes = [], 0
+        if isinstance(row, Reject):
+            yield refused(name, number, row)
+        if not held:
+            first = number + 1
+    if held:
+        yield Piece(name, "lines", b"\n".join(held), first)

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import pyarrow as pa
@@ -46,15 +46,19 @@ class Stream:
     blocks: Iterator[bytes]
     verbatim: bool
     """The blocks are the file's own bytes, so that a range of the file can be read alone."""
+    unpacker: pa.NativeFile | None = None
+    """Held here since it closes the file when it is dropped."""
 
 
 def open_stream(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes: int = BLOCK_BYTES) -> Stream:
     """Compression and encoding are told by content, not by name."""
     first = raw.read(HEAD_BYTES)
     compression = next((kind for kind, magic in _COMPRESSIONS.items() if magic.match(first)), None)
+    unpacker = None
     if compression:
         raw.seek(0)
-        blocks = _unpacked(name, raw, compression, block_bytes)
+        unpacker = pa.CompressedInputStream(raw, compression)
+        blocks = _unpacked(name, unpacker, compression, block_bytes)
     elif len(first) < 4 and COMPRESSED.search(name):
         raise RaysftError(f"{name}: the archive is cut off after {len(first)} bytes. Copy or download it again.")
     else:
@@ -65,8 +69,8 @@ def open_stream(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes
             raise RaysftError(f"{name} is {what}.")
     binary = next((kind for kind, magics in _BINARY.items() if head.startswith(magics)), None)
     if binary:
-        return Stream(binary, head, blocks, not compression)
-    return _text(name, head, blocks, encoding, not compression)
+        return Stream(binary, head, blocks, not compression, unpacker)
+    return replace(_text(name, head, blocks, encoding, not compression), unpacker=unpacker)
 
 
 def _text(name: str, head: bytes, blocks: Iterator[bytes], encoding: str | None, verbatim: bool) -> Stream:
@@ -93,8 +97,7 @@ def _peeked(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return first[:HEAD_BYTES], chain([first], blocks)
 
 
-def _unpacked(name: str, raw: pa.NativeFile, compression: str, block_bytes: int) -> Iterator[bytes]:
-    stream = pa.CompressedInputStream(raw, compression)
+def _unpacked(name: str, stream: pa.NativeFile, compression: str, block_bytes: int) -> Iterator[bytes]:
     try:
         yield from iter(lambda: stream.read(block_bytes), b"")
     except (OSError, pa.ArrowException) as error:

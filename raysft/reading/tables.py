@@ -12,8 +12,8 @@ import orjson
 from raysft.errors import RaysftError, Reject, Skip
 from raysft.reading.decode import not_utf8
 from raysft.reading.keys import Keys
-from raysft.reading.lines import cut_lines
-from raysft.reading.pieces import Piece, refused, too_large
+from raysft.reading.lines import cut_lines, cut_rows
+from raysft.reading.pieces import Piece, too_large
 from raysft.reading.streams import BLOCK_BYTES
 from raysft.recipe.reading import Limits
 
@@ -60,21 +60,7 @@ def find_header(name: str, head: bytes, keys: Keys) -> Header:
 
 
 def cut_table(name: str, blocks: Iterator[bytes], header: Header, size: int, limits: Limits) -> Iterator[Piece]:
-    held: list[bytes] = []
-    held_bytes, first = 0, 1
-    for number, row in enumerate(_rows(_text_lines(name, blocks, limits), header, limits), 1):
-        if not isinstance(row, Reject):
-            held.append(row)
-            held_bytes += len(row)
-        if held and (held_bytes >= size or isinstance(row, Reject)):
-            yield Piece(name, "lines", b"\n".join(held), first)
-            held, held_bytes = [], 0
-        if isinstance(row, Reject):
-            yield refused(name, number, row)
-        if not held:
-            first = number + 1
-    if held:
-        yield Piece(name, "lines", b"\n".join(held), first)
+    return cut_rows(name, _rows(_text_lines(name, blocks, limits), header, limits), size)
 
 
 _OVERSIZED = "\udc00\n"

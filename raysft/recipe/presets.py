@@ -3,7 +3,7 @@
 from typing import Any
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "open-llama": {"max_length": 1024, "chat_template": "plain", "special_tokens": "allow"},
+    "open-llama": {"max_length": 1024, "special_tokens": "allow"},
     "verdict-zh": {
         "verdict": {
             "accept": "<v>接受</v><|im_end|>",

@@ -1,5 +1,9 @@
 """Reading a source as the pipeline does, without Ray."""
 
+from itertools import groupby
+
+from tokenizers import Tokenizer
+
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split, split_formats
 from raysft.reading.files import list_source
@@ -46,3 +50,22 @@ def parsed(folder, row, name="data.jsonl", **keys):
 
 def turns(chat):
     return [(message.role, message.content) for message in chat.messages]
+
+
+def built(path, model, **keys):
+    """The outcome of each record that parses, and the tokenizer."""
+    from raysft.samples.builder import SampleBuilder
+    from raysft.samples.model import load_model
+
+    recipe = load_recipe(model=model, **keys)
+    loaded = load_model(recipe)
+    kept = [one for one in records(path, **keys) if not isinstance(one, str)]
+    tokenizer = Tokenizer.from_str(loaded.files["tokenizer.json"].decode())
+    return SampleBuilder(loaded, recipe).build(kept), tokenizer
+
+
+def marked(sample, tokenizer):
+    """The sample's text, with what is trained in «guillemets»."""
+    runs = groupby(zip(sample.ids.tolist(), sample.weights() > 0, strict=True), key=lambda token: token[1])
+    texts = [(trained, tokenizer.decode([token for token, _ in run], False)) for trained, run in runs]
+    return "".join(f"«{text}»" if trained else text for trained, text in texts)

@@ -1,0 +1,139 @@
+"""Prompts and completions that are in memory already, as samples. It needs no cluster."""
+
+import operator
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raysft.errors import RaysftError, Reject, UsageError
+from raysft.formats.completions import parse_prompt_completion
+from raysft.formats.context import context_of
+from raysft.recipe.load import load_recipe
+from raysft.recipe.reading import Source
+from raysft.recipe.schema import Recipe
+from raysft.samples.builder import SampleBuilder
+from raysft.samples.model import Model, load_model
+from raysft.types import IGNORE, Document, Passage, Record, Sample, Span
+
+_UNLIMITED = 2**31 - 1
+_SOURCE = "memory"
+
+
+def samples_from_messages(
+    conversations: Sequence[Sequence[Mapping[str, Any]]], replies: Sequence[Any], model: Any, **options: Any
+) -> list[Sample]:
+    """A sample for each list of messages and its reply, through the chat template. Only the reply is trained.
+
+    A reply is a string or a message. `model` is a Hub name, a folder or a transformers tokenizer, and `options` are
+    recipe keys, such as `chat_template`.
+    """
+    pairs = _paired(conversations, replies, "conversations", "replies")
+    recipe = _recipe(options)
+    context = context_of(Source.model_validate({"path": _SOURCE}), recipe)
+    records: list[Record] = []
+    for at, (messages, reply) in enumerate(pairs):
+        if isinstance(messages, str | Mapping):
+            raise UsageError(f"conversations[{at}] should be a list of messages.")
+        try:
+            records.append(parse_prompt_completion({"prompt": list(messages), "completion": reply}, context))
+        except Reject as refusal:
+            raise _refused(at, refusal) from None
+    return _built(records, model, recipe)
+
+
+def samples_from_strings(
+    prompts: Sequence[str], completions: Sequence[str], model: Any, **options: Any
+) -> list[Sample]:
+    """A sample for each prompt and completion, tokenized together as they are, with no template and no EOS.
+
+    A token that spans the join is trained.
+    """
+    records: list[Record] = []
+    for at, (prompt, completion) in enumerate(_paired(prompts, completions, "prompts", "completions")):
+        if not isinstance(prompt, str) or not isinstance(completion, str):
+            raise UsageError(f"prompts[{at}] and completions[{at}] should be strings. For ids, use samples_from_ids.")
+        records.append(Document([Passage([Span(prompt), Span(completion, 1.0)])], prompt))
+    return _built(records, model, _recipe(options))
+
+
+def samples_from_ids(prompts: Sequence[Iterable[int]], completions: Sequence[Iterable[int]]) -> list[Sample]:
+    """A sample for each prompt and completion, given as token ids. Nothing is added."""
+    samples = []
+    for at, (prompt, completion) in enumerate(_paired(prompts, completions, "prompts", "completions")):
+        before = _ids(prompt, f"prompts[{at}]")
+        ids = before + _ids(completion, f"completions[{at}]")
+        start = max(1, len(before))
+        if start >= len(ids):
+            raise _refused(at, Reject("no_target", "its completion has no token that follows another."))
+        samples.append(Sample(np.array(ids, np.int32), [(start, len(ids), 1.0)], _SOURCE, at + 1))
+    return samples
+
+
+def per_token_view(samples: Sample | Iterable[Sample]) -> Iterator[dict[str, NDArray[np.int64]]]:
+    """One example for each trained token, made lazily, as ML.NET's CausalLMDataset gives them.
+
+    Each has `input_ids`, `attention_mask` and `labels` of shape (1, n). These labels are shifted already: the last is
+    the token that follows the input. Their losses sum to the loss of the sample, which costs one forward pass.
+    """
+    for sample in [samples] if isinstance(samples, Sample) else samples:
+        if any(weight != 1 for _, _, weight in sample.targets):
+            raise UsageError("a sample has loss weights other than 1, and `labels` cannot carry them.")
+        for start, end, _ in sample.targets:
+            for at in range(start, end):
+                labels = np.full((1, at), IGNORE, np.int64)
+                labels[0, -1] = sample.ids[at]
+                ids = sample.ids[None, :at].astype(np.int64)
+                yield {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}
+
+
+def _paired(first: Sequence[Any], second: Sequence[Any], *names: str) -> Iterator[tuple[Any, Any]]:
+    if isinstance(first, str) or isinstance(second, str):
+        raise UsageError(f"{names[0]} and {names[1]} are lists, with one item for each sample.")
+    if len(first) != len(second):
+        raise UsageError(f"there are {len(first):,} {names[0]} and {len(second):,} {names[1]}. Give one for each.")
+    return zip(first, second, strict=True)
+
+
+def _ids(given: Iterable[int], name: str) -> list[int]:
+    try:
+        ids = list(map(operator.index, given))
+    except TypeError:
+        ids = [-1]
+    if ids and not 0 <= min(ids) <= max(ids) <= _UNLIMITED:
+        raise UsageError(f"{name} should be a list of token ids: whole numbers, 0 or more.")
+    return ids
+
+
+def _recipe(options: Mapping[str, Any]) -> Recipe:
+    return load_recipe({"max_length": _UNLIMITED}, **options)
+
+
+def model_of(model: Any, recipe: Recipe) -> Model:
+    """`model` is a Hub name, a folder or a transformers tokenizer."""
+    if isinstance(model, str | os.PathLike):
+        return load_model(load_recipe(recipe, model=model))
+    if not hasattr(model, "save_pretrained"):
+        raise UsageError(f"`model` is a Hub name, a folder or a transformers tokenizer, not a {type(model).__name__}.")
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return replace(model_of(folder, recipe), name=getattr(model, "name_or_path", None) or "the tokenizer")
+
+
+def _built(records: Sequence[Record], model: Any, recipe: Recipe) -> list[Sample]:
+    samples = []
+    for at, outcome in enumerate(SampleBuilder(model_of(model, recipe), recipe).build(records)):
+        if outcome.refusal:
+            raise _refused(at, outcome.refusal)
+        for sample in outcome.samples:
+            sample.source, sample.line = _SOURCE, at + 1
+        samples += outcome.samples
+    return samples
+
+
+def _refused(at: int, refusal: Reject) -> RaysftError:
+    return RaysftError(f"the pair at index {at} gives no sample ({refusal.reason}): {refusal.detail}")
