@@ -1,0 +1,153 @@
+"""One rank's batches, as a torch iterable whose whole state is the step."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+
+from raysft.errors import RaysftError, UsageError
+from raysft.loading.collate import Batch, Collator, by_length
+from raysft.loading.dealing import check_divides
+from raysft.loading.device import start_copy, to_device
+from raysft.loading.exchange import exchanged_tables
+from raysft.loading.isolation import checked_collator
+from raysft.loading.mixing import MixBy
+from raysft.loading.plan import Plan
+from raysft.loading.spans import Share, ahead, locate, read_span, shares
+from raysft.store.reader import Store, open_store
+from raysft.types import Side
+
+_STEPS_AHEAD = 2
+
+
+class Batches(torch.utils.data.IterableDataset):
+    """This rank's part of each global batch, with no Ray.
+
+    Iterating goes on from the current step: up to `steps` where that is given, else to the end of the epoch. Each rank
+    yields as many batches as any other, and `batch["ends_step"]` marks the last of a step. The evaluation side always
+    starts afresh.
+
+    With `model`, the batches take the shape that its attention wants, after a check that it keeps packed samples apart.
+    `rank` and `world_size` default to the process group's. Its ranks then share the reading, so all must iterate.
+    """
+
+    def __init__(
+        self,
+        store: Store | str | os.PathLike[str],
+        global_batch: int,
+        *,
+        model: Any = None,
+        collator: Collator | None = None,
+        micro_batch: int | None = None,
+        steps: int | None = None,
+        seed: int | None = None,
+        weights: Mapping[str, float] | None = None,
+        mix_by: MixBy = "packs",
+        side: Side = "train",
+        device: torch.device | str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        store = store if isinstance(store, Store) else open_store(store)
+        self.plan = Plan(store, global_batch, seed=seed, weights=weights, mix_by=mix_by, side=side)
+        self._together = rank is None and world_size is None and dist.is_initialized()
+        self.rank, self.world_size = _place(rank, world_size)
+        check_divides(global_batch, self.world_size, micro_batch)
+        self.micro_batch = micro_batch or global_batch // self.world_size
+        self.accumulation = global_batch // self.world_size // self.micro_batch
+        self.collator = collator or Collator.for_store(store, micro_batch=self.micro_batch)
+        if model is not None and self.collator.attention != "padded":
+            self.collator = checked_collator(model, self.collator)
+        if device is None:
+            device = "cpu" if model is None else next(model.parameters()).device
+        self.device = torch.device(device)
+        self.step, self.last_step = 0, steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """The first step that has not been yielded whole, whatever was prefetched. It is the same on every rank."""
+        return self.plan.state(self.step)
+
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
+        """Go on from a state that was saved on any number of ranks."""
+        if (changes := self.plan.changes(state)) and not allow_changes:
+            raise RaysftError(
+                f"this state belongs to other batches: {'; '.join(changes)}. "
+                "Restore those settings, or pass allow_changes=True to go on from the same step of the new order."
+            )
+        self.step = int(state["step"])
+
+    def __len__(self) -> int:
+        return len(self._remaining()) * self.accumulation
+
+    def __iter__(self) -> Iterator[Batch]:
+        for step, batches in self._steps(self._micro_batches):
+            for batch in batches:
+                self.step = step + batch["ends_step"]
+                yield batch
+
+    def by_step(self) -> Iterator[list[Batch]]:
+        """The batches of each step as a list.
+
+        Padded batches are regrouped by length here, so that none is larger than its packs were. Their number then
+        differs between ranks.
+        """
+        for step, batches in self._steps(
+            self._regrouped if self.collator.attention == "padded" else self._micro_batches
+        ):
+            self.step = step + 1
+            yield batches
+
+    def _remaining(self) -> range:
+        start, epoch = self.step if self.plan.side == "train" else 0, self.plan.steps_per_epoch
+        return range(start, (start // epoch + 1) * epoch if self.last_step is None else self.last_step)
+
+    def _tables(self, steps: range) -> Iterator[pa.Table]:
+        """This rank's rows of each span."""
+        if self._together and self.world_size > 1:
+            return exchanged_tables(self.plan, steps)
+        return ahead(
+            lambda span: read_span(locate(self.plan, span), self.world_size, self.rank), self.plan.spans(steps), 1
+        )
+
+    def _micro_batches(self, share: Share) -> list[Batch]:
+        size = self.micro_batch
+        return [self.collator(share.packs[at * size : (at + 1) * size]) for at in range(self.accumulation)]
+
+    def _regrouped(self, share: Share) -> list[Batch]:
+        samples = [sample for pack in share.packs for sample in pack.samples()]
+        groups = by_length(samples, self.micro_batch * self.plan.store.max_length)
+        return [self.collator.pad(group) for group in groups or [[]]]
+
+    def _steps(self, collate: Callable[[Share], list[Batch]]) -> Iterator[tuple[int, list[Batch]]]:
+        if torch.utils.data.get_worker_info() is not None:
+            raise UsageError("raysft.Batches prefetches by itself. Iterate over it directly, or set num_workers=0.")
+        steps = self._remaining()
+        stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+
+        def make(share: Share) -> tuple[int, Callable[[], list[Batch]]]:
+            batches = collate(share)
+            # Ranks average their gradients, so each divides by its even part of the global batch's weight.
+            divisor = share.step_weight / self.world_size or 1.0
+            for batch in batches:
+                ends = batch is batches[-1]
+                batch.update(num_items_in_batch=divisor, step=share.step, ends_step=ends, pack_ids=share.pack_ids)
+            if stream is not None:
+                return share.step, start_copy(batches, stream)
+            return share.step, lambda: [to_device(batch, self.device) for batch in batches]
+
+        tables = zip(self._tables(steps), self.plan.spans(steps), strict=True)
+        for step, finish in ahead(make, (share for pair in tables for share in shares(*pair)), _STEPS_AHEAD):
+            yield step, finish()
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        if dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise UsageError(f"rank is {rank} and world_size is {world_size}. Give both, with 0 <= rank < world_size.")
+    return rank, world_size

@@ -1,0 +1,34 @@
+"""Copying batches to a device while it is busy with earlier ones."""
+
+from collections.abc import Callable
+
+import torch
+
+from raysft.loading.collate import Batch
+
+
+def to_device(batch: Batch, device: torch.device, pinned: bool = False) -> Batch:
+    return {
+        key: (value.pin_memory() if pinned else value).to(device, non_blocking=pinned)
+        if isinstance(value, torch.Tensor)
+        else value
+        for key, value in batch.items()
+    }
+
+
+def start_copy(batches: list[Batch], stream: "torch.cuda.Stream") -> Callable[[], list[Batch]]:
+    """Copy from pinned memory on a side stream. The result is to be called by the thread that uses the batches."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        moved = [to_device(batch, stream.device, pinned=True) for batch in batches]
+        copied = stream.record_event()
+
+    def finish() -> list[Batch]:
+        current = torch.cuda.current_stream(stream.device)
+        current.wait_event(copied)
+        for batch in moved:
+            for value in batch.values():
+                if isinstance(value, torch.Tensor):
+                    value.record_stream(current)  # or the side stream could reuse this memory while it is being read
+        return moved
+
+    return finish

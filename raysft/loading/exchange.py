@@ -1,0 +1,71 @@
+"""Reading with no Ray: each rank reads a part of a span's row groups, and the ranks swap packs over gloo."""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+
+from raysft.errors import RaysftError
+from raysft.loading.dealing import Measures, deal_steps, measure
+from raysft.loading.plan import Plan
+from raysft.loading.shuffle import Indices
+from raysft.loading.spans import Span, ahead, locate, of_rank, read_groups, with_packs
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: Any) -> Any:
+    """The default group may be NCCL, which carries no host memory."""
+    return dist.new_group(backend="gloo")
+
+
+def exchanged_tables(plan: Plan, steps: range) -> Iterator[pa.Table]:
+    """This rank's rows of each span. Every rank of the default process group must iterate, at the same pace.
+
+    Only reading is done ahead in a thread. The collectives run in the caller's, so a loop may stop at any step.
+    """
+    group, rank, world_size = _host_group(dist.group.WORLD), dist.get_rank(), dist.get_world_size()
+
+    def read(stretch: range) -> tuple[Span, pa.Table, Measures | RaysftError]:
+        span = locate(plan, stretch)
+        start, stop = (len(span.groups) * at // world_size for at in (rank, rank + 1))
+        try:
+            table, ids = read_groups(span, span.groups[start:stop])
+        except RaysftError as error:  # every rank must hear of it, or the others would wait for this one
+            return span, None, error
+        return span, table, measure(table, ids)
+
+    for span, table, own in ahead(read, plan.spans(steps), 1):
+        parts: list[Any] = [None] * world_size
+        dist.all_gather_object(parts, own, group)
+        for part in parts:
+            if isinstance(part, RaysftError):
+                raise part
+        measures = Measures(*map(np.concatenate, zip(*map(astuple, parts), strict=True)))
+        dealt = deal_steps(span.first_step, span.steps, measures, world_size, plan.global_batch // world_size)
+        wanted = [np.unique(of_rank(dealt, other)["pack_id"].to_numpy()) for other in range(world_size)]
+        received = _swap([_serialized(table, parts[rank].ids, ids) for ids in wanted], group)
+        yield with_packs(
+            of_rank(dealt, rank), pa.concat_tables([one for one in received if one] or received), wanted[rank]
+        )
+
+
+def _serialized(table: pa.Table, held: Indices, wanted: Indices) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.filter(np.isin(held, wanted)))
+    return sink.getvalue()
+
+
+def _swap(buffers: list[pa.Buffer], group: Any) -> list[pa.Table]:
+    sent = [buffer.size for buffer in buffers]
+    sizes = torch.empty(len(sent), dtype=torch.int64)
+    dist.all_to_all_single(sizes, torch.tensor(sent), group=group)
+    outgoing = torch.from_numpy(np.concatenate([np.frombuffer(buffer, np.uint8) for buffer in buffers]))
+    incoming = torch.empty(int(sizes.sum()), dtype=torch.uint8)
+    dist.all_to_all_single(incoming, outgoing, sizes.tolist(), sent, group=group)
+    return [pa.ipc.open_stream(pa.py_buffer(part.numpy())).read_all() for part in incoming.split(sizes.tolist())]

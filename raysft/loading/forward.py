@@ -1,0 +1,71 @@
+"""Running a stock transformers model on a batch."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from raysft.errors import RaysftError, UsageError
+from raysft.loading.attention import block_mask, dense_mask
+from raysft.loading.collate import FLEX_BLOCK, Batch
+
+MASKED_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+_FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def layer_kinds(config: Any) -> list[str]:
+    """The distinct kinds of layer in a model, in transformers' words."""
+    config = config.get_text_config()
+    if getattr(config, "layer_types", None):
+        return sorted(set(config.layer_types))
+    # A config.json may carry a window that its architecture never reads.
+    declared = "sliding_window" in inspect.signature(type(config).__init__).parameters
+    return ["sliding_attention" if declared and config.sliding_window else "full_attention"]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside DDP, torch.compile and peft."""
+    while True:
+        inner = model._modules.get("module") or model._modules.get("_orig_mod")
+        if inner is None:
+            return model.get_base_model() if hasattr(model, "get_base_model") else model
+        model = inner
+
+
+def model_inputs(batch: Batch, config: Any, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+    """The arguments of a transformers model for a batch: no labels, and the mask that its back end takes."""
+    given = ("input_ids", "position_ids", "attention_mask", "use_cache", *_FLASH_KEYS)
+    inputs = {key: batch[key] for key in given if key in batch}
+    kinds, config = layer_kinds(config), config.get_text_config()
+    backend = config._attn_implementation
+    if "subtree_end" not in batch:
+        return inputs
+    end, position = batch["subtree_end"], batch["position_ids"]
+    if backend not in ("eager", "sdpa", "flex_attention") or not set(kinds) <= set(MASKED_LAYERS):
+        # Position ids alone must keep the samples apart here, and they cannot describe a branch.
+        if ((position[:, 1:] != position[:, :-1] + 1) & (position[:, 1:] != 0)).any():
+            raise RaysftError(
+                f"a model with {', '.join(kinds)} layers on {backend} cannot take the mask of a token tree. "
+                "Use sdpa or flex_attention, or prepare with --layout flat."
+            )
+        return inputs
+    if backend == "flex_attention" and end.shape[1] % FLEX_BLOCK:
+        raise UsageError("the model uses flex_attention and the batch was not made for it. Pass model= to the loader.")
+    masks = {}
+    for kind in kinds:
+        window = config.sliding_window if kind == "sliding_attention" else None
+        chunk = config.attention_chunk_size if kind == "chunked_attention" else None
+        mask = (block_mask if backend == "flex_attention" else dense_mask)(end, position, window, chunk)
+        if backend == "eager":  # which adds the mask to its scores
+            mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+        masks[kind] = mask
+    return {**inputs, "attention_mask": masks if len(kinds) > 1 else masks[kinds[0]]}
+
+
+def target_logits(model: Any, batch: Batch) -> torch.Tensor:
+    """The logits that predict each of `target_ids`. No others are computed, where the model allows that."""
+    inner, index = unwrapped(model), batch["target_index"]
+    inputs = model_inputs(batch, inner.config, inner.dtype)
+    if "logits_to_keep" in inspect.signature(inner.forward).parameters:
+        return model(**inputs, logits_to_keep=index[0] if len(index) == 1 else index).logits
+    return model(**inputs).logits.take_along_dim(index[..., None], dim=1)

@@ -1,0 +1,123 @@
+"""Reading a span of steps: each row group that it needs, once."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raysft.loading.dealing import check_divides, deal_steps, measure
+from raysft.loading.plan import Plan
+from raysft.loading.shuffle import Indices
+from raysft.store.manifest import Shard
+from raysft.store.reader import read_shard
+from raysft.store.shards import SCHEMA, from_table
+from raysft.types import Pack
+
+_READERS = 8
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some consecutive steps, and where their packs lie. It is small, so it can be sent to whoever reads them."""
+
+    store: str
+    group_packs: int
+    global_batch: int
+    first_step: int
+    steps: list[Indices]
+    groups: list[tuple[Shard, int, int]]
+    """The shard, the id of its first pack and the row group, by ascending pack id."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's part of a step."""
+
+    step: int
+    pack_ids: list[int]
+    packs: list[Pack]
+    step_weight: float
+    """The loss weight of the whole global batch; 0 where this rank has no pack."""
+
+
+def ahead(function: Callable[[Item], Result], items: Iterable[Item], depth: int) -> Iterator[Result]:
+    """`map`, with a thread working `depth` items ahead. The items themselves are drawn in the caller's thread."""
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(1, "raysft")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def locate(plan: Plan, steps: range) -> Span:
+    ids, group = plan.steps(steps), plan.store.manifest.group_packs
+    wanted, firsts = np.unique(np.concatenate(ids)), np.array(plan.first_ids)
+    shards = np.searchsorted(firsts, wanted, "right") - 1
+    places = dict.fromkeys(zip(shards.tolist(), ((wanted - firsts[shards]) // group).tolist(), strict=True))
+    groups = [(plan.shards[shard], plan.first_ids[shard], at) for shard, at in places]
+    return Span(plan.store.path, group, plan.global_batch, steps.start, ids, groups)
+
+
+def read_groups(span: Span, groups: Sequence[tuple[Shard, int, int]]) -> tuple[pa.Table, Indices]:
+    """The packs of some of a span's row groups, and their ids."""
+    by_shard: dict[int, tuple[Shard, list[int]]] = {}
+    ids = [np.empty(0, np.int64)]
+    for shard, first, at in groups:
+        by_shard.setdefault(first, (shard, []))[1].append(at)
+        ids.append(first + np.arange(at * span.group_packs, min((at + 1) * span.group_packs, shard.packs)))
+    with ThreadPoolExecutor(_READERS) as pool:
+        tables = list(pool.map(lambda part: read_shard(span.store, *part), by_shard.values()))
+    return pa.concat_tables(tables) if tables else SCHEMA.empty_table(), np.concatenate(ids)
+
+
+def with_packs(dealt: pa.Table, table: pa.Table, ids: Indices) -> pa.Table:
+    """The dealt rows, each joined with its pack."""
+    packs = table.take(np.searchsorted(ids, dealt["pack_id"].to_numpy()))
+    return pa.table([*dealt.columns, *packs.columns], [*dealt.column_names, *packs.column_names])
+
+
+def of_rank(table: pa.Table, rank: int) -> pa.Table:
+    return table.filter(pc.field("rank") == rank)
+
+
+def read_span(span: Span, world_size: int, rank: int | None = None) -> pa.Table:
+    """The dealt packs of a span: all of them, or one rank's."""
+    table, ids = read_groups(span, span.groups)
+    dealt = deal_steps(span.first_step, span.steps, measure(table, ids), world_size, span.global_batch // world_size)
+    return with_packs(dealt if rank is None else of_rank(dealt, rank), table, ids)
+
+
+def shares(table: pa.Table, steps: range) -> Iterator[Share]:
+    """A rank's rows of a span, step by step."""
+    bounds = np.searchsorted(table["step"].to_numpy(), np.arange(steps.start, steps.stop + 1)).tolist()
+    packs, ids, weights = from_table(table), table["pack_id"].to_pylist(), table["step_weight"].to_pylist()
+    for step, (start, stop) in zip(steps, pairwise(bounds), strict=True):
+        yield Share(step, ids[start:stop], packs[start:stop], weights[start] if stop > start else 0.0)
+
+
+def rank_packs(plan: Plan, steps: range, world_size: int) -> Iterator[list[list[int]]]:
+    """For each step, the pack ids of each rank. To share out work it reads those packs, unless there is one rank."""
+    check_divides(plan.global_batch, world_size)
+    for stretch in plan.spans(steps):
+        if world_size == 1:
+            yield from ([ids.tolist()] for ids in plan.steps(stretch))
+            continue
+        span = locate(plan, stretch)
+        measures = measure(*read_groups(span, span.groups))
+        for step, ids in zip(stretch, span.steps, strict=True):
+            ranks = deal_steps(step, [ids], measures, world_size, plan.global_batch // world_size)["rank"].to_numpy()
+            yield [ids[ranks == rank].tolist() for rank in range(world_size)]

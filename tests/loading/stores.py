@@ -1,0 +1,132 @@
+"""Stores and tiny models for the loading and training tests, made without Ray."""
+
+from pathlib import Path
+
+import numpy as np
+
+from raysft.packing.packs import pack_samples
+from raysft.store.manifest import Manifest, Shard, SourceInfo, TokenizerInfo, digest, totals, write_manifest
+from raysft.store.reader import Store, open_store
+from raysft.store.writer import write_shard, write_tokenizer
+from raysft.types import Sample
+
+VOCABULARY = 300
+
+
+def random_samples(count, seed=0, longest=40, source="chats.jsonl", weights=(1.0,), fields=False):
+    """Unrelated samples, whose ends are trained. A token mostly follows from the one before, so there is a lesson."""
+    random, samples = np.random.default_rng(seed), []
+    for line in range(1, count + 1):
+        length = int(random.integers(4, longest + 1))
+        ids = (3 + (random.integers(40) + np.cumsum(random.choice([1, 1, 1, 2], length))) % 40).astype(np.int32)
+        target = (int(random.integers(1, length)), length, float(random.choice(weights)))
+        samples.append(Sample(ids, [target], source, line, {"reward": line / 4} if fields else None))
+    return samples
+
+
+def tree_samples(records, seed=0, weights=(1.0,), turn=6):
+    """The paths of random trees over a few tokens, so that branches often begin alike. Some end inside others."""
+    random, samples = np.random.default_rng(seed), []
+    for line in range(1, records + 1):
+        paths = [random.integers(3, VOCABULARY, random.integers(1, turn))]
+        for _ in range(random.integers(1, 7)):
+            above = paths[random.integers(len(paths))]
+            paths.append(np.concatenate([above, random.integers(3, 6, random.integers(1, turn))]))
+            target = (len(above), len(paths[-1]), float(random.choice(weights)))
+            samples.append(Sample(paths[-1].astype(np.int32), [target], "trees.jsonl", line))
+    return samples
+
+
+def write_store(
+    folder, train, held_out=None, *, model=None, length=64, layout="flat", group=4, per_shard=10, added=(), **recipe
+):
+    """`train` and `held_out` map a source's name, or its SourceInfo, to samples. The tokenizer is that of `model`."""
+    folder, shards, sources, every = str(folder), [], [], []
+    for side, by_source in (("train", train), ("eval", held_out or {})):
+        for source, samples in by_source.items():
+            sources.append(source if isinstance(source, SourceInfo) else SourceInfo(source))
+            packs = pack_samples(samples, length, layout, ordered=not sources[-1].shuffle)
+            parts = [packs[at : at + per_shard] for at in range(0, len(packs), per_shard)]
+            shards += [write_shard(folder, part, sources[-1].name, side, group) for part in parts]
+            every += samples
+    kept = [path for path in Path(model).iterdir() if "token" in path.name or "jinja" in path.name] if model else []
+    where, files = write_tokenizer(folder, {path.name: path.read_bytes() for path in kept})
+    manifest = Manifest(
+        fingerprint=digest([shard.checksum for shard in shards]),
+        recipe={"model": model, "seed": 0, "layout": layout, "max_length": length, **recipe},
+        tokenizer=TokenizerInfo(where, files, 512 + len(added), 0, [2], list(added)),
+        sources=sources,
+        shards=shards,
+        group_packs=group,
+        counts=totals(shards),
+        weighted=any(weight != 1 for sample in every for _, _, weight in sample.targets),
+        fields=sorted({name for sample in every for name in sample.fields or ()}),
+    )
+    write_manifest(folder, manifest)
+    return open_store(folder)
+
+
+def paper_store(shards, group=64, weights=None, unshuffled=(), trained=None):
+    """A manifest with no files behind it. `shards` maps each source to the packs in each of its shards."""
+    listed = [
+        Shard(f"{name}-{at}", name, "train", 1, 1, "", packs, packs, packs * 100, packs * (trained or {}).get(name, 50))
+        for name, sizes in shards.items()
+        for at, packs in enumerate(sizes)
+    ]
+    sources = [SourceInfo(name, (weights or {}).get(name), name not in unshuffled) for name in shards]
+    recipe = {"seed": 0, "layout": "flat", "max_length": 100}
+    return Store("nowhere", Manifest("paper", recipe, TokenizerInfo("", {}, 1, 0, [], []), sources, listed, group, {}))
+
+
+def tiny(kind, attention="sdpa", vocabulary=VOCABULARY, **changes):
+    """A two-layer model with random weights that are large enough for attention to matter."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    grouped = {**sizes, "num_key_value_heads": 1, "head_dim": 16}
+    mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+    options = {
+        "llama": grouped,
+        "qwen3": grouped,
+        "mistral": {**grouped, "sliding_window": 5},
+        "gemma3_text": {**grouped, **mixed},
+        "lfm2": {**sizes, "num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]},
+        "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
+        "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
+        "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2},
+    }[kind]
+    ids = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **{**ids, "initializer_range": 0.15, **options, **changes})
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def slow_loss(model, samples):
+    """The definition: each sample alone through the stock model, its weighted losses summed, over all the weights."""
+    import torch
+
+    total = weight = 0.0
+    for sample in samples:
+        ids, weights = torch.tensor(sample.ids, dtype=torch.int64), torch.tensor(sample.weights())
+        logits = model(input_ids=ids[None]).logits[0]
+        total = total + (torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none") * weights[1:]).sum()
+        weight += float(weights.sum())
+    return total / weight
+
+
+def gradient(model, losses):
+    """The summed loss, and its gradient as one vector."""
+    import torch
+
+    model.zero_grad()
+    total = 0.0
+    for loss in losses:
+        loss.backward()
+        total += loss.item()
+    return total, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def assert_same(one, other, tolerance=1e-5):
+    assert abs(one[0] - other[0]) / other[0] < tolerance
+    assert (one[1] - other[1]).norm() / other[1].norm() < tolerance
