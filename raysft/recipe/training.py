@@ -1,8 +1,74 @@
 """The recipe's `train:` block."""
 
+from typing import Annotated, Literal
+
+from pydantic import Field
+
 from raysft.recipe.section import Section
+
+DEFAULT_GLOBAL_BATCH = 8
 
 
 class TrainOptions(Section):
     out: str | None = None
-    """The run's folder."""
+    """The run's folder, local or remote."""
+    model: str | None = None
+    """The model to start from. By default the one that the store was prepared for."""
+    workers: int | None = Field(None, ge=1)
+    """The number of processes. By default one for each GPU, or one where there is none."""
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    """`auto` takes GPUs where the cluster has any, or can start any."""
+
+    steps: int | None = Field(None, ge=1)
+    """The optimizer steps of the whole run. It overrides `epochs`."""
+    epochs: float = Field(1.0, gt=0)
+    """The length of the run, where `steps` is not given."""
+    global_batch: int | None = Field(None, ge=1)
+    """The packs of one step, over all workers. By default the checkpoint's, else 8 rounded up to suit the workers."""
+    micro_batch: int = Field(1, ge=1)
+    """The packs of one forward pass. Gradients accumulate over the rest of a worker's share."""
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    """Seeds the order of packs, new weights and dropout. By default the store's seed."""
+    weights: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
+    """Weights by source name, in place of those in the store. 0 leaves a source out."""
+    mix_by: Literal["packs", "tokens"] = "packs"
+    """Whether weights are shares of packs or of trained tokens."""
+
+    learning_rate: float | None = Field(None, gt=0)
+    """AdamW's peak rate. By default 2e-5, or 2e-4 with LoRA."""
+    warmup: float = Field(0.03, ge=0, le=1)
+    """The share of the steps over which the rate rises."""
+    decay: Literal["cosine", "linear", "none"] = "cosine"
+    """How the rate then falls to a tenth of its peak."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's decay of matrices. Norms and biases have none."""
+    clip: float = Field(1.0, ge=0)
+    """The largest gradient norm. 0 turns clipping off."""
+    lora_rank: int = Field(0, ge=0)
+    """Train a LoRA adapter of this rank, and the rows of added tokens. 0 trains the whole model."""
+    lora_alpha: int | None = Field(None, ge=1)
+    """LoRA's scale. By default twice the rank."""
+    lora_targets: list[str] = Field(default_factory=list)
+    """The modules that LoRA adapts. By default every linear layer but the output."""
+
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """`fsdp` shards weights, gradients and optimizer over the workers, with FSDP2."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`bf16` computes in bfloat16 and keeps trained weights in float32. `auto` picks it on GPUs that have it."""
+    attention: str = Field("auto", pattern=r"^(auto|padded|eager|sdpa|flex_attention|.*flash.*)$")
+    """eager, sdpa, flex_attention or flash_attention_2; `padded` for no packing; `auto` for the fastest safe one."""
+    gradient_checkpointing: bool = False
+    """Compute activations again in the backward pass, to save memory."""
+
+    log_every: int = Field(10, ge=1)
+    """Steps between lines on the terminal. TensorBoard and metrics.jsonl get every step."""
+    eval_every: int = Field(500, ge=0)
+    """Steps between evaluations, which also run at the start and the end. 0 turns them all off."""
+    checkpoint_every: int = Field(500, ge=0)
+    """Steps between checkpoints, of which one is also written at the end. 0 turns them all off."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the newest checkpoints stay."""
+    max_failures: int = Field(3, ge=0)
+    """How often the workers are started again after a failure, counted since the last checkpoint."""
+    allow_changes: bool = False
+    """Resume although the store, seed, weights or global batch changed: from the same step of the new order."""

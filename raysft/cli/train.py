@@ -1,0 +1,50 @@
+"""`raysft train`: fine-tune a model on a store."""
+
+from typing import Any
+
+import click
+
+from raysft.cli.batches import order_options
+from raysft.cli.options import cluster_options, recipe_option
+
+
+@click.command()
+@click.argument("store", type=click.Path(readable=False), required=False)
+@recipe_option
+@click.option("--out", type=click.Path(readable=False), help="The run's folder, local or remote.")
+@click.option("--model", help="The model to start from.  [default: the store's]")
+@click.option("--workers", type=int, help="The number of processes.  [default: one per GPU, else 1]")
+@click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), help="auto takes GPUs where there are any.")
+@click.option("--steps", type=int, help="The optimizer steps of the whole run.")
+@click.option("--epochs", type=float, help="The length of the run, if --steps is not given.  [default: 1]")
+@click.option("--global-batch", type=int, metavar="PACKS", help="Per step, over all workers.  [default: 8 or more]")
+@click.option("--micro-batch", type=int, metavar="PACKS", help="Per forward pass.  [default: 1]")
+@order_options
+@click.option("--learning-rate", type=float, help="The peak rate.  [default: 2e-5, with LoRA 2e-4]")
+@click.option("--lora-rank", type=int, help="Train a LoRA adapter of this rank, not the whole model.")
+@click.option("--strategy", type=click.Choice(["ddp", "fsdp"]), help="fsdp shards the model.  [default: ddp]")
+@click.option("--precision", type=click.Choice(["auto", "bf16", "fp32"]), help="auto is bf16 on GPUs that have it.")
+@click.option("--attention", help="auto, eager, sdpa, flex_attention, flash_attention_2 or padded.")
+@click.option("--gradient-checkpointing", is_flag=True, default=None, help="Save memory, at the cost of time.")
+@click.option("--log-every", type=int, metavar="STEPS", help="Between lines on the terminal.  [default: 10]")
+@click.option("--eval-every", type=int, metavar="STEPS", help="0 for no evaluation at all.  [default: 500]")
+@click.option("--checkpoint-every", type=int, metavar="STEPS", help="0 for no checkpoints at all.  [default: 500]")
+@click.option("--allow-changes", is_flag=True, default=None, help="Resume with another store, seed, mix or batch.")
+@cluster_options
+def command(store: str | None, recipe: str | None, **options: Any) -> None:
+    """Fine-tune a transformers model on a store, with Ray Train, and print the folder of the result.
+
+    Run it again to go on from the newest checkpoint, on any number of workers. With no STORE, the recipe's store is
+    prepared first where that is needed. The recipe's `train:` block has more options.
+
+    \b
+    Examples:
+      raysft train store --out run
+      raysft train store --out run --workers 8 --global-batch 64 --epochs 2 --strategy fsdp
+      raysft train store --out run --lora-rank 16 --weight code.jsonl:3
+      raysft train --recipe recipe.yaml
+    """
+    from raysft.storage import redact
+    from raysft.training.launch import train
+
+    click.echo(redact(train(store, recipe, **options)))

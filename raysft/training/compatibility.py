@@ -1,0 +1,139 @@
+"""Whether a model can train on a store. It is settled from small files, before Ray starts."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+from raysft import storage
+from raysft.errors import RaysftError
+from raysft.loading.dealing import measure
+from raysft.loading.forward import MASKED_LAYERS, layer_kinds
+from raysft.recipe.schema import Recipe
+from raysft.samples.hub import find_model
+from raysft.store.manifest import checksum
+from raysft.store.reader import Store, read_shard
+from raysft.store.shards import from_table
+
+_PROBE = "The 3 quick foxes' jumps:\n\n  naïve café, 12345 + x_y == 'Z' 你好"
+_TOKENIZER_FILE = re.compile(r"tokenizer|tekken|vocab|\.model")
+_MISTRAL_FILE = re.compile(r"tekken\.json|tokenizer\.model\.v\w+")
+
+
+def check_model(store: Store, model: str) -> list[int]:
+    """Refuse a model that does not fit the store. Gives the added tokens that are new to it."""
+    try:
+        config = AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise RaysftError(
+            f"cannot load the model {model}: {_first_line(error)} Give --model a Hub name, or a folder with weights."
+        ) from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise RaysftError(f"{model} is a {config.model_type} model, not a causal language model. Name another --model.")
+    if store.layout == "tree" and (others := set(layer_kinds(config)) - set(MASKED_LAYERS)):
+        raise RaysftError(
+            f"{model} cannot train on token trees: its {', '.join(sorted(others))} layers take no attention mask. "
+            "Prepare the store with --layout flat."
+        )
+    config = config.get_text_config()
+    check = _check_mistral if any(map(_MISTRAL_FILE.fullmatch, store.manifest.tokenizer.files)) else _check_tokenizer
+    new_ids = check(store, model, config.vocab_size)
+    _check_context(store, model, getattr(config, "max_position_embeddings", None))
+    return new_ids
+
+
+def check_shards(store: Store) -> None:
+    """Refuse a store with a shard that is missing or cut short. Other damage shows when its page is read."""
+    found = storage.list_files(store.path)
+    for shard in store.manifest.shards:
+        if shard.file not in found or found[shard.file].size != shard.size:
+            fault = f"has {found[shard.file].size:,} bytes, not {shard.size:,}" if shard.file in found else "is missing"
+            where = storage.redact(storage.join(store.path, shard.file))
+            raise RaysftError(f"the store is damaged: {where} {fault}. Restore it, or run `raysft prepare` again.")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") + "."
+
+
+def _check_tokenizer(store: Store, model: str, rows: int) -> list[int]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in store.tokenizer_files().items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(data)
+        ours = AutoTokenizer.from_pretrained(folder)
+        vocabulary, probe = ours.get_vocab(), ours.encode(_PROBE, add_special_tokens=False)
+    added = set(store.manifest.tokenizer.added_ids)
+    theirs = _own_tokenizer(model)
+    known = vocabulary if theirs is None else theirs.get_vocab()
+    new = {at for token, at in vocabulary.items() if at in added and (token not in known or at >= rows)}
+    taken = set() if theirs is None else set(known.values())
+    wrong = [
+        (at, token) for token, at in vocabulary.items() if known.get(token) != at and (at not in new or at in taken)
+    ]
+    difference = None
+    if wrong:
+        at, token = min(wrong)
+        difference = f"{token!r} is token {at} in the store and {known.get(token, 'unknown')} for the model"
+    elif theirs is None and (top := max(set(vocabulary.values()) - new)) >= rows:
+        difference = f"the store has token {top}, and the model has only {rows} embeddings"
+    elif theirs is not None and not new & set(probe) and theirs.encode(_PROBE, add_special_tokens=False) != probe:
+        difference = "the two cut the same text into different tokens"
+    if difference:
+        raise _other_tokenizer(store, model, difference)
+    return sorted(new)
+
+
+def _check_mistral(store: Store, model: str, rows: int) -> list[int]:
+    """mistral-common's tokenizers are one file each, and take no added tokens."""
+    ours = store.manifest.tokenizer
+    if ours.vocab_size > rows:
+        raise _other_tokenizer(store, model, f"it has {ours.vocab_size} tokens, and the model only {rows} embeddings")
+    if not _has_no_tokenizer(model):
+        theirs = find_model(Recipe(model=model)).mistral_file
+        if theirs is None or checksum(theirs.read_bytes()) not in ours.files.values():
+            raise _other_tokenizer(store, model, f"the model does not have the same {next(iter(ours.files))}")
+    return []
+
+
+def _other_tokenizer(store: Store, model: str, difference: str) -> RaysftError:
+    return RaysftError(
+        f"the store was prepared with another tokenizer ({store.manifest.recipe['model']}) than that of {model}: "
+        f"{difference}. Prepare it with --model {model}."
+    )
+
+
+def _has_no_tokenizer(model: str) -> bool:
+    return os.path.isdir(model) and not any(_TOKENIZER_FILE.search(name) for name in os.listdir(model))
+
+
+def _own_tokenizer(model: str) -> Any:
+    if _has_no_tokenizer(model):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise RaysftError(
+            f"cannot load the tokenizer of {model} to compare with the store's: {_first_line(error)}"
+        ) from None
+
+
+def _check_context(store: Store, model: str, context: int | None) -> None:
+    rounded_up = store.manifest.statistics.get("total", {}).get("lengths") or [store.max_length]
+    if not context or context < 0 or min(store.max_length, max(map(int, rounded_up))) <= context:
+        return
+    # Packs may be longer than the context, so long as no sample is.
+    for shard in store.manifest.shards:
+        table = read_shard(store.path, shard)
+        longest = measure(table, np.arange(shard.packs)).longest
+        if longest.max() > context:
+            pack = from_table(table.slice(int(longest.argmax()), 1))[0]
+            sample = max(pack.samples(), key=lambda sample: len(sample.ids))
+            raise RaysftError(
+                f"{sample.source}:{sample.line} gives a sample of {len(sample.ids):,} tokens, and the context of "
+                f"{model} is {context:,}. Prepare the store with --max-length {context}."
+            )

@@ -1,0 +1,157 @@
+"""The training loop of one worker. It needs no Ray, and no process group where it is alone."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from raysft.errors import RaysftError
+from raysft.loading.batches import Batches
+from raysft.loading.collate import Batch, Collator
+from raysft.loading.device import to_device
+from raysft.loading.isolation import checked_collator
+from raysft.training import checkpoints
+from raysft.training.export import save_model
+from raysft.training.job import Job
+from raysft.training.loss import loss, summed_loss
+from raysft.training.model import (
+    attention_backends,
+    is_sharded,
+    load_model,
+    make_optimizer,
+    place,
+    replicated,
+    uses_bf16,
+)
+
+Event = dict[str, Any]
+
+
+class Worker:
+    """One rank of a job. `report` takes the events, which are the same on every rank."""
+
+    def __init__(
+        self, job: Job, device: torch.device, report: Callable[[Event], None], loader: type[Batches] = Batches
+    ) -> None:
+        self.job, self.device, self.report, options = job, device, report, job.options
+        self.bf16 = uses_bf16(job, device)
+        self.model = place(job, load_model(job, self.bf16), device, self.bf16)
+        self.optimizer = make_optimizer(job, self.model, device)
+        collator = Collator.for_store(job.store, "padded", options.micro_batch, fields=[])
+        if options.attention != "padded":
+            backends = attention_backends(job, self.model, device, self.bf16)
+            with self._precision():
+                collator = checked_collator(self.model, collator, backends, lambda text: report({"notice": text}))
+        self.replica = replicated(job, self.model)
+        self._loading: dict[str, Any] = {"collator": collator, "micro_batch": options.micro_batch, "device": device}
+        mix: dict[str, Any] = {"seed": options.seed, "weights": options.weights, "mix_by": options.mix_by}
+        self.batches = loader(job.store, job.global_batch, steps=job.steps, **mix, **self._loading)
+
+    def run(self, start: int) -> None:
+        """Train to the end, from the checkpoint that has done `start` steps, and save the model."""
+        job, options = self.job, self.job.options
+        if start:
+            checkpoints.load(job.run, start, self.model, self.optimizer)
+        self.batches.step = start
+        how = {"attention": self.batches.collator.attention, "precision": "bf16" if self.bf16 else "fp32"}
+        self.report({"started": start, "workers": self.batches.world_size, "device": self.device.type, **how})
+        if not start and options.eval_every:
+            self.evaluate(0)
+        asked = time.perf_counter()
+        for batches in self.batches.by_step():
+            self.train_step(batches, asked)
+            done = self.batches.step
+            if _due(done, options.eval_every, job.steps):
+                self.evaluate(done)
+            if _due(done, options.checkpoint_every, job.steps):
+                checkpoints.save(job.run, job.state(done), self.model, self.optimizer, options.keep_checkpoints)
+                self.report({"checkpoint": done})
+            asked = time.perf_counter()
+        save_model(job, self.model, self.bf16)
+
+    def train_step(self, batches: list[Batch], asked: float) -> None:
+        """One update. `asked` is when the loop began to wait for these batches."""
+        waited, step, ids = time.perf_counter() - asked, batches[0]["step"], batches[0]["pack_ids"]
+        # Dropout then depends on no generator's history, so a resumed run draws what an unbroken one does.
+        torch.manual_seed(hash((self.batches.plan.seed, step, self.batches.rank)))
+        self.replica.train()
+        total, batches = torch.zeros((), device=self.device), self._levelled(batches)
+        for batch in batches:
+            local = self.replica is not self.model and batch is not batches[-1]
+            with self.replica.no_sync() if local else nullcontext():
+                with self._precision():
+                    part = loss(self.replica, batch)
+                part.backward()
+            total += part.detach()
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job.options.clip or math.inf)
+        rate = self.job.rate(step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        gaps = [-1] * (self.job.global_batch // self.batches.world_size - len(ids))
+        ranks = self._gather([float(total), sum(batch["tokens"] for batch in batches), waited, *ids, *gaps])
+        losses, tokens, waits = ranks[:, :3].T
+        event = {
+            "step": step,
+            "loss": float(losses.mean()),
+            "gradient_norm": float(norm.full_tensor() if isinstance(norm, DTensor) else norm),
+            "learning_rate": rate,
+            "tokens": int(tokens.sum()),
+            "seconds": time.perf_counter() - asked,
+            "waited": float(waits.max()),
+            "ranks": [[int(pack) for pack in packs if pack >= 0] for packs in ranks[:, 3:].tolist()],
+        }
+        if not math.isfinite(event["loss"] + event["gradient_norm"]):
+            raise RaysftError(
+                f"step {step} has a loss of {event['loss']} and a gradient norm of {event['gradient_norm']}, on packs "
+                f"{event['ranks']}. Lower --learning-rate, or look at those packs with `raysft inspect`."
+            )
+        self.report(event)
+
+    def evaluate(self, step: int) -> None:
+        """The weighted mean loss over every evaluation token, for each source and for all."""
+        store, sums = self.job.store, {}
+        names = list(dict.fromkeys(shard.source for shard in store.shards("eval")))
+        self.model.eval()
+        for name in names:
+            others = {other: 0.0 for other in names if other != name}
+            size = self.batches.world_size * self.batches.micro_batch
+            total = torch.zeros(2, dtype=torch.float64, device=self.device)
+            for batches in Batches(store, size, side="eval", weights=others, **self._loading).by_step():
+                for batch in self._levelled(batches):
+                    with torch.no_grad(), self._precision():
+                        total += torch.stack([summed_loss(self.model, batch), batch["target_weights"].sum()])
+            sums[name] = self._gather(total.tolist()).sum(0)
+        if sums:
+            summed, weight = torch.stack(list(sums.values())).sum(0)
+            sources = {name: float(pair[0] / pair[1]) for name, pair in sums.items()}
+            self.report({"evaluated": step, "eval_loss": float(summed / weight), "sources": sources})
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def _gather(self, numbers: list[float]) -> torch.Tensor:
+        """A row of numbers from each rank."""
+        own = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        if not dist.is_initialized():
+            return own[None].cpu()
+        rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        dist.all_gather(rows, own)
+        return torch.stack(rows).cpu()
+
+    def _levelled(self, batches: list[Batch]) -> list[Batch]:
+        """Sharded ranks meet in every forward pass, so each must make as many."""
+        if not is_sharded(self.job) or self.batches.collator.attention != "padded":
+            return batches
+        missing = int(self._gather([len(batches)]).max()) - len(batches)
+        return batches + [to_device(self.batches.collator([]), self.device) for _ in range(missing)]
+
+
+def _due(done: int, every: int, last: int) -> bool:
+    return bool(every) and (done % every == 0 or done == last)

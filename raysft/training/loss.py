@@ -1,0 +1,24 @@
+"""The loss, for every layout and every kind of batch."""
+
+from typing import Any
+
+import torch
+
+from raysft.loading.collate import Batch
+from raysft.loading.forward import target_logits
+
+
+def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
+    """The cross-entropy of each target token times its weight, summed."""
+    logits = target_logits(model, batch).flatten(0, 1)
+    losses = torch.nn.functional.cross_entropy(logits.float(), batch["target_ids"].flatten(), reduction="none")
+    return (losses * batch["target_weights"].flatten()).sum()
+
+
+def loss(model: Any, batch: Batch) -> torch.Tensor:
+    """Run a transformers causal model on a batch, and give the batch's part of the step's loss.
+
+    Call `backward` on it as it is. Summed over a step's batches and averaged over ranks, as DDP and FSDP average
+    gradients, it is the weighted mean over every target token of the global batch.
+    """
+    return summed_loss(model, batch) / batch["num_items_in_batch"]

@@ -1,0 +1,108 @@
+"""The workers' events, shown on the terminal and kept in metrics.jsonl and for TensorBoard."""
+
+import re
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+from tensorboardX import SummaryWriter
+
+from raysft import storage
+from raysft.console import say
+
+METRICS = "metrics.jsonl"
+_UPLOAD_EVERY_SECONDS = 60.0
+
+
+class Metrics:
+    """The driver's record of one attempt at a run. A remote run gets a copy of the files every minute."""
+
+    def __init__(self, run: str, start: int, steps: int, log_every: int) -> None:
+        self._run, self._steps, self._log_every = run, steps, log_every
+        self._staging = tempfile.TemporaryDirectory() if storage.is_url(run) else None
+        self._folder = Path(self._staging.name if self._staging else run)
+        earlier = _events_before(storage.join(run, METRICS), start)
+        storage.write_bytes(str(self._folder / METRICS), earlier)
+        self._file = (self._folder / METRICS).open("ab")
+        suffix = f".{time.time_ns()}"
+        self._board = SummaryWriter(str(self._folder / "tensorboard"), flush_secs=10, filename_suffix=suffix)
+        self._unshown: list[dict[str, Any]] = []
+        self._uploaded = time.monotonic()
+        self._first = start
+
+    def record(self, event: dict[str, Any]) -> None:
+        self._file.write(orjson.dumps(event) + b"\n")
+        self._file.flush()
+        if "step" in event:
+            self._step(event)
+        elif "evaluated" in event:
+            self._evaluation(event)
+        elif "checkpoint" in event:
+            say(f"checkpoint after {event['checkpoint']:,} steps")
+        elif "started" in event:
+            workers = f"{event['workers']} {event['device'].upper()} worker{'s' * (event['workers'] > 1)}"
+            resumed = f", resuming at step {event['started']:,}" if event["started"] else ""
+            say(f"Training on {workers}, in {event['precision']} with {event['attention']} attention{resumed}.")
+        else:
+            say(event["notice"])
+        if time.monotonic() - self._uploaded > _UPLOAD_EVERY_SECONDS:
+            with suppress(storage.StorageError):  # the next upload carries all of this one
+                self._upload()
+
+    def close(self) -> None:
+        self._board.close()
+        self._file.close()
+        self._upload()
+        if self._staging:
+            self._staging.cleanup()
+
+    def _step(self, event: dict[str, Any]) -> None:
+        step = event["step"]
+        scalars = {key: event[key] for key in ("loss", "gradient_norm", "learning_rate")}
+        scalars.update(
+            tokens_per_second=event["tokens"] / event["seconds"], data_wait=event["waited"] / event["seconds"]
+        )
+        for name, value in scalars.items():
+            self._board.add_scalar(f"train/{name}", value, step)
+        self._unshown.append(event)
+        if step % self._log_every == 0 or step in (self._first, self._steps - 1):
+            loss, tokens, seconds, waited = (
+                sum(one[key] for one in self._unshown) for key in ("loss", "tokens", "seconds", "waited")
+            )
+            say(
+                f"step {step:,} of {self._steps:,}: loss {loss / len(self._unshown):.4f}, "
+                f"rate {event['learning_rate']:.2e}, {tokens / seconds:,.0f} tokens/s, "
+                f"{waited / seconds:.1%} waiting for data"
+            )
+            self._unshown.clear()
+
+    def _evaluation(self, event: dict[str, Any]) -> None:
+        step, sources = event["evaluated"], event["sources"]
+        self._board.add_scalar("eval/loss", event["eval_loss"], step)
+        say(f"evaluation after {step:,} steps: loss {event['eval_loss']:.4f}")
+        for name, loss in sources.items():
+            self._board.add_scalar(f"eval_by_source/{re.sub(r'[^-./0-9A-Za-z]', '_', name).lstrip('/')}", loss, step)
+            if len(sources) > 1:
+                say(f"  {loss:.4f}  {name}")
+
+    def _upload(self) -> None:
+        self._uploaded = time.monotonic()
+        for path in self._folder.rglob("*") if self._staging else ():
+            if path.is_file():
+                storage.write_bytes(
+                    storage.join(self._run, path.relative_to(self._folder).as_posix()), path.read_bytes()
+                )
+
+
+def _events_before(location: str, start: int) -> bytes:
+    """The lines up to the checkpoint that is resumed. Later steps were lost, and are about to be done again."""
+    kept = []
+    for line in storage.read_bytes(location).splitlines() if start and storage.info(location) else ():
+        with suppress(orjson.JSONDecodeError):  # a line that a killed driver left unfinished
+            if orjson.loads(line).get("step", -1) >= start:
+                break
+            kept.append(line + b"\n")
+    return b"".join(kept)

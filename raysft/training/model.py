@@ -1,0 +1,135 @@
+"""The model: loaded, grown for added tokens, given adapters, and spread over the workers."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+from transformers.utils import is_flash_attn_2_available
+
+from raysft.errors import RaysftError
+from raysft.loading.forward import unwrapped
+from raysft.training.job import Job
+
+
+def uses_bf16(job: Job, device: torch.device) -> bool:
+    if job.options.precision != "auto":
+        return job.options.precision == "bf16"
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def load_model(job: Job, bf16: bool) -> Any:
+    """The model before its first step, on the CPU. It is the same on every rank and in every attempt."""
+    options = job.options
+    # Trained weights stay in float32: bfloat16 has too few digits to take an update of 1e-5.
+    dtype = torch.bfloat16 if bf16 and options.lora_rank else torch.float32
+    torch.manual_seed(job.plan().seed)
+    try:
+        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
+    except OSError as error:
+        raise RaysftError(f"cannot load the weights of {job.model}: {error}") from None
+    if job.new_ids:
+        _add_rows(model, job.new_ids)
+    if options.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise RaysftError(f"{type(model).__name__} has no gradient checkpointing. Turn that option off.")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return _with_adapter(model, job) if options.lora_rank else model
+
+
+def _add_rows(model: Any, ids: list[int]) -> None:
+    """Start each new token near the mean of the others, so that it does not disturb what the model predicts."""
+    known = model.get_input_embeddings().weight.shape[0]
+    if max(ids) >= known:
+        model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
+    with torch.no_grad():
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            old = layer.weight[: min(known, *ids)].float()
+            noise = torch.randn(len(ids), old.shape[1]) * old.std(0) * 0.1
+            layer.weight[ids] = (old.mean(0) + noise).to(layer.weight.dtype)
+
+
+def check_peft(job: Job) -> None:
+    if job.options.lora_rank and find_spec("peft") is None:
+        raise RaysftError("LoRA needs the peft package. Install it on every node: pip install 'raysft[lora]'.")
+
+
+def _with_adapter(model: Any, job: Job) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [inputs] if outputs.weight is inputs.weight else [inputs, outputs]  # peft ties the rows of tied layers
+    rows = {name: job.new_ids for name, module in model.named_modules() if module in layers}
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=job.options.lora_rank,
+        lora_alpha=job.trained["lora_alpha"],
+        target_modules=job.options.lora_targets or "all-linear",
+        trainable_token_indices=rows if job.new_ids else None,
+    )
+    try:
+        model = get_peft_model(model, config)
+    except ValueError as error:
+        raise RaysftError(f"cannot add LoRA to {job.model}: {error} Set `train.lora_targets`.") from None
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return model
+
+
+def attention_backends(job: Job, model: Any, device: torch.device, bf16: bool) -> list[str]:
+    """The back ends to try, fastest first."""
+    inner, asked = unwrapped(model), job.options.attention
+    config = inner.config.get_text_config()
+    if asked == "flex_attention" and device.type == "cpu":
+        raise RaysftError("FlexAttention cannot train on a CPU. Use --attention sdpa.")
+    if asked != "auto":
+        return [asked]
+    backends = []
+    if device.type == "cuda":
+        if bf16 and job.store.layout == "flat" and inner._supports_flash_attn and is_flash_attn_2_available():
+            backends.append("flash_attention_2")
+        if inner._supports_flex_attn and not getattr(config, "attention_dropout", 0):
+            backends.append("flex_attention")
+    return [*backends, config._attn_implementation]
+
+
+def is_sharded(job: Job) -> bool:
+    return job.options.strategy == "fsdp" and dist.is_initialized()
+
+
+def place(job: Job, model: Any, device: torch.device, bf16: bool) -> Any:
+    """The model on its device: whole, or with each block sharded."""
+    if not is_sharded(job):
+        return model.to(device)
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
+    blocks = unwrapped(model)._no_split_modules or ()
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in blocks:
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+    # The root is resharded too, so that after an evaluation it shows the parameters that the optimizer holds.
+    return fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+
+
+def replicated(job: Job, model: Any) -> Any:
+    """The module to call in training, which averages gradients over the ranks."""
+    if is_sharded(job) or not dist.is_initialized() or dist.get_world_size() == 1:
+        return model
+    # An expert that no token chose, or a vision tower, has no gradient.
+    return torch.nn.parallel.DistributedDataParallel(
+        model, find_unused_parameters=True, gradient_as_bucket_view=True, forward_sync_buffers=False
+    )
+
+
+def make_optimizer(job: Job, model: Any, device: torch.device) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [one for one in trained if one.ndim >= 2], "weight_decay": job.options.weight_decay},
+        {"params": [one for one in trained if one.ndim < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW([group for group in groups if group["params"]], fused=device.type == "cuda" or None)
