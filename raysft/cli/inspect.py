@@ -65,7 +65,7 @@ def command(
     from raysft.recipe.load import load_recipe
     from raysft.report import inspecting
     from raysft.report.places import parse_place, split_target
-    from raysft.report.steps import is_store, logged_step, planned_step
+    from raysft.report.steps import logged_step, planned_step
     from raysft.report.terminal import Terminal
     from raysft.store.reader import open_store
 
@@ -75,7 +75,7 @@ def command(
     by_pack = bool(packs) or step is not None
     if not target and by_pack:
         target = load_recipe(recipe).out
-    if not (target and is_store(target)):
+    if not (target and inspecting.is_store(target)):
         if by_pack:
             raise UsageError(
                 f"packs and steps belong to a store, and {target or 'the recipe'} "
