@@ -1,6 +1,7 @@
 """Fixtures for all tests. Importing this keeps Ray on loopback and away from cloud metadata services."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from tests import support
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["RAY_USAGE_STATS_REPORT_URL"] = "off"
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and spinning threads only slow them
 os.environ.pop("RAY_ADDRESS", None)
 # A Ray head that lacks this file asks three cloud metadata services where it runs.
 if not (_bootstrap := Path.home() / "ray_bootstrap_config.yaml").exists():

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def grow_trees(samples: Sequence[Sample], capacity: int, min_shared: int = 1) ->
     small trees fill packs better than one large tree that hangs from a few header tokens.
     """
     ordered = sorted(samples, key=lambda sample: sample.ids.tobytes())
-    shared = [common_length(one.ids, other.ids) for one, other in zip(ordered, ordered[1:], strict=False)]
+    shared = [common_length(one.ids, other.ids) for one, other in pairwise(ordered)]
     shared.insert(0, 0)
     trees: list[Tree] = []
     start = 0

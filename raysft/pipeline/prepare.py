@@ -66,7 +66,9 @@ def _commit(job: Job, run: Run, builder: SampleBuilder, old: Manifest | None, lo
         file = FAILED_REJECTS if old else REJECTS
         write_rejects(job.store, file, receipts)
         listed = any(receipt.rejects for receipt in receipts)
-        raise RaysftError(cause + (f"\nAll are listed in {storage.join(job.store, file)}." if listed else ""))
+        raise RaysftError(
+            cause + (f"\nAll are listed in {storage.redact(storage.join(job.store, file))}." if listed else "")
+        )
     if job.recipe.eval_fraction and not packs["eval"]:
         say(f"Warning: --eval-fraction {job.recipe.eval_fraction} held out no record. Raise it, or give --eval.")
     tokenizer = TokenizerInfo(

@@ -15,6 +15,9 @@ from raysft.recipe.schema import Recipe
 from raysft.store.manifest import digest
 from raysft.store.work import INDEX, Receipt, for_each, read_json, read_receipt, work_file, write_json
 
+_SPLITS_PER_CPU = 16
+"""A split is a second or two of work, and a node takes minutes to boot."""
+
 
 def start_cluster(stack: ExitStack, recipe: Recipe, works: list[Work], store: str | None) -> None:
     """Join or start Ray until the stack closes, ask for nodes, and check that they can do this work."""
@@ -23,7 +26,7 @@ def start_cluster(stack: ExitStack, recipe: Recipe, works: list[Work], store: st
 
     stack.enter_context(connect(recipe.address))
     splits = sum(max(1, work.size // recipe.split_bytes) for work in works)
-    stack.enter_context(more_nodes(max(1, splits)))
+    stack.enter_context(more_nodes(1 + splits // _SPLITS_PER_CPU))
     check_resources([{"CPU": 1}], "preparing")
     check_visible(list({file.location: None for work in works if work.unit for file in work.unit.files}), store)
 
@@ -70,7 +73,8 @@ class Run:
             drops = self.overlap["drops"]
             for at, names in self.splits.items():
                 self.works[at] = replace(self.works[at], drops={name: drops[name] for name in names if name in drops})
-        self._read_receipts()
+        if not self.job.recipe.overwrite:  # which has the tasks read every split again, and check its shards
+            self._read_receipts()
         done = self._map(self.receipts, prepare_split, "Preparing")
         for at, results in done.items():
             self.splits[at], self.receipts[at] = [name for name, _, _ in results], [one for _, one, _ in results]

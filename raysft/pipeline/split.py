@@ -16,6 +16,7 @@ from raysft.packing.packs import pack_samples, trees_of
 from raysft.pipeline.job import Job, Work, builder_of
 from raysft.pipeline.keys import Keys
 from raysft.reading.splits import Split
+from raysft.samples.audit import audit
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.drafts import Outcome
 from raysft.samples.identity import is_held_out
@@ -88,7 +89,8 @@ class _Pass(Generic[Emitted]):
         self.joinable: dict[Side, list[Sample]] = {"train": [], "eval": []}
         self.waiting_tokens = 0
         self.audit_credit = 1.0 if audited else -np.inf
-        self.random = np.random.default_rng([self.recipe.seed, int(split.digest, 16)])
+        # Apart, so that the order of packs does not depend on how many records were audited.
+        self.random, self.audit_random = np.random.default_rng([self.recipe.seed, int(split.digest, 16)]).spawn(2)
 
     def run(self, drops: Drops) -> Result[Emitted]:
         tally, files = self.result.tally, Counter[str]()
@@ -165,19 +167,10 @@ class _Pass(Generic[Emitted]):
             waiting.append(sample)
 
     def _audit(self, builder: SampleBuilder, records: list[Record], outcomes: list[Outcome]) -> None:
-        """Do one record again by the definition and the reference tokenizer."""
-        at = int(self.random.integers(len(records)))
-        fast = outcomes[at].samples
-        tokens = sum(len(sample.ids) for sample in fast)
-        turns = sum(len(sample.targets) for sample in fast)
-        if turns > 64 or tokens > 200_000:  # the definition is quadratic; such a chat has had a spot check of its own
-            return
+        at = int(self.audit_random.integers(len(records)))
+        agrees, tokens = audit(builder, records[at], outcomes[at].samples)
         self.audit_credit -= tokens
-        slow = builder.slow_twin.build([records[at]])[0].samples
-        if len(fast) != len(slow) or any(
-            one.targets != other.targets or not np.array_equal(one.ids, other.ids)
-            for one, other in zip(fast, slow, strict=True)
-        ):
+        if not agrees:
             raise _Disagreement
 
     def _flush(self) -> None:

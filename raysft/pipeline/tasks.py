@@ -101,7 +101,7 @@ def _results(dataset: Any) -> Iterator[Any]:
     except ray.exceptions.RayError as error:
         if chatter.verbose():
             raise
-        cause = storage.redact(str(error).strip().splitlines()[-1])
+        cause = chatter.cause_of(error)
         raise RaysftError(
             f"a Ray task failed ({cause}). Run the command again to go on; --verbose shows more."
         ) from error

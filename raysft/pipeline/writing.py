@@ -8,7 +8,7 @@ from raysft.pipeline.keys import Keys
 from raysft.pipeline.overlap import read_drops
 from raysft.pipeline.split import process_split
 from raysft.reading.splits import Split
-from raysft.store.manifest import Shard, digest
+from raysft.store.manifest import Shard, checksum, digest
 from raysft.store.shards import group_packs
 from raysft.store.work import Receipt, read_receipt, work_file, write_receipt
 from raysft.store.writer import write_shard
@@ -22,6 +22,10 @@ def receipt_name(work: Work, split: str) -> str:
 def _size(job: Job, file: str) -> int | None:
     found = storage.info(storage.join(job.store, file))
     return found.size if found else None
+
+
+def _is_intact(job: Job, shard: Shard) -> bool:
+    return checksum(storage.read_bytes(storage.join(job.store, shard.file))) == shard.checksum
 
 
 def index_split(job: Job, work: Work, split: Split) -> str:
@@ -40,7 +44,8 @@ def prepare_split(job: Job, work: Work, split: Split) -> tuple[str, Receipt, boo
     """The split's name and receipt, and whether it had to be tokenized."""
     name = job.name(work, split.digest)
     has_keys = _size(job, work_file(name, "keys"))
-    if has_keys and (receipt := read_receipt(job.store, receipt_name(work, name), lambda file: _size(job, file))):
+    receipt = read_receipt(job.store, receipt_name(work, name), lambda file: _size(job, file)) if has_keys else None
+    if receipt and (not job.recipe.overwrite or all(_is_intact(job, shard) for shard in receipt.shards)):
         return name, receipt, False
 
     def write(side: Side, packs: list[Pack]) -> Shard:

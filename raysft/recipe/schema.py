@@ -66,5 +66,5 @@ class Recipe(ReadOptions):
     address: str | None = None
     """The Ray cluster to join."""
 
-    train: TrainOptions = Field(default_factory=TrainOptions)
+    train: TrainOptions = Field(default_factory=lambda: TrainOptions.model_validate({}))
     """How `raysft train` runs."""

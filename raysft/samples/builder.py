@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -63,11 +64,20 @@ class SampleBuilder:
     @cached_property
     def slow_twin(self) -> "SampleBuilder":
         """The same by the definition and the reference tokenizer alone."""
-        return SampleBuilder(self.model, self.recipe, fast=False)
+        twin = copy(self)
+        if self.model.mistral_file:  # it has no short cuts
+            return twin
+        twin.tokenizer = copy(self.tokenizer)
+        twin.tokenizer.engine = None
+        if self.model.templates:
+            train_all = self.recipe.train_on == "all"
+            twin.maskers = {name: Masker(one.template, train_all, fast=False) for name, one in self.maskers.items()}
+        return twin
 
     def build(self, records: Sequence[Record]) -> list[Outcome]:
         """An outcome for each record. The caller gives the samples their source and line."""
-        outcomes, plans, drafts = [], [], []
+        outcomes, plans = [], []
+        drafts: list[Draft] = []
         for record in records:
             outcome = Outcome()
             try:

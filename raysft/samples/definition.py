@@ -12,7 +12,7 @@ from typing import NamedTuple
 from raysft.errors import Reject, Skip
 from raysft.samples.drafts import Branch, Draft, Outcome
 from raysft.samples.specials import MARK_CLOSE, MARK_OPEN
-from raysft.samples.template import Template
+from raysft.samples.template import Template, shared_length
 from raysft.types import Message
 
 _STAND_IN = "\u2603stand-in"
@@ -27,14 +27,6 @@ class Turn(NamedTuple):
     """All that the template adds for the turn, whatever its marks pick."""
     parted: bool = False
     """The generation prompt is not a prefix of the turn."""
-
-
-def shared_length(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one.startswith(other[low:middle], low) else (low, middle - 1)
-    return low
 
 
 def unverified(cause: str) -> Reject:
@@ -140,6 +132,11 @@ def check_target(template: Template, message: Message, target: str, notes: list[
         notes.append("reasoning_dropped")
 
 
+def _has_unmarked(message: Message, added: str, marked: list[str]) -> bool:
+    parts = [message.content, message.reasoning or "", *(call["function"]["name"] for call in message.tool_calls or ())]
+    return any(part.strip() in added and part.strip() not in "".join(marked) for part in parts)
+
+
 def draft_turns(
     template: Template,
     branch: Branch,
@@ -159,6 +156,8 @@ def draft_turns(
         except Skip as skip:
             outcome.drop(branch, at, skip)
             continue
+        if template.jinja.has_marks and _has_unmarked(branch.messages[at], added, [text[a:b] for a, b in stretches]):
+            outcome.notes.append("outside_marks")
         if parted:
             outcome.notes.append("prompt_not_prefix")
         draft = Draft(text, [(start, end, weight) for start, end in stretches], [at] * len(stretches), branch.escaped)

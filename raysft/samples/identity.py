@@ -31,7 +31,8 @@ def prompt_hash(record: Record) -> int:
         return xxh3_64_intdigest(record.prompt.encode())
     if not isinstance(record, Chat):
         return xxh3_64_intdigest(orjson.dumps(record.prompt or record.completion))
-    texts, asked = [], False
+    texts: list[str] = []
+    asked = False
     for message in record.messages:
         if message.role == "assistant" and asked:
             break

@@ -45,7 +45,7 @@ class Masker:
         self._opening = lru_cache(maxsize=100)(self._learn_opening)
         source = template.jinja.source
         self._triggers = Finder(
-            [*template.jinja.searched_strings(), *template.marker.findall(source), template.ending.stop]
+            [*template.jinja.searched_strings, *template.marker.findall(source), template.ending.stop]
         )
 
     def drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:

@@ -7,6 +7,8 @@ NOTES = {
     "that keeps it (--chat-template), or set `reasoning: inline`",
     "content_dropped": "turns lose the text beside their tool calls, which the template does not write. To train it, "
     "give it a turn of its own, or use another --chat-template",
+    "outside_marks": "turns have reasoning, text or calls outside the template's {% generation %} marks, where "
+    "nothing is trained. To train them, widen or remove the marks",
     "system_dropped": "records have a system prompt that the template leaves out. Move it into the first user turn, "
     "or use another --chat-template",
     "tools_dropped": "records have tool definitions that the template leaves out. Use a --chat-template with tools",

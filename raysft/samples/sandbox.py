@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -40,7 +41,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(__self, __context: Any, __obj: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(__obj) is type("".strip) and type(__obj.__self__) is str and __obj.__name__ in _STRING_METHODS:
+        if type(__obj) is BuiltinMethodType and type(__obj.__self__) is str and __obj.__name__ in _STRING_METHODS:
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)
             return __obj(*args, **kwargs)
@@ -78,8 +79,9 @@ class Jinja:
         self._tools: Any = None
         self._tool_json: dict[int, str | None] = {}
         try:
-            self._syntax = environment.parse(source)
-            self._template = environment.from_string(source)
+            syntax = environment.parse(source)
+            self.searched_strings = set(_searched_strings(syntax))
+            self._template = environment.from_string(syntax)
         except TemplateSyntaxError as error:
             raise RaysftError(f"the chat template, line {error.lineno}: {error.message} Mend the template.") from None
         self._variables = {
@@ -123,18 +125,19 @@ class Jinja:
         finally:
             self._generation.fenced = False
 
-    def searched_strings(self) -> Iterator[str]:
-        """The literals that the template looks for in text, and on finding which it may act otherwise."""
-        for node in self._syntax.find_all((nodes.Compare, nodes.Call, nodes.Filter)):
-            operands: list[Any] = []
-            if isinstance(node, nodes.Compare) and node.ops[0].op in ("in", "notin"):
-                # `'content' in message` asks for a key; `'word' in message.content` searches a text.
-                is_key = isinstance(node.expr, nodes.Const) and str(node.expr.value).isidentifier()
-                operands = [] if is_key and not re.search("content|text", repr(node.ops[0].expr)) else [node.expr]
-            elif isinstance(node, nodes.Call | nodes.Filter):
-                name = node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", None)
-                operands = node.args[:1] if name in _SEARCHES else []
-            for operand in operands:
-                for literal in [operand, *operand.find_all(nodes.Const)]:
-                    if isinstance(literal, nodes.Const) and isinstance(literal.value, str) and literal.value.strip():
-                        yield literal.value
+
+def _searched_strings(syntax: nodes.Template) -> Iterator[str]:
+    """The literals that the template looks for in text, and on finding which it may act otherwise."""
+    for node in syntax.find_all((nodes.Compare, nodes.Call, nodes.Filter)):
+        operands: list[Any] = []
+        if isinstance(node, nodes.Compare) and node.ops[0].op in ("in", "notin"):
+            # `'content' in message` asks for a key; `'word' in message.content` searches a text.
+            is_key = isinstance(node.expr, nodes.Const) and str(node.expr.value).isidentifier()
+            operands = [] if is_key and not re.search("content|text", repr(node.ops[0].expr)) else [node.expr]
+        elif isinstance(node, nodes.Call | nodes.Filter):
+            name = node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", None)
+            operands = node.args[:1] if name in _SEARCHES else []
+        for operand in operands:
+            for literal in [operand, *operand.find_all(nodes.Const)]:
+                if isinstance(literal, nodes.Const) and isinstance(literal.value, str) and literal.value.strip():
+                    yield literal.value

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from raysft.errors import Reject
@@ -15,6 +14,14 @@ from raysft.samples.probes import ANSWER, CALL, probe
 from raysft.samples.sandbox import Jinja
 
 _LOOKS_LIKE_A_MARKER = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]"
+
+
+def shared_length(one: str, other: str) -> int:
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one.startswith(other[low:middle], low) else (low, middle - 1)
+    return low
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class Template:
         markers = list(self.marker.finditer(last))
         if markers:
             # The turn's closing is what stays when the chat goes on; if none of it stays, the first marker is it.
-            kept = [found for found in markers if found.end() <= len(commonprefix([last, onward]))] or markers[:1]
+            kept = [found for found in markers if found.end() <= shared_length(last, onward)] or markers[:1]
             # A template may open the next turn unasked. Markers that also open this turn are no part of its closing.
             opening = self.marker.findall(self._between(chat, -1, question, answer))[1:]
             kept = [found for found in kept if found is kept[0] or found[0] not in opening]

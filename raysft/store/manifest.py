@@ -115,5 +115,5 @@ def read_manifest(store: str) -> Manifest:
         return Manifest(**data)
     except (ValueError, KeyError, TypeError) as error:
         raise RaysftError(
-            f"{shown} is not a raysft manifest ({error}). Name another folder, or move that file away and prepare again."
+            f"{shown} is not a raysft manifest ({error}). Name another folder, or move that file away."
         ) from None

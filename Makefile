@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint pins
+
+demo: .venv/installed
+	$(BIN)/raysft prepare --recipe examples/recipe.yaml
+	$(BIN)/raysft train --recipe examples/recipe.yaml
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml requirements.txt requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raysft needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# Pins the newest versions that pyproject.toml allows. torch stays as pinned, and picks its own GPU libraries.
+FREEZE = out/pins/bin/pip freeze --exclude raysft | sed 's/+cpu$$//' | grep -viE '^(nvidia-|cuda-|triton)'
+pins:
+	$(PYTHON) -m venv --clear out/pins
+	out/pins/bin/pip install --quiet $$(grep '^torch==' requirements.txt) .
+	$(FREEZE) > requirements.txt
+	out/pins/bin/pip install --quiet '.[dev]'
+	{ echo '-r requirements.txt'; $(FREEZE) | grep -vxFf requirements.txt; } > requirements-dev.txt

@@ -1,0 +1,34 @@
+"""Doing a record again by the definition and the reference tokenizer, to check the fast paths on real data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from raysft.samples.builder import SampleBuilder
+from raysft.samples.drafts import Draft
+from raysft.types import Chat, Record, Sample, Tokens
+
+_MOST_TURNS, _MOST_TOKENS, _MOST_CHARACTERS = 64, 200_000, 20_000
+
+
+def audit(builder: SampleBuilder, record: Record, samples: Sequence[Sample]) -> tuple[bool, int]:
+    """Whether the slow twin gives the same samples, and how many tokens it took to see."""
+    tokens = sum(len(sample.ids) for sample in samples)
+    small = tokens <= _MOST_TOKENS and sum(len(sample.targets) for sample in samples) <= _MOST_TURNS
+    if small or isinstance(record, Tokens):
+        return _same(samples, builder.slow_twin.build([record])[0].samples), tokens
+    # The definition is quadratic, and a long chat has had one turn put to it already. So the engine alone is checked.
+    if isinstance(record, Chat):
+        texts = [message.content for message in record.messages]
+    else:
+        texts = [span.text for passage in record.passages for span in passage.spans]
+    drafts = [Draft("\n".join(texts)[:_MOST_CHARACTERS], [])]
+    slow = builder.slow_twin.tokenizer.encode(drafts)
+    return _same(builder.tokenizer.encode(drafts), slow), len(slow[0].ids)
+
+
+def _same(some: Sequence[Sample], others: Sequence[Sample]) -> bool:
+    return len(some) == len(others) and all(
+        one.targets == other.targets and np.array_equal(one.ids, other.ids)
+        for one, other in zip(some, others, strict=True)
+    )

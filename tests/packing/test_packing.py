@@ -1,0 +1,88 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raysft.packing.bins import best_fit_decreasing
+from raysft.packing.packs import pack_samples
+from raysft.store.shards import from_table, to_table
+from raysft.types import Sample
+
+
+@st.composite
+def samples(draw):
+    made = []
+    for line in sorted(draw(st.lists(st.integers(1, 4), min_size=1, max_size=20))):
+        ids = draw(st.lists(st.integers(0, 2), min_size=2, max_size=8))
+        start = draw(st.integers(1, len(ids) - 1))
+        target = (start, draw(st.integers(start + 1, len(ids))), draw(st.sampled_from([1.0, 0.5])))
+        made.append(Sample(np.array(ids, np.int32), [target], "file", line, draw(st.sampled_from([None, {"x": 2.0}]))))
+    return made
+
+
+def described(found):
+    return sorted(repr((one.ids.tolist(), one.targets, one.source, one.line, one.fields)) for one in found)
+
+
+def weight_by_path(packs):
+    weights = Counter()
+    for pack in packs:
+        paths, at = [], 0
+        for length, parent, weight in zip(pack.run_length, pack.run_parent, pack.run_weight, strict=True):
+            path = paths[parent] if parent >= 0 else ()
+            for token in pack.ids[at : at + length].tolist():
+                path += (token,)
+                weights[path] += float(weight)
+            paths.append(path)
+            at += length
+    return +weights
+
+
+@given(st.lists(st.integers(1, 20), max_size=60))
+def test_best_fit_decreasing_fills_bins_as_the_obvious_search_does(lengths):
+    fills = []
+    for length in sorted(lengths, reverse=True):
+        fitting = [fill for fill in fills if fill + length <= 20]
+        if fitting:
+            fills[fills.index(max(fitting))] += length
+        else:
+            fills.append(length)
+    bins = best_fit_decreasing(lengths, 20)
+    assert sorted(item for items in bins for item in items) == list(range(len(lengths)))
+    assert sorted(sum(lengths[item] for item in items) for items in bins) == sorted(fills)
+
+
+@pytest.mark.parametrize("layout", ["flat", "tree"])
+@given(samples(), st.integers(8, 40), st.booleans(), st.booleans())
+def test_packs_unfold_to_their_samples_and_conserve_every_weight(layout, given_samples, capacity, merge, ordered):
+    packs = from_table(to_table(pack_samples(given_samples, capacity, layout, merge, ordered)))
+    assert all(len(pack.ids) <= capacity for pack in packs)
+    assert described(one for pack in packs for one in pack.samples()) == described(given_samples)
+    expected = Counter()
+    for sample in given_samples:
+        for at, weight in enumerate(sample.weights().tolist()):
+            expected[tuple(sample.ids[: at + 1].tolist())] += weight
+    assert weight_by_path(packs) == +expected
+    if ordered:
+        assert [member.line for pack in packs for member in pack.members] == [one.line for one in given_samples]
+
+
+@given(samples())
+def test_a_record_s_tree_holds_each_prefix_once(given_samples):
+    [pack] = pack_samples(given_samples, 1000, "tree", merge_records=False)
+    prefixes = {(one.line, *one.ids[:end].tolist()) for one in given_samples for end in range(1, len(one.ids) + 1)}
+    assert len(pack.ids) == len(prefixes)
+
+
+@pytest.mark.parametrize(("merge", "tokens"), [(True, 100 + 3 * 2), (False, 3 * 102)])
+def test_records_share_a_long_system_prompt_unless_told_not_to(merge, tokens):
+    records = [Sample(np.array([*range(100), 200 + n, 1], np.int32), [(100, 102, 1.0)], "file", n) for n in range(3)]
+    assert sum(len(pack.ids) for pack in pack_samples(records, 1000, "tree", merge)) == tokens
+
+
+def test_a_tree_that_is_too_large_is_cut_where_least_is_repeated():
+    limbs = [[0, limb, *[7] * 10, leaf, leaf] for limb in (1, 2) for leaf in (3, 4)]
+    packs = pack_samples([Sample(np.array(ids, np.int32), [(12, 14, 1.0)], "file", 1) for ids in limbs], 29, "tree")
+    assert [len(pack.ids) for pack in packs] == [16, 16]

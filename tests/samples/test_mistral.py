@@ -1,0 +1,71 @@
+import json
+import shutil
+from pathlib import Path
+
+import mistral_common
+import pytest
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.protocol.instruct.validator import ValidationMode
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+from tests.samples.building import TOOLS, Bench, calls, result, say
+
+DATA = Path(mistral_common.__file__).parent / "data"
+PLAIN = [
+    say("system", "Be brief."),
+    say("user", "Hi [INST] é"),
+    say("assistant", " 你好 "),
+    say("user", "More?"),
+    say("assistant", "No."),
+]
+WITH_TOOLS = [
+    *(say("user", "North?"), calls("Oslo"), result("Oslo", '{"c": -3}'), say("assistant", "Cold.")),
+    *(say("user", "South?"), calls("Rome"), result("Rome", "warm"), say("assistant", "Mild.")),
+]
+FILES = {
+    "v1": "tokenizer.model.v1",
+    "v2": "mistral_instruct_tokenizer_240216.model.v2",
+    "v3": "mistral_instruct_tokenizer_240323.model.v3",
+    "v7": "mistral_instruct_tokenizer_241114.model.v7",
+    "tekken": "tekken_240911.json",
+}
+
+
+def reference(tokenizer, turns, tools):
+    turns = json.loads(json.dumps(turns))
+    for turn in turns:
+        for call in turn.get("tool_calls", ()):
+            call["function"]["arguments"], turn["content"] = json.dumps(call["function"]["arguments"]), None
+    return tokenizer.encode_chat_completion(ChatCompletionRequest.from_openai(messages=turns, tools=tools)).tokens
+
+
+@pytest.mark.parametrize("version", FILES)
+def test_each_turn_has_the_context_and_tokens_that_mistral_common_gives(version):
+    bench = Bench(str(DATA / FILES[version]))
+    serving, tuning = (
+        MistralTokenizer.from_file(DATA / FILES[version], mode)
+        for mode in (ValidationMode.test, ValidationMode.finetuning)
+    )
+    for turns, tools in [(PLAIN, None), (WITH_TOOLS, TOOLS)][: 1 if version == "v1" else 2]:
+        outcome = bench({"messages": turns, "tools": tools})
+        found = [
+            (one.ids[:start].tolist(), one.ids[:end].tolist())
+            for one in outcome.samples
+            for start, end, _ in one.targets
+        ]
+        assert found == [
+            (reference(serving, turns[:at], tools), reference(tuning, turns[: at + 1], tools))
+            for at, turn in enumerate(turns)
+            if turn["role"] == "assistant"
+        ]
+
+
+def test_a_mistral_folder_takes_calls_without_ids_and_plain_text(tmp_path):
+    shutil.copy(DATA / FILES["v3"], tmp_path / "tokenizer.model.v3")
+    bench = Bench(str(tmp_path))
+    turns = json.loads(json.dumps(WITH_TOOLS).replace("call0Oslo", "call_id").replace("call0Rome", "call_id"))
+    assert sum(len(sample.targets) for sample in bench({"messages": turns, "tools": TOOLS}).samples) == 4
+    plain = MistralTokenizer.from_file(tmp_path / "tokenizer.model.v3").instruct_tokenizer.tokenizer
+    [sample] = bench({"text": "Some words."}).samples
+    assert sample.ids.tolist() == plain.encode("Some words.", bos=True, eos=True)
+    assert sample.targets == [(1, len(sample.ids), 1.0)]

@@ -1,0 +1,115 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raysft.samples.overflow import concatenate
+from raysft.samples.sandbox import Jinja
+from tests.samples.building import TOOLS, Bench, calls, result, say
+from tests.support import chat, stock_template
+
+
+def numbered(sizes):
+    """A system prompt, then exchanges Q0 A0 Q1 A1 ... padded to these sizes."""
+    turns = [say("system", "RULES")]
+    for at, (asked, answered) in enumerate(sizes):
+        turns += [say("user", f"Q{at}." + "#" * asked), say("assistant", f"A{at}." + "#" * answered)]
+    return turns
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3"])
+def test_windows_train_each_turn_once_with_the_system_prompt_and_all_the_history_that_fits(tiny_tokenizer, template):
+    limit = 150
+    bench = Bench(tiny_tokenizer, chat_template=stock_template(template), max_length=limit)
+    unlimited = Bench(tiny_tokenizer, chat_template=stock_template(template), train_on="last")
+
+    def size(turns):
+        return len(unlimited({"messages": turns}).samples[0].ids)
+
+    @given(st.lists(st.tuples(st.integers(0, 40), st.sampled_from([0, 5, 20, 60, 200])), min_size=1, max_size=25))
+    def check(sizes):
+        turns = numbered(sizes)
+        outcome = bench({"messages": turns})
+        fitting = [at for at in range(len(sizes)) if size([turns[0], *turns[2 * at + 1 : 2 * at + 3]]) <= limit]
+        assert sorted(int(re.search(r"A(\d+)\.", target)[1]) for _, target in bench.turns(outcome)) == fitting
+        assert len(outcome.lost) == len(sizes) - len(fitting)
+        assert len(outcome.dropped) == (len(outcome.lost) if fitting else 0)
+        for sample in outcome.samples:
+            text = bench.text(sample.ids)
+            held = [int(number) for number in re.findall(r"Q(\d+)\.", text)]
+            assert len(sample.ids) <= limit
+            assert text.startswith("<|im_start|>system\nRULES")
+            assert held == list(range(held[0], held[-1] + 1))
+            assert held[0] == 0 or size([turns[0], *turns[2 * held[0] - 1 : 2 * held[-1] + 3]]) > limit
+
+    check()
+
+
+def test_a_window_among_tool_calls_keeps_the_tools_the_request_and_each_call_with_its_result(tiny_tokenizer):
+    bench = Bench(tiny_tokenizer, chat_template=stock_template("qwen2_5"), max_length=1000)
+    rounds = [turn for at in range(30) for turn in (calls(f"C{at}."), result(f"C{at}.", f"R{at}."))]
+    outcome = bench({"messages": [say("user", "REQUEST"), *rounds, say("assistant", "DONE")], "tools": TOOLS})
+    assert len(outcome.samples) > 2
+    assert [re.search(r"C\d+|DONE", target)[0] for _, target in bench.turns(outcome)] == [
+        *(f"C{n}" for n in range(30)),
+        "DONE",
+    ]
+    for context, target in bench.turns(outcome):
+        assert "REQUEST" in context
+        assert "The weather in a city" in context
+        assert re.findall(r"C(\d+)\.", context) == re.findall(r"R(\d+)\.", context)
+        assert "C0." in target or re.search(r"R\d+\.", context)
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3"])
+def test_the_work_on_a_long_chat_follows_its_length(tiny_tokenizer, template, monkeypatch):
+    bench = Bench(tiny_tokenizer, chat_template=stock_template(template), max_length=200)
+    rendered, render = [], Jinja.render
+    bench({"messages": numbered([(5, 5)] * 30)})
+    monkeypatch.setattr(
+        Jinja, "render", lambda self, turns, *rest: rendered.append(len(turns)) or render(self, turns, *rest)
+    )
+    work = []
+    for count in (100, 1000):
+        rendered.clear()
+        assert len(bench.turns(bench({"messages": numbered([(5, 5)] * count)}))) == count
+        work.append(sum(rendered))
+    assert work[1] < 12 * work[0]
+
+
+def test_train_on_all_trains_each_message_once_across_windows(tiny_tokenizer):
+    bench = Bench(tiny_tokenizer, max_length=100, train_on="all")
+    trained = "".join(bench.targets({"messages": numbered([(5, 5)] * 12)}))
+    assert re.findall(r"RULES|[QA]\d+", trained) == ["RULES", *(f"{role}{at}" for at in range(12) for role in "QA")]
+
+
+@pytest.mark.parametrize("overflow", ["turns", "truncate", "drop", "segment"])
+def test_every_trainable_token_is_kept_or_counted_as_lost(tiny_tokenizer, overflow):
+    bench, whole = Bench(tiny_tokenizer, max_length=60, overflow=overflow), Bench(tiny_tokenizer)
+
+    @given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70)), min_size=1, max_size=4))
+    def check(sizes):
+        row = {"messages": numbered(sizes)}
+        outcome = bench(row)
+        kept = sum(sample.trained_tokens for sample in outcome.samples)
+        assert kept + sum(tokens for _, tokens in outcome.lost) == whole(row).samples[0].trained_tokens
+        assert all(sample.targets and sample.targets[0][0] > 0 and len(sample.ids) <= 60 for sample in outcome.samples)
+        assert outcome.samples or outcome.refusal.reason == "too_long"
+
+    check()
+
+
+@pytest.mark.parametrize("overflow", ["turns", "truncate", "drop"])
+def test_a_prompt_that_fills_the_length_leaves_no_sample(tiny_tokenizer, overflow):
+    outcome = Bench(tiny_tokenizer, max_length=40, overflow=overflow)(chat("#" * 50, "answer"))
+    assert (outcome.samples, outcome.refusal.reason) == ([], "too_long")
+    assert "--max-length" in outcome.refusal.detail
+
+
+def test_concat_docs_fills_windows_and_keeps_the_tail(tiny_tokenizer):
+    bench = Bench(tiny_tokenizer, max_length=16, concat_docs=True)
+    documents = [bench({"text": "#" * size}).samples[0] for size in (5, 30, 9)]
+    windows = concatenate(documents, 16)
+    assert [len(window.ids) for window in windows] == [16, 16, 16, 2]
+    assert [token for one in windows for token in one.ids] == [token for one in documents for token in one.ids]
