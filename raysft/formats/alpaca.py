@@ -25,9 +25,9 @@ def parse_alpaca(row: Row, context: Context) -> Chat:
 
 def ask_of(row: Row) -> str:
     """Every part of the request that the record has, with a blank line between them."""
-    first_key(row, *ASKS, "input", "prompt")
-    parts = [text(row, key) for key in ("instruction", "prompt", "input", "context", "question") if key in row]
-    return "\n\n".join(dict.fromkeys(filter(None, parts)))
+    first_key(row, *ASKS, "input")
+    parts = [text(row, key) for key in ("instruction", "input", "context", "question") if key in row]
+    return "\n\n".join(filter(None, parts))
 
 
 def history_of(row: Row, context: Context) -> list[Message]:

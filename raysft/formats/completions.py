@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from raysft.errors import Reject, Skip
-from raysft.formats.alpaca import ANSWERS, ask_of, history_of
+from raysft.formats.alpaca import ANSWERS, ASKS, ask_of, history_of
 from raysft.formats.context import Context
 from raysft.formats.turns import as_context, chat_of, check_depth, joined, thread
 from raysft.formats.values import Row, first_key, items, text, without_eos, wrong_type
@@ -14,7 +14,9 @@ _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']\s
 
 
 def is_prompt_completion(row: Row) -> bool:
-    return "prompt" in row and any(key in row for key in ("completion", *ANSWERS))
+    """Beside an instruction, `prompt` is often the whole record rendered, with its answer."""
+    answered = any(key in row for key in ANSWERS) and not any(key in row for key in ASKS)
+    return "prompt" in row and ("completion" in row or answered)
 
 
 def is_tokens(row: Row) -> bool:
@@ -23,6 +25,7 @@ def is_tokens(row: Row) -> bool:
 
 
 def parse_prompt_completion(row: Row, context: Context) -> Chat:
+    first_key(row, "prompt", "input", *ASKS)
     key = first_key(row, "completion", *ANSWERS)
     return exchange(prompt_of(row, context), turns_of(row, key, "assistant", context), row, context)
 
@@ -30,7 +33,8 @@ def parse_prompt_completion(row: Row, context: Context) -> Chat:
 def prompt_of(row: Row, context: Context) -> list[Message]:
     if holds_messages(row.get("prompt")):
         return turns_of(row, "prompt", "user", context)
-    return [*(history_of(row, context) if "history" in row else ()), Message("user", ask_of(row), -1)]
+    ask = text(row, "prompt") if "prompt" in row else ask_of(row)
+    return [*(history_of(row, context) if "history" in row else ()), Message("user", ask, -1)]
 
 
 def exchange(prompt: list[Message], reply: list[Message], row: Row, context: Context) -> Chat:

@@ -13,7 +13,7 @@ from raysft.formats.open_llama import is_open_llama, shard_dataset
 from raysft.formats.openassistant import parse_tree
 from raysft.formats.preference import RATING_KEYS, is_desirable, is_preference
 from raysft.formats.registry import FORMATS, Format, commonest_format, format_of
-from raysft.formats.turns import MEDIA_KEYS, check_no_media
+from raysft.formats.turns import MEDIA_KEYS, check_no_media, thread
 from raysft.formats.values import Row, wrong_type
 from raysft.reading.pieces import HEAD_ROWS, Piece, rows_of
 from raysft.recipe.reading import Source
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _RARE_KEYS = MEDIA_KEYS | RATING_KEYS | {"preferred_output", "dataset"}
 """Keys that can change what a record is, whatever its file's format."""
+_THREAD_KEYS = {"messages": "messages", "sharegpt": "conversations"}
 _UNRATED = ("preference", "text", "verdict")
 _IN_PRESET = ("sharegpt", "alpaca", "prompt-completion")
 
@@ -35,13 +36,29 @@ def parse_split(split: "Split", source: Source, recipe: Recipe) -> Iterator[Entr
     for piece in split.pieces:
         found, rows = _with_format(piece, context)
         name = context.file = piece.name
+        key = _THREAD_KEYS.get(found.name) if found and not context.keys.maps_names else None
+        key = None if recipe.chat_template == "steerlm" else key
+        plain_shape = None
         for line, row in rows:
+            record: Record | Reject
             try:
-                record: Record | Reject = parse_record(row, found, context)
+                # Nearly every chat has the keys of the one before it, and none of them but its messages counts.
+                if key and type(row) is dict and row.keys() == plain_shape and type(row[key]) is list and row[key]:
+                    record = Chat(thread(key, row[key], context))
+                else:
+                    if key and type(row) is dict and plain_shape is None:
+                        plain_shape = _plain_shape(row, key, context)
+                    record = parse_record(row, found, context)
             except Reject as refusal:
                 # Its traceback would keep the whole record alive.
                 record = type(refusal)(refusal.reason, refusal.detail)
             yield Entry(name, line, record)
+
+
+def _plain_shape(row: Row, key: str, context: Context) -> frozenset[str]:
+    """The row's keys if raysft knows none but `key`; else `key` alone."""
+    plain = key in row and not any(context.keys.known(other) for other in row if other != key)
+    return frozenset(row if plain else [key])
 
 
 def split_formats(split: "Split", source: Source, recipe: Recipe) -> dict[str, str]:
@@ -62,7 +79,9 @@ def parse_record(given: Any, found: Format | None, context: Context) -> Record:
         check_no_media(row)
         desirable = None if found.name in _UNRATED else is_desirable(row)
         if desirable is False:
-            raise Skip("undesirable", "its label marks the answer as undesirable, so it is not trained.")
+            raise Skip(
+                "undesirable", "its label rates the answer as bad. If that is no rating, rename it in `field_names`."
+            )
     if context.recipe.chat_template == "steerlm":
         return _for_steerlm(row, found, desirable, context)
     return _rated(found.parse(row, context), desirable) if desirable else found.parse(row, context)

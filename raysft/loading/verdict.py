@@ -45,7 +45,7 @@ class VerdictCollator:
         self._context = context_of(Source.model_validate({"path": "batch"}), self._recipe)
         side = padding_side or getattr(model, "padding_side", "right")
         pad_id = self._builder.tokenizer.pad_id
-        self._collator = Collator(pad_id, "padded", pad_to_multiple_of=pad_to_multiple_of, padding_side=side)
+        self._collator = Collator(pad_id, "padded", fields=(), pad_to_multiple_of=pad_to_multiple_of, padding_side=side)
 
     @cached_property
     def _builder(self) -> SampleBuilder:
@@ -62,8 +62,12 @@ class VerdictCollator:
                 raise _refused(at, outcome.refusal)
             samples += outcome.samples
         batch = self._collator.pad(samples)
-        fields = [name for sample in samples for name in sample.fields or ()]
-        return {key: batch[key] for key in (*_TENSORS, *fields)}
+        own = [sample.fields or {} for sample in samples]
+        fields = {
+            name: torch.tensor([one.get(name, np.nan) for one in own], dtype=torch.float32)
+            for name in dict.fromkeys(name for one in own for name in one)
+        }
+        return fields | {key: batch[key] for key in _TENSORS}
 
     def _parsed(self, at: int, record: Mapping[str, Any]) -> Document:
         if not isinstance(record, Mapping) or not record:

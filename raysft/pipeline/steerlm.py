@@ -41,6 +41,7 @@ _TREES = pa.schema(
         "paths": pa.int64(),
         "languages": pa.list_(pa.string()),
         "refusal": pa.binary(),
+        "failure": pa.string(),  # of a whole file
     }
 )
 
@@ -92,9 +93,6 @@ def _flattened(units: list[Unit], recipe: Recipe) -> Any:
     planned.context.target_max_block_size = recipe.split_bytes
     # Materializing keeps the two steps apart, so that the splits of one compressed file are flattened on every core.
     splits = planned.map_batches(_read, batch_format="pyarrow", batch_size=None, fn_args=[recipe]).materialize()
-    for batch in splits.select_columns(["failure"]).iter_batches(batch_format="pyarrow", batch_size=None):
-        if failure := next(filter(None, batch["failure"].to_pylist()), None):
-            raise RaysftError(failure)
     return splits.map_batches(_flatten, batch_format="pyarrow", batch_size=None, fn_args=[recipe]).materialize()
 
 
@@ -112,6 +110,9 @@ def _read(batch: pa.Table, recipe: Recipe) -> Iterator[pa.Table]:
 def _flatten(batch: pa.Table, recipe: Recipe) -> pa.Table:
     context, found = context_of(recipe.sources[0], recipe), []
     for item in batch.to_pylist():
+        if item["failure"]:
+            found.append({"failure": item["failure"]})
+            continue
         split, trees = pickle.loads(item["split"]), 0
         for piece in split.pieces:
             for line, given in rows_of(piece, recipe.limits):
@@ -138,6 +139,8 @@ def _counted(trees: Any) -> tuple[Conversion, dict[tuple[int, int], int], list[b
     small = trees.select_columns([name for name in _TREES.names if name != "text"])
     for batch in small.iter_batches(batch_format="pyarrow", batch_size=10_000):
         for row in batch.to_pylist():
+            if row["failure"]:
+                raise RaysftError(row["failure"])
             counts[row["unit"], row["split"]] += row["tree"] >= 0
             done.paths += row["paths"]
             done.languages.update(row["languages"])

@@ -17,7 +17,6 @@ from raysft.errors import RaysftError
 _NEWLINE, _RETURN, _SPACE, _QUOTE, _COMMA, _BACKSLASH = b'\n\r ",\\'
 _STEP = np.zeros(256, np.int8)
 _STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
-_CACHED_BYTES = 1 << 18
 
 
 @dataclass
@@ -33,7 +32,7 @@ class _State:
 def as_lines(name: str, blocks: Iterator[bytes], in_array: bool, wrapped: bool = False) -> Iterator[bytes]:
     """The records of an array, or those that follow each other. A wrapped array ends at its closing bracket."""
     state = _State()
-    parts = (block[at : at + _CACHED_BYTES] for block in blocks for at in range(0, len(block), _CACHED_BYTES))
+    parts = filter(None, blocks)
     for part in parts:
         text = np.frombuffer(part, np.uint8).copy()
         at, marks, depth, broken = _structure(text, state)

@@ -23,6 +23,7 @@ Container = Literal["lines", "array", "wrapped", "objects", "table", "parquet", 
 
 _LINE_SUFFIXES = ("jsonl", "ndjson", "jsonlines")
 _MESSAGE_LIST = re.compile(rb'\[\s*\{\s*"(role|from|content|value)"', re.IGNORECASE)
+_COMMENTS = re.compile(rb"(\s*(//|```)[^\n]*\n)*\s*")
 _WRAPPER = re.compile(
     rb'\s*\{(\s*"[^"]*"\s*:\s*("[^"\\]*"|[\w.+-]+|\{[^{}[]*\})\s*,)*'
     rb'\s*"(data|records|rows|items|examples|instances|samples|results|train)"\s*:\s*(?=\[\s*\{)',
@@ -32,7 +33,7 @@ _WRAPPER = re.compile(
 
 def container_of(name: str, stream: Stream) -> Container:
     """By content. The name only settles what the content leaves open."""
-    kind, text = suffix(name), stream.head.lstrip()
+    kind, text = suffix(name), stream.head[_opening(stream.head) :]
     if stream.binary:
         return "parquet" if stream.binary == "parquet" else "arrow"
     if kind in ("parquet", "pq", "arrow", "feather") and not text.startswith((b"{", b"[")):
@@ -53,8 +54,16 @@ def container_of(name: str, stream: Stream) -> Container:
         has_line = any(line.startswith(b"{") and _value(line) is not None for line in rest.split(b"\n"))
         return "objects" if rest and not has_line else "lines"
     if re.search(rb"^\[\s*(\{|$)", text, re.MULTILINE) and kind == "json":
-        raise RaysftError(f"{name}:1: text stands before the JSON array: {first[:60]!r}. Remove it.")
+        raise RaysftError(
+            f"{name}:1: text stands before the JSON array: {first[:60].decode(errors='replace')!r}. Remove it."
+        )
     return "lines" if kind in (*_LINE_SUFFIXES, "json") or re.search(rb'^\{"', text, re.MULTILINE) else "table"
+
+
+def _opening(head: bytes) -> int:
+    """Where the data starts, after any comments or code fence."""
+    found = _COMMENTS.match(head)
+    return found.end() if found else 0
 
 
 def _value(line: bytes) -> Any:
@@ -81,9 +90,10 @@ def cut_file(
     if container == "table":
         pieces = cut_table(name, blocks, find_header(name, stream.head, keys), size, limits)
     else:
-        if container == "wrapped" and (wrapper := _WRAPPER.match(stream.head)):
-            blocks = chain([next(blocks)[wrapper.end() :]], blocks)
         if container != "lines":
+            start = _opening(stream.head)
+            wrapper = _WRAPPER.match(stream.head, start) if container == "wrapped" else None
+            blocks = chain([next(blocks)[wrapper.end() if wrapper else start :]], blocks)
             blocks = as_lines(name, blocks, in_array=container != "objects", wrapped=container == "wrapped")
         pieces = cut_lines(name, blocks, size, limits)
     return _with_heads(((piece, raw.tell() / total) for piece in pieces), limits)

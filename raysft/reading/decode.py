@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from raysft.errors import Reject
+from raysft.errors import Reject, Skip
 
 _SCALARS = JSONDecoder(parse_constant=lambda name: None, strict=False)
 _TOKEN = re.compile(r"\s*(\S)")
@@ -22,6 +22,10 @@ def not_utf8(error: UnicodeDecodeError) -> Reject:
     )
 
 
+def comment() -> Skip:
+    return Skip("comment", "the line is a comment or a code fence.")
+
+
 def decode_leniently(data: bytes, error: orjson.JSONDecodeError, max_depth: int) -> Any:
     """The value of a record on which orjson failed, or the Reject that says why it has none.
 
@@ -32,6 +36,8 @@ def decode_leniently(data: bytes, error: orjson.JSONDecodeError, max_depth: int)
     except UnicodeDecodeError as undecodable:
         return not_utf8(undecodable)
     trimmed = data.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\0\x1a").removesuffix(b",")
+    if trimmed.startswith((b"//", b"```")):
+        return comment()
     try:
         return orjson.loads(trimmed)
     except orjson.JSONDecodeError as again:

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from raysft.errors import Reject
 from raysft.reading.pieces import Piece, refused, too_large
 from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES
 from raysft.recipe.reading import Limits
+
+
+def newlines_in(data: bytes | memoryview) -> int:
+    """Several times as fast as `bytes.count`. Small steps stay in the cache."""
+    text = np.frombuffer(data, np.uint8)
+    return sum(int(np.count_nonzero(text[at : at + BLOCK_BYTES] == 10)) for at in range(0, len(text), BLOCK_BYTES))
 
 
 def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, line: int = 1) -> Iterator[Piece]:
@@ -23,11 +30,11 @@ def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, lin
                 continue
         while end := block.find(b"\n", start + max(0, size - held_bytes - 1)) + 1:
             yield Piece(name, "lines", b"".join([*held, memoryview(block)[start:end]]), line)
-            line += newlines + block.count(b"\n", start, end)
+            line += newlines + newlines_in(memoryview(block)[start:end])
             held, held_bytes, open_bytes, newlines, start = [], 0, 0, 0, end
         held.append(memoryview(block)[start:])
         held_bytes += len(block) - start
-        newlines += block.count(b"\n", start)
+        newlines += newlines_in(held[-1])
         last = block.rfind(b"\n", start)
         open_bytes = open_bytes + len(block) - start if last < 0 else len(block) - last - 1
         if open_bytes > limits.record_bytes:

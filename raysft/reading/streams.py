@@ -28,6 +28,7 @@ _UNREADABLE = {
     "a Git LFS pointer, not the data. Run `git lfs pull`": re.compile(rb"version https://git-lfs"),
     "a web page, not the data. Download the raw file": re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE),
 }
+_ENDS_IN_RETURN = re.compile(rb"[^\r\n]*\r+[^\r\n]")
 # A byte-order mark, or the zero bytes around an ASCII character. UTF-32 first: its mark starts with UTF-16's.
 _WIDE = {
     "utf-32-le": re.compile(rb"\xff\xfe\0\0|[^\0]\0\0\0"),
@@ -82,7 +83,7 @@ def _text(name: str, head: bytes, blocks: Iterator[bytes], encoding: str | None,
         head, blocks = _peeked(chain([next(blocks)[3:]], blocks))
     if b"\0" in head.split(b"\n", 1)[0]:
         raise RaysftError(f"{name} is not text, Parquet or Arrow. If it is an archive, unpack it or use gzip or zstd.")
-    lone_returns = b"\r" in head[:-1] and b"\n" not in head
+    lone_returns = _ENDS_IN_RETURN.match(head) is not None
     if lone_returns:
         head, blocks = _peeked(block.replace(b"\r", b"\n") for block in blocks)
     return Stream(None, head, blocks, verbatim and not encoding and not lone_returns)

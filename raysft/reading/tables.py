@@ -10,7 +10,7 @@ from itertools import chain, islice
 import orjson
 
 from raysft.errors import RaysftError, Reject, Skip
-from raysft.reading.decode import not_utf8
+from raysft.reading.decode import comment, not_utf8
 from raysft.reading.keys import Keys
 from raysft.reading.lines import cut_lines, cut_rows
 from raysft.reading.pieces import Piece, too_large
@@ -109,6 +109,8 @@ def _rows(lines: Iterator[str], header: Header, limits: Limits) -> Iterator[byte
 
 def _record(cells: list[str], header: Header) -> bytes | Reject:
     names = header.names
+    if cells == ["```"]:
+        return comment()
     if len(cells) != len(names) and (any(cells[len(names) :]) or any(names[len(cells) :])):
         return Reject(
             "invalid_row",

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
 import xxhash
 
 from raysft import storage
@@ -13,6 +12,7 @@ from raysft.reading.containers import container_of, cut_file
 from raysft.reading.files import COMPRESSED, InputFile, suffix
 from raysft.reading.forest import is_flat_table
 from raysft.reading.keys import Keys
+from raysft.reading.lines import newlines_in
 from raysft.reading.pieces import outline
 from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES, open_stream
 from raysft.recipe.reading import ReadOptions, Source
@@ -85,7 +85,7 @@ def count_lines(unit: Unit) -> int:
         raw.seek(unit.start)
         step = 16 * BLOCK_BYTES if storage.is_url(unit.files[0].location) else BLOCK_BYTES
         blocks = (raw.read(min(step, unit.end - at)) for at in range(unit.start, unit.end, step))
-        return sum(int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) for block in blocks)
+        return sum(map(newlines_in, blocks))
 
 
 def numbered(units: Iterable[Unit], counts: Iterable[int]) -> Iterator[Unit]:

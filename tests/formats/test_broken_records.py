@@ -127,3 +127,14 @@ def test_a_broken_record_is_kept_skipped_or_rejected(name, named, count=500):
         for entry in found:
             check(entry.record)
         assert any(isinstance(entry.record, Reject) for entry in found)
+
+
+def test_the_fast_path_of_plain_chats_agrees_with_parsing_each_record_alone():
+    draw, recipe = random.Random(1), load_recipe(sources=["a"], format="messages")
+    plain = {"id": 1, "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
+    rows = [plain, plain | {"label": False}, plain | {"system": "s"}, *(broken(plain, draw) for _ in range(300))]
+    lines = list(map(orjson.dumps, rows))
+    together = [Piece("a", "lines", b"\n".join(lines), 0)]
+    alone = [Piece("a", "lines", data, line) for line, data in enumerate(lines)]
+    first, second = (parse_split(make_split(0, pieces, 0), recipe.sources[0], recipe) for pieces in (together, alone))
+    assert list(map(repr, first)) == list(map(repr, second))

@@ -40,6 +40,8 @@ def trained(record):
         reply(content="Hello", tool_calls=None, name=None),
         {"instruction": "Hi", "input": "", "output": "Hello", "history": [], "text": "### rendered"},
         {"instruction": "Hi", "response": "Hello</s>"},
+        {"instruction": "Hi", "output": "Hello", "prompt": "### Hi ### Hello"},
+        {"prompt": "Hi", "completion": "Hello", "question": "its source"},
         {"question": "Hi", "answer": "Hello"},
         {"prompt": "Hi", "completion": "Hello<|endoftext|>\n"},
         {"prompt": said(PAIR[0]), "completion": said(PAIR[1])},

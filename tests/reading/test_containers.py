@@ -93,6 +93,8 @@ FILES = {
     "plain.csv": table(),
     "excel.csv": "\ufeff" + table(";", ("Prompt", "Completion"), "\r\n"),
     "titled.csv": "Text\nExported today, by the team\n,\n" + table() + ",\n\n",
+    "cr.csv": table().replace("\n", "\r").replace("two\rlines", "two\nlines"),
+    "commented.json": "// exported today\n" + json.dumps(ROWS, indent=1),
     "sep.csv": "sep=;\n" + table(";"),
     "tabs.tsv": table("\t"),
     "excel.txt": table("\t", newline="\r\n").encode("utf-16"),
