@@ -30,7 +30,8 @@ def stream(plan: Plan, steps: range, world_size: int, nodes: list[str]) -> Itera
     """The dealt packs of each span, in order, read by tasks on these nodes."""
     spans = plan.spans(steps)
     while some := list(islice(spans, _SPANS_PER_DATASET)):
-        dataset = ray.data.from_arrow([pa.table({"span": [pickle.dumps(locate(plan, span))]}) for span in some])
+        # Not from_arrow, which runs a task that waits for a free CPU.
+        dataset = ray.data.from_blocks([pa.table({"span": [pickle.dumps(locate(plan, span))]}) for span in some])
         dataset.context.execution_options.preserve_order = True
         dataset.context.target_max_block_size = None  # a span stays one block
         dataset.context.enable_progress_bars = False
