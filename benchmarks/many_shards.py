@@ -38,7 +38,7 @@ from raysft.store.work import Receipt, read_receipt, work_file, write_receipt
 _SPLIT = 15 * MB
 _LINKS = 30_000
 """Fewer than file systems allow for one file."""
-_MOST_TASKS = 2000
+_MOST_TASKS = 500
 
 
 def _link(source: Path, targets: Sequence[Path]) -> None:
@@ -110,13 +110,13 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
 
 
 def _measure(folder: Path) -> None:
-    rows, start = {}, time.perf_counter()
+    rows, start, used = {}, time.perf_counter(), time.process_time()
     for name, row in _steps(folder):
-        seconds = time.perf_counter() - start
+        spent = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - used}
         (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         if name:
-            rows[name] = row | {"seconds": seconds, "peak_bytes": int(kilobytes) * 1024}
-        start = time.perf_counter()
+            rows[name] = row | spent | {"peak_bytes": int(kilobytes) * 1024}
+        start, used = time.perf_counter(), time.process_time()
     (folder / "rows.json").write_bytes(orjson.dumps(rows))
 
 

@@ -79,11 +79,11 @@ def _real(rows: dict[str, Row]) -> Lines:
 
 
 def _shards(rows: dict[str, Row]) -> Lines:
-    yield ["Step", "Shards", "Seconds", "Peak memory so far, MB", ""]
+    yield ["Step", "Shards", "Seconds", "CPU seconds of this process", "Peak memory so far, MB", ""]
     for name, row in rows.items():
         memory = _shown(row["peak_bytes"], "{:,.0f}", MB)
         note = _size(row["written"]) if "written" in row else f"{row['tasks']:,} in all" if "tasks" in row else ""
-        yield [name, f"{row['shards']:,}", f"{row['seconds']:.2f}", memory, note]
+        yield [name, f"{row['shards']:,}", f"{row['seconds']:.2f}", f"{row['cpu_seconds']:.2f}", memory, note]
 
 
 def _target(title: str, value: float | None, unit: str, sign: str, must: float, aim: float | None = None) -> list[str]:
