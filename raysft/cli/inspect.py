@@ -51,8 +51,6 @@ def command(
       raysft inspect store --step 1234 --run run --brief
     """
     order = {key: value for key in _ORDER if (value := flags.pop(key)) is not None}
-    if sum([bool(lines), bool(packs), step is not None]) > 1:
-        raise UsageError("give one of --line, --pack and --step.")
     if step is None and (run or order):
         raise UsageError(f"{_flag('run' if run else next(iter(order)))} says how steps are made. Give --step with it.")
     if run and order:
@@ -72,6 +70,8 @@ def command(
     terminal = Terminal(color, "brief" if brief else "tokens" if tokens else "text")
     target, pasted = split_target(target) if target else (None, [])
     places = [*pasted, *map(parse_place, lines)]
+    if sum([bool(places), bool(packs), step is not None]) > 1:
+        raise UsageError("give one of --line, --pack and --step.")
     by_pack = bool(packs) or step is not None
     if not target and by_pack:
         target = load_recipe(recipe).out

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from raysft.cli.options import cluster_options, sample_options, selection_options, sources_argument
-from raysft.errors import RaysftError
+from raysft.errors import RaysftError, UsageError
 
 
 @click.command("validate")
@@ -40,8 +40,14 @@ def command(recipe: str | None, as_json: bool, **flags: Any) -> None:
     from raysft.report.findings import findings
     from raysft.report.findings_text import findings_text
     from raysft.report.terminal import Terminal
+    from raysft.storage import redact
 
-    found = findings(dry_run(loaded))
+    try:
+        found = findings(dry_run(loaded))
+    except RaysftError as error:
+        if as_json and not isinstance(error, UsageError):
+            click.echo(json.dumps({"ok": False, "failure": redact(str(error))}, indent=2))
+        raise
     if as_json:
         click.echo(json.dumps(found, indent=2))
     else:

@@ -96,9 +96,10 @@ def lengths(tally: Tally, trained_tokens: int, max_length: int) -> dict[str, Any
     longer, length = [], max_length
     lost = tally.lost.total()
     while lost:
-        length = 1 << length.bit_length()
+        length, before = 1 << length.bit_length(), lost
         lost = sum(tokens for needed, tokens in tally.lost.items() if int(needed) > length)
-        longer.append({"max_length": length, "lost_tokens": lost})
+        if lost < before:
+            longer.append({"max_length": length, "lost_tokens": lost})
     return {
         "max_length": max_length,
         "bucket": bucket_width(max_length),

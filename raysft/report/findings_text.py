@@ -30,7 +30,7 @@ def _entries(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if found["lengths"] and found["lengths"]["histogram"]:
         yield "", ""
         yield from _lengths(found["lengths"])
-    if found["lengths"]:
+    if found["lengths"] and (found["lengths"]["histogram"] or found["lengths"]["lost_tokens"]):
         yield from _limit(found["lengths"])
     if found["training"]:
         yield "", ""
@@ -38,6 +38,8 @@ def _entries(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "", ""
     yield from (("warning", text) for text in found["warnings"])
     yield from (("note", text) for text in found["notes"])
+    if found["problems"]:
+        yield "note", "`raysft inspect FILE:LINE` shows a record. `raysft prepare` lists every case in rejects.jsonl."
     if not found["model"]:
         yield "note", "Records were only parsed. --model also checks the template and the lengths, and counts steps."
     if found["ok"]:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatch
 from functools import lru_cache
@@ -13,7 +13,7 @@ from raysft.console import say
 from raysft.errors import RaysftError, Reject, Skip
 from raysft.packing.packs import flat_pack, trees_of
 from raysft.packing.trees import tree_pack
-from raysft.pipeline.job import builder_of, make_job, plan_works
+from raysft.pipeline.job import Job, builder_of, make_job, plan_works
 from raysft.recipe.reading import Source
 from raysft.recipe.schema import Recipe
 from raysft.report.lookup import find_lines
@@ -25,10 +25,10 @@ from raysft.report.steps import Step
 from raysft.report.terminal import Terminal
 from raysft.report.vocabulary import Vocabulary, load_vocabulary
 from raysft.samples import readiness
-from raysft.samples.builder import SampleBuilder
 from raysft.samples.notes import NOTES
 from raysft.store.manifest import MANIFEST, REJECTS
 from raysft.store.reader import Store
+from raysft.store.work import INDEX
 from raysft.types import Chat, Pack, Sample, Side
 
 FIRST_RECORDS = 3
@@ -37,10 +37,13 @@ _FATES = {"skipped": "skipped", "rejected": "rejected", "turn": "a turn is dropp
 
 
 def is_store(path: str) -> bool:
-    """A folder of data may have a manifest.json of its own, so it takes both files."""
+    """Finished or not. A folder of data may have a file called manifest.json or rejects.jsonl too."""
     folder = storage.locate(path)
     found = None if storage.is_url(path) and "*" in path else storage.info(folder)
-    return bool(found and found.is_folder) and all(storage.info(storage.join(folder, f)) for f in (MANIFEST, REJECTS))
+    if not (found and found.is_folder):
+        return False
+    manifest, rejects, index = (storage.info(storage.join(folder, name)) for name in (MANIFEST, REJECTS, INDEX))
+    return bool(index or (manifest and rejects))
 
 
 def show_source(terminal: Terminal, recipe: Recipe, path: str | None, places: Sequence[Place]) -> None:
@@ -58,12 +61,12 @@ def show_source(terminal: Terminal, recipe: Recipe, path: str | None, places: Se
         for picked in picks:
             _show_unbuilt(terminal, picked)
         return
-    builder, vocabulary = builder_of(job), load_vocabulary(job.model.files)
-    for warning in readiness.warnings(builder):
+    vocabulary = load_vocabulary(job.model.files)
+    for warning in readiness.warnings(builder_of(job)):
         say(f"Warning: {warning}")
     terminal.legend()
     for picked in picks:
-        _show_built(terminal, picked, builder, vocabulary)
+        _show_built(terminal, picked, job, vocabulary)
 
 
 def _source_for(recipe: Recipe, path: str) -> Source:
@@ -88,13 +91,13 @@ def _show_unbuilt(terminal: Terminal, picked: Picked) -> None:
     _show_dropped(terminal, record.left_out or ())
 
 
-def _show_built(terminal: Terminal, picked: Picked, builder: SampleBuilder, vocabulary: Vocabulary) -> None:
+def _show_built(terminal: Terminal, picked: Picked, job: Job, vocabulary: Vocabulary) -> None:
     source, line, record = picked.entry
     terminal.write()
     if isinstance(record, Reject):
         _show_refusal(terminal, picked, record)
         return
-    outcome, recipe = builder.build([record])[0], builder.recipe
+    outcome, recipe = builder_of(job).build([record])[0], job.recipe
     if outcome.refusal:
         _show_refusal(terminal, picked, outcome.refusal)
         if terminal.detail != "brief":
@@ -113,8 +116,8 @@ def _show_built(terminal: Terminal, picked: Picked, builder: SampleBuilder, voca
     if outcome.joinable:
         terminal.line("note: `concat_docs` joins this text with its neighbours, and then cuts it to length.")
     _show_dropped(terminal, outcome.dropped)
-    for note in dict.fromkeys(outcome.notes):
-        terminal.line(f"note: it counts among those where {NOTES.get(note, note)}.")
+    for note, count in Counter(outcome.notes).items():
+        terminal.line(f"note: {count:,} {NOTES.get(note, note)}.")
     if lost := sum(tokens for _, tokens in outcome.lost):
         needed = max(needed for needed, _ in outcome.lost)
         terminal.line(

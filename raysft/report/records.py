@@ -25,21 +25,20 @@ class Picked:
 
 
 def first_records(works: Sequence[Work], recipe: Recipe) -> Iterator[Picked]:
+    line = 1
     for work in works:
-        before = [one.unit for one in works if one.unit and work.unit and one.unit.files == work.unit.files]
         if work.unit and work.unit.ranged:
-            line = 1 + sum(count_lines(unit) for unit in before if unit.start < work.unit.start)
-            work = replace(work, unit=replace(work.unit, first_line=line))
-        for split in splits_of(work, recipe):
-            for piece in split.pieces:
-                yield from _parsed(work, split, piece, recipe, None)
+            line = line if work.unit.start else 1
+            work, line = replace(work, unit=replace(work.unit, first_line=line)), line + count_lines(work.unit)
+        for split, piece in _pieces(work, recipe):
+            yield from _parsed(work, split, piece, recipe, None)
 
 
 def records_at(works: Sequence[Work], recipe: Recipe, place: Place) -> list[Picked]:
     name = _file_of(works, place)
     found = []
     for work in _near(works, name, place):
-        for split, piece in ((split, piece) for split in splits_of(work, recipe) for piece in split.pieces):
+        for split, piece in _pieces(work, recipe):
             if piece.name != name:
                 continue
             if piece.kind != "trees" and piece.first_line > place.last:
@@ -55,6 +54,10 @@ def records_at(works: Sequence[Work], recipe: Recipe, place: Place) -> list[Pick
             "In a JSON array or a table, give the record's number."
         )
     return found
+
+
+def _pieces(work: Work, recipe: Recipe) -> Iterator[tuple[Split, Piece]]:
+    return ((split, piece) for split in splits_of(work, recipe) for piece in split.pieces)
 
 
 def _file_of(works: Sequence[Work], place: Place) -> str:

@@ -76,7 +76,9 @@ def browse(store: Store, most: int) -> list[Shown]:
         for shard, first in with_first_ids(store, side):
             groups[shard.source, side].append((shard, first))
     vocabulary, random, shown = load_vocabulary(store.tokenizer_files()), np.random.default_rng(0), []
-    for at, ((source, side), shards) in enumerate(groups.items()):
+    # The smallest go first, and leave to the others what they cannot fill.
+    by_size = sorted(groups.items(), key=lambda group: sum(shard.packs for shard, _ in group[1]))
+    for at, ((source, side), shards) in enumerate(by_size):
         left = -(-most // (len(groups) - at))
         ends = np.cumsum([shard.packs for shard, _ in shards])
         rows = random.choice(ends[-1], min(left, ends[-1]), replace=False).tolist()
@@ -92,4 +94,5 @@ def browse(store: Store, most: int) -> list[Shown]:
             )
             shown.append(Shown(source, side, pack_id, list(runs), picked))
             left, most = left - len(picked), most - len(picked)
-    return shown
+    order = {key: at for at, key in enumerate(groups)}
+    return sorted(shown, key=lambda one: order[one.source, one.side])

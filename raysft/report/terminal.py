@@ -133,11 +133,11 @@ class Terminal:
 
     def _print(self, text: Text) -> None:
         if self._console is None:
-            print(text.plain)
+            print(text.plain, flush=True)
             return
         with self._console.capture() as captured:
             self._console.print(text, soft_wrap=True)
-        sys.stdout.write(captured.get())
+        print(captured.get(), end="", flush=True)
 
 
 def gutters(blocks: Iterable[Block]) -> Iterator[tuple[Block, str, str]]:
