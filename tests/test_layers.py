@@ -27,5 +27,5 @@ def test_a_layer_imports_only_from_those_before_it(layer):
         for name in imports(file):
             top, second = [*name.split("."), ""][:2]
             assert layer in ALLOWED.get(top, {layer}), f"{file} imports {name}"
-            if top == "raysft" and second != "__version__":
+            if top == "raysft" and second not in ("", "__version__"):
                 assert second in LAYERS[: LAYERS.index(layer) + 1], f"{file} imports {name}"

@@ -46,7 +46,7 @@ def flatten(chat: Chat, recipe: Recipe, outcome: Outcome, escaped: bool = False)
     messages = chat.messages
     only_last = recipe.train_on == "last" if chat.only_last is None else chat.only_last
     weights = _weights(chat, recipe.train_on == "all", outcome)
-    branches = []
+    branches: list[Branch] = []
     for path in _paths(messages):
         trained = [weights[at] for at in path]
         if only_last:
@@ -61,5 +61,12 @@ def flatten(chat: Chat, recipe: Recipe, outcome: Outcome, escaped: bool = False)
             for at, weight in zip(path, trained, strict=True):
                 if weight:
                     weights[at] = 0.0
+            if (
+                branches
+                and (shared := len(branches[-1].numbers)) < len(path)
+                and path[shared - 1] == branches[-1].numbers[-1]
+            ):
+                # The branch before ended in a prompt with no reply, and what it trains lies on this one.
+                trained[:shared] = map(max, trained, branches.pop().weights)
         branches.append(Branch([messages[at] for at in path], trained, path, chat.tools, chat.variables, escaped))
     return branches

@@ -42,6 +42,12 @@ def test_a_shared_turn_is_trained_once_or_once_for_each_leaf(tiny_tokenizer, key
     assert sorted(Bench(tiny_tokenizer, **keys).targets(TREE)) == [f"{text}<|im_end|>" for text in trained]
 
 
+def test_a_prompt_with_no_reply_costs_no_sample(tiny_tokenizer):
+    replies = node("prompter", "unanswered"), node("prompter", "r", node("assistant", "b"))
+    outcome = Bench(tiny_tokenizer)(node("prompter", "q", node("assistant", "a", *replies)))
+    assert [len(sample.targets) for sample in outcome.samples] == [2]
+
+
 def test_train_on_last_trains_one_turn(tiny_tokenizer):
     assert Bench(tiny_tokenizer, train_on="last").targets(chat("q", "a", "r", "b", "unanswered")) == ["b<|im_end|>"]
 
