@@ -22,7 +22,6 @@ Result = TypeVar("Result")
 # A reader of a file that cannot be divided runs beside the tasks that it feeds, even on a single CPU. It asks for a
 # little, not for nothing, to stay off a head node that has none.
 _READER_CPUS, _FED_CPUS = 0.002, 0.99
-_BUFFER_BYTES_PER_CPU = 48_000_000
 _kept: dict[str, Any] = {}
 
 
@@ -145,10 +144,8 @@ def over_splits(
         dataset = dataset_of(list(streamed.items()))
         context = dataset.context
         context.target_max_block_size = max(1, job.recipe.split_bytes // 2)  # a block for each split, as it is read
-        context.op_resource_reservation_ratio = 0.0
-        limits = context.execution_options.resource_limits
-        context.execution_options.resource_limits = limits.copy(object_store_memory=_BUFFER_BYTES_PER_CPU * (cpus + 1))
-        readers = ray.data.TaskPoolStrategy(size=min(4, 1 + cpus // 8) if cpus < 64 else cpus // 8)
+        context.op_resource_reservation_ratio = 0.0  # else CPUs are set aside for the reader, and stay idle
+        readers = ray.data.TaskPoolStrategy(size=1 + cpus // 8)
         dataset = step(dataset, read, "read", num_cpus=_READER_CPUS, compute=readers)
         datasets.append(step(dataset, process, "prepare", last, num_cpus=_FED_CPUS))
     return datasets

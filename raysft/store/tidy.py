@@ -1,7 +1,9 @@
 """Deleting what a store no longer needs, and nothing that raysft did not write."""
 
+import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
 from raysft import storage
 from raysft.store.manifest import Manifest, checksum
@@ -33,3 +35,7 @@ def tidy(store: str, new: Manifest, old: Manifest | None, work_in_use: Collectio
     unneeded = [name for name in storage.list_files(store) if name not in needed and name not in work_in_use]
     for _ in for_each(store, delete_if_ours, unneeded):
         pass
+    if old and old.tokenizer.folder != new.tokenizer.folder and not storage.is_url(store):
+        for folder in (f"{old.tokenizer.folder}/additional_chat_templates", old.tokenizer.folder):
+            with suppress(OSError):  # it is not there, or holds something of the user's
+                os.rmdir(storage.join(store, folder))
