@@ -136,7 +136,8 @@ class Batches(torch.utils.data.IterableDataset):
                 batch.update(num_items_in_batch=divisor, step=share.step, ends_step=ends, pack_ids=share.pack_ids)
             if stream is not None:
                 return share.step, start_copy(batches, stream)
-            return share.step, lambda: [to_device(batch, self.device) for batch in batches]
+            moved = batches if self.device.type == "cpu" else [to_device(batch, self.device) for batch in batches]
+            return share.step, lambda: moved
 
         tables = zip(self._tables(steps), self.plan.spans(steps), strict=True)
         for step, finish in ahead(make, (share for pair in tables for share in shares(*pair)), _STEPS_AHEAD):

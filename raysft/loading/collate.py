@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from raysft.errors import RaysftError, UsageError
-from raysft.loading.rows import Row, chain, unroll
+from raysft.loading.rows import Row, chain, has_branches, unroll
 from raysft.store.reader import Store
 from raysft.store.shards import from_table
 from raysft.types import IGNORE, Member, Pack, Sample
@@ -102,7 +102,7 @@ class Collator:
         if self.attention == "flex_attention":
             width, multiple = max(width, self.row_length or 0), FLEX_BLOCK
         width = width if "flash" in self.attention else -(-width // multiple) * multiple
-        branches = any(((row.parent >= 0) & (row.parent != np.arange(-1, len(row.ids) - 1))).any() for row in rows)
+        branches = any(map(has_branches, packs))
         batch = self._tensors(rows, width, [0] * len(rows), self.trees or branches)
         if "flash" in self.attention:
             if branches:
@@ -112,9 +112,10 @@ class Collator:
             batch["max_length_q"] = batch["max_length_k"] = int(np.diff(bounds).max())
         else:
             # Each padding token is a sample of its own, so that no row of the mask is empty.
-            ends = np.tile(np.arange(1, width + 1, dtype=np.int32), (len(rows), 1))
+            ends = np.empty((len(rows), width), np.int32)
             for line, row in zip(ends, rows, strict=True):
                 line[: len(row.end)] = row.end
+                line[len(row.end) :] = np.arange(len(row.end), width) + 1
             batch["subtree_end"] = torch.from_numpy(ends)
         members = [member for pack in packs for member in pack.members] if self.fields is None or self.fields else []
         return {**batch, "tokens": sum(len(pack.ids) for pack in packs), **self._fields(members)}
@@ -137,16 +138,17 @@ class Collator:
         return chain(np.full(2, self.pad_id), np.zeros(2, np.float32))
 
     def _tensors(self, rows: Sequence[Row], width: int, offsets: Sequence[int], trees: bool) -> Batch:
-        shape, targets = (len(rows), width), [np.flatnonzero(row.weight) for row in rows]
+        shape, targets = (len(rows), width), [(row.weight != 0).nonzero()[0] for row in rows]
         ids, positions, labels = np.full(shape, self.pad_id), np.zeros(shape, np.int64), np.full(shape, IGNORE)
         shape = (len(rows), max(1, *map(len, targets)))
         index, wanted, weights = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
         for line, (row, offset, at) in enumerate(zip(rows, offsets, targets, strict=True)):
             ids[line, offset : offset + len(row.ids)] = row.ids
             positions[line, offset : offset + len(row.ids)] = row.position
-            wanted[line, : len(at)] = labels[line, at + offset] = row.ids[at]
-            index[line, : len(at)] = row.parent[at] + offset
-            weights[line, : len(at)] = row.weight[at]
+            np.copyto(labels[line, offset : offset + len(row.ids)], row.ids, where=row.weight != 0)
+            wanted[line, : len(at)] = row.ids.take(at)
+            index[line, : len(at)] = row.parent.take(at) + offset
+            weights[line, : len(at)] = row.weight.take(at)
         weighted = self.weighted or ((weights != 0) & (weights != 1)).any()
         return {
             "input_ids": torch.from_numpy(ids),

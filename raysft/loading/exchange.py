@@ -14,7 +14,7 @@ from raysft.errors import RaysftError
 from raysft.loading.dealing import Measures, deal_steps, measure
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
-from raysft.loading.spans import Span, ahead, locate, of_rank, read_groups, with_packs
+from raysft.loading.spans import Span, ahead, locate, of_rank, read_groups, take, with_packs
 
 
 @lru_cache(maxsize=1)
@@ -57,7 +57,7 @@ def exchanged_tables(plan: Plan, steps: range) -> Iterator[pa.Table]:
 def _serialized(table: pa.Table, held: Indices, wanted: Indices) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.filter(np.isin(held, wanted)))
+        writer.write_table(take(table, np.flatnonzero(np.isin(held, wanted))))
     return sink.getvalue()
 
 

@@ -32,7 +32,8 @@ def checked_collator(
 
     The model's attention is set to each of `backends` in turn until one passes. By default it is left as it is.
     """
-    inner, faults = unwrapped(model), []
+    inner = unwrapped(model)
+    faults: list[str] = []
     current = inner.config.get_text_config()._attn_implementation
     for backend in backends or [current]:
         try:

@@ -1,6 +1,7 @@
 """Packs token by token, as a model and a loss need them."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,23 +26,30 @@ def unroll(packs: Sequence[Pack]) -> Row:
     lengths: list[int] = []
     parents: list[int] = []
     for pack in packs:
-        parents += np.where(pack.run_parent < 0, -1, pack.run_parent + len(lengths)).tolist()
+        first = len(lengths)
+        parents += [above + first if above >= 0 else -1 for above in pack.run_parent.tolist()]
         lengths += pack.run_length.tolist()
-    stops = np.cumsum(lengths)
-    starts, depths, ends = stops - lengths, [0] * len(lengths), stops.tolist()
+    # For each run: where it starts, the token before it, and its depth less its start.
+    ends = list(accumulate(lengths))
+    starts, before, shifts = [0, *ends[:-1]], [-1] * len(ends), [0] * len(ends)
     for run, above in enumerate(parents):
         if above >= 0:
-            depths[run] = depths[above] + lengths[above]
+            before[run] = ends[above] - 1
+            shifts[run] = shifts[above] + ends[above]
+        shifts[run] -= starts[run]
+    index = np.arange(ends[-1])
     for run in reversed(range(len(parents))):
         if (above := parents[run]) >= 0 and ends[run] > ends[above]:
             ends[above] = ends[run]
-    index = np.arange(stops[-1])
-    parent = index - 1
-    parent[starts] = np.where(np.array(parents) < 0, -1, stops[parents] - 1)
+    parent, counts = index - 1, np.array(lengths)
+    parent[starts] = before
     ids, weights = np.concatenate([pack.ids for pack in packs]), np.concatenate([pack.run_weight for pack in packs])
-    return Row(
-        ids, index + np.repeat(depths - starts, lengths), np.repeat(ends, lengths), parent, weights.repeat(lengths)
-    )
+    shift, end = np.array([shifts, ends]).repeat(counts, axis=1)
+    return Row(ids, index + shift, end, parent, weights.repeat(counts))
+
+
+def has_branches(pack: Pack) -> bool:
+    return any(0 <= above < run - 1 for run, above in enumerate(pack.run_parent.tolist()))
 
 
 def chain(ids: NDArray[Any], weights: NDArray[np.float32]) -> Row:

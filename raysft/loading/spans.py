@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raysft.loading.dealing import check_divides, deal_steps, measure
 from raysft.loading.plan import Plan
@@ -84,21 +83,32 @@ def read_groups(span: Span, groups: Sequence[tuple[Shard, int, int]]) -> tuple[p
     return pa.concat_tables(tables) if tables else SCHEMA.empty_table(), np.concatenate(ids)
 
 
+def take(table: pa.Table, rows: Indices) -> pa.Table:
+    """`Table.take`, but copying whole rows: Arrow's own visits every token."""
+    if not len(rows):
+        return table.schema.empty_table()
+    batches = table.to_batches()
+    ends = np.cumsum([batch.num_rows for batch in batches])
+    which = np.searchsorted(ends, rows, "right")
+    places = zip(which.tolist(), (ends[which] - rows).tolist(), strict=True)
+    return pa.table(pa.concat_batches([batches[at].slice(batches[at].num_rows - back, 1) for at, back in places]))
+
+
 def with_packs(dealt: pa.Table, table: pa.Table, ids: Indices) -> pa.Table:
     """The dealt rows, each joined with its pack."""
-    packs = table.take(np.searchsorted(ids, dealt["pack_id"].to_numpy()))
+    packs = take(table, np.searchsorted(ids, dealt["pack_id"].to_numpy()))
     return pa.table([*dealt.columns, *packs.columns], [*dealt.column_names, *packs.column_names])
 
 
 def of_rank(table: pa.Table, rank: int) -> pa.Table:
-    return table.filter(pc.field("rank") == rank)
+    return take(table, np.flatnonzero(table["rank"].to_numpy() == rank))
 
 
 def read_span(span: Span, world_size: int, rank: int | None = None) -> pa.Table:
     """The dealt packs of a span: all of them, or one rank's."""
     table, ids = read_groups(span, span.groups)
     dealt = deal_steps(span.first_step, span.steps, measure(table, ids), world_size, span.global_batch // world_size)
-    return with_packs(dealt if rank is None else of_rank(dealt, rank), table, ids)
+    return with_packs(dealt if rank is None or world_size == 1 else of_rank(dealt, rank), table, ids)
 
 
 def shares(table: pa.Table, steps: range) -> Iterator[Share]:

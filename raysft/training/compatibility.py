@@ -13,7 +13,7 @@ from raysft import storage
 from raysft.errors import RaysftError
 from raysft.loading.dealing import measure
 from raysft.loading.forward import MASKED_LAYERS, layer_kinds
-from raysft.recipe.schema import Recipe
+from raysft.recipe.load import load_recipe
 from raysft.samples.hub import find_model
 from raysft.store.manifest import checksum
 from raysft.store.reader import Store, read_shard
@@ -94,7 +94,7 @@ def _check_mistral(store: Store, model: str, rows: int) -> list[int]:
     if ours.vocab_size > rows:
         raise _other_tokenizer(store, model, f"it has {ours.vocab_size} tokens, and the model only {rows} embeddings")
     if not _has_no_tokenizer(model):
-        theirs = find_model(Recipe(model=model)).mistral_file
+        theirs = find_model(load_recipe(model=model)).mistral_file
         if theirs is None or checksum(theirs.read_bytes()) not in ours.files.values():
             raise _other_tokenizer(store, model, f"the model does not have the same {next(iter(ours.files))}")
     return []

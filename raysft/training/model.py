@@ -34,7 +34,7 @@ def load_model(job: Job, bf16: bool) -> Any:
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise RaysftError(f"{type(model).__name__} has no gradient checkpointing. Turn that option off.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     return _with_adapter(model, job) if options.lora_rank else model
 
 

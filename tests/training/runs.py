@@ -1,0 +1,50 @@
+"""Running a job in this process, with no Ray, and reading what a run leaves."""
+
+import torch
+from safetensors.torch import load_file
+
+from raysft import storage
+from raysft.recipe.training import TrainOptions
+from raysft.training.checkpoints import latest_state
+from raysft.training.compatibility import check_model
+from raysft.training.job import make_job
+from raysft.training.loop import Worker
+
+
+class Stopped(Exception):
+    pass
+
+
+def job_for(store, run, workers=1, **options):
+    options = TrainOptions(**{"global_batch": 6, "learning_rate": 3e-3, **options})
+    model, run = options.model or store.manifest.recipe["model"], storage.locate(run)
+    return make_job(store, run, model, check_model(store, model), options, workers, latest_state(run))
+
+
+def run_here(store, run, stop_at=None, **options):
+    """The events of a run, which is cut off after step `stop_at`."""
+    job, events = job_for(store, run, **options), []
+
+    def report(event):
+        events.append(event)
+        if stop_at is not None and event.get("step") == stop_at:
+            raise Stopped
+
+    state = latest_state(job.run)
+    try:
+        Worker(job, torch.device("cpu"), report).run(state["data"]["step"] if state else 0)
+    except Stopped:
+        return events
+    assert stop_at is None
+    return events
+
+
+def weights(folder):
+    tensors = load_file(f"{folder}/model.safetensors")
+    return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
+
+
+def assert_same_training(one, other, start, tolerance=1e-3):
+    """Two models differ by a small part of how far training moved them. Adam magnifies rounding in tiny gradients."""
+    one, other, start = weights(one), weights(other), weights(start)
+    assert (one - other).norm() < tolerance * (other - start).norm()

@@ -1,0 +1,126 @@
+"""Real Ray Train workers. A start takes some 20 s, so each run here proves several things."""
+
+import json
+import os
+import runpy
+import signal
+import sys
+
+import pytest
+import ray
+
+import raysft
+from raysft.cli.main import main
+from raysft.errors import RaysftError
+from raysft.loading.plan import Plan
+from raysft.loading.spans import rank_packs, shares
+from raysft.pipeline.stream import Feeder
+from raysft.training import launch
+from raysft.training.loop import Worker
+from tests.loading.stores import random_samples, write_store
+from tests.support import ROOT, read_jsonl
+from tests.training.runs import assert_same_training, run_here, weights
+
+SETTINGS = {"global_batch": 6, "steps": 12, "learning_rate": 3e-3, "weights": {"b": 0.5}, "eval_every": 100}
+
+
+def kill_a_worker_once(monkeypatch, step, marker):
+    """The last rank is killed as it is about to train a step."""
+
+    def work(*arguments):
+        train_step = Worker.train_step
+
+        def fatal(self, batches, asked):
+            if batches[0]["step"] == step and self.batches.rank == self.batches.world_size - 1 and not marker.exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            train_step(self, batches, asked)
+
+        Worker.train_step = fatal
+        launch.work(*arguments)
+
+    monkeypatch.setattr(launch, "work", work)
+
+
+def printed_plan(store, world_size, capsys):
+    capsys.readouterr()
+    main(["batches", store.path, *f"--global-batch 6 --world-size {world_size} --steps 12 --weight b:0.5".split()])
+    return [json.loads(line)["ranks"] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_run_killed_again_and_again_on_two_three_and_one_workers_ends_as_an_unbroken_one(
+    cluster, store, tmp_path, tiny_model, monkeypatch, capsys
+):
+    run, unbroken = tmp_path / "run", run_here(store, tmp_path / "unbroken", **SETTINGS)
+
+    kill_a_worker_once(monkeypatch, 3, tmp_path / "mid-epoch")
+    with pytest.raises(RaysftError, match="The same command goes on from step 2"):
+        raysft.train(store, out=run, workers=2, checkpoint_every=2, max_failures=0, **SETTINGS)
+    kill_a_worker_once(monkeypatch, 5, tmp_path / "at the epoch's end")
+    with pytest.raises(RaysftError, match="The same command goes on from step 5"):
+        raysft.train(store, out=run, workers=3, strategy="fsdp", checkpoint_every=5, max_failures=0, **SETTINGS)
+    kill_a_worker_once(monkeypatch, 9, tmp_path / "retried")
+    saved = raysft.train(store, out=run, workers=1, micro_batch=2, checkpoint_every=4, **SETTINGS)
+
+    said = capsys.readouterr().err
+    assert "12 steps of 6 packs; an epoch is 5 steps" in said and "Traceback" not in said
+    assert "its process or its node died. Starting again from step 8" in said
+    assert_same_training(saved, tmp_path / "unbroken/model", tiny_model)
+    events = read_jsonl(run / "metrics.jsonl")
+    steps, plans = (
+        [event for event in events if "step" in event],
+        {n: printed_plan(store, n, capsys) for n in (1, 2, 3)},
+    )
+    assert [event["ranks"] for event in steps] == plans[2][:2] + plans[3][2:5] + plans[1][5:]
+    for key in ("loss", "gradient_norm", "sources"):
+        found, wanted = ([event[key] for event in each if key in event] for each in (events, unbroken))
+        assert found == [pytest.approx(value, rel=1e-4) for value in wanted]
+
+    monkeypatch.setattr(launch, "connect", lambda address: pytest.fail("a finished run started Ray"))
+    assert raysft.train(store, out=run, **SETTINGS) == saved
+
+
+def run_example(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_the_own_loop_example_is_fed_although_its_workers_hold_every_cpu(
+    cluster, store, tmp_path, tiny_model, monkeypatch
+):
+    run_example("ray_train_loop.py", monkeypatch, store.path, tmp_path / "own", "--workers", 2, "--steps", 16)
+    same = {"learning_rate": 2e-5, "warmup": 0, "decay": "none", "clip": 0, "weight_decay": 0.01}
+    run_here(store, tmp_path / "ours", steps=16, global_batch=2, **same)
+    assert_same_training(tmp_path / "own/model", tmp_path / "ours/model", tiny_model, 0.02)
+
+
+def test_the_raw_files_example_trains_with_no_store(cluster, tmp_path, tiny_model, monkeypatch):
+    run_example("from_raw_files.py", monkeypatch, ROOT / "examples/chats.jsonl", tiny_model, tmp_path, "--workers", 1)
+    assert 0 < (weights(tmp_path / "model") - weights(tiny_model)).abs().max() < 0.01
+
+
+@pytest.fixture
+def no_free_cpu(cluster):
+    held = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert held.wait(600)
+    yield
+    ray.util.remove_placement_group(held)
+
+
+def test_the_stream_gives_each_rank_its_packs_across_datasets_and_passes(no_free_cpu, tmp_path):
+    large = write_store(tmp_path, {"a": random_samples(1500)}, group=1, per_shard=100)
+    plan, steps = Plan(large, 6), range(3, 110)
+    spans, packs = list(plan.spans(steps)), list(large.packs())
+    feeder = Feeder.remote(plan, 2, [ray.get_runtime_context().get_node_id()])
+    assert len(spans) > 4
+    ray.get(feeder.take.remote(0, 1, range(50), 0), timeout=600)  # a pass that is given up
+    for rank in (0, 1):
+        tables = ray.get([feeder.take.remote(rank, 2, steps, at) for at in range(len(spans))])
+        found = [share for table, span in zip(tables, spans, strict=True) for share in shares(table, span)]
+        assert [share.pack_ids for share in found] == [step[rank] for step in rank_packs(plan, steps, 2)]
+        assert all(
+            packs[share.pack_ids[0]].ids.tolist() == share.packs[0].ids.tolist() for share in found if share.packs
+        )
+    (tmp_path / large.shards()[0].file).write_bytes(b"damaged")
+    error = ray.get(feeder.take.remote(0, 3, steps, 0))
+    assert isinstance(error, RaysftError) and large.shards()[0].file in str(error)
