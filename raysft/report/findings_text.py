@@ -6,13 +6,17 @@ from typing import Any
 
 from raysft.report.places import counted, places_text
 
-_VERBS = {"rejected": "rejected as", "skipped": "skipped as", "turn": "turns dropped as"}
 _ROWS, _BAR = 8, 32
 
 
 def findings_text(found: dict[str, Any]) -> Iterator[str]:
     for label, text in _entries(found):
         yield f"{label:<9}{text}".replace("\n", "\\n").rstrip()
+
+
+def _fate(problem: dict[str, Any]) -> str:
+    count, kind = problem["count"], problem["kind"]
+    return f"{counted(count, 'turn')} dropped" if kind == "turn" else f"{count:,} {kind}"
 
 
 def _entries(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -51,7 +55,7 @@ def _entries(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def _problems(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for problem in found["problems"]:
         yield "", ""
-        yield "problem", f"{problem['count']:,} {_VERBS[problem['kind']]} {problem['reason']}"
+        yield "problem", f"{_fate(problem)} as {problem['reason']}"
         alike = defaultdict(list)
         for example in problem["examples"]:
             alike[" ".join(example["detail"].split())].append((example["source"], example["line"]))

@@ -26,7 +26,7 @@ from raysft.report.terminal import Terminal
 from raysft.report.vocabulary import Vocabulary, load_vocabulary
 from raysft.samples import readiness
 from raysft.samples.notes import NOTES
-from raysft.store.manifest import MANIFEST, REJECTS
+from raysft.store.manifest import MANIFEST
 from raysft.store.reader import Store
 from raysft.store.work import INDEX
 from raysft.types import Chat, Pack, Sample, Side
@@ -37,13 +37,15 @@ _FATES = {"skipped": "skipped", "rejected": "rejected", "turn": "a turn is dropp
 
 
 def is_store(path: str) -> bool:
-    """Finished or not. A folder of data may have a file called manifest.json or rejects.jsonl too."""
+    """Finished or not. A folder of data may have a manifest.json of its own."""
     folder = storage.locate(path)
     found = None if storage.is_url(path) and "*" in path else storage.info(folder)
     if not (found and found.is_folder):
         return False
-    manifest, rejects, index = (storage.info(storage.join(folder, name)) for name in (MANIFEST, REJECTS, INDEX))
-    return bool(index or (manifest and rejects))
+    if storage.info(storage.join(folder, INDEX)):
+        return True
+    manifest = storage.join(folder, MANIFEST)
+    return bool(storage.info(manifest)) and b'"group_packs"' in storage.read_bytes(manifest)
 
 
 def show_source(terminal: Terminal, recipe: Recipe, path: str | None, places: Sequence[Place]) -> None:

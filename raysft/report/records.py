@@ -27,16 +27,16 @@ class Picked:
 def first_records(works: Sequence[Work], recipe: Recipe) -> Iterator[Picked]:
     line = 1
     for work in works:
-        if work.unit and work.unit.ranged:
-            line = line if work.unit.start else 1
-            work, line = replace(work, unit=replace(work.unit, first_line=line)), line + count_lines(work.unit)
+        if (unit := work.unit) and unit.ranged:
+            line = line if unit.start else 1
+            work, line = replace(work, unit=replace(unit, first_line=line)), line + count_lines(unit)
         for split, piece in _pieces(work, recipe):
             yield from _parsed(work, split, piece, recipe, None)
 
 
 def records_at(works: Sequence[Work], recipe: Recipe, place: Place) -> list[Picked]:
     name = _file_of(works, place)
-    found = []
+    found: list[Picked] = []
     for work in _near(works, name, place):
         for split, piece in _pieces(work, recipe):
             if piece.name != name:

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -204,6 +205,16 @@ def test_a_run_knows_its_own_steps(raysft, prepared):
     assert re.findall(r"(?m)^pack (\d+)", planned) == list(map(str, plan.packs(4)))
     prepared(write_jsonl(Path("a.jsonl"), NUMBERED[1:]))
     assert "another store" in raysft("inspect", "store", "--step", 3, "--run", "run").err
+
+
+def test_a_store_is_told_from_a_folder_of_data_by_its_manifests_content(raysft, prepared):
+    prepared(write_jsonl(Path("data/a.jsonl"), NUMBERED[:4]))
+    Path("data/manifest.json").write_text('{"files": 1}')
+    assert "answer 2" in raysft("inspect", "data", "--line", "a.jsonl:2").out
+    shutil.copytree("store", "copy", ignore=shutil.ignore_patterns("work", "rejects.jsonl"))
+    assert "train pack 0" in raysft("inspect", "copy").out
+    Path("store/manifest.json").unlink()
+    assert "not a finished store" in raysft("inspect", "store").err
 
 
 def test_mistakes_get_a_remedy(raysft, prepared):
