@@ -192,15 +192,20 @@ def test_a_step_leads_to_the_files_and_lines_of_the_packs_that_batches_lists(ray
     assert len(done.trained) == sum(len(store.pack(one).members) for one in ids)
 
 
-def test_a_run_knows_its_own_steps(raysft, prepared):
+def test_a_run_knows_its_own_steps(raysft, prepared, tiny_model):
+    from tests.training.runs import run_here
+
     store = prepared(write_jsonl(Path("a.jsonl"), NUMBERED))
     plan = Plan(store, 2, seed=9)
-    write_jsonl(Path("run/metrics.jsonl"), [{"started": 0}, {"step": 3, "loss": 7.5, "ranks": [[4], [1]]}])
-    state = {"data": plan.state(4), "model": "m", "schedule": {}}
-    write_jsonl(Path("run/checkpoints/step-00000004/state.json"), [state])
+    events = run_here(store, "run", model=tiny_model, steps=4, global_batch=2, seed=9)
+    write_jsonl(Path("run/metrics.jsonl"), events)
+    (event,) = (one for one in events if one.get("step") == 3)
     logged = raysft("inspect", "store", "--step", 3, "--run", "run", "--brief").out
-    assert "loss 7.5" in logged
-    assert re.findall(r"pack (\d+) on worker (\d)", logged) == [("4", "0"), ("1", "1")]
+    assert f"loss {event['loss']:.4f}" in logged
+    assert re.findall(r"(?m)^pack (\d+)", logged) == list(map(str, plan.packs(3)))
+    write_jsonl(Path("run/metrics.jsonl"), [event | {"ranks": [[4], [1]]}])
+    on_two = raysft("inspect", "store", "--step", 3, "--run", "run", "--brief").out
+    assert re.findall(r"pack (\d+) on worker (\d)", on_two) == [("4", "0"), ("1", "1")]
     planned = raysft("inspect", "store", "--step", 4, "--run", "run", "--brief").out
     assert re.findall(r"(?m)^pack (\d+)", planned) == list(map(str, plan.packs(4)))
     prepared(write_jsonl(Path("a.jsonl"), NUMBERED[1:]))
