@@ -61,7 +61,7 @@ def dataset_of(items: Sequence[Any]) -> Any:
     from ray import cloudpickle
 
     blocks = [pa.table({"pickle": pa.array([cloudpickle.dumps(item)], pa.large_binary())}) for item in items]
-    dataset = ray.data.from_arrow(blocks)
+    dataset = ray.data.from_blocks(blocks)  # from_arrow would run a task for each block
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = chatter.verbose()
     return dataset
