@@ -20,12 +20,12 @@ _WARM_UP = 10_000
 
 @patch.dict(os.environ, PEER_VARIABLES)
 def _engine_rate(texts: Sequence[str]) -> float:
-    """Bytes a second through an engine with an empty cache, on one thread."""
+    """Bytes a CPU second through an engine with an empty cache, on one thread."""
     encode = engine()
     encode(["Tables are built on first use."])
-    start = time.perf_counter()
+    start = time.process_time()
     encode(list(texts))
-    return sum(len(text.encode()) for text in texts) / (time.perf_counter() - start)
+    return sum(len(text.encode()) for text in texts) / (time.process_time() - start)
 
 
 def real(settings: Settings) -> Rows:
