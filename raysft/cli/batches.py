@@ -37,8 +37,11 @@ def order_options(function: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--world-size", type=click.IntRange(1), default=1, show_default=True, help="The number of workers.")
 @click.option("--steps", type=click.IntRange(0), help="How many steps to print.  [default: an epoch's worth]")
 @click.option("--start-step", type=click.IntRange(0), default=0, show_default=True, help="Steps count from 0.")
+@click.option("--uneven", is_flag=True, help="Allow a global batch that the workers do not divide.")
 @order_options
-def command(store: str, global_batch: int, world_size: int, steps: int | None, start_step: int, **order: Any) -> None:
+def command(
+    store: str, global_batch: int, world_size: int, steps: int | None, start_step: int, uneven: bool, **order: Any
+) -> None:
     """Print the pack ids that each worker trains on, as a JSON line per step.
 
     An epoch's last step may list fewer packs: the rest of it is weightless padding.
@@ -54,5 +57,5 @@ def command(store: str, global_batch: int, world_size: int, steps: int | None, s
 
     plan = Plan(open_store(store), global_batch, **{key: value for key, value in order.items() if value is not None})
     wanted = range(start_step, start_step + (plan.steps_per_epoch if steps is None else steps))
-    for step, ranks in enumerate(rank_packs(plan, wanted, world_size), start_step):
+    for step, ranks in enumerate(rank_packs(plan, wanted, world_size, uneven), start_step):
         click.echo(json.dumps({"step": step, "ranks": ranks}))

@@ -19,6 +19,7 @@ from raysft.cli.options import cluster_options, recipe_option
 @click.option("--epochs", type=float, help="The length of the run, if --steps is not given.  [default: 1]")
 @click.option("--global-batch", type=int, metavar="PACKS", help="Per step, over all workers.  [default: 8 or more]")
 @click.option("--micro-batch", type=int, metavar="PACKS", help="Per forward pass.  [default: 1]")
+@click.option("--uneven", is_flag=True, default=None, help="Pad a global batch that the workers do not divide.")
 @order_options
 @click.option("--learning-rate", type=float, help="The peak rate.  [default: 2e-5, with LoRA 2e-4]")
 @click.option("--lora-rank", type=int, help="Train a LoRA adapter of this rank, not the whole model.")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from raysft.errors import RaysftError, UsageError
 from raysft.loading.collate import Batch, Collator, by_length
-from raysft.loading.dealing import check_divides
+from raysft.loading.dealing import check_divides, most_packs
 from raysft.loading.device import start_copy, to_device
 from raysft.loading.exchange import exchanged_tables
 from raysft.loading.isolation import checked_collator
@@ -42,6 +42,7 @@ class Batches(torch.utils.data.IterableDataset):
         model: Any = None,
         collator: Collator | None = None,
         micro_batch: int | None = None,
+        uneven: bool = False,
         steps: int | None = None,
         seed: int | None = None,
         weights: Mapping[str, float] | None = None,
@@ -55,9 +56,9 @@ class Batches(torch.utils.data.IterableDataset):
         self.plan = Plan(store, global_batch, seed=seed, weights=weights, mix_by=mix_by, side=side)
         self._together = rank is None and world_size is None and dist.is_initialized()
         self.rank, self.world_size = _place(rank, world_size)
-        check_divides(global_batch, self.world_size, micro_batch)
-        self.micro_batch = micro_batch or global_batch // self.world_size
-        self.accumulation = global_batch // self.world_size // self.micro_batch
+        check_divides(global_batch, self.world_size, micro_batch, uneven)
+        self.micro_batch = micro_batch or most_packs(global_batch, self.world_size)
+        self.accumulation = most_packs(global_batch, self.world_size * self.micro_batch)
         self.collator = collator or Collator.for_store(store, micro_batch=self.micro_batch)
         if model is not None and self.collator.attention != "padded":
             self.collator = checked_collator(model, self.collator)

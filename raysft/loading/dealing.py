@@ -27,16 +27,22 @@ class Measures:
     longest: Indices
 
 
-def check_divides(global_batch: int, world_size: int, micro_batch: int | None = None) -> None:
+def check_divides(global_batch: int, world_size: int, micro_batch: int | None = None, uneven: bool = False) -> None:
     if world_size < 1 or (micro_batch is not None and micro_batch < 1):
         raise UsageError("the number of workers and the micro-batch must each be at least 1.")
     unit = world_size * (micro_batch or 1)
-    if global_batch % unit:
+    if global_batch % unit and not uneven:
         each = f" in micro-batches of {micro_batch}" if (micro_batch or 1) > 1 else ""
         raise UsageError(
             f"a global batch of {global_batch} packs cannot be divided among {world_size} workers{each}. "
-            f"Make it a multiple of {unit}, such as {-(-global_batch // unit) * unit}, or change the number of workers."
+            f"Make it a multiple of {unit}, such as {-(-global_batch // unit) * unit}, or pass --uneven (uneven=True) "
+            "to fill the gaps with weightless padding."
         )
+
+
+def most_packs(global_batch: int, world_size: int) -> int:
+    """The most packs that one rank takes in a step."""
+    return -(-global_batch // world_size)
 
 
 def measure(table: pa.Table, ids: Indices) -> Measures:

@@ -27,6 +27,8 @@ class TrainOptions(Section):
     """The packs of one step, over all workers. By default the checkpoint's, else 8 rounded up to suit the workers."""
     micro_batch: int = Field(1, ge=1)
     """The packs of one forward pass. Gradients accumulate over the rest of a worker's share."""
+    uneven: bool = False
+    """Allow a global batch that the workers do not divide. The gaps get weightless padding, which idles a worker."""
     seed: int | None = Field(None, ge=0, lt=2**63)
     """Seeds the order of packs, new weights and dropout. By default the store's seed."""
     weights: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)

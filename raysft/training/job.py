@@ -64,7 +64,7 @@ def make_job(
     unit = workers * options.micro_batch
     default = state["data"]["global_batch"] if state else -(-DEFAULT_GLOBAL_BATCH // unit) * unit
     global_batch = options.global_batch or default
-    check_divides(global_batch, workers, options.micro_batch)
+    check_divides(global_batch, workers, options.micro_batch, options.uneven)
     plan = Plan(store, global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
     steps = options.steps or max(1, math.ceil(round(options.epochs * plan.steps_per_epoch, 6)))
     job = Job(store, run, model, new_ids, options, global_batch, steps)

@@ -95,6 +95,8 @@ def _train(store: Store, run: str, recipe: Recipe) -> None:
             job = make_job(store, run, model, new_ids, options, placement.workers, state)
             if not failures:
                 say(outline(job))
+            if gaps := -job.global_batch % (placement.workers * options.micro_batch):
+                say(f"The global batch does not divide among the workers, so each step has {gaps} weightless packs.")
             _check_cluster(job, placement)
             cause = _attempt(job, placement, state["data"]["step"] if state else 0)
             if cause is None:

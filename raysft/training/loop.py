@@ -50,7 +50,9 @@ class Worker:
         self.replica = replicated(job, self.model)
         self._loading: dict[str, Any] = {"collator": collator, "micro_batch": options.micro_batch, "device": device}
         mix: dict[str, Any] = {"seed": options.seed, "weights": options.weights, "mix_by": options.mix_by}
-        self.batches = loader(job.store, job.global_batch, steps=job.steps, **mix, **self._loading)
+        self.batches = loader(
+            job.store, job.global_batch, steps=job.steps, uneven=options.uneven, **mix, **self._loading
+        )
 
     def run(self, start: int) -> None:
         """Train to the end, from the checkpoint that has done `start` steps, and save the model."""
@@ -94,7 +96,7 @@ class Worker:
             group["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        gaps = [-1] * (self.job.global_batch // self.batches.world_size - len(ids))
+        gaps = [-1] * (self.batches.accumulation * self.batches.micro_batch - len(ids))
         ranks = self._gather([float(total), sum(batch["tokens"] for batch in batches), waited, *ids, *gaps])
         losses, tokens, waits = ranks[:, :3].T
         event = {

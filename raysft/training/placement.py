@@ -37,7 +37,7 @@ def place_workers(options: TrainOptions) -> Placement:
 
 def _dividing(options: TrainOptions, gpus: int) -> int:
     """The most of these GPUs that the global batch can be divided among."""
-    passes = (options.global_batch or 0) // options.micro_batch
+    passes = 0 if options.uneven else (options.global_batch or 0) // options.micro_batch
     workers = max(count for count in range(1, gpus + 1) if passes % count == 0)
     if workers < gpus:
         say(f"Using {workers} of {gpus} GPUs: a global batch of {options.global_batch} does not divide among more.")

@@ -35,12 +35,14 @@ def test_each_rank_gets_the_tokens_of_the_packs_that_the_plan_prints(store, worl
     assert sorted(seen) == list(range(len(packs)))
 
 
-@pytest.mark.parametrize(("world_size", "micro_batch"), [(1, 6), (1, 1), (1, 2), (2, 3), (3, 1), (6, 1)])
+@pytest.mark.parametrize(
+    ("world_size", "micro_batch"), [(1, 6), (1, 1), (1, 2), (2, 3), (3, 1), (6, 1), (4, 1), (1, 4), (7, 2)]
+)
 @pytest.mark.parametrize("last", [False, True])
 def test_the_gradient_is_the_same_for_any_accumulation_and_world_size(store, world_size, micro_batch, last):
     model, batches = tiny("llama"), []
     for rank in range(world_size):
-        loader = Batches(store, 6, micro_batch=micro_batch, rank=rank, world_size=world_size)
+        loader = Batches(store, 6, micro_batch=micro_batch, uneven=True, rank=rank, world_size=world_size)
         loader.step = step = loader.plan.steps_per_epoch - 1 if last else 0
         batches += next(loader.by_step())
     samples = [sample for pack in loader.plan.packs(step) for sample in store.pack(pack).samples()]

@@ -155,8 +155,8 @@ def test_dealing_evens_out_the_work():
 def test_the_command_prints_the_same_packs_for_any_world_size(tmp_path, capsys):
     store = write_store(tmp_path, {"a": random_samples(60), "b": random_samples(20, 1)})
     plan = Plan(store, 6, seed=3, weights={"b": 2})
-    for size in (1, 2, 3):
-        flags = f"--global-batch 6 --world-size {size} --steps 9 --start-step 2 --seed 3 --weight b:2"
+    for size in (1, 2, 3, 4):
+        flags = f"--global-batch 6 --world-size {size} --steps 9 --start-step 2 --seed 3 --weight b:2 --uneven"
         main(["batches", store.path, *flags.split()])
         lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
         assert [line["step"] for line in lines] == list(range(2, 11))

@@ -45,6 +45,7 @@ def two_ranks(tmp_path_factory, store, tiny_model):
         "ddp padded": (store, {"attention": "padded"}),
         "fsdp recurrent": (store, {"strategy": "fsdp", "model": recurrent}),
         "fsdp trees": (trees, {"strategy": "fsdp", "gradient_checkpointing": True}),
+        "fsdp uneven": (store, {"strategy": "fsdp", "global_batch": 5, "uneven": True}),
         "fsdp lora": (store, {"strategy": "fsdp", "lora_rank": 2}),
         "fsdp lora bf16": (store, {"strategy": "fsdp", "lora_rank": 2, "precision": "bf16"}),
     }
@@ -54,7 +55,9 @@ def two_ranks(tmp_path_factory, store, tiny_model):
     return folder, jobs, large
 
 
-@pytest.mark.parametrize("name", ["ddp padded", "fsdp recurrent", "fsdp trees", "fsdp lora", "fsdp lora bf16"])
+@pytest.mark.parametrize(
+    "name", ["ddp padded", "fsdp recurrent", "fsdp trees", "fsdp uneven", "fsdp lora", "fsdp lora bf16"]
+)
 def test_two_ranks_train_the_model_that_one_does(two_ranks, name, tmp_path, tiny_model):
     folder, (data, options) = two_ranks[0], two_ranks[1][name]
     run_here(data, tmp_path, steps=5, eval_every=0, **options)
