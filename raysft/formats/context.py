@@ -29,15 +29,17 @@ class Context:
     """Exact spellings whose messages need no more than their text."""
     file: str = ""
 
-    def role(self, given: Any) -> str:
+    def role(self, given: Any, answers_user: bool = False) -> str:
+        """`answers_user` only shapes the remedy for a role that is unknown."""
         if not isinstance(given, str):
             raise Reject("missing_field", "a message has no `role`. If it has another name, map it in `field_names`.")
         key = squeezed(given)
         role = self.plain_roles.get(given) or self.mapped_roles.get(key) or _ROLES.get(key)
         if role is None:
+            mapping = f"{given:.60}: {'assistant' if answers_user else 'user'}"
             raise Reject(
                 "unknown_role",
-                f"the role {given!r:.60} is unknown. Map it in the recipe, as in `role_names: {{{given:.60}: user}}`.",
+                f"the role {given!r:.60} is unknown. Map it in a --recipe, as in `role_names: {{{mapping}}}`.",
             )
         return role
 

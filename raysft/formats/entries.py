@@ -147,5 +147,18 @@ def _own_format(row: Row, found: Format | None, context: Context) -> Format:
     raise Reject(
         "unknown_format",
         f"no format has the keys {', '.join(map(str, row)):.200}. "
-        "Map them in the recipe, as in `field_names: {query: prompt, reply: completion}`.",
+        f"Map them in a --recipe, as in `field_names: {{{_guessed_names(row):.200}}}`.",
     )
+
+
+def _guessed_names(row: Row) -> str:
+    """A likely mapping of the record's own keys: a list of turns, else its two longest texts in order."""
+    for key, value in row.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return f"{key}: messages"
+    texts = [key for key, value in row.items() if isinstance(value, str)]
+    longest = sorted(texts, key=lambda key: -len(row[key]))[:2]
+    names = {1: ["text"], 2: ["prompt", "completion"]}.get(len(longest))
+    if names is None:
+        return "query: prompt, reply: completion"
+    return ", ".join(f"{key}: {name}" for key, name in zip(sorted(longest, key=texts.index), names, strict=True))

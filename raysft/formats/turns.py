@@ -72,7 +72,7 @@ def _add(messages: list[Message], given: Any, context: Context) -> None:
     if not isinstance(given, dict):
         raise wrong_type("message", given, "an object with `role` and `content`")
     turn = context.keys.respelled(given)
-    role = context.role(turn.get("role", turn.get("from")))
+    role = context.role(turn.get("role", turn.get("from")), bool(messages) and messages[-1].role == "user")
     parts = turn.get("content")
     if role == "user" and isinstance(parts, list) and any(map(_is_result, parts)):
         for part in filter(_is_result, parts):
@@ -109,7 +109,7 @@ def message_of(turn: Row, role: str, parent: int) -> Message:
     elif key:
         _read_content(message, turn, key)
     elif not message.tool_calls and not message.reasoning:
-        raise Reject("missing_field", "it has no `content`. If that has another name, map it in `field_names`.")
+        raise Reject("missing_field", "its `content` is missing or null. Fill it in, or map its name in `field_names`.")
     message.role = "assistant" if role == "function_call" else role
     if message.tool_calls and message.role != "assistant":
         raise Reject("invalid_tool_call", f"only the assistant calls tools, and this is a {role} message.")

@@ -85,7 +85,9 @@ def structure(key: str, value: Any) -> Any:
             with warnings.catch_warnings(action="ignore"):
                 return orjson.loads(orjson.dumps(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            raise Reject("invalid_json", f"`{key}` is not valid JSON: {error.msg}, in {value!r:.80}.") from None
+            raise Reject(
+                "invalid_json", f"`{key}` is not valid JSON: {error.msg}, in {value!r:.80}. Write it as JSON."
+            ) from None
 
 
 def items(key: str, value: Any) -> list[Any]:

@@ -56,7 +56,7 @@ def failure(recipe: Recipe, tallies: dict[str, Tally], train_packs: int | None) 
     if rejected > recipe.max_rejects * records:
         head = (
             f"{rejected:,} of {records:,} records ({rejected / records:.1%}) are malformed, and --max-rejects allows "
-            f"{recipe.max_rejects:.1%}. Mend them, or raise it."
+            f"{recipe.max_rejects:.1%}. Follow the remedies below, or raise it."
         )
         return "\n  ".join([head, *reason_lines(whole, 5, "rejected")])
     for name, tally in tallies.items():

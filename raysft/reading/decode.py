@@ -18,7 +18,7 @@ def not_utf8(error: UnicodeDecodeError) -> Reject:
     return Reject(
         "invalid_encoding",
         f"byte 0x{error.object[error.start]:02x} is not UTF-8. "
-        "Save the file as UTF-8, or name its encoding in the recipe, as in `encoding: cp1252`.",
+        "Save the file as UTF-8, or name its encoding in a --recipe, as in `encoding: cp1252`.",
     )
 
 

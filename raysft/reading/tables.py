@@ -50,7 +50,7 @@ def find_header(name: str, head: bytes, keys: Keys) -> Header:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise RaysftError(
             f"{name}: it is not JSON, and no header row names a known column; it starts {first[:100]!r}. Add a header "
-            "such as `prompt,completion`, or map yours in the recipe, as in `field_names: {query: prompt}`."
+            "such as `prompt,completion`, or map yours in a --recipe, as in `field_names: {query: prompt}`."
         )
     _, header, known = min(found, key=lambda candidate: candidate[0])
     named = [cell for cell in header.names if keys.known(cell)]

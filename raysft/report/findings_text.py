@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from raysft.report.places import counted, places_text
+from raysft.console import counted
+from raysft.report.places import places_text
 
 _ROWS, _BAR = 8, 32
 

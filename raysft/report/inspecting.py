@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import islice
 
 from raysft import storage
-from raysft.console import say
+from raysft.console import counted, say
 from raysft.errors import RaysftError, Reject, Skip
 from raysft.packing.packs import flat_pack, trees_of
 from raysft.packing.trees import tree_pack
@@ -19,13 +19,13 @@ from raysft.recipe.schema import Recipe
 from raysft.report.lookup import find_lines
 from raysft.report.masks import Stretch, outlines
 from raysft.report.parsed import branches, show_parsed
-from raysft.report.places import Place, counted, places_text
+from raysft.report.places import Place, places_text
 from raysft.report.records import Picked, first_records, records_at
 from raysft.report.steps import Step
 from raysft.report.terminal import Terminal
 from raysft.report.vocabulary import Vocabulary, load_vocabulary
 from raysft.samples import readiness
-from raysft.samples.notes import NOTES
+from raysft.samples.notes import note_line
 from raysft.store.manifest import MANIFEST
 from raysft.store.reader import Store
 from raysft.store.work import INDEX
@@ -119,7 +119,7 @@ def _show_built(terminal: Terminal, picked: Picked, job: Job, vocabulary: Vocabu
         terminal.line("note: `concat_docs` joins this text with its neighbours, and then cuts it to length.")
     _show_dropped(terminal, outcome.dropped)
     for note, count in Counter(outcome.notes).items():
-        terminal.line(f"note: {count:,} {NOTES.get(note, note)}.")
+        terminal.line(f"note: {note_line(note, count)}")
     if lost := sum(tokens for _, tokens in outcome.lost):
         needed = max(needed for needed, _ in outcome.lost)
         terminal.line(

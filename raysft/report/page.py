@@ -11,12 +11,12 @@ import jinja2
 from markupsafe import Markup
 
 from raysft import __version__, storage
-from raysft.console import printable
+from raysft.console import counted, printable
 from raysft.loading.mixing import epoch_packs
 from raysft.loading.plan import Plan
 from raysft.report.findings import lengths, mix, problems
 from raysft.report.masks import Outline
-from raysft.report.places import counted, places_text
+from raysft.report.places import places_text
 from raysft.report.survey import FILL_BUCKETS, browse, spread, survey
 from raysft.store.reader import Store
 from raysft.store.summary import advice

@@ -65,7 +65,3 @@ def _ranges(lines: set[int]) -> Iterable[str]:
     for _, run in groupby(enumerate(sorted(lines)), lambda pair: pair[1] - pair[0]):
         first, *others = (line for _, line in run)
         yield f"{first}-{others[-1]}" if others else str(first)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

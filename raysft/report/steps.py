@@ -7,11 +7,10 @@ from typing import Any
 import orjson
 
 from raysft import storage
-from raysft.console import say
+from raysft.console import counted, say
 from raysft.errors import RaysftError, UsageError
 from raysft.loading.plan import Plan
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH, TrainOptions
-from raysft.report.places import counted
 from raysft.store.reader import Store
 
 

@@ -10,9 +10,9 @@ from typing import Literal
 from rich.console import Console
 from rich.text import Text
 
-from raysft.console import printable
+from raysft.console import counted, printable
 from raysft.report.masks import Block, Outline, Stretch
-from raysft.report.places import counted, places_text
+from raysft.report.places import places_text
 from raysft.report.vocabulary import Vocabulary
 
 Detail = Literal["brief", "text", "tokens"]

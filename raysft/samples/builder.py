@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from raysft.console import counted
 from raysft.errors import Reject, Skip, UsageError
 from raysft.recipe.schema import Recipe
 from raysft.samples.definition import unverified
@@ -230,11 +231,13 @@ def _explain_nothing(outcome: Outcome, left_out: int) -> None:
     """Give a record without samples its reason: that of its first dropped turn, if it has one."""
     turns = outcome.dropped[left_out:]
     if turns:
-        more = f" {len(turns) - 1} more of its turns are left out too." if len(turns) > 1 else ""
+        more = f" The record also loses {counted(len(turns) - 1, 'other turn')}." if len(turns) > 1 else ""
         outcome.refusal = Skip(turns[0][0], turns[0][1] + more)
         del outcome.dropped[left_out:]
     else:
-        outcome.refusal = Skip("no_target", "it has no assistant turn or other text to train.")
+        outcome.refusal = Skip(
+            "no_target", "it has no assistant turn or other text to train. Give it a reply, or remove it."
+        )
     outcome.notes.clear()
 
 

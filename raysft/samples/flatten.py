@@ -32,9 +32,9 @@ def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
             continue
         skip = None
         if not (message.content.strip() or message.tool_calls or message.reasoning):
-            skip = Skip("empty_turn", "this assistant turn is empty, and would teach the model to say nothing.")
+            skip = Skip("empty_turn", "this assistant turn is empty. Fill it in, or remove it.")
         elif message.parent < 0 and not train_all:
-            skip = Skip("no_prompt", "this assistant turn opens the chat, so it has no prompt to be trained on.")
+            skip = Skip("no_prompt", "this assistant turn opens the chat. To train it, put a prompt before it.")
         if skip and weight:
             outcome.dropped.append((skip.reason, f"message {at + 1}: {skip.detail}"))
         weights.append(0.0 if skip else weight)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from raysft.samples.notes import NOTES
+from raysft.console import counted
+from raysft.samples.notes import note_line
 from raysft.store.manifest import Manifest
 from raysft.store.tally import Tally, length_to_keep, lost_share
-
-_VERBS = {"skipped": "skipped", "rejected": "rejected", "turn": "turns dropped"}
 
 
 def reason_lines(tally: Tally, most: int = 8, kind: str = "") -> list[str]:
@@ -15,8 +14,9 @@ def reason_lines(tally: Tally, most: int = 8, kind: str = "") -> list[str]:
     lines = []
     for key in keys[:most]:
         first = tally.examples[key][0]
+        unit, fate = ("turn", "dropped") if first["kind"] == "turn" else ("record", first["kind"])
         lines.append(
-            f"{tally.reasons[key]:,} {_VERBS[first['kind']]} as {first['reason']}, "
+            f"{counted(tally.reasons[key], unit)} {fate} as {first['reason']}, "
             f"such as {first['source']}:{first['line']}: {' '.join(first['detail'].split())}"
         )
     return lines + ([f"and {len(keys) - most} more reasons"] if len(keys) > most else [])
@@ -24,15 +24,18 @@ def reason_lines(tally: Tally, most: int = 8, kind: str = "") -> list[str]:
 
 def advice(tally: Tally, trained_tokens: int, recipe: dict[str, Any], overlap: dict[str, int]) -> list[str]:
     """What the user may want to act on."""
-    lines = [*tally.notices, *(f"{count:,} {NOTES.get(note, note)}." for note, count in tally.notes.most_common())]
+    lines = [*tally.notices, *(note_line(note, count) for note, count in tally.notes.most_common())]
     if share := lost_share(tally, trained_tokens):
         length = length_to_keep(tally, trained_tokens)
         keeps = f"--max-length {length} would keep 99%" if length else "this length keeps 99%"
-        lines.append(f"{share:.2%} of trainable tokens ({tally.lost.total():,}) are lost to the length limit; {keeps}.")
+        lost = counted(tally.lost.total(), "trainable token")
+        lines.append(f"The length limit loses {lost} ({share:.2%}); {keeps}.")
     if overlap.get("duplicates") and not recipe["dedup"]:
-        lines.append(f"{overlap['duplicates']:,} records are exact duplicates of earlier ones. --dedup removes them.")
+        lines.append(f"Found {counted(overlap['duplicates'], 'exact duplicate')}. --dedup removes them.")
     if overlap.get("eval_prompts") and recipe["keep_eval_prompts"]:
-        lines.append(f"{overlap['eval_prompts']:,} training records have a prompt that is also in the evaluation data.")
+        lines.append(
+            f"In {counted(overlap['eval_prompts'], 'training record')}, the prompt is also in the evaluation data."
+        )
     flat, tree = tally.counts["flat_tokens"], tally.counts["tree_tokens"]
     if recipe["layout"] == "tree" and flat:
         lines.append(f"Token trees save {1 - tree / flat:.0%} of the {flat:,} tokens that flat samples would take.")

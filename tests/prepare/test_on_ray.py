@@ -91,7 +91,7 @@ def test_a_mistake_is_one_line_before_ray_starts(recipe, tmp_path, mistake):
         "template": (tmp_path / "data", write_tokenizer(tmp_path / "base", template=None), "--chat-template"),
     }[mistake]
     done = run_cli("prepare", source, "--model", model, "--out", tmp_path / "store", "--address", "127.0.0.1:1")
-    assert (done.returncode, done.stdout) == (1, "")
+    assert (done.returncode, done.stdout) == (2 if mistake == "file" else 1, "")
     [line] = done.stderr.splitlines()
     assert words in line
     assert not (tmp_path / "store").exists()
