@@ -26,7 +26,7 @@ from raysft.pipeline.cluster import connect
 from raysft.pipeline.commit import make_manifest
 from raysft.pipeline.job import make_job, plan_works
 from raysft.pipeline.keys import KEY, Overlap
-from raysft.pipeline.overlap import parts_for
+from raysft.pipeline.overlap import Search, parts_for, sort_keys
 from raysft.pipeline.tasks import map_items
 from raysft.recipe.load import load_recipe
 from raysft.store.manifest import MANIFEST, read_manifest, write_manifest
@@ -64,15 +64,6 @@ def _simulate(split: Path, folder: Path, shards: int) -> None:
         write_receipt(str(store), Receipt(name, [copy], receipt.tally), [])
 
 
-def _distinct_keys(keys: bytes, splits: int) -> Iterator[tuple[bytes, bool]]:
-    """Copies of a split's keys with other hashes. Making one costs about what reading a cached file would."""
-    names, _, packed = keys.partition(b"\n")
-    rows = np.frombuffer(packed, KEY).copy()
-    for _ in range(splits):
-        rows["high"] += 1
-        yield b"".join([names, b"\n", rows.data]), False
-
-
 def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     """Yields as each step ends. The first, which has no name, is not reported."""
     store, seed = str(folder / "store"), read_manifest(str(folder / "seed"))
@@ -98,10 +89,13 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     yield "open the store", {"shards": len(opened.shards())}
     Plan(opened, global_batch=256).packs(0)
     yield "plan the first batch", count
-    keys = Path(store, work_file(receipts[0].name, "keys")).read_bytes()
-    parts = parts_for(len(keys) * len(works))
-    Overlap(_distinct_keys(keys, len(works)), 0, parts)
-    yield "count duplicates: one of its tasks", count | {"tasks": parts}
+    parts = parts_for(sum(size for name, size in sizes.items() if name.endswith(".keys")))
+    file, _ = sort_keys(Search(job, [(receipt.name, False) for receipt in receipts], parts), 0)
+    # A part is as large as one task's share. The splits are copies, so their hashes are made distinct.
+    rows = np.fromfile(file, KEY)
+    rows["high"] += rows["split"].astype(np.uint64)
+    Overlap(rows, [False] * len(receipts), lambda _: [])
+    yield "count duplicates: one of its pairs of tasks", count | {"tasks": parts}
     with connect("local"):
         map_items(lambda *_: None, None, works[:8], "tasks")
         yield "", {}

@@ -7,7 +7,7 @@ from itertools import islice
 
 from raysft.pipeline.commit import failure
 from raysft.pipeline.job import Job, Work, builder_of, make_job, plan_works, sides_of
-from raysft.pipeline.keys import Overlap
+from raysft.pipeline.keys import Overlap, files_of, rows_of
 from raysft.pipeline.run import start_cluster
 from raysft.pipeline.split import process_split
 from raysft.pipeline.tasks import map_splits, with_line_numbers
@@ -70,7 +70,9 @@ def dry_run(recipe: Recipe) -> DryRun:
             tallies[work.source.name].add(tally)
             for side, size in emitted:
                 sizes[work.source.name].setdefault(side, Counter()).update(size)
-    found = Overlap((keys, work.is_eval) for at, work in enumerate(works) for _, _, keys in results[at])
+    keys = [keys for at in results for _, _, keys in results[at]]
+    is_eval = [works[at].is_eval for at in results for _ in results[at]]
+    found = Overlap(rows_of(enumerate(keys)), is_eval, lambda split: files_of(keys[split]))
     kinds = {"duplicates": found.duplicates, "eval_prompts": found.eval_prompts}
     packs = sum(sides["train"]["packs"] for sides in sizes.values() if "train" in sides)
     return DryRun(

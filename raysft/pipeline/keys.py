@@ -1,7 +1,9 @@
 """Hashes of records and prompts, and finding among them the duplicates and the prompts that evaluation shares."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import numpy as np
 import orjson
@@ -10,7 +12,18 @@ from numpy.typing import NDArray
 from raysft.samples.identity import prompt_hash, record_hash
 from raysft.types import Record
 
-KEY = np.dtype([("high", "<u8"), ("low", "<u8"), ("prompt", "<u8"), ("line", "<i8"), ("file", "<i4"), ("at", "<i4")])
+KEY = np.dtype(
+    [
+        ("high", "<u8"),
+        ("low", "<u8"),
+        ("prompt", "<u8"),
+        ("line", "<i8"),
+        ("file", "<i4"),
+        ("at", "<i4"),
+        ("split", "<i4"),
+    ]
+)
+"""A record's hash, its prompt's, and where it is. `split` is filled in when keys are read."""
 
 
 @dataclass
@@ -41,37 +54,41 @@ class Keys:
         return orjson.dumps(list(files)) + b"\n" + rows.tobytes()
 
 
-class Overlap:
-    """Among the records whose prompt falls in one of `parts` parts. Equal records have equal prompts, so they meet."""
+def files_of(keys: bytes) -> list[str]:
+    return list(orjson.loads(keys[: keys.index(b"\n")]))
 
-    def __init__(self, splits: Iterable[tuple[bytes, bool]], part: int = 0, parts: int = 1) -> None:
-        """`splits` gives each split's keys, and whether it is evaluation data. Of equal records, the first is kept."""
-        self._files: list[list[str]] = []
-        self._rows: list[NDArray] = []
-        held_out = []
-        for data, is_eval in splits:
-            names, _, packed = data.partition(b"\n")
-            rows = np.frombuffer(packed, KEY)
-            self._files.append(orjson.loads(names))
-            self._rows.append(rows[rows["prompt"] % parts == part])
-            held_out.append(is_eval)
-        sizes = [len(rows) for rows in self._rows]
-        self._starts = np.cumsum([0, *sizes])
-        is_held_out = np.repeat(np.array(held_out, bool), sizes)
+
+def rows_of(splits: Iterable[tuple[int, bytes]]) -> NDArray:
+    """The keys of these numbered splits, end to end."""
+    data, numbers, sizes = bytearray(), [], []
+    for number, keys in splits:
+        packed = memoryview(keys)[keys.index(b"\n") + 1 :]
+        data += packed
+        numbers.append(number)
+        sizes.append(len(packed) // KEY.itemsize)
+    rows = np.frombuffer(data, KEY)
+    rows["split"] = np.repeat(np.array(numbers, np.int32), sizes)
+    return rows
+
+
+class Overlap:
+    """The matches among some records. Equal records have equal prompts, so any share of the prompts will do."""
+
+    def __init__(self, rows: NDArray, is_eval: Sequence[bool], files: Callable[[int], list[str]]) -> None:
+        """`is_eval` and `files` go by a split's number. Of equal records, the first in `rows` is the original."""
+        self._rows, self._files = rows, cache(files)
+        is_held_out = np.array(is_eval, bool)[rows["split"]]
         self.duplicates = self._duplicates(is_held_out)
         """Rows of later copies, and of the record that each repeats."""
         self.eval_prompts = self._eval_prompts(is_held_out)
         """Rows of training records, and of an evaluation record with the same prompt."""
 
-    def _column(self, name: str) -> NDArray:
-        return np.concatenate([np.zeros(0, KEY[name]), *(rows[name] for rows in self._rows)])
-
     def _duplicates(self, is_held_out: NDArray) -> tuple[NDArray, NDArray]:
-        high = self._column("high")
+        high = self._rows["high"]
         ordered = np.sort(high)
         suspects = np.flatnonzero(np.isin(high, ordered[1:][ordered[1:] == ordered[:-1]]))
         # A record on both sides is a matter for `eval_prompts`: evaluation keeps its copy.
-        whole = np.stack([high[suspects], self._column("low")[suspects], is_held_out[suspects]], axis=1)
+        whole = np.stack([high[suspects], self._rows["low"][suspects], is_held_out[suspects]], axis=1)
         _, first, group = np.unique(whole, axis=0, return_index=True, return_inverse=True)
         originals = suspects[first[group.reshape(-1)]]
         return suspects[suspects != originals], originals[suspects != originals]
@@ -80,7 +97,7 @@ class Overlap:
         held = np.flatnonzero(is_held_out)
         if not len(held):
             return held, held
-        prompts = self._column("prompt")
+        prompts = self._rows["prompt"]
         known, first = np.unique(prompts[held], return_index=True)
         nearest = np.minimum(np.searchsorted(known, prompts), len(known) - 1)
         shared = np.flatnonzero((known[nearest] == prompts) & ~is_held_out)
@@ -88,11 +105,8 @@ class Overlap:
 
     def cases(self, rows: Sequence[NDArray]) -> Iterator[tuple[int, int, tuple[str, int], tuple[str, int]]]:
         """For each pair of rows: the first's split and number in it, then the file and line of each."""
-        for row, other in zip(*rows, strict=True):
-            split, key, place = self._place(row)
-            yield split, int(key["at"]), place, self._place(other)[2]
+        for one, other in zip(self._rows[rows[0]], self._rows[rows[1]], strict=True):
+            yield int(one["split"]), int(one["at"]), self._place(one), self._place(other)
 
-    def _place(self, row: int) -> tuple[int, NDArray, tuple[str, int]]:
-        split = int(np.searchsorted(self._starts, row, "right")) - 1
-        key = self._rows[split][row - self._starts[split]]
-        return split, key, (self._files[split][key["file"]], int(key["line"]))
+    def _place(self, key: Any) -> tuple[str, int]:
+        return self._files(int(key["split"]))[key["file"]], int(key["line"])

@@ -1,19 +1,22 @@
 """The steps that look across splits: duplicates, and training prompts that evaluation shares.
 
-Each task reads every split's keys, 40 bytes a record, and keeps its own part of the prompts. No shuffle is needed, so
-nothing waits for actors that a small cluster has no CPU for, and the answer does not depend on the cluster.
+One task can search a few million records' keys. Past that, some tasks sort the keys into parts by prompt, and others
+each search one part. They meet in work files, not in a shuffle, whose actors a small cluster has no CPU for.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from raysft import storage
 from raysft.pipeline.job import Job, Work
-from raysft.pipeline.keys import KEY, Overlap
+from raysft.pipeline.keys import KEY, Overlap, files_of, rows_of
 from raysft.pipeline.split import Drops
-from raysft.store.manifest import digest
+from raysft.store.manifest import checksum, digest
 from raysft.store.work import for_each, read_json, work_file, write_json
 
 PART_RECORDS = 2_000_000
@@ -29,6 +32,14 @@ class Search:
     splits: list[tuple[str, bool]]
     """Each split's name, and whether it is evaluation data."""
     parts: int
+    sorted_keys: Sequence[tuple[str, NDArray]] = ()
+    """Work files of keys in the order of their parts, each with the offset at which every part starts."""
+
+    def keys(self, split: int) -> bytes:
+        return storage.read_bytes(storage.join(self.job.store, work_file(self.splits[split][0], "keys")))
+
+    def rows(self, splits: range) -> NDArray:
+        return rows_of(zip(splits, for_each(self.job.store, self.keys, splits), strict=True))
 
 
 def removes_records(job: Job) -> bool:
@@ -39,14 +50,40 @@ def parts_for(key_bytes: int) -> int:
     return 1 + key_bytes // KEY.itemsize // PART_RECORDS
 
 
+def find_overlap(search: Search, map_tasks: Callable[[Callable, Search, range], list]) -> dict[str, Any]:
+    """The counts, and for each split that loses records, the work files that list them."""
+    if search.parts > 1:
+        search = replace(search, sorted_keys=map_tasks(sort_keys, search, range(search.parts)))
+    parts = map_tasks(search_part, search, range(search.parts))
+    drops: dict[str, list[str]] = {}
+    for part in parts:
+        for split, file in part["drops"].items():
+            drops.setdefault(split, []).append(file)
+    return {"drops": drops, **{name: sum(part[name] for part in parts) for name in ("duplicates", "eval_prompts")}}
+
+
+def sort_keys(search: Search, share: int) -> tuple[str, NDArray]:
+    count = len(search.splits)
+    rows = search.rows(range(count * share // search.parts, count * (share + 1) // search.parts))
+    parts = (rows["prompt"] % search.parts).astype(np.int64)
+    data = rows[np.argsort(parts, kind="stable")].tobytes()
+    location = storage.join(search.job.store, work_file(checksum(data), "keys"))
+    storage.write_bytes(location, data)
+    return location, KEY.itemsize * np.cumsum([0, *np.bincount(parts, minlength=search.parts)])
+
+
 def search_part(search: Search, part: int) -> dict[str, Any]:
-    """The counts of one part, and for each split that loses records, the work file that lists them."""
     store, recipe = search.job.store, search.job.recipe
 
-    def read(split: tuple[str, bool]) -> tuple[bytes, bool]:
-        return storage.read_bytes(storage.join(store, work_file(split[0], "keys"))), split[1]
+    def read(file: tuple[str, NDArray]) -> bytes:
+        start, end = file[1][part : part + 2].tolist()
+        return storage.read_bytes(file[0], start, end - start) if end > start else b""
 
-    overlap = Overlap(for_each(store, read, search.splits), part, search.parts)
+    if search.sorted_keys:
+        keys = np.frombuffer(b"".join(for_each(store, read, search.sorted_keys)), KEY)
+    else:
+        keys = search.rows(range(len(search.splits)))
+    overlap = Overlap(keys, [is_eval for _, is_eval in search.splits], lambda split: files_of(search.keys(split)))
     drops: defaultdict[int, dict[int, tuple[str, str]]] = defaultdict(dict)
     for reason, rows, wanted in (
         ("duplicate", overlap.duplicates, recipe.dedup),
@@ -62,14 +99,6 @@ def search_part(search: Search, part: int) -> dict[str, Any]:
 
     files = dict(for_each(store, write, list(drops)))
     return {"duplicates": len(overlap.duplicates[0]), "eval_prompts": len(overlap.eval_prompts[0]), "drops": files}
-
-
-def combine(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    drops: dict[str, list[str]] = {}
-    for part in parts:
-        for split, file in part["drops"].items():
-            drops.setdefault(split, []).append(file)
-    return {"drops": drops, **{name: sum(part[name] for part in parts) for name in ("duplicates", "eval_prompts")}}
 
 
 def read_drops(job: Job, work: Work, split: str) -> Drops:

@@ -8,7 +8,7 @@ from typing import Any
 from raysft import storage
 from raysft.console import say
 from raysft.pipeline.job import Job, Work
-from raysft.pipeline.overlap import Search, combine, parts_for, removes_records, search_part
+from raysft.pipeline.overlap import Search, find_overlap, parts_for, removes_records
 from raysft.pipeline.tasks import map_items, map_splits, with_datasets, with_line_numbers
 from raysft.pipeline.writing import index_split, prepare_split, receipt_name
 from raysft.recipe.schema import Recipe
@@ -118,11 +118,13 @@ class Run:
         sizes = self._list()
         parts = parts_for(sum(sizes[work_file(name, "keys")] for name, _ in splits))
         search = Search(replace(self.job, model=None), splits, parts)
-        if self._local:
-            self.overlap = combine([search_part(search, part) for part in range(parts)])
-        else:
-            self.overlap = combine(map_items(search_part, search, range(parts), "duplicates to be counted"))
+        self.overlap = find_overlap(search, self._map_parts)
         write_json(self.job.store, self._overlap_file, self.overlap)
+
+    def _map_parts(self, function: Callable, search: Search, parts: range) -> list:
+        if self._local:
+            return [function(search, part) for part in parts]
+        return map_items(function, search, parts, "duplicates to be counted")
 
     def work_files(self) -> set[str]:
         """Those that the next run may use."""

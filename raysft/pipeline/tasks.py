@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 # A reader of a file that cannot be divided runs beside the tasks that it feeds, even on a single CPU. It asks for a
 # little, not for nothing, to stay off a head node that has none.
 _READER_CPUS, _FED_CPUS = 0.002, 0.99
+_MOST_TASKS = 8_000
+"""Each costs the driver some milliseconds. This many still give every core of a hundred nodes several."""
 _kept: dict[str, Any] = {}
 
 
@@ -56,11 +58,14 @@ def _values(block: pa.Table) -> Iterator[Any]:
 
 
 def dataset_of(items: Sequence[Any]) -> Any:
-    """A Dataset with a block for each item."""
+    """A Dataset with a block, and so a task, for each item; or for each few, if there are very many."""
     import ray.data
     from ray import cloudpickle
 
-    blocks = [pa.table({"pickle": pa.array([cloudpickle.dumps(item)], pa.large_binary())}) for item in items]
+    rows, each = [cloudpickle.dumps(item) for item in items], 1 + len(items) // _MOST_TASKS
+    blocks = [
+        pa.table({"pickle": pa.array(rows[at : at + each], pa.large_binary())}) for at in range(0, len(rows), each)
+    ]
     dataset = ray.data.from_blocks(blocks)  # from_arrow would run a task for each block
     context = dataset.context
     context.enable_progress_bars = context.print_on_execution_start = chatter.verbose()

@@ -33,9 +33,9 @@ def test_the_messages_alone_lead_from_a_messy_file_to_a_clean_run(raysft, tiny_t
         return raysft(command, "--recipe", "recipe.yaml", *flags, *more)
 
     keys.append(re.search(r"`(encoding: \w+)`", run("validate").out)[1])
-    keys += [re.search(r"`(field_names: .*?)`", run("validate").out)[1], "role_names:"]
-    for _ in ("customer", "agent"):
-        keys.append("  " + re.search(r"`role_names: \{(.*?)\}`", run("validate").out)[1])
+    keys.append(re.search(r"`(field_names: .*?)`", run("validate").out)[1])
+    keys.append("role_names:\n  " + re.search(r"`role_names: \{(.*?)\}`", run("validate").out)[1])
+    keys.append("  " + re.search(r"`role_names: \{(.*?)\}`", run("validate").out)[1])
 
     failed = run("prepare")
     assert failed.status == 1
