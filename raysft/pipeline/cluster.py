@@ -131,10 +131,29 @@ def more_nodes(cpus: int) -> Iterator[None]:
     """
     import ray
 
-    most = _most_cpus(ceiling()) if cpus > ray.cluster_resources().get("CPU", 0) else 0
-    if most is not None and min(cpus, most) <= ray.cluster_resources().get("CPU", 0):
+    most, now = _most_cpus(ceiling()), ray.cluster_resources().get("CPU", 0)
+    with ExitStack() as stack:
+        if most:
+            stack.enter_context(_at_most(max(most, now)))
+        if (cpus if most is None else min(cpus, most)) > now:
+            stack.enter_context(_requested(cpus, most))
         yield
-        return
+
+
+@contextmanager
+def _at_most(cpus: float) -> Iterator[None]:
+    """Once the CPU nodes are all up, Ray Data would go on asking, and be given GPU nodes for their CPUs."""
+    from ray.data import DataContext
+
+    options = DataContext.get_current().execution_options
+    limits = options.resource_limits
+    with chatter.replaced(options, "resource_limits", limits.copy(cpu=min(limits.cpu, cpus))):
+        yield
+
+
+@contextmanager
+def _requested(cpus: int, most: int | None) -> Iterator[None]:
+    import ray
     from ray.autoscaler.sdk import request_resources
     from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
 

@@ -37,8 +37,8 @@ def local_ray(**options: Any) -> Iterator[None]:
                 ray.init(address="local", include_dashboard=False, object_store_memory=_store_bytes(), **options)
         except Exception as error:
             raise RaysftError(
-                f"Ray did not start: {str(error).strip().rstrip('.')}. It needs room in a folder with a short path, "
-                "which RAY_TMPDIR names (by default /tmp); its logs are under ray/session_latest there."
+                f"Ray did not start: {str(error).strip().rstrip('.')}. It needs a machine that is not overloaded, and "
+                "room in a folder with a short path: RAY_TMPDIR, or /tmp. Its logs are in ray/session_latest there."
             ) from error
         stack.enter_context(_no_helper_actors())
         yield

@@ -120,7 +120,7 @@ def _ask(nodes: list[dict[str, Any]], sizes: dict[str, int], writable: str | Non
         for node in nodes
     ]
     faults = []
-    with waiting(lambda: f"{len(nodes)} other nodes to check that they see the files", first=15):
+    with waiting(lambda: "the other nodes to check that they see the files", first=15):
         for node, answer in zip(nodes, answers, strict=True):
             try:
                 fault = ray.get(answer)

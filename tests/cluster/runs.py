@@ -41,7 +41,7 @@ class Run:
             assert self.process.poll() is None, f"it ended before {what}:\n{self.output}"
             return condition()
 
-        return until(met, what, pause=0.02)
+        return until(met, what, pause=0.05)
 
     def finish(self, status=0):
         assert self.process.wait(600) == status, self.output
@@ -73,7 +73,7 @@ def checksums(store):
 def one_machine(config, gcs_address):
     """cluster.yaml with its node types, in miniature, on Ray's provider of nodes that are local processes."""
     config = config | {key: [] for key in config if key.endswith("_commands")} | {"file_mounts": {}, "auth": {}}
-    config |= {"idle_timeout_minutes": 0.1, "docker": {}, "cluster_synced_files": [], "initialization_commands": []}
+    config |= {"idle_timeout_minutes": 0.25, "docker": {}, "cluster_synced_files": [], "initialization_commands": []}
     config |= {"file_mounts_sync_continuously": False, "rsync_exclude": [], "rsync_filter": []}
     config["provider"] = {"type": "fake_multinode", "gcs_address": gcs_address, "use_node_id_as_ip": True}
     config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
@@ -104,7 +104,12 @@ class Autoscaling:
         (self.folder / "cluster.yaml").write_text(yaml.safe_dump(config))
         command = [RAY, "start", "--head", "--block", "--num-cpus=0", "--object-store-memory=200000000"]
         command += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}"]
-        command += ["--dashboard-host=127.0.0.1", "--dashboard-agent-listen-port=0", "--min-worker-port=0"]
+        command += [
+            "--include-dashboard=true",
+            "--dashboard-host=127.0.0.1",
+            "--dashboard-agent-listen-port=0",
+            "--min-worker-port=0",
+        ]
         command += ["--max-worker-port=0", f"--autoscaling-config={self.folder}/cluster.yaml"]
         settings = {
             "RAY_FAKE_CLUSTER": "1",
@@ -114,6 +119,8 @@ class Autoscaling:
             "AUTOSCALER_METRIC_PORT": str(metrics),
             "DASHBOARD_METRIC_PORT": str(dashboard_metrics),
             "RAY_health_check_period_ms": "1000",
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "240",
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
             # As on a cluster without a way to the hub.
             "HF_HUB_OFFLINE": "1",
         }
