@@ -4,6 +4,7 @@ python -m benchmarks.loading [--store STORE] [--ray WORKERS]
 """
 
 import argparse
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -77,7 +78,7 @@ def on_ray(store: Store, workers: int, folder: str) -> None:
         batches = RayBatches(store, GLOBAL_BATCH * workers, micro_batch=1)
         for epoch in ("first", "second"):
             line = row(f"sdpa, Ray Train rank {batches.rank} of {workers}, {epoch} epoch", batches)
-            print(RELAY + line, flush=True)
+            sys.stdout.write(f"{RELAY}{line}\n")  # Ray Train would also log a print, and it would show twice
 
     scaling = ray.train.ScalingConfig(num_workers=workers, resources_per_worker={"CPU": 0.25})
     with connect(), quiet("ray.train"):

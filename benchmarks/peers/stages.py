@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from functools import cache
 
-from raysft.formats.entries import parse_split
-
 from benchmarks.peers import MAX_LENGTH, Job
 from benchmarks.text import MODEL
 from raysft.errors import Reject
+from raysft.formats.entries import parse_split
 from raysft.packing.packs import pack_samples
 from raysft.reading.files import list_source
 from raysft.reading.splits import read_splits
