@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", choices=COMPARED, default=COMPARED, metavar="NAME", help="of %(choices)s")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), metavar="NAME", help="of %(choices)s")
     add("--size", type=float, default=1000, help="MB of each workload; default: %(default)s")
-    add("--peer-seconds", type=float, default=10, metavar="S", help="the rough work in a slice; default: %(default)s")
+    add("--peer-seconds", type=float, default=15, metavar="S", help="the rough work in a slice; default: %(default)s")
     add("--cores", type=int, default=len(available_cores()), metavar="N", help="default: all")
     add("--shards", type=int, default=100_000, metavar="N", help="in the simulated store; default: %(default)s")
     add("--real", nargs="+", type=Path, default=[], metavar="FILE", help="real chats or trees, without tools")

@@ -1,5 +1,7 @@
 """The `raysft` command: its subcommands, and how failures become exit statuses."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -41,6 +43,9 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Collecting among the objects that imports make, and again at exit, would cost a short run over a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         cli.main(arguments, prog_name="raysft", standalone_mode=False)
     except click.ClickException as error:

@@ -127,7 +127,10 @@ def _no_helper_actors() -> Iterator[None]:
     def nothing(*arguments: Any, **options: Any) -> None:
         return None
 
-    everything = ExecutionResources.from_resource_dict(ray.cluster_resources())
+    # Ray Data takes about 0.2 s to replace a finished task. Told of more CPUs, it keeps some waiting in Ray's queue.
+    resources = ray.cluster_resources()
+    spare = 1 + resources.get("CPU", 0) // 4
+    everything = ExecutionResources.from_resource_dict(resources | {"CPU": resources.get("CPU", 0) + spare})
     fixed = SimpleNamespace(
         try_trigger_scaling=nothing, on_executor_shutdown=nothing, get_total_resources=lambda: everything
     )

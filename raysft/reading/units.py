@@ -83,7 +83,8 @@ def count_lines(unit: Unit) -> int:
     """The newlines in a ranged unit."""
     with storage.open_read(unit.files[0].location) as raw:
         raw.seek(unit.start)
-        step = 16 * BLOCK_BYTES if storage.is_url(unit.files[0].location) else BLOCK_BYTES
+        # A small block stays in the cache, and its memory is used again with no page faults.
+        step = 16 * BLOCK_BYTES if storage.is_url(unit.files[0].location) else 1 << 16
         blocks = (raw.read(min(step, unit.end - at)) for at in range(unit.start, unit.end, step))
         return sum(map(newlines_in, blocks))
 
