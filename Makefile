@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/raysft train --recipe examples/recipe.yaml
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -18,8 +18,10 @@ lint: .venv/installed
 .venv/installed: pyproject.toml requirements.txt requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raysft needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	@# pip would compile on one core. Some packages ship files that do not compile, and pip ignores those too.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib raysft || true
 	touch $@
 
 # Pins the newest versions that pyproject.toml allows. torch stays as pinned, and picks its own GPU libraries.

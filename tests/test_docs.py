@@ -1,5 +1,6 @@
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -7,23 +8,45 @@ from pathlib import Path
 
 import pytest
 
+from raysft.cli.main import main
 from raysft.recipe.schema import Recipe
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(sh|python) test\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# A text block right after an example is part of what it prints.
+BLOCK = re.compile(r"^```(sh|python) test\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+
+
+def in_a_process(language, code, cluster):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": path, "RAY_ADDRESS": cluster}
+    command = ["bash", "-euo", "pipefail", "-c", code] if language == "sh" else [sys.executable, "-c", code]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def in_this_process(code, capsys):
+    """A new process for each command would also start new Ray workers, at ten seconds a time."""
+    for line in code.replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "raysft"
+        capsys.readouterr()
+        main(arguments)
+    return capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_a_page_s_examples_run(page, cluster, tmp_path):
+def test_a_page_s_examples_run_and_print_what_it_shows(page, cluster, tmp_path, monkeypatch, capsys):
     for folder in ("examples", "jobs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "RAY_ADDRESS": cluster}
-    for language, code in BLOCK.findall(page.read_text()):
-        command = ["bash", "-euo", "pipefail", "-c", code] if language == "sh" else [sys.executable, "-c", code]
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
-        assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+    monkeypatch.chdir(tmp_path)
+    for language, code, shown in BLOCK.findall(page.read_text()):
+        if language == "sh" and page.name != "README.md":
+            printed = in_this_process(code, capsys)
+        else:
+            printed = in_a_process(language, code, cluster)
+        assert shown in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
