@@ -188,7 +188,8 @@ def with_line_numbers(works: Sequence[Work], files: set[str] | None = None, loca
     if local or not units:
         counts = list(map(count_lines, units))
     else:
-        groups = [units[start : start + 8] for start in range(0, len(units), 8)]
+        each = max(8, 4 * len(units) // _MOST_TASKS)  # counting is quick, so it gets fewer tasks than the work
+        groups = [units[start : start + each] for start in range(0, len(units), each)]
         counted = map_items(lambda _, group: list(map(count_lines, group)), None, groups, "lines to be counted")
         counts = [count for group in counted for count in group]
     done = dict(zip(chosen, numbered(units, counts), strict=True))
