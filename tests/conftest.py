@@ -16,6 +16,7 @@ os.environ["RAY_USAGE_STATS_REPORT_URL"] = "off"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and spinning threads only slow them
 os.environ.pop("RAY_ADDRESS", None)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(support.ROOT / "tests/startup"), os.getenv("PYTHONPATH")]))
 # A Ray head that lacks this file asks three cloud metadata services where it runs.
 if not (_bootstrap := Path.home() / "ray_bootstrap_config.yaml").exists():
     _bootstrap.write_text("{}\n")

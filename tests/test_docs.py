@@ -26,8 +26,11 @@ def in_a_process(language, code, cluster):
     return done.stdout
 
 
-def in_this_process(code, capsys):
-    """A new process for each command would also start new Ray workers, at ten seconds a time."""
+def in_this_process(language, code, capsys):
+    """A new process for each example would also start new Ray workers, at ten seconds a time."""
+    if language == "python":
+        exec(code, {"__name__": "__main__"})
+        return capsys.readouterr().out
     for line in code.replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line)
         assert program == "raysft"
@@ -42,10 +45,10 @@ def test_a_page_s_examples_run_and_print_what_it_shows(page, cluster, tmp_path, 
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     for language, code, shown in BLOCK.findall(page.read_text()):
-        if language == "sh" and page.name != "README.md":
-            printed = in_this_process(code, capsys)
-        else:
+        if page.name == "README.md" or "ray.init" in code:
             printed = in_a_process(language, code, cluster)
+        else:
+            printed = in_this_process(language, code, capsys)
         assert shown in printed
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ class Run:
 
     def __init__(self, command, log, environment):
         self.log = log
+        # Tests that a script runs in the background ignore SIGINT. That would be inherited, and a handler is not.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with open(log, "wb") as file:
             self.process = subprocess.Popen(
                 list(map(str, command)), cwd=ROOT, env=environment, stdout=file, stderr=file, process_group=0

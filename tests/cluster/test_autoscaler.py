@@ -75,7 +75,7 @@ def test_jobs_grow_the_cluster_from_zero_outlive_faults_and_give_the_nodes_back(
         output = run.finish()
     assert checksums(store) == unbroken
     assert "Asking the autoscaler for 2 CPUs" in output
-    assert "of type cpu" in output and "of type gpu" not in output
+    assert re.search(r"Adding \d+ node\(s\) of type (\w+)", output)[1] == "cpu"
     assert not re.search(r"Traceback|\r|\x1b\[\d*[AK]|streaming_executor", output), output
     (upload,) = scaling.folder.glob("ray/session_latest/runtime_resources/working_dir_files/*/")
     assert sum(path.stat().st_size for path in upload.rglob("*") if "__pycache__" not in path.parts) < 5_000_000

@@ -15,7 +15,7 @@ import ray
 from raysft.errors import RaysftError, UsageError
 from raysft.pipeline import chatter
 from raysft.pipeline.capacity import Ceiling, placed
-from raysft.pipeline.cluster import connect
+from raysft.pipeline.cluster import connect, more_nodes
 from raysft.pipeline.preflight import check_resources
 from tests.cluster.servers import free_ports, living, until
 
@@ -153,3 +153,15 @@ def test_the_cause_of_a_failed_task_is_its_own_error_and_not_rays_advice(cluster
     with pytest.raises(ray.exceptions.RayError) as caught:
         ray.data.from_items([1]).map(fail).take_all()
     assert chatter.cause_of(caught.value) == "ValueError: no such s3://thing"
+
+
+def test_neither_raysft_nor_ray_data_asks_for_the_cpus_of_gpu_nodes(cluster, monkeypatch):
+    from ray.data import DataContext
+
+    asked, largest = [], Ceiling([{}, {"CPU": 8}, {"CPU": 48, "GPU": 4}, {"CPU": 8}], most_workers=3)
+    monkeypatch.setattr("raysft.pipeline.cluster.ceiling", lambda: largest)
+    monkeypatch.setattr("ray.autoscaler.sdk.request_resources", lambda **request: asked.append(request))
+    with more_nodes(1000):
+        assert until(lambda: asked, "a request")[0] == {"num_cpus": 16}
+        assert DataContext.get_current().execution_options.resource_limits.cpu == 16
+    assert asked[-1] == {"bundles": []}
