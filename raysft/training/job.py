@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raysft import storage
+from raysft.console import counted
 from raysft.errors import RaysftError
 from raysft.loading.dealing import check_divides
 from raysft.loading.mixing import forecast
@@ -94,7 +95,8 @@ def outline(job: Job) -> str:
     draws = forecast(plan.sources, job.global_batch, job.steps, plan.mix_by)
     packs, width = sum(draw.packs for draw in draws), max(6, *(len(draw.name) for draw in draws))
     lines = [
-        f"{job.steps:,} steps of {job.global_batch} packs; an epoch is {plan.steps_per_epoch:,} steps.",
+        f"{counted(job.steps, 'step')} of {counted(job.global_batch, 'pack')}; "
+        f"an epoch is {counted(plan.steps_per_epoch, 'step')}.",
         f"{'source':<{width}}  {'share':>6} {'packs':>11} {'tokens':>15} {'trained':>15} {'epochs':>8}",
     ]
     lines += [

@@ -11,7 +11,7 @@ import orjson
 from tensorboardX import SummaryWriter
 
 from raysft import storage
-from raysft.console import say
+from raysft.console import counted, say
 
 METRICS = "metrics.jsonl"
 _UPLOAD_EVERY_SECONDS = 60.0
@@ -41,7 +41,7 @@ class Metrics:
         elif "evaluated" in event:
             self._evaluation(event)
         elif "checkpoint" in event:
-            say(f"checkpoint after {event['checkpoint']:,} steps")
+            say(f"checkpoint after {counted(event['checkpoint'], 'step')}")
         elif "started" in event:
             workers = f"{event['workers']} {event['device'].upper()} worker{'s' * (event['workers'] > 1)}"
             resumed = f", resuming at step {event['started']:,}" if event["started"] else ""
@@ -82,7 +82,7 @@ class Metrics:
     def _evaluation(self, event: dict[str, Any]) -> None:
         step, sources = event["evaluated"], event["sources"]
         self._board.add_scalar("eval/loss", event["eval_loss"], step)
-        say(f"evaluation after {step:,} steps: loss {event['eval_loss']:.4f}")
+        say(f"evaluation after {counted(step, 'step')}: loss {event['eval_loss']:.4f}")
         for name, loss in sources.items():
             self._board.add_scalar(f"eval_by_source/{re.sub(r'[^-./0-9A-Za-z]', '_', name).lstrip('/')}", loss, step)
             if len(sources) > 1:
