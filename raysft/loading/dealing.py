@@ -75,8 +75,11 @@ def deal(work: Sequence[int], world_size: int, per_rank: int) -> list[int]:
     return ranks
 
 
-def deal_steps(first: int, steps: Sequence[Indices], measures: Measures, world_size: int, per_rank: int) -> pa.Table:
+def deal_steps(
+    first: int, steps: Sequence[Indices], measures: Measures, world_size: int, global_batch: int
+) -> pa.Table:
     """A row for each pack of each step, in order: `pack_id`, `step`, `rank`, and the step's whole loss weight."""
+    per_rank = most_packs(global_batch, world_size)
     rows, sizes = [np.searchsorted(measures.ids, ids) for ids in steps], [len(ids) for ids in steps]
     return pa.table(
         {

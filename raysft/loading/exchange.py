@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from raysft.errors import RaysftError
-from raysft.loading.dealing import Measures, deal_steps, measure, most_packs
+from raysft.loading.dealing import Measures, deal_steps, measure
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
 from raysft.loading.spans import Span, ahead, locate, of_rank, read_groups, take, with_packs
@@ -46,7 +46,7 @@ def exchanged_tables(plan: Plan, steps: range) -> Iterator[pa.Table]:
             if isinstance(part, RaysftError):
                 raise part
         measures = Measures(*map(np.concatenate, zip(*map(astuple, parts), strict=True)))
-        dealt = deal_steps(span.first_step, span.steps, measures, world_size, most_packs(plan.global_batch, world_size))
+        dealt = deal_steps(span.first_step, span.steps, measures, world_size, plan.global_batch)
         wanted = [np.unique(of_rank(dealt, other)["pack_id"].to_numpy()) for other in range(world_size)]
         received = _swap([_serialized(table, parts[rank].ids, ids) for ids in wanted], group)
         yield with_packs(

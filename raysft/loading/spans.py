@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from raysft.loading.dealing import check_divides, deal_steps, measure, most_packs
+from raysft.loading.dealing import check_divides, deal_steps, measure
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
 from raysft.store.manifest import Shard
@@ -107,9 +107,7 @@ def of_rank(table: pa.Table, rank: int) -> pa.Table:
 def read_span(span: Span, world_size: int, rank: int | None = None) -> pa.Table:
     """The dealt packs of a span: all of them, or one rank's."""
     table, ids = read_groups(span, span.groups)
-    dealt = deal_steps(
-        span.first_step, span.steps, measure(table, ids), world_size, most_packs(span.global_batch, world_size)
-    )
+    dealt = deal_steps(span.first_step, span.steps, measure(table, ids), world_size, span.global_batch)
     return with_packs(dealt if rank is None or world_size == 1 else of_rank(dealt, rank), table, ids)
 
 
@@ -131,6 +129,6 @@ def rank_packs(plan: Plan, steps: range, world_size: int, uneven: bool = False) 
         span = locate(plan, stretch)
         measures = measure(*read_groups(span, span.groups))
         for step, ids in zip(stretch, span.steps, strict=True):
-            dealt = deal_steps(step, [ids], measures, world_size, most_packs(plan.global_batch, world_size))
+            dealt = deal_steps(step, [ids], measures, world_size, plan.global_batch)
             ranks = dealt["rank"].to_numpy()
             yield [ids[ranks == rank].tolist() for rank in range(world_size)]
