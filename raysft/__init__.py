@@ -15,7 +15,7 @@ _HOMES = {
     "Store": "raysft.store.reader",
     "StoreTrainer": "raysft.training.hf_trainer",
     "VerdictCollator": "raysft.loading.verdict",
-    "checked_collator": "raysft.loading.isolation",
+    "checked_collator": "raysft.loading.checking",
     "load_recipe": "raysft.recipe.load",
     "loss": "raysft.training.loss",
     "open_store": "raysft.store.reader",

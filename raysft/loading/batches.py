@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from raysft.errors import RaysftError, UsageError
+from raysft.loading.checking import checked_collator
 from raysft.loading.collate import Batch, Collator, by_length
 from raysft.loading.dealing import check_divides, most_packs
 from raysft.loading.device import start_copy, to_device
 from raysft.loading.exchange import exchanged_tables
-from raysft.loading.isolation import checked_collator
 from raysft.loading.mixing import MixBy
 from raysft.loading.plan import Plan
-from raysft.loading.spans import Share, ahead, locate, read_span, shares
+from raysft.loading.spans import Share, Span, ahead, dealt_to, locate, read_groups, shares
 from raysft.store.reader import Store, open_store
 from raysft.types import Side
 
@@ -66,6 +66,7 @@ class Batches(torch.utils.data.IterableDataset):
             device = "cpu" if model is None else next(model.parameters()).device
         self.device = torch.device(device)
         self.step, self.last_step = 0, steps
+        self._begun: dict[range, Iterator[pa.Table]] = {}
 
     def state_dict(self) -> dict[str, Any]:
         """The first step that has not been yielded whole, whatever was prefetched. It is the same on every rank."""
@@ -83,7 +84,16 @@ class Batches(torch.utils.data.IterableDataset):
     def __len__(self) -> int:
         return len(self._remaining()) * self.accumulation
 
+    def read_ahead(self) -> None:
+        """Start reading for the next iteration now, while the caller loads or compiles its model."""
+        self._begun = {self._remaining(): self._tables(self._remaining())}
+
     def __iter__(self) -> Iterator[Batch]:
+        if threshold := self.collator.apart_above:
+            raise RaysftError(
+                f"this model's LongRoPE changes a whole batch that has a sample of over {threshold:,} tokens. Prepare "
+                f"the store with --max-length {threshold}, or use `raysft train` or `by_step()`, which keep them apart."
+            )
         for step, batches in self._steps(self._micro_batches):
             for batch in batches:
                 self.step = step + batch["ends_step"]
@@ -108,10 +118,16 @@ class Batches(torch.utils.data.IterableDataset):
     def _tables(self, steps: range) -> Iterator[pa.Table]:
         """This rank's rows of each span."""
         if self._together and self.world_size > 1:
-            return exchanged_tables(self.plan, steps)
-        return ahead(
-            lambda span: read_span(locate(self.plan, span), self.world_size, self.rank), self.plan.spans(steps), 1
-        )
+            return exchanged_tables(self.plan, steps, self._read)
+
+        def read(stretch: range) -> pa.Table:
+            span = locate(self.plan, stretch)
+            return dealt_to(self.rank, self.world_size, span, self._read(span))
+
+        return ahead(read, self.plan.spans(steps), 1)
+
+    def _read(self, span: Span) -> pa.Table:
+        return read_groups(span)
 
     def _micro_batches(self, share: Share) -> list[Batch]:
         size = self.micro_batch
@@ -119,7 +135,7 @@ class Batches(torch.utils.data.IterableDataset):
 
     def _regrouped(self, share: Share) -> list[Batch]:
         samples = [sample for pack in share.packs for sample in pack.samples()]
-        groups = by_length(samples, self.micro_batch * self.plan.store.max_length)
+        groups = by_length(samples, self.micro_batch * self.plan.store.max_length, self.collator.apart_above)
         return [self.collator.pad(group) for group in groups or [[]]]
 
     def _steps(self, collate: Callable[[Share], list[Batch]]) -> Iterator[tuple[int, list[Batch]]]:
@@ -140,7 +156,7 @@ class Batches(torch.utils.data.IterableDataset):
             moved = batches if self.device.type == "cpu" else [to_device(batch, self.device) for batch in batches]
             return share.step, lambda: moved
 
-        tables = zip(self._tables(steps), self.plan.spans(steps), strict=True)
+        tables = zip(self._begun.pop(steps, None) or self._tables(steps), self.plan.spans(steps), strict=True)
         for step, finish in ahead(make, (share for pair in tables for share in shares(*pair)), _STEPS_AHEAD):
             yield step, finish()
 

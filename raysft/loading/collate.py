@@ -9,16 +9,18 @@ import pyarrow as pa
 import torch
 
 from raysft.errors import RaysftError, UsageError
-from raysft.loading.rows import Row, chain, has_branches, unroll
+from raysft.loading.rows import Row, chain, has_branches, root_paths, sequence_bounds, unroll
 from raysft.store.reader import Store
 from raysft.store.shards import from_table
 from raysft.types import IGNORE, Member, Pack, Sample
 
 Batch = dict[str, Any]
 FLEX_BLOCK = 128
+_ATTENTIONS = ("padded", "eager", "sdpa", "flex_attention", "varlen")
 _OWN_KEYS = frozenset(
     """input_ids position_ids attention_mask labels label_mask subtree_end target_index target_ids target_weights
     use_cache num_items_in_batch cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k step ends_step pack_ids tokens
+    key_index seq_idx branches
     """.split()  # noqa: SIM905
 )
 _TREES = "token trees, where a token does not always follow the one before it"
@@ -59,9 +61,9 @@ class Collator:
 
     pad_id: int
     attention: str = "sdpa"
-    """`padded` for a row per sample. Else the model's back end: eager, sdpa, flex_attention or flash_attention_2."""
+    """`padded` for a row per sample, else the model's back end: eager, sdpa, flex_attention, varlen or a flash one."""
     row_length: int | None = None
-    """FlexAttention's one row is always this long, so that its kernel is compiled once."""
+    """The tokens of a full batch. FlexAttention's one row is always this long, so that its kernel is compiled once."""
     pad_to_multiple_of: int = 8
     padding_side: Literal["left", "right"] = "right"
     """For `padded`."""
@@ -70,12 +72,20 @@ class Collator:
     trees: bool = False
     weighted: bool = False
     """These two refuse the use of `labels` in every batch, not only in those where it would be wrong."""
+    packs: int = 1
+    """The packs of a full batch."""
+    longest: int | None = None
+    """No sample is longer. The check before training goes up to this length."""
+    fixed_shape: bool = False
+    """Pad every packed batch to the shape of a full one, so that a compiled model is compiled once."""
+    bounds: bool = False
+    """Make one row with `seq_idx` and sequence bounds, which recurrent and convolution layers need."""
+    apart_above: int | None = None
+    """Padded samples that are longer than this never share a batch with the others."""
 
     def __post_init__(self) -> None:
-        if self.attention not in ("padded", "eager", "sdpa", "flex_attention") and "flash" not in self.attention:
-            raise UsageError(
-                f"attention is {self.attention!r}. Use padded, eager, sdpa, flex_attention or flash_attention_2."
-            )
+        if self.attention not in _ATTENTIONS and "flash" not in self.attention:
+            raise UsageError(f"attention is {self.attention!r}. Use {', '.join(_ATTENTIONS)} or flash_attention_2.")
         if self.padding_side not in ("left", "right") or self.pad_to_multiple_of < 1:
             raise UsageError("padding_side is left or right, and pad_to_multiple_of is at least 1.")
         if self.trees and "flash" in self.attention:
@@ -86,31 +96,24 @@ class Collator:
         """The collator for up to `micro_batch` packs of a store."""
         manifest = store.manifest
         known = {"fields": manifest.fields, "trees": store.layout == "tree", "weighted": manifest.weighted}
+        known |= {"packs": micro_batch, "longest": store.longest}
         return cls(manifest.tokenizer.pad_id, attention, store.max_length * micro_batch, **{**known, **options})
 
     def __call__(self, packs: Sequence[Pack] | pa.Table) -> Batch:
         packs = from_table(packs) if isinstance(packs, pa.Table) else packs
         if self.attention == "padded":
             return self.pad([sample for pack in packs for sample in pack.samples()])
-        if not packs:
-            rows = [self._filler()]
-        elif self.attention in ("eager", "sdpa"):  # these compute every pair of tokens in a row
-            rows = [unroll([pack]) for pack in packs]
-        else:
-            rows = [unroll(packs)]
-        width, multiple = max(len(row.ids) for row in rows), self.pad_to_multiple_of
-        if self.attention == "flex_attention":
-            width, multiple = max(width, self.row_length or 0), FLEX_BLOCK
-        width = width if "flash" in self.attention else -(-width // multiple) * multiple
         branches = any(map(has_branches, packs))
+        if branches and "flash" in self.attention:
+            _refuse_flash()
+        rows, width = self._rows(packs)
         batch = self._tensors(rows, width, [0] * len(rows), self.trees or branches)
-        if "flash" in self.attention:
-            if branches:
-                _refuse_flash()
-            bounds = np.append(np.flatnonzero(rows[0].position == 0), width).astype(np.int32)
-            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(bounds)
-            batch["max_length_q"] = batch["max_length_k"] = int(np.diff(bounds).max())
-        else:
+        if branches:
+            batch["branches"] = True
+        by_bounds = self.attention == "varlen" or "flash" in self.attention
+        if by_bounds or self.bounds:
+            batch |= self._sequences(rows[0], width, gathered=self.trees or branches)
+        if not by_bounds:
             # Each padding token is a sample of its own, so that no row of the mask is empty.
             ends = np.empty((len(rows), width), np.int32)
             for line, row in zip(ends, rows, strict=True):
@@ -133,6 +136,35 @@ class Collator:
             trained[line, offset : offset + len(row.ids)] = row.weight > 0
         masks = {"attention_mask": torch.from_numpy(real), "label_mask": torch.from_numpy(trained)}
         return {**batch, **masks, "tokens": sum(len(sample.ids) for sample in samples), **self._fields(samples)}
+
+    def _rows(self, packs: Sequence[Pack]) -> tuple[list[Row], int]:
+        """The rows of a packed batch, and its width."""
+        flex, full = self.attention == "flex_attention", self.row_length or 0
+        if self.attention in ("eager", "sdpa") and not self.bounds:  # these compute every pair of tokens in a row
+            rows, full = [unroll([pack]) for pack in packs], full // self.packs
+            rows += [self._filler()] * ((self.packs if self.fixed_shape else 1) - len(rows))
+        else:
+            rows = [unroll(packs) if packs else self._filler()]
+        width = max(full if flex or self.fixed_shape else 0, *(len(row.ids) for row in rows))
+        multiple = FLEX_BLOCK if flex else 1 if "flash" in self.attention else self.pad_to_multiple_of
+        return rows, -(-width // multiple) * multiple
+
+    def _sequences(self, row: Row, width: int, gathered: bool) -> Batch:
+        """The arguments of varlen kernels. `gathered` gives each sequence the keys of its whole path in the tree."""
+        # A compiled model takes the longest sequence for a constant. The kernels only need a bound.
+        bound = (self.row_length or 0) // self.packs if self.fixed_shape else 0
+        queries = keys = sequence_bounds(row, width, min(FLEX_BLOCK, bound or FLEX_BLOCK))
+        batch: Batch = {}
+        if gathered:
+            paths = root_paths(row, queries)
+            keys, batch["key_index"] = np.cumsum([0, *map(len, paths)]), torch.from_numpy(np.concatenate(paths))
+        if self.bounds:
+            numbers = np.arange(len(queries) - 1, dtype=np.int32)
+            batch["seq_idx"] = torch.from_numpy(numbers.repeat(np.diff(queries))[None])
+        for side, bounds in (("q", queries), ("k", keys)):
+            batch[f"cu_seq_lens_{side}"] = torch.from_numpy(bounds.astype(np.int32))
+            batch[f"max_length_{side}"] = max(bound, int(np.diff(bounds).max()))
+        return batch
 
     def _filler(self) -> Row:
         return chain(np.full(2, self.pad_id), np.zeros(2, np.float32))
@@ -173,14 +205,15 @@ class Collator:
 
 
 def _refuse_flash() -> NoReturn:
-    raise UsageError("FlashAttention cannot mask token trees. Use flex_attention or sdpa, or prepare --layout flat.")
+    raise UsageError("flash_attention_2 cannot mask token trees. Use varlen, flex_attention or sdpa.")
 
 
-def by_length(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    """Samples in groups of similar length, each at most `budget` tokens once it is padded."""
+def by_length(samples: Sequence[Sample], budget: int, apart_above: int | None = None) -> list[list[Sample]]:
+    """Groups of similar length: each at most `budget` tokens once it is padded, and on one side of `apart_above`."""
     groups: list[list[Sample]] = []
     for sample in sorted(samples, key=lambda sample: -len(sample.ids)):
-        if not groups or (len(groups[-1]) + 1) * len(groups[-1][0].ids) > budget:
+        width = len(groups[-1][0].ids) if groups else 0
+        if not groups or (len(groups[-1]) + 1) * width > budget or len(sample.ids) <= (apart_above or 0) < width:
             groups.append([])
         groups[-1].append(sample)
     return groups

@@ -1,6 +1,6 @@
-"""Reading with no Ray: each rank reads a part of a span's row groups, and the ranks swap packs over gloo."""
+"""Reading with no single reader: each rank reads a part of a span's row groups, and they swap packs over gloo."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from functools import lru_cache
 from typing import Any
@@ -14,7 +14,9 @@ from raysft.errors import RaysftError
 from raysft.loading.dealing import Measures, deal_steps, measure
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
-from raysft.loading.spans import Span, ahead, locate, of_rank, read_groups, take, with_packs
+from raysft.loading.spans import Span, ahead, locate, of_rank, pack_ids, part_of, take, with_packs
+
+_Part = tuple[Span, pa.Table, Measures | RaysftError]
 
 
 @lru_cache(maxsize=1)
@@ -23,23 +25,27 @@ def _host_group(world: Any) -> Any:
     return dist.new_group(backend="gloo")
 
 
-def exchanged_tables(plan: Plan, steps: range) -> Iterator[pa.Table]:
+def exchanged_tables(plan: Plan, steps: range, read: Callable[[Span], pa.Table]) -> Iterator[pa.Table]:
     """This rank's rows of each span. Every rank of the default process group must iterate, at the same pace.
 
     Only reading is done ahead in a thread. The collectives run in the caller's, so a loop may stop at any step.
     """
-    group, rank, world_size = _host_group(dist.group.WORLD), dist.get_rank(), dist.get_world_size()
+    rank, world_size = dist.get_rank(), dist.get_world_size()
 
-    def read(stretch: range) -> tuple[Span, pa.Table, Measures | RaysftError]:
-        span = locate(plan, stretch)
-        start, stop = (len(span.groups) * at // world_size for at in (rank, rank + 1))
+    def read_part(stretch: range) -> _Part:
+        span = part_of(locate(plan, stretch), rank, world_size)
         try:
-            table, ids = read_groups(span, span.groups[start:stop])
+            table = read(span)
         except RaysftError as error:  # every rank must hear of it, or the others would wait for this one
             return span, None, error
-        return span, table, measure(table, ids)
+        return span, table, measure(table, pack_ids(span))
 
-    for span, table, own in ahead(read, plan.spans(steps), 1):
+    return _exchanged(plan, ahead(read_part, plan.spans(steps), 1))
+
+
+def _exchanged(plan: Plan, read: Iterator[_Part]) -> Iterator[pa.Table]:
+    group, rank, world_size = _host_group(dist.group.WORLD), dist.get_rank(), dist.get_world_size()
+    for span, table, own in read:
         parts: list[Any] = [None] * world_size
         dist.all_gather_object(parts, own, group)
         for part in parts:

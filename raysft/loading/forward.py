@@ -8,9 +8,11 @@ import torch
 from raysft.errors import RaysftError, UsageError
 from raysft.loading.attention import block_mask, dense_mask
 from raysft.loading.collate import FLEX_BLOCK, Batch
+from raysft.loading.varlen import varlen_attention
 
 MASKED_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
-_FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_ANY_LENGTH = ("cu_seq_lens_q", "cu_seq_lens_k", "key_index")
+_INPUTS = ("input_ids", "position_ids", "attention_mask", "use_cache", "max_length_q", "max_length_k", "seq_idx")
 
 
 def layer_kinds(config: Any) -> list[str]:
@@ -32,21 +34,40 @@ def unwrapped(model: Any) -> Any:
         model = inner
 
 
+def blocks(inner: Any) -> list[Any]:
+    """The repeated layers of a transformers model, under any class that FSDP has given them."""
+    names = set(inner._no_split_modules or ())
+    return [module for module in inner.modules() if any(kind.__name__ in names for kind in type(module).__mro__)]
+
+
+def set_attention(inner: Any, backend: str) -> None:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("varlen", varlen_attention)
+    if backend != inner.config.get_text_config()._attn_implementation:
+        inner.set_attn_implementation(backend)
+    if backend != inner.config.get_text_config()._attn_implementation:
+        raise ValueError(f"{type(inner).__name__} cannot change its attention")
+
+
 def model_inputs(batch: Batch, config: Any, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
     """The arguments of a transformers model for a batch: no labels, and the mask that its back end takes."""
-    given = ("input_ids", "position_ids", "attention_mask", "use_cache", *_FLASH_KEYS)
-    inputs = {key: batch[key] for key in given if key in batch}
+    inputs = {key: batch[key] for key in (*_INPUTS, *_ANY_LENGTH) if key in batch}
+    for key in inputs.keys() & _ANY_LENGTH:  # so that a compiled block serves any number of samples
+        torch._dynamo.maybe_mark_dynamic(inputs[key], 0)
     kinds, config = layer_kinds(config), config.get_text_config()
     backend = config._attn_implementation
     if "subtree_end" not in batch:
+        if "key_index" in batch and backend != "varlen":
+            raise UsageError(f"the batch was made for varlen, and the model uses {backend}. Pass model= to the loader.")
         return inputs
     end, position = batch["subtree_end"], batch["position_ids"]
     if backend not in ("eager", "sdpa", "flex_attention") or not set(kinds) <= set(MASKED_LAYERS):
         # Position ids alone must keep the samples apart here, and they cannot describe a branch.
-        if ((position[:, 1:] != position[:, :-1] + 1) & (position[:, 1:] != 0)).any():
+        if batch.get("branches"):
             raise RaysftError(
                 f"a model with {', '.join(kinds)} layers on {backend} cannot take the mask of a token tree. "
-                "Use sdpa or flex_attention, or prepare with --layout flat."
+                "Use sdpa, flex_attention or varlen, or prepare with --layout flat."
             )
         return inputs
     if backend == "flex_attention" and end.shape[1] % FLEX_BLOCK:

@@ -1,7 +1,7 @@
 """Packs token by token, as a model and a loss need them."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,24 @@ def unroll(packs: Sequence[Pack]) -> Row:
     ids, weights = np.concatenate([pack.ids for pack in packs]), np.concatenate([pack.run_weight for pack in packs])
     shift, end = np.array([shifts, ends]).repeat(counts, axis=1)
     return Row(ids, index + shift, end, parent, weights.repeat(counts))
+
+
+def sequence_bounds(row: Row, width: int, padding: int) -> Indices:
+    """Where each stretch starts in which every token follows the one before, and then `width`.
+
+    What lies between the row and `width` is cut into stretches of at most `padding` tokens.
+    """
+    starts = np.flatnonzero((row.parent != np.arange(len(row.ids)) - 1) | (row.position == 0))
+    return np.concatenate([starts, np.arange(len(row.ids), width, padding), [width]])
+
+
+def root_paths(row: Row, bounds: Indices) -> list[Indices]:
+    """For each stretch between the bounds: the indices of its tokens' ancestors, and then its own."""
+    paths, path = [], np.zeros(0, np.int64)
+    for start, end in pairwise(bounds.tolist()):
+        depth = row.position[start] if start < len(row.ids) else 0
+        paths.append(path := np.concatenate([path[:depth], np.arange(start, end)]))
+    return paths
 
 
 def has_branches(pack: Pack) -> bool:

@@ -1,15 +1,17 @@
 """Reading a span of steps: each row group that it needs, once."""
 
+import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from raysft.errors import RaysftError
 from raysft.loading.dealing import check_divides, deal_steps, measure
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
@@ -48,18 +50,19 @@ class Share:
 
 
 def ahead(function: Callable[[Item], Result], items: Iterable[Item], depth: int) -> Iterator[Result]:
-    """`map`, with a thread working `depth` items ahead. The items themselves are drawn in the caller's thread."""
-    pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(1, "raysft")
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > depth:
+    """`map`, with a thread that starts at once and works `depth` items ahead. The caller's thread draws the items."""
+    pool, waiting = ThreadPoolExecutor(1, "raysft"), iter(items)
+    pending = deque(pool.submit(function, item) for item in islice(waiting, depth))
+
+    def results() -> Iterator[Result]:
+        try:
+            while pending:
+                pending.extend(pool.submit(function, item) for item in islice(waiting, 1))
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    return results()
 
 
 def locate(plan: Plan, steps: range) -> Span:
@@ -71,16 +74,35 @@ def locate(plan: Plan, steps: range) -> Span:
     return Span(plan.store.path, group, plan.global_batch, steps.start, ids, groups)
 
 
-def read_groups(span: Span, groups: Sequence[tuple[Shard, int, int]]) -> tuple[pa.Table, Indices]:
-    """The packs of some of a span's row groups, and their ids."""
+def part_of(span: Span, reader: int, readers: int) -> Span:
+    """The span with one reader's even share of its row groups."""
+    start, stop = (len(span.groups) * at // readers for at in (reader, reader + 1))
+    return replace(span, groups=span.groups[start:stop])
+
+
+def read_groups(span: Span) -> pa.Table:
+    """The packs of a span's row groups."""
     by_shard: dict[int, tuple[Shard, list[int]]] = {}
-    ids = [np.empty(0, np.int64)]
-    for shard, first, at in groups:
+    for shard, first, at in span.groups:
         by_shard.setdefault(first, (shard, []))[1].append(at)
-        ids.append(first + np.arange(at * span.group_packs, min((at + 1) * span.group_packs, shard.packs)))
     with ThreadPoolExecutor(_READERS) as pool:
         tables = list(pool.map(lambda part: read_shard(span.store, *part), by_shard.values()))
-    return pa.concat_tables(tables) if tables else SCHEMA.empty_table(), np.concatenate(ids)
+    return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
+
+
+def read_pickled(row: pa.Table) -> pa.Table:
+    """`read_groups` for a task, which then needs no torch. A failure is a row: Ray would wrap it in tracebacks."""
+    try:
+        return read_groups(pickle.loads(row["span"][0].as_py()))
+    except RaysftError as error:
+        return pa.table({"error": [str(error)]})
+
+
+def pack_ids(span: Span) -> Indices:
+    """The id of each row that `read_groups` gives."""
+    size = span.group_packs
+    ids = [first + np.arange(at * size, min((at + 1) * size, shard.packs)) for shard, first, at in span.groups]
+    return np.concatenate([np.empty(0, np.int64), *ids])
 
 
 def take(table: pa.Table, rows: Indices) -> pa.Table:
@@ -104,11 +126,11 @@ def of_rank(table: pa.Table, rank: int) -> pa.Table:
     return take(table, np.flatnonzero(table["rank"].to_numpy() == rank))
 
 
-def read_span(span: Span, world_size: int, rank: int | None = None) -> pa.Table:
-    """The dealt packs of a span: all of them, or one rank's."""
-    table, ids = read_groups(span, span.groups)
+def dealt_to(rank: int, world_size: int, span: Span, table: pa.Table) -> pa.Table:
+    """A rank's rows of a span, given the packs of all its row groups."""
+    ids = pack_ids(span)
     dealt = deal_steps(span.first_step, span.steps, measure(table, ids), world_size, span.global_batch)
-    return with_packs(dealt if rank is None or world_size == 1 else of_rank(dealt, rank), table, ids)
+    return with_packs(dealt if world_size == 1 else of_rank(dealt, rank), table, ids)
 
 
 def shares(table: pa.Table, steps: range) -> Iterator[Share]:
@@ -127,7 +149,7 @@ def rank_packs(plan: Plan, steps: range, world_size: int, uneven: bool = False) 
             yield from ([ids.tolist()] for ids in plan.steps(stretch))
             continue
         span = locate(plan, stretch)
-        measures = measure(*read_groups(span, span.groups))
+        measures = measure(read_groups(span), pack_ids(span))
         for step, ids in zip(stretch, span.steps, strict=True):
             dealt = deal_steps(step, [ids], measures, world_size, plan.global_batch)
             ranks = dealt["rank"].to_numpy()

@@ -57,13 +57,17 @@ class TrainOptions(Section):
     """`fsdp` shards weights, gradients and optimizer over the workers, with FSDP2."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`bf16` computes in bfloat16 and keeps trained weights in float32. `auto` picks it on GPUs that have it."""
-    attention: str = Field("auto", pattern=r"^(auto|padded|eager|sdpa|flex_attention|.*flash.*)$")
-    """eager, sdpa, flex_attention or flash_attention_2; `padded` for no packing; `auto` for the fastest safe one."""
+    attention: str = Field("auto", pattern=r"^(auto|padded|eager|sdpa|flex_attention|varlen|.*flash.*)$")
+    """varlen, flex_attention, flash_attention_2, sdpa or eager; `padded` for no packing; `auto` for the fastest."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile the model's blocks and the loss with `torch.compile`. `auto` does so on GPUs."""
     gradient_checkpointing: bool = False
     """Compute activations again in the backward pass, to save memory."""
 
     log_every: int = Field(10, ge=1)
     """Steps between lines on the terminal. TensorBoard and metrics.jsonl get every step."""
+    peak_tflops: float | None = Field(None, gt=0)
+    """A device's dense TFLOP/s, which MFU is a share of. By default the maker's figure, for the GPUs that are known."""
     eval_every: int = Field(500, ge=0)
     """Steps between evaluations, which also run at the start and the end. 0 turns them all off."""
     checkpoint_every: int = Field(500, ge=0)

@@ -54,6 +54,12 @@ class Store:
     def max_length(self) -> int:
         return int(self.manifest.recipe["max_length"])
 
+    @property
+    def longest(self) -> int:
+        """No sample is longer. It is rounded up to a step of the manifest's histogram."""
+        rounded_up = self.manifest.statistics.get("total", {}).get("lengths") or [self.max_length]
+        return min(self.max_length, max(map(int, rounded_up)))
+
     def shards(self, side: Side = "train") -> list[Shard]:
         return [shard for shard in self.manifest.shards if shard.side == side]
 

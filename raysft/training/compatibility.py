@@ -123,8 +123,7 @@ def _own_tokenizer(model: str) -> Any:
 
 
 def _check_context(store: Store, model: str, context: int | None) -> None:
-    rounded_up = store.manifest.statistics.get("total", {}).get("lengths") or [store.max_length]
-    if not context or context < 0 or min(store.max_length, max(map(int, rounded_up))) <= context:
+    if not context or context < 0 or store.longest <= context:
         return
     # Packs may be longer than the context, so long as no sample is.
     for shard in store.manifest.shards:

@@ -12,9 +12,10 @@ from transformers.trainer_utils import get_last_checkpoint
 from raysft.errors import UsageError
 from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch
+from raysft.loading.head import summed_loss
 from raysft.loading.mixing import MixBy
 from raysft.store.reader import Store, open_store
-from raysft.training.loss import loss, summed_loss
+from raysft.training.loss import loss
 
 _STATE = "raysft_state.json"
 

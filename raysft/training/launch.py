@@ -156,10 +156,6 @@ def work(job: Job, start: int, events: Queue) -> None:
     transformers.logging.disable_progress_bar()
     try:
         Worker(job, device, events.put if context.get_world_rank() == 0 else lambda event: None, RayBatches).run(start)
-    except torch.OutOfMemoryError as error:
-        remedy = "Lower --micro-batch, or use --gradient-checkpointing, --strategy fsdp or --lora-rank."
-        events.put(RaysftError(f"a worker ran out of memory: {str(error).partition('.')[0]}. {remedy}"))
-        raise
     except RaysftError as error:  # the driver may hear first of another rank, which only lost this one
         events.put(error)
         raise
@@ -180,7 +176,7 @@ def _shown(events: Queue, job: Job, start: int) -> Iterator[list[RaysftError]]:
     over, began = threading.Event(), time.monotonic()
 
     def follow() -> None:
-        heard, awaited = time.monotonic(), "the workers to start and load the model"
+        heard, awaited = time.monotonic(), "the workers to start, and to load, check and compile the model"
         with closing(Metrics(job.run, start, job.steps, job.options.log_every)) as metrics:
             while True:
                 ending = over.is_set()

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from torch.distributed.tensor import DTensor
 
 from raysft.errors import RaysftError
 from raysft.loading.batches import Batches
+from raysft.loading.checking import choose_paths
 from raysft.loading.collate import Batch, Collator
 from raysft.loading.device import to_device
-from raysft.loading.isolation import checked_collator
+from raysft.loading.head import summed_loss
 from raysft.training import checkpoints
 from raysft.training.export import save_model
+from raysft.training.flops import cost_of, peak_flops
 from raysft.training.job import Job
-from raysft.training.loss import loss, summed_loss
+from raysft.training.loss import loss
+from raysft.training.memory import explaining_out_of_memory, peak_memory
 from raysft.training.model import (
     attention_backends,
     is_sharded,
@@ -39,29 +43,44 @@ class Worker:
         self, job: Job, device: torch.device, report: Callable[[Event], None], loader: type[Batches] = Batches
     ) -> None:
         self.job, self.device, self.report, options = job, device, report, job.options
-        self.bf16 = uses_bf16(job, device)
-        self.model = place(job, load_model(job, self.bf16), device, self.bf16)
-        self.optimizer = make_optimizer(job, self.model, device)
-        collator = Collator.for_store(job.store, "padded", options.micro_batch, fields=[])
-        if options.attention != "padded":
-            backends = attention_backends(job, self.model, device, self.bf16)
-            with self._precision():
-                collator = checked_collator(self.model, collator, backends, lambda text: report({"notice": text}))
-        self.replica = replicated(job, self.model)
-        self._loading: dict[str, Any] = {"collator": collator, "micro_batch": options.micro_batch, "device": device}
+        self.bf16, self._loader = uses_bf16(job, device), loader
+        self._loading: dict[str, Any] = {"micro_batch": options.micro_batch, "device": device}
         mix: dict[str, Any] = {"seed": options.seed, "weights": options.weights, "mix_by": options.mix_by}
         self.batches = loader(
             job.store, job.global_batch, steps=job.steps, uneven=options.uneven, **mix, **self._loading
         )
 
+    def start(self, step: int) -> None:
+        """Load the model, choose its fast paths, and take up the checkpoint that has done `step` steps."""
+        job, options, device = self.job, self.job.options, self.device
+        self.batches.step = step
+        self.batches.read_ahead()
+        self.model = place(job, load_model(job, self.bf16), device, self.bf16)
+        self.optimizer = make_optimizer(job, self.model, device)
+        self.cost, self.peak = cost_of(self.model), peak_flops(device, self.bf16, options.peak_tflops)
+        collator = Collator.for_store(job.store, "padded", options.micro_batch, fields=[])
+        backends = attention_backends(job, self.model, device, self.bf16)
+        compiled = device.type == "cuda" if options.compile == "auto" else options.compile
+        with self._precision():
+            collator = choose_paths(
+                self.model, collator, backends, lambda text: self.report({"notice": text}), compiled
+            )
+        self.batches.collator, self.replica = collator, replicated(job, self.model)
+        if step:
+            checkpoints.load(job.run, step, self.model, self.optimizer)
+        how = {"attention": collator.attention, "precision": "bf16" if self.bf16 else "fp32"}
+        where = {"workers": self.batches.world_size, "device": device.type}
+        self.report({"started": step, **where, **how, "compiled": collator.fixed_shape})
+
     def run(self, start: int) -> None:
         """Train to the end, from the checkpoint that has done `start` steps, and save the model."""
+        with explaining_out_of_memory(self.job):
+            self.start(start)
+            self._train(start)
+            save_model(self.job, self.model, self.bf16)
+
+    def _train(self, start: int) -> None:
         job, options = self.job, self.job.options
-        if start:
-            checkpoints.load(job.run, start, self.model, self.optimizer)
-        self.batches.step = start
-        how = {"attention": self.batches.collator.attention, "precision": "bf16" if self.bf16 else "fp32"}
-        self.report({"started": start, "workers": self.batches.world_size, "device": self.device.type, **how})
         if not start and options.eval_every:
             self.evaluate(0)
         asked = time.perf_counter()
@@ -74,22 +93,13 @@ class Worker:
                 checkpoints.save(job.run, job.state(done), self.model, self.optimizer, options.keep_checkpoints)
                 self.report({"checkpoint": done})
             asked = time.perf_counter()
-        save_model(job, self.model, self.bf16)
 
     def train_step(self, batches: list[Batch], asked: float) -> None:
         """One update. `asked` is when the loop began to wait for these batches."""
         waited, step, ids = time.perf_counter() - asked, batches[0]["step"], batches[0]["pack_ids"]
         # Dropout then depends on no generator's history, so a resumed run draws what an unbroken one does.
         torch.manual_seed(hash((self.batches.plan.seed, step, self.batches.rank)))
-        self.replica.train()
-        total, batches = torch.zeros((), device=self.device), self._levelled(batches)
-        for batch in batches:
-            local = self.replica is not self.model and batch is not batches[-1]
-            with self.replica.no_sync() if local else nullcontext():
-                with self._precision():
-                    part = loss(self.replica, batch)
-                part.backward()
-            total += part.detach()
+        total = self.accumulate(self._levelled(batches))
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job.options.clip or math.inf)
         rate = self.job.rate(step)
         for group in self.optimizer.param_groups:
@@ -97,17 +107,22 @@ class Worker:
         self.optimizer.step()
         self.optimizer.zero_grad()
         gaps = [-1] * (self.batches.accumulation * self.batches.micro_batch - len(ids))
-        ranks = self._gather([float(total), sum(batch["tokens"] for batch in batches), waited, *ids, *gaps])
-        losses, tokens, waits = ranks[:, :3].T
+        own = [*total.tolist(), sum(batch["tokens"] for batch in batches), waited, peak_memory(self.device)]
+        ranks = self._gather([*own, *ids, *gaps])
+        losses, flops, tokens, waits, memory = ranks[:, : len(own)].T
+        seconds = time.perf_counter() - asked
         event = {
             "step": step,
             "loss": float(losses.mean()),
             "gradient_norm": float(norm.full_tensor() if isinstance(norm, DTensor) else norm),
             "learning_rate": rate,
             "tokens": int(tokens.sum()),
-            "seconds": time.perf_counter() - asked,
+            "seconds": seconds,
+            "flops": float(flops.sum()),
+            "mfu": self.peak and float(flops.mean()) / seconds / self.peak,
+            "peak_memory": int(memory.max()),
             "waited": float(waits.max()),
-            "ranks": [[int(pack) for pack in packs if pack >= 0] for packs in ranks[:, 3:].tolist()],
+            "ranks": [[int(pack) for pack in packs if pack >= 0] for packs in ranks[:, len(own) :].tolist()],
         }
         if not math.isfinite(event["loss"] + event["gradient_norm"]):
             raise RaysftError(
@@ -116,16 +131,31 @@ class Worker:
             )
         self.report(event)
 
+    def accumulate(self, batches: list[Batch]) -> torch.Tensor:
+        """Add up the gradients of a step, never waiting for the device. Gives this rank's loss and FLOPs."""
+        self.replica.train()
+        total = torch.zeros(2, dtype=torch.float64, device=self.device)
+        for batch in batches:
+            local = self.replica is not self.model and batch is not batches[-1]
+            with self.replica.no_sync() if local else nullcontext():
+                with self._precision():
+                    part = loss(self.replica, batch)
+                part.backward()
+            total += torch.stack([part.detach().double(), self.cost.flops(batch)])
+        return total
+
     def evaluate(self, step: int) -> None:
         """The weighted mean loss over every evaluation token, for each source and for all."""
         store, sums = self.job.store, {}
         names = list(dict.fromkeys(shard.source for shard in store.shards("eval")))
+        collator = replace(self.batches.collator, fixed_shape=False)  # nothing compiled runs here
         self.model.eval()
         for name in names:
             others = {other: 0.0 for other in names if other != name}
             size = self.batches.world_size * self.batches.micro_batch
             total = torch.zeros(2, dtype=torch.float64, device=self.device)
-            for batches in Batches(store, size, side="eval", weights=others, **self._loading).by_step():
+            loader = self._loader(store, size, side="eval", weights=others, collator=collator, **self._loading)
+            for batches in loader.by_step():
                 for batch in self._levelled(batches):
                     with torch.no_grad(), self._precision():
                         total += torch.stack([summed_loss(self.model, batch), batch["target_weights"].sum()])

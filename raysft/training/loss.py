@@ -5,14 +5,7 @@ from typing import Any
 import torch
 
 from raysft.loading.collate import Batch
-from raysft.loading.forward import target_logits
-
-
-def summed_loss(model: Any, batch: Batch) -> torch.Tensor:
-    """The cross-entropy of each target token times its weight, summed."""
-    logits = target_logits(model, batch).flatten(0, 1)
-    losses = torch.nn.functional.cross_entropy(logits.float(), batch["target_ids"].flatten(), reduction="none")
-    return (losses * batch["target_weights"].flatten()).sum()
+from raysft.loading.head import summed_loss
 
 
 def loss(model: Any, batch: Batch) -> torch.Tensor:

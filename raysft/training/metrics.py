@@ -3,8 +3,11 @@
 import re
 import tempfile
 import time
+from collections import deque
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import orjson
@@ -30,6 +33,7 @@ class Metrics:
         suffix = f".{time.time_ns()}"
         self._board = SummaryWriter(str(self._folder / "tensorboard"), flush_secs=10, filename_suffix=suffix)
         self._unshown: list[dict[str, Any]] = []
+        self._recent: deque[float] = deque(maxlen=100)
         self._uploaded = time.monotonic()
         self._first = start
 
@@ -45,7 +49,8 @@ class Metrics:
         elif "started" in event:
             workers = f"{event['workers']} {event['device'].upper()} worker{'s' * (event['workers'] > 1)}"
             resumed = f", resuming at step {event['started']:,}" if event["started"] else ""
-            say(f"Training on {workers}, in {event['precision']} with {event['attention']} attention{resumed}.")
+            how = f"in {event['precision']} with {event['attention']} attention{', compiled' * event['compiled']}"
+            say(f"Training on {workers}, {how}{resumed}.")
         else:
             say(event["notice"])
         if time.monotonic() - self._uploaded > _UPLOAD_EVERY_SECONDS:
@@ -65,19 +70,32 @@ class Metrics:
         scalars.update(
             tokens_per_second=event["tokens"] / event["seconds"], data_wait=event["waited"] / event["seconds"]
         )
+        scalars.update(peak_memory_gb=event["peak_memory"] / 1e9, mfu=event["mfu"])
         for name, value in scalars.items():
-            self._board.add_scalar(f"train/{name}", value, step)
+            if value is not None:
+                self._board.add_scalar(f"train/{name}", value, step)
         self._unshown.append(event)
+        self._recent.append(event["seconds"])
         if step % self._log_every == 0 or step in (self._first, self._steps - 1):
-            loss, tokens, seconds, waited = (
-                sum(one[key] for one in self._unshown) for key in ("loss", "tokens", "seconds", "waited")
-            )
-            say(
-                f"step {step:,} of {self._steps:,}: loss {loss / len(self._unshown):.4f}, "
-                f"rate {event['learning_rate']:.2e}, {tokens / seconds:,.0f} tokens/s, "
-                f"{waited / seconds:.1%} waiting for data"
-            )
+            say(self._line(self._unshown))
             self._unshown.clear()
+
+    def _line(self, events: list[dict[str, Any]]) -> str:
+        """The means over some steps."""
+        last = events[-1]
+        loss, tokens, seconds, waited, flops = (
+            sum(one[key] for one in events) for key in ("loss", "tokens", "seconds", "waited", "flops")
+        )
+        if last["mfu"] is None:
+            work = f"{flops / seconds / 1e12:.3g} TFLOP/s"
+        else:
+            work = f"{sum(one['mfu'] * one['seconds'] for one in events) / seconds:.1%} MFU"
+        left = timedelta(seconds=round((self._steps - 1 - last["step"]) * median_low(self._recent)))
+        return (
+            f"step {last['step']:,} of {self._steps:,}: loss {loss / len(events):.4f}, "
+            f"rate {last['learning_rate']:.2e}, {tokens / seconds:,.0f} tokens/s, {work}, "
+            f"{last['peak_memory'] / 1e9:.1f} GB peak memory, {waited / seconds:.1%} waiting for data, {left} left"
+        )
 
     def _evaluation(self, event: dict[str, Any]) -> None:
         step, sources = event["evaluated"], event["sources"]

@@ -1,16 +1,19 @@
 """The model: loaded, grown for added tokens, given adapters, and spread over the workers."""
 
+import inspect
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 from transformers.utils import is_flash_attn_2_available
 
 from raysft.errors import RaysftError
-from raysft.loading.forward import unwrapped
+from raysft.loading.forward import blocks, unwrapped
 from raysft.training.job import Job
+from raysft.training.precision import with_bf16_compute
 
 
 def uses_bf16(job: Job, device: torch.device) -> bool:
@@ -79,19 +82,21 @@ def _with_adapter(model: Any, job: Job) -> Any:
 
 
 def attention_backends(job: Job, model: Any, device: torch.device, bf16: bool) -> list[str]:
-    """The back ends to try, fastest first."""
+    """The back ends to try, fastest first. With none, batches are padded."""
     inner, asked = unwrapped(model), job.options.attention
     config = inner.config.get_text_config()
     if asked == "flex_attention" and device.type == "cpu":
         raise RaysftError("FlexAttention cannot train on a CPU. Use --attention sdpa.")
     if asked != "auto":
-        return [asked]
+        return [] if asked == "padded" else [asked]
     backends = []
-    if device.type == "cuda":
-        if bf16 and job.store.layout == "flat" and inner._supports_flash_attn and is_flash_attn_2_available():
-            backends.append("flash_attention_2")
-        if inner._supports_flex_attn and not getattr(config, "attention_dropout", 0):
-            backends.append("flex_attention")
+    if device.type == "cuda" and not getattr(config, "attention_dropout", 0):
+        varlen = ["varlen"] if bf16 and inner._supports_flash_attn else []
+        flex = ["flex_attention"] if inner._supports_flex_attn else []
+        backends = flex + varlen if job.store.layout == "tree" else varlen + flex
+    flash = device.type == "cuda" and bf16 and job.store.layout == "flat" and inner._supports_flash_attn
+    if flash and is_flash_attn_2_available():  # the same kernel as varlen, but with dropout and soft-capping
+        backends.insert(min(1, len(backends)), "flash_attention_2")
     return [*backends, config._attn_implementation]
 
 
@@ -102,16 +107,14 @@ def is_sharded(job: Job) -> bool:
 def place(job: Job, model: Any, device: torch.device, bf16: bool) -> Any:
     """The model on its device: whole, or with each block sharded."""
     if not is_sharded(job):
-        return model.to(device)
+        return (with_bf16_compute(model) if bf16 else model).to(device)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
-    blocks = unwrapped(model)._no_split_modules or ()
-    for module in reversed(list(model.modules())):
-        if type(module).__name__ in blocks:
-            fully_shard(module, mesh=mesh, mp_policy=policy)
+    for block in reversed(blocks(unwrapped(model))):
+        fully_shard(block, mesh=mesh, mp_policy=policy)
     # The root is resharded too, so that after an evaluation it shows the parameters that the optimizer holds.
     return fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
@@ -120,10 +123,10 @@ def replicated(job: Job, model: Any) -> Any:
     """The module to call in training, which averages gradients over the ranks."""
     if is_sharded(job) or not dist.is_initialized() or dist.get_world_size() == 1:
         return model
+    newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    unsynced: dict[str, Any] = {"forward_sync_buffers" if newer else "broadcast_buffers": False}
     # An expert that no token chose, or a vision tower, has no gradient.
-    return torch.nn.parallel.DistributedDataParallel(
-        model, find_unused_parameters=True, gradient_as_bucket_view=True, forward_sync_buffers=False
-    )
+    return DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True, **unsynced)
 
 
 def make_optimizer(job: Job, model: Any, device: torch.device) -> torch.optim.Optimizer:

@@ -1,18 +1,20 @@
-"""The batches inside a Ray Train worker."""
+"""The batches inside a Ray Train worker. Each rank has Ray Data read its part of a span, on the rank's own node."""
 
-from collections.abc import Iterator
+import logging
+import pickle
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import ray
-import ray.train.collective
+import ray.data
 import ray.train.torch
 import torch.distributed as dist
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raysft.errors import RaysftError, UsageError
 from raysft.loading.batches import Batches
-from raysft.pipeline.stream import Feeder
+from raysft.loading.spans import Span, read_groups, read_pickled
+from raysft.pipeline.chatter import verbose
 
 
 class RayBatches(Batches):
@@ -24,24 +26,29 @@ class RayBatches(Batches):
         super().__init__(*args, **{"device": ray.train.torch.get_device(), **options})
         if not self._together:
             raise UsageError("raysft.RayBatches takes its rank from Ray Train. To choose one, use raysft.Batches.")
-        here, nodes = ray.get_runtime_context().get_node_id(), [""] * self.world_size
-        dist.all_gather_object(nodes, here)
-        feeder = None
-        if self.rank == 0:
-            placed = Feeder.options(scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False))  # type: ignore[attr-defined]
-            feeder = placed.remote(self.plan, self.world_size, sorted(set(nodes)))
-        self._feeder, self._turn = ray.train.collective.broadcast_from_rank_zero(feeder), 0
+        if not verbose():
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
 
-    def _tables(self, steps: range) -> Iterator[pa.Table]:
-        self._turn += 1
-        turn = self._turn
-        asked = (self._feeder.take.remote(self.rank, turn, steps, at) for at, _ in enumerate(self.plan.spans(steps)))
-        following = next(asked, None)
-        while following is not None:
-            table = ray.get(following)
-            if isinstance(table, RaysftError):
-                raise table
-            following = next(asked, None)
-            if following is not None:
-                ray.wait([following], timeout=0, fetch_local=True)
-            yield table
+    def _read(self, span: Span) -> pa.Table:
+        return read_on_this_node(span)
+
+
+def read_on_this_node(span: Span) -> pa.Table:
+    """`read_groups` as a Ray Data task, which keeps fetching and decoding out of the training process."""
+    if not span.groups:
+        return read_groups(span)
+    # Not from_arrow, which runs a task that waits for a free CPU.
+    dataset = ray.data.from_blocks([pa.table({"span": [pickle.dumps(replace(span, steps=[]))]})])
+    dataset.context.target_max_block_size = None  # the packs stay one block
+    dataset.context.enable_progress_bars = False
+    dataset = dataset.map_batches(
+        read_pickled,
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=0,  # so that workers that hold every CPU cannot starve it
+        label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+    )
+    (table,) = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    if "error" in table.column_names:
+        raise RaysftError(table["error"][0].as_py())
+    return table

@@ -86,12 +86,22 @@ def tiny(kind, attention="sdpa", vocabulary=VOCABULARY, **changes):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     grouped = {**sizes, "num_key_value_heads": 1, "head_dim": 16}
     mixed = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+    linear = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+    mamba = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "shared_intermediate_size": 48}
     options = {
         "llama": grouped,
         "qwen3": grouped,
         "mistral": {**grouped, "sliding_window": 5},
         "gemma3_text": {**grouped, **mixed},
         "lfm2": {**sizes, "num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]},
+        "granite": {**grouped, "logits_scaling": 3.0},
+        "cohere": {**grouped, "logit_scale": 0.3},
+        "phi": sizes,
+        "phi3": {**sizes, "max_position_embeddings": 512},
+        "qwen3_moe": {**grouped, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
+        "llama4_text": {**grouped, "intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0]},
+        "qwen3_5_text": {**grouped, "layer_types": ["linear_attention", "full_attention"], **linear},
+        "granitemoehybrid": {**sizes, "layer_types": ["mamba", "attention"], **mamba},
         "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
         "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
         "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2},
@@ -124,7 +134,7 @@ def gradient(model, losses):
     for loss in losses:
         loss.backward()
         total += loss.item()
-    return total, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return total, torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
 
 
 def assert_same(one, other, tolerance=1e-5):

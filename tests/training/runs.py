@@ -9,10 +9,17 @@ from raysft.training.checkpoints import latest_state
 from raysft.training.compatibility import check_model
 from raysft.training.job import make_job
 from raysft.training.loop import Worker
+from tests import support
+from tests.loading.stores import tiny
 
 
 class Stopped(Exception):
     pass
+
+
+def model_folder(folder, kind, **changes):
+    tiny(kind, None, 512, **changes).save_pretrained(support.write_tokenizer(folder))
+    return str(folder)
 
 
 def job_for(store, run, workers=1, **options):

@@ -14,7 +14,8 @@ from tests.training.runs import run_here
 dist.init_process_group("gloo")
 order = json.loads(sys.argv[1])
 for store, run, options in order["jobs"]:
-    run_here(raysft.open_store(store), run, workers=dist.get_world_size(), **options)
+    events = run_here(raysft.open_store(store), run, workers=dist.get_world_size(), **options)
+    assert "recurrent" in run or not [event for event in events if "notice" in event], events
     dist.barrier()
 
 read_shard, groups = spans.read_shard, []

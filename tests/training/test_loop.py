@@ -15,12 +15,7 @@ from raysft.training.metrics import Metrics
 from raysft.types import Sample
 from tests import support
 from tests.loading.stores import random_samples, slow_loss, tiny, tree_samples, write_store
-from tests.training.runs import assert_same_training, job_for, run_here, weights
-
-
-def model_folder(folder, kind, **changes):
-    tiny(kind, None, 512, **changes).save_pretrained(support.write_tokenizer(folder))
-    return str(folder)
+from tests.training.runs import assert_same_training, job_for, model_folder, run_here, weights
 
 
 def test_training_lowers_an_exact_evaluation_loss_and_saves_a_usable_model(store, tmp_path):

@@ -13,10 +13,11 @@ import raysft
 from raysft.cli.main import main
 from raysft.errors import RaysftError
 from raysft.loading.plan import Plan
-from raysft.loading.spans import rank_packs, shares
-from raysft.pipeline.stream import Feeder
+from raysft.loading.spans import locate, pack_ids, part_of
+from raysft.store.shards import from_table
 from raysft.training import launch
 from raysft.training.loop import Worker
+from raysft.training.ray_batches import read_on_this_node
 from tests.loading.stores import random_samples, write_store
 from tests.support import ROOT, read_jsonl
 from tests.training.runs import assert_same_training, run_here, weights
@@ -107,20 +108,16 @@ def no_free_cpu(cluster):
     ray.util.remove_placement_group(held)
 
 
-def test_the_stream_gives_each_rank_its_packs_across_datasets_and_passes(no_free_cpu, tmp_path):
-    large = write_store(tmp_path, {"a": random_samples(1500)}, group=1, per_shard=100)
-    plan, steps = Plan(large, 6), range(3, 110)
-    spans, packs = list(plan.spans(steps)), list(large.packs())
-    feeder = Feeder.remote(plan, 2, [ray.get_runtime_context().get_node_id()])
-    assert len(spans) > 4
-    ray.get(feeder.take.remote(0, 1, range(50), 0), timeout=600)  # a pass that is given up
-    for rank in (0, 1):
-        tables = ray.get([feeder.take.remote(rank, 2, steps, at) for at in range(len(spans))])
-        found = [share for table, span in zip(tables, spans, strict=True) for share in shares(table, span)]
-        assert [share.pack_ids for share in found] == [step[rank] for step in rank_packs(plan, steps, 2)]
-        assert all(
-            packs[share.pack_ids[0]].ids.tolist() == share.packs[0].ids.tolist() for share in found if share.packs
-        )
+def test_each_reader_has_ray_data_read_its_own_part_with_no_free_cpu(no_free_cpu, tmp_path):
+    large = write_store(tmp_path, {"a": random_samples(400)}, group=1, per_shard=100)
+    span, packs, read = locate(Plan(large, 6), range(3, 12)), list(large.packs()), []
+    for part in (part_of(span, reader, 3) for reader in range(3)):
+        found = from_table(read_on_this_node(part))
+        assert len(found) == 18
+        assert [pack.ids.tolist() for pack in found] == [packs[at].ids.tolist() for at in pack_ids(part)]
+        read += pack_ids(part).tolist()
+    assert read == sorted(pack for step in span.steps for pack in step)
+    assert not read_on_this_node(part_of(span, 0, 100))
     (tmp_path / large.shards()[0].file).write_bytes(b"damaged")
-    error = ray.get(feeder.take.remote(0, 3, steps, 0))
-    assert isinstance(error, RaysftError) and large.shards()[0].file in str(error)
+    with pytest.raises(RaysftError, match=large.shards()[0].file):
+        read_on_this_node(span)

@@ -18,7 +18,7 @@ from raysft.loading.plan import Plan
 from raysft.loading.spans import rank_packs
 from tests import support
 from tests.loading.stores import random_samples, slow_loss, tiny, tree_samples, write_store
-from tests.training.runs import assert_same_training, run_here, weights
+from tests.training.runs import assert_same_training, model_folder, run_here, weights
 
 
 def torchrun(ranks, *arguments):
@@ -41,10 +41,15 @@ def two_ranks(tmp_path_factory, store, tiny_model):
     damaged.write_bytes(bytes(damaged.stat().st_size))
     recurrent = support.write_tokenizer(folder / "lfm2")
     tiny("lfm2", vocabulary=512).save_pretrained(recurrent)
+    capped = model_folder(folder / "gemma3", "gemma3_text", final_logit_softcapping=1.5)
     jobs = {
         "ddp padded": (store, {"attention": "padded"}),
         "fsdp recurrent": (store, {"strategy": "fsdp", "model": recurrent}),
         "fsdp trees": (trees, {"strategy": "fsdp", "gradient_checkpointing": True}),
+        "fsdp varlen": (trees, {"strategy": "fsdp", "attention": "varlen", "model": capped}),
+        "ddp capped": (store, {"model": capped}),
+        "ddp lora head": (store, {"lora_rank": 2, "lora_targets": ["lm_head", "v_proj"]}),
+        "fsdp lora head": (store, {"strategy": "fsdp", "lora_rank": 2, "lora_targets": ["lm_head", "v_proj"]}),
         "fsdp uneven": (store, {"strategy": "fsdp", "global_batch": 5, "uneven": True}),
         "fsdp lora": (store, {"strategy": "fsdp", "lora_rank": 2}),
         "fsdp lora bf16": (store, {"strategy": "fsdp", "lora_rank": 2, "precision": "bf16"}),
@@ -56,7 +61,11 @@ def two_ranks(tmp_path_factory, store, tiny_model):
 
 
 @pytest.mark.parametrize(
-    "name", ["ddp padded", "fsdp recurrent", "fsdp trees", "fsdp uneven", "fsdp lora", "fsdp lora bf16"]
+    "name",
+    [
+        *("ddp padded", "ddp capped", "ddp lora head", "fsdp recurrent", "fsdp trees", "fsdp varlen", "fsdp uneven"),
+        *("fsdp lora", "fsdp lora head", "fsdp lora bf16"),
+    ],
 )
 def test_two_ranks_train_the_model_that_one_does(two_ranks, name, tmp_path, tiny_model):
     folder, (data, options) = two_ranks[0], two_ranks[1][name]

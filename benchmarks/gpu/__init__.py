@@ -1,0 +1,1 @@
+"""Training speed on one GPU, beside TRL."""

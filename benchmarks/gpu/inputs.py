@@ -1,0 +1,110 @@
+"""The model, the data and the stores. Nothing is downloaded: what is not given is made."""
+
+import random
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+import orjson
+
+from benchmarks import workloads
+
+_LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
+_TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+_CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    gpu: bool
+    tiny: bool
+    trees: Path | None
+    tools: Path | None
+    tokenizer: Path | None
+
+    @property
+    def model(self) -> str:
+        return str(self.folder / "model")
+
+    @property
+    def step_tokens(self) -> int:
+        """The size of a step, for raysft and for TRL."""
+        return 1024 if self.tiny else 32_768
+
+    def length(self, data: str) -> int:
+        """Tool-calling chats are long, and fill only long packs."""
+        return self.step_tokens // (1 if data == "tools" else 2 if self.tiny else 8)
+
+    def store(self, data: str, layout: str) -> str:
+        return str(self.folder / f"{data}-{layout}")
+
+
+class _Words:
+    """Made-up words, for `workloads`, whose own text needs a tokenizer from the Hub."""
+
+    def __init__(self, dice: random.Random) -> None:
+        self._dice = dice
+        self._words = ["".join(dice.choices(ascii_lowercase, k=dice.randint(2, 7))) for _ in range(500)]
+
+    def messages(self, style: str, median: int, most: int, spread: float = 1.0) -> Iterator[str]:
+        while True:
+            characters = min(most, median * self._dice.lognormvariate(0, spread))
+            yield " ".join(self._dice.choices(self._words, k=1 + int(characters / 5.5)))
+
+    answers = stretches = messages
+
+
+def _data(setup: Setup, name: str) -> Path:
+    if given := getattr(setup, name):
+        return given
+    dice, path = random.Random(0), setup.folder / f"{name}.jsonl"
+    words: Any = _Words(dice)
+    records = islice(workloads.WORKLOADS[name].records(words, dice), 12 if setup.tiny else 600)
+    path.write_bytes(b"".join(orjson.dumps(record) + b"\n" for record in records))
+    return path
+
+
+def _write_tokenizer(folder: str, files: list[Path]) -> None:
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    made = ByteLevelBPETokenizer()
+    made.train(list(map(str, files)), vocab_size=8192, special_tokens=_CHATML, show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=made._tokenizer, eos_token=_CHATML[2]).save_pretrained(folder)
+
+
+def make_inputs(setup: Setup) -> None:
+    """Random weights in the shape of Llama 3.2 1B, or tiny ones, and a flat and a tree store of each file."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+    import raysft
+    from raysft.pipeline.prepare import prepare_store
+
+    files = {name: _data(setup, name) for name in ("trees", "tools")}
+    if setup.tokenizer:
+        shutil.copytree(setup.tokenizer, setup.model, ignore=shutil.ignore_patterns("*.safetensors*", "generation*"))
+    else:
+        _write_tokenizer(setup.model, list(files.values()))
+    sizes = {"vocab_size": len(AutoTokenizer.from_pretrained(setup.model)), **(_TINY if setup.tiny else _LLAMA_1B)}
+    heads = sizes["hidden_size"] // 64
+    config = LlamaConfig(
+        num_attention_heads=heads,
+        num_key_value_heads=-(-heads // 4),
+        tie_word_embeddings=True,
+        max_position_embeddings=131_072,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if setup.gpu else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(setup.model)
+    for name, template in (("trees", "chatml"), ("tools", str(workloads.stock_template("qwen3")))):
+        for layout in ("flat", "tree"):
+            keys = {"chat_template": template, "max_length": setup.length(name), "layout": layout}
+            recipe = raysft.load_recipe(sources=[files[name]], model=setup.model, out=setup.store(name, layout), **keys)
+            prepare_store(recipe, local=True)

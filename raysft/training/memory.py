@@ -1,0 +1,41 @@
+"""How much memory a worker has used, and what to lower when it runs out."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from raysft.errors import RaysftError
+from raysft.training.job import Job
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held so far: in tensors on a GPU, or resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def explaining_out_of_memory(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        options = job.options
+        for_batch = [
+            *[f"lower --micro-batch (now {options.micro_batch})"] * (options.micro_batch > 1),
+            *["use --gradient-checkpointing"] * (not options.gradient_checkpointing),
+            f"prepare the store with a lower --max-length (now {job.store.max_length})",
+        ]
+        for_weights = [
+            "use --strategy fsdp on several workers" if options.strategy == "ddp" else "use more --workers",
+            *["train an adapter with --lora-rank"] * (not options.lora_rank),
+        ]
+        raise RaysftError(
+            f"a worker ran out of memory, with batches of {options.micro_batch * job.store.max_length:,} tokens. "
+            f"For smaller activations, {', or '.join(for_batch)}. For smaller weights, {', or '.join(for_weights)}."
+        ) from error

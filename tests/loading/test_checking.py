@@ -1,0 +1,136 @@
+import pytest
+import torch
+
+import raysft
+from raysft.errors import RaysftError
+from raysft.loading import head, varlen
+from raysft.loading.checking import checked_collator
+from raysft.loading.collate import Collator
+from raysft.packing.packs import pack_samples
+from tests.loading.stores import assert_same, gradient, random_samples, slow_loss, tiny, write_store
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("trees", [False, True])
+def test_models_that_keep_samples_apart_get_packs(kind, dtype, trees):
+    model, said = tiny(kind).to(dtype).train(), []
+    assert checked_collator(model, Collator(0, trees=trees), tell=said.append).attention == "sdpa"
+    assert not said and model.training
+
+
+@pytest.mark.parametrize(("kind", "attention"), [("lfm2", "sdpa"), ("mamba", "eager"), ("bloom", "eager")])
+def test_models_that_leak_fall_back_to_padding_and_cannot_have_trees(kind, attention):
+    model, said, samples = tiny(kind, attention), [], random_samples(6)
+    collator = checked_collator(model, Collator(0), tell=said.append)
+    assert collator.attention == "padded" and "Falling back to padded batches" in said[0]
+    found = gradient(model, [raysft.loss(model, collator(pack_samples(samples, 64)))])
+    assert_same(found, gradient(model, [slow_loss(model, samples)]))
+    with pytest.raises(RaysftError, match="--layout flat"):
+        checked_collator(model, Collator(0, trees=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dropped", "cause"), [("attention_mask", "sees another"), ("position_ids", "its place")])
+def test_a_model_that_ignores_the_mask_or_the_positions_is_found_out(dropped, cause, dtype):
+    model = tiny("llama").to(dtype)
+    spoilt = {dropped: None, "use_cache": True}
+    model.register_forward_pre_hook(lambda module, args, given: (args, {**given, **spoilt}), with_kwargs=True)
+    with pytest.raises(RaysftError, match=cause):
+        checked_collator(model, Collator(0, trees=True))
+
+
+def test_a_back_end_that_cannot_run_gives_way_to_the_next():
+    model, said = tiny("llama", "eager"), []
+    collator = checked_collator(model, Collator(0, trees=True), ["flash_attention_2", "sdpa"], said.append)
+    assert collator.attention == model.config._attn_implementation == "sdpa"
+    assert said[0].startswith("Using sdpa attention, because with flash_attention_2 it fails")
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}
+
+
+def longrope_model():
+    return tiny("phi3", original_max_position_embeddings=400, rope_parameters=dict(LONGROPE))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_longrope_is_caught_only_where_the_store_reaches_its_threshold(dtype):
+    model, said = longrope_model().to(dtype), []
+    assert checked_collator(model, Collator(0, row_length=512, longest=400)).attention == "sdpa"
+    collator = checked_collator(model, Collator(0, row_length=512, longest=448), tell=said.append)
+    assert (collator.attention, collator.apart_above) == ("padded", 400) and "lengths of the others" in said[0]
+
+
+def test_under_longrope_long_and_short_samples_never_share_a_padded_batch(tmp_path):
+    model, samples = longrope_model(), random_samples(3) + random_samples(12, 5, longest=500)
+    assert 0 < sum(len(sample.ids) > 400 for sample in samples) < 6
+    store = write_store(tmp_path, {"a": samples}, length=512)
+    batches = raysft.Batches(store, store.counts["packs"], model=model)
+    with pytest.raises(RaysftError, match="--max-length 400"):
+        next(iter(batches))
+    found = gradient(model, (raysft.loss(model, batch) for batch in next(batches.by_step())))
+    assert_same(found, gradient(model, [slow_loss(model, samples)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_llama_4_is_caught_where_a_row_is_long_enough_to_scale_its_queries(dtype):
+    model, said = tiny("llama4_text", floor_scale=600).to(dtype), []
+    assert checked_collator(model, Collator(0, row_length=1024, packs=2)).attention == "sdpa"
+    assert checked_collator(model, Collator(0, row_length=1024), tell=said.append).attention == "padded"
+    assert "its place in the pack" in said[0]
+
+
+def test_a_window_that_a_back_end_loses_shows_on_the_long_sample(monkeypatch):
+    right, model, said = varlen.plain_varlen, tiny("mistral", sliding_window=100), []
+    monkeypatch.setattr(varlen, "plain_varlen", lambda *given: right(*given[:-1], None))
+    assert checked_collator(model, Collator(0), ["varlen", "sdpa"], said.append).attention == "sdpa"
+    assert "tokens gets another result than it does alone" in said[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_back_end_that_is_right_forward_and_wrong_backward_is_dropped(monkeypatch, dtype):
+    right, model, said = varlen.plain_varlen, tiny("llama").to(dtype), []
+    monkeypatch.setattr(varlen, "plain_varlen", lambda query, key, *rest: right(query, key.detach(), *rest))
+    assert checked_collator(model, Collator(0, trees=True), ["varlen", "sdpa"], said.append).attention == "sdpa"
+    assert "with varlen its loss or gradient is off" in said[0]
+    assert all(parameter.grad is None for parameter in model.parameters()) and not model.training
+
+
+def test_a_chunked_loss_that_differs_is_dropped(monkeypatch):
+    right, model, said, samples = head._linear_loss, tiny("llama"), [], random_samples(6)
+
+    def wrong(*given):
+        total, (of_hidden, of_weight, of_bias) = right(*given)
+        return total, [of_hidden, of_weight / 2, of_bias]
+
+    monkeypatch.setattr(head, "_linear_loss", wrong)
+    collator = checked_collator(model, Collator(0), tell=said.append)
+    assert collator.attention == "sdpa" and said[0].startswith("The loss holds every target's logits")
+    found = gradient(model, [raysft.loss(model, collator(pack_samples(samples, 64)))])
+    assert_same(found, gradient(model, [slow_loss(model, samples)]))
+
+
+def conv_within_samples(hidden, weight, bias=None, activation=None, seq_idx=None, **others):
+    """What the causal-conv1d package computes, which needs a GPU."""
+    sizes = [hidden.shape[-1]] if seq_idx is None else seq_idx[0].bincount().tolist()
+    padded = (torch.nn.functional.pad(part, (weight.shape[-1] - 1, 0)) for part in hidden.split(sizes, -1))
+    return torch.cat([torch.conv1d(part, weight[:, None], bias, groups=len(weight)) for part in padded], -1)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "varlen"])
+def test_a_hybrid_model_trains_packed_where_its_kernels_take_sequence_bounds(monkeypatch, backend):
+    monkeypatch.setattr("transformers.models.lfm2.modeling_lfm2.causal_conv1d_fn", conv_within_samples)
+    model, samples = tiny("lfm2"), random_samples(9)
+    wanted = gradient(model, [slow_loss(model, samples)])
+    collator = checked_collator(model, Collator(0, row_length=256, packs=4), [backend], pytest.fail)
+    batch = collator(pack_samples(samples, 64))
+    assert batch["seq_idx"].shape == batch["input_ids"].shape and len(batch["input_ids"]) == 1
+    assert_same(gradient(model, [raysft.loss(model, batch)]), wanted)
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "granitemoehybrid"])
+def test_a_hybrid_model_is_given_the_bounds_and_the_notice_names_the_kernel_that_it_lacks(kind):
+    said = []
+    assert checked_collator(tiny(kind), Collator(0), tell=said.append).attention == "padded"
+    assert "can't keep packed sequences apart without" in said[0]
