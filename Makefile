@@ -1,14 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint pins
+.PHONY: demo test test-quick test-ray lint pins
 
 demo: .venv/installed
-	$(BIN)/raysft prepare --recipe examples/recipe.yaml
+	$(BIN)/raysft prepare --recipe examples/recipe.yaml --address local
 	$(BIN)/raysft train --recipe examples/recipe.yaml
 
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+	$(PYTEST)
+
+test-quick: .venv/installed
+	$(PYTEST) -m 'not ray'
+
+# Run it with the lowest Ray that pyproject.toml allows, and with the newest, whenever either changes.
+test-ray: .venv/installed
+	@test -n "$(RAY)" || { echo "Name a version, as in: make test-ray RAY=2.61.0"; exit 2; }
+	$(BIN)/pip install --quiet --no-deps --upgrade --target out/ray-$(RAY) 'ray==$(RAY)'
+	PYTHONPATH=$(CURDIR)/out/ray-$(RAY) $(PYTEST) -m ray
+	PYTHONPATH=$(CURDIR)/out/ray-$(RAY) $(BIN)/pytest tests/cluster/test_private.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

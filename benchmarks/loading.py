@@ -13,12 +13,12 @@ from itertools import islice
 import numpy as np
 import torch
 
+from raysft.cluster.connecting import connect
+from raysft.cluster.output import RELAY, quiet
 from raysft.loading.attention import block_mask, dense_mask
 from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch, Collator
 from raysft.packing.packs import pack_samples
-from raysft.pipeline.chatter import RELAY, quiet
-from raysft.pipeline.cluster import connect
 from raysft.store.manifest import Manifest, SourceInfo, TokenizerInfo, totals, write_manifest
 from raysft.store.reader import Store, open_store
 from raysft.store.shards import group_packs

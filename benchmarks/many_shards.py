@@ -19,21 +19,21 @@ from benchmarks.processes import run_python
 from benchmarks.runs import Row, Rows, Settings, scratch_folder
 from benchmarks.text import MODEL
 from benchmarks.workloads import MB, generate
-from raysft import storage
+from raysft import files
+from raysft.cluster.connecting import connect
+from raysft.cluster.ray_data import OnRay
 from raysft.console import say
+from raysft.curation.duplicates import KEY, Overlap
 from raysft.loading.plan import Plan
-from raysft.pipeline.cluster import connect
-from raysft.pipeline.commit import make_manifest
-from raysft.pipeline.job import make_job, plan_works
-from raysft.pipeline.keys import KEY, Overlap
-from raysft.pipeline.overlap import Search, parts_for, sort_keys
-from raysft.pipeline.tasks import map_items
+from raysft.preparing.account import Account
+from raysft.preparing.commit import make_manifest
+from raysft.preparing.overlap import Search, parts_for, sort_keys
+from raysft.preparing.plan import file_units, make_job
 from raysft.recipe.load import load_recipe
+from raysft.store.cleanup import delete_unused
 from raysft.store.manifest import MANIFEST, read_manifest, write_manifest
 from raysft.store.reader import open_store
-from raysft.store.tally import total
-from raysft.store.tidy import tidy
-from raysft.store.work import Receipt, read_receipt, work_file, write_receipt
+from raysft.store.work import Receipt, StoreFolder, read_receipt, work_file, write_receipt
 
 _SPLIT = 15 * MB
 _LINKS = 30_000
@@ -53,7 +53,7 @@ def _link(source: Path, targets: Sequence[Path]) -> None:
 def _simulate(split: Path, folder: Path, shards: int) -> None:
     seed, store, names = folder / "seed", folder / "store", [f"{at:032x}" for at in range(shards)]
     (file,) = seed.glob("work/*.receipt")
-    receipt = read_receipt(str(seed), file.stem, lambda name: (seed / name).stat().st_size)
+    receipt = read_receipt(StoreFolder(str(seed)), file.stem, lambda name: (seed / name).stat().st_size)
     assert receipt
     (shard,) = receipt.shards
     _link(split, [folder / "input" / f"{at:06}.jsonl" for at in range(shards)])
@@ -61,29 +61,29 @@ def _simulate(split: Path, folder: Path, shards: int) -> None:
     _link(file.with_suffix(".keys"), [store / work_file(name, "keys") for name in names])
     for name in names:
         copy = replace(shard, file=f"train/{name}.parquet", checksum=name, source=str(folder / "input"))
-        write_receipt(str(store), Receipt(name, [copy], receipt.tally), [])
+        write_receipt(StoreFolder(str(store)), Receipt(name, [copy], receipt.tally), [])
 
 
 def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     """Yields as each step ends. The first, which has no name, is not reported."""
     store, seed = str(folder / "store"), read_manifest(str(folder / "seed"))
     recipe = load_recipe(sources=[str(folder / "input")], model=MODEL, out=store)
-    job = make_job(recipe, [], store)
+    job = replace(make_job(recipe, []), folder=StoreFolder(store))
     yield "", {}
-    works = plan_works(recipe)
-    names = [job.unit_name(work) for work in works]
+    units = file_units(recipe)
+    names = [job.unit_name(unit) for unit in units]
     count = {"shards": len(names)}
     yield "list the input and plan the work", count
-    sizes = {name: found.size for name, found in storage.list_files(store).items()}
+    sizes = {name: found.size for name, found in files.list_files(store).items()}
     yield "list the store", count
-    found = (read_receipt(store, Path(name).stem, sizes.get) for name in sizes if name.endswith(".receipt"))
+    found = (read_receipt(job.folder, Path(name).stem, sizes.get) for name in sizes if name.endswith(".receipt"))
     receipts = [receipt for receipt in found if receipt]
     yield "read the receipts, as a second run does", {"shards": len(receipts)}
-    tallies = {recipe.sources[0].name: total(receipt.tally for receipt in receipts)}
-    manifest = make_manifest(job, receipts, tallies, seed.counts, seed.tokenizer)
+    account = Account(job, [(recipe.sources[0].name, receipt) for receipt in receipts], seed.counts, True, set())
+    manifest = make_manifest(account, seed.tokenizer)
     write_manifest(store, manifest)
     yield "make and write the manifest", count | {"written": Path(store, MANIFEST).stat().st_size}
-    tidy(store, manifest, None, {name for name in sizes if name.startswith("work/")})
+    delete_unused(store, manifest, None, {name for name in sizes if name.startswith("work/")})
     yield "look for leftover files", count
     opened = open_store(store)
     yield "open the store", {"shards": len(opened.shards())}
@@ -92,15 +92,15 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     parts = parts_for(sum(size for name, size in sizes.items() if name.endswith(".keys")))
     file, _ = sort_keys(Search(job, [(receipt.name, False) for receipt in receipts], parts), 0)
     # A part is as large as one task's share. The splits are copies, so their hashes are made distinct.
-    rows = np.fromfile(file, KEY)
+    rows = np.fromfile(Path(store, file), KEY)
     rows["high"] += rows["split"].astype(np.uint64)
     Overlap(rows, [False] * len(receipts), lambda _: [])
     yield "count duplicates: one of its pairs of tasks", count | {"tasks": parts}
     with connect("local"):
-        map_items(lambda *_: None, None, works[:8], "tasks")
+        OnRay().map(lambda *_: None, None, units[:8], "tasks")
         yield "", {}
-        map_items(lambda *_: None, None, works[:_MOST_TASKS], "tasks")
-        yield "send out empty tasks through Ray Data", {"shards": len(works[:_MOST_TASKS])}
+        OnRay().map(lambda *_: None, None, units[:_MOST_TASKS], "tasks")
+        yield "send out empty tasks through Ray Data", {"shards": len(units[:_MOST_TASKS])}
 
 
 def _measure(folder: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from unittest.mock import patch
 
-from benchmarks.peers import Job, load_tokenizer
+from benchmarks.peers import PeerInput, load_tokenizer
 from benchmarks.peers.floor import engine
 from benchmarks.peers.rows import path_rows, write_rows
 from benchmarks.peers.stages import records_by_split
@@ -34,7 +34,7 @@ def real(settings: Settings) -> Rows:
     files = {path.name: path for path in settings.real}
     for name in ("chats", "trees", "chinese"):
         files[f"generated: {WORKLOADS[name].title}"] = generate(name, 2 * MB, settings.work)
-    warm_ups = [Job(str(generate("chats", _WARM_UP, settings.work, seed)), 1) for seed in (1, 2)]
+    warm_ups = [PeerInput(str(generate("chats", _WARM_UP, settings.work, seed)), 1) for seed in (1, 2)]
     with scratch_folder(settings) as folder:
         jobs = {}
         for number, (title, path) in enumerate(files.items()):
@@ -46,11 +46,11 @@ def real(settings: Settings) -> Rows:
             size = path.stat().st_size
             row: Row = {"bytes": size, **hardness(texts, load_tokenizer().backend_tokenizer)}
             row["engine_rate"] = max(_engine_rate(texts) for _ in range(3))
-            row["stages_rate"] = size / run_peer("stages", [warm_ups[0], Job(str(path), 1)], one_core)[1]
+            row["stages_rate"] = size / run_peer("stages", [warm_ups[0], PeerInput(str(path), 1)], one_core)[1]
             row["seconds"] = run_raysft(path, settings)["seconds"] if path in settings.real else None
             yield title, row
             rows = (one for chat in chats for one in path_rows(chat.messages))
-            jobs[title] = Job(str(write_rows(rows, folder / f"{number}.jsonl")), 1, flattened=True)
+            jobs[title] = PeerInput(str(write_rows(rows, folder / f"{number}.jsonl")), 1, flattened=True)
         if "trl" in settings.peers:
             _, tiny, *seconds = run_peer("trl_trainer", [*warm_ups, *jobs.values()], one_core)
             for title, whole in zip(jobs, seconds, strict=True):

@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from benchmarks.peers import MAX_LENGTH, Job
+from benchmarks.peers import MAX_LENGTH, PeerInput
 from benchmarks.peers.rows import flatten, write_rows
 from benchmarks.processes import run_python
 from benchmarks.text import MODEL
@@ -75,7 +75,7 @@ def _template(name: str) -> str | None:
 def _settle(path: Path) -> None:
     """Finish pending writes and read the input once, so that no run waits for the disk on another's account."""
     os.sync()
-    for name in Job(str(path), 1).files():
+    for name in PeerInput(str(path), 1).files():
         with open(name, "rb", buffering=0) as file:
             while file.read(1 << 20):
                 pass
@@ -117,16 +117,16 @@ def steady_rate(sizes: Sequence[float], seconds: Sequence[float]) -> float | Non
     return (sizes[1] - sizes[0]) / more if more > 0.1 * seconds[0] and sizes[1] > sizes[0] else None
 
 
-def workload_job(name: str, size: int, settings: Settings, folder: Path, seed: int = 0, raw: bool = False) -> Job:
+def workload_job(name: str, size: int, settings: Settings, folder: Path, seed: int = 0, raw: bool = False) -> PeerInput:
     """A slice of a workload for a peer, flattened into `folder` where the peers need that."""
     path = generate(name, size, settings.work, seed)
     flattened = WORKLOADS[name].flatten and not raw
     if flattened:
         path = write_rows(flatten(path), folder / path.name)
-    return Job(str(path), settings.cores, _template(name), flattened)
+    return PeerInput(str(path), settings.cores, _template(name), flattened)
 
 
-def run_peer(module: str, jobs: Sequence[Job], settings: Settings) -> list[float]:
+def run_peer(module: str, jobs: Sequence[PeerInput], settings: Settings) -> list[float]:
     """The seconds that each job takes, one after another in a new process."""
     say(f"{module}, jobs: {len(jobs)}, cores: {settings.cores}")
     with scratch_folder(settings) as folder:

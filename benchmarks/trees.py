@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import raysft
 from raysft.loading.collate import Batch, Collator, by_length
 from raysft.loading.device import to_device
-from raysft.pipeline.prepare import prepare_store
+from raysft.preparing.prepare import prepare_store
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,7 +35,7 @@ def small_model() -> Any:
 def layouts(folder: str, attention: str, **recipe: Any) -> dict[str, list[Batch]]:
     flat, tree = (
         prepare_store(
-            raysft.load_recipe(model=TOKENIZER, out=f"{folder}/{layout}", layout=layout, **recipe), local=True
+            raysft.load_recipe(model=TOKENIZER, out=f"{folder}/{layout}", layout=layout, **recipe), prefer_here=True
         )
         for layout in ("flat", "tree")
     )

@@ -1,7 +1,7 @@
 """raysft turns raw fine-tuning data into exactly the batches a model should see."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -20,23 +20,41 @@ _HOMES = {
     "loss": "raysft.training.loss",
     "open_store": "raysft.store.reader",
     "per_token_view": "raysft.samples.memory",
-    "prepare": "raysft.pipeline.prepare",
+    "pipeline": "raysft.preparing.pipeline",
+    "prepare": "raysft.preparing.prepare",
     "samples_from_ids": "raysft.samples.memory",
     "samples_from_messages": "raysft.samples.memory",
     "samples_from_strings": "raysft.samples.memory",
     "train": "raysft.training.launch",
 }
 
-__all__ = [*_HOMES, "pipeline"]
+if TYPE_CHECKING:  # the same names, for checkers and editors
+    from raysft.errors import RaysftError as RaysftError
+    from raysft.loading.batches import Batches as Batches
+    from raysft.loading.checking import checked_collator as checked_collator
+    from raysft.loading.collate import Collator as Collator
+    from raysft.loading.verdict import VerdictCollator as VerdictCollator
+    from raysft.preparing.pipeline import pipeline as pipeline
+    from raysft.preparing.prepare import prepare as prepare
+    from raysft.recipe.load import load_recipe as load_recipe
+    from raysft.recipe.schema import Recipe as Recipe
+    from raysft.samples.memory import per_token_view as per_token_view
+    from raysft.samples.memory import samples_from_ids as samples_from_ids
+    from raysft.samples.memory import samples_from_messages as samples_from_messages
+    from raysft.samples.memory import samples_from_strings as samples_from_strings
+    from raysft.store.reader import Store as Store
+    from raysft.store.reader import open_store as open_store
+    from raysft.training.hf_trainer import StoreTrainer as StoreTrainer
+    from raysft.training.launch import train as train
+    from raysft.training.loss import loss as loss
+    from raysft.training.ray_batches import RayBatches as RayBatches
+else:
+    __all__ = list(_HOMES)
 
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'raysft' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
 
-def __getattr__(name: str) -> Any:
-    if name == "pipeline":
-        return import_module("raysft.pipeline")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raysft' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -2,7 +2,14 @@
 
 
 class RaysftError(Exception):
-    """The data or the run failed. The message gives the cause and the remedy; the command exits with 1."""
+    """The data or the run failed. The message gives the cause and the remedy; the command exits with 1.
+
+    Example:
+        try:
+            raysft.open_store("store")
+        except raysft.RaysftError as error:
+            print(error)
+    """
 
 
 class UsageError(RaysftError):

@@ -53,6 +53,20 @@ class Chat:
     """Numbers that travel with each sample into the batch."""
     left_out: list[tuple[str, str]] | None = None
     """Reason and detail of each turn that the format dropped."""
+    prompt: str | None = None
+    """The text that picks its side, where that is not all before the first answer."""
+
+
+def leaf_paths(nodes: Sequence[Any]) -> Iterator[list[int]]:
+    """The indices along every path from the root to a leaf. The nodes lie depth first, and each has a `parent`."""
+    path: list[int] = []
+    for at, node in enumerate(nodes):
+        if path and path[-1] != node.parent:
+            yield path.copy()
+            while path and path[-1] != node.parent:
+                path.pop()
+        path.append(at)
+    yield path
 
 
 @dataclass(slots=True)
@@ -122,6 +136,10 @@ class Sample:
     source: str = ""
     line: int = 0
     fields: dict[str, float] | None = None
+    group: int | None = None
+    """The samples of one record that have the same number here are a group, which packing never parts."""
+    score: float | None = None
+    """Its standing in its group. Higher is better."""
 
     @property
     def trained_tokens(self) -> int:
@@ -148,6 +166,12 @@ class Member:
     source: str
     line: int
     fields: dict[str, float] | None = None
+    group: int | None = None
+    score: float | None = None
+
+    @classmethod
+    def of(cls, sample: Sample, run: int) -> "Member":
+        return cls(run, sample.targets, sample.source, sample.line, sample.fields, sample.group, sample.score)
 
 
 @dataclass(slots=True)
@@ -172,4 +196,5 @@ class Pack:
             while run >= 0:
                 path.append(self.ids[ends[run] - lengths[run] : ends[run]])
                 run = parents[run]
-            yield Sample(np.concatenate(path[::-1]), member.targets, member.source, member.line, member.fields)
+            ids = np.concatenate(path[::-1])
+            yield Sample(ids, member.targets, member.source, member.line, member.fields, member.group, member.score)

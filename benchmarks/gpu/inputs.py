@@ -84,7 +84,7 @@ def make_inputs(setup: Setup) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     import raysft
-    from raysft.pipeline.prepare import prepare_store
+    from raysft.preparing.prepare import prepare_store
 
     files = {name: _data(setup, name) for name in ("trees", "tools")}
     if setup.tokenizer:
@@ -107,4 +107,4 @@ def make_inputs(setup: Setup) -> None:
         for layout in ("flat", "tree"):
             keys = {"chat_template": template, "max_length": setup.length(name), "layout": layout}
             recipe = raysft.load_recipe(sources=[files[name]], model=setup.model, out=setup.store(name, layout), **keys)
-            prepare_store(recipe, local=True)
+            prepare_store(recipe, prefer_here=True)

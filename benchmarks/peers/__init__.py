@@ -23,7 +23,7 @@ _MARK_LAST = """{%- set parts = whole.split('REPLY') %}{{ parts[0] }}
 
 
 @dataclass(frozen=True)
-class Job:
+class PeerInput:
     input: str
     """A file, or a folder of files."""
     cores: int

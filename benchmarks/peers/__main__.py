@@ -9,14 +9,14 @@ from pathlib import Path
 
 import orjson
 
-from benchmarks.peers import Job
+from benchmarks.peers import PeerInput
 
 
 def main(peer: str, jobs: str, answer: str) -> None:
     module = import_module(f"benchmarks.peers.{peer}")
     seconds = []
     with getattr(module, "session", nullcontext)():
-        for job in (Job(**keys) for keys in orjson.loads(Path(jobs).read_bytes())):
+        for job in (PeerInput(**keys) for keys in orjson.loads(Path(jobs).read_bytes())):
             with tempfile.TemporaryDirectory(dir=Path(jobs).parent) as scratch:
                 start = time.perf_counter()
                 packs = module.prepare(job, scratch)

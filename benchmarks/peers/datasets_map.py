@@ -8,7 +8,7 @@ import pyarrow as pa
 from datasets import Dataset, load_dataset
 from numpy.typing import NDArray
 
-from benchmarks.peers import END, REPLY, Job, load_tokenizer
+from benchmarks.peers import END, REPLY, PeerInput, load_tokenizer
 from benchmarks.peers.packs import packed
 
 
@@ -33,7 +33,7 @@ def _batch(table: pa.Table, template: str | None) -> pa.Table:
     return packed(ids, [_mask(sample, header, end, last) for sample, last in zip(ids, turns, strict=True)])
 
 
-def prepare(job: Job, scratch: str) -> Dataset:
+def prepare(job: PeerInput, scratch: str) -> Dataset:
     load_tokenizer(job.template)  # before the fork, so that the workers have it
     files = job.files()
     readers = job.cores if len(files) > 1 else None

@@ -12,7 +12,7 @@ import fastokens
 import orjson
 import zstandard
 
-from benchmarks.peers import Job, load_tokenizer
+from benchmarks.peers import PeerInput, load_tokenizer
 
 _BATCH = 1 << 20
 
@@ -36,7 +36,7 @@ def _texts(record: dict[str, Any]) -> list[str]:
     return texts
 
 
-def _batches(job: Job, worker: int) -> Iterator[bytes]:
+def _batches(job: PeerInput, worker: int) -> Iterator[bytes]:
     """This worker's share of the input, in runs of whole lines."""
     files = job.files()
     if len(files) > 1:
@@ -55,7 +55,7 @@ def _batches(job: Job, worker: int) -> Iterator[bytes]:
                     yield file.read(_BATCH - first) + file.readline()
 
 
-def _work(job: Job, worker: int) -> int:
+def _work(job: PeerInput, worker: int) -> int:
     encode, records = engine(), 0
     for batch in _batches(job, worker):
         lines = batch.splitlines()
@@ -64,7 +64,7 @@ def _work(job: Job, worker: int) -> int:
     return records
 
 
-def prepare(job: Job, scratch: str) -> int:
+def prepare(job: PeerInput, scratch: str) -> int:
     """Gives the number of records."""
     load_tokenizer()  # before the fork, so that the workers have it
     with multiprocessing.get_context("fork").Pool(job.cores) as pool:

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
 
-from benchmarks.peers import Job, load_tokenizer
+from benchmarks.peers import PeerInput, load_tokenizer
 from benchmarks.peers.packs import packed
-from raysft.pipeline.local_ray import local_ray
+from raysft.cluster.local import local_ray
 
 session = local_ray
 """The Ray that raysft would start: on loopback, with no dashboard to compete for the cores."""
@@ -29,7 +29,7 @@ def _batch(table: pa.Table, template: str | None) -> pa.Table:
     return packed(ids, [np.array(sample["assistant_masks"], bool) for sample in samples])
 
 
-def prepare(job: Job, scratch: str) -> str:
+def prepare(job: PeerInput, scratch: str) -> str:
     opening = {"compression": "zstd"} if job.input.endswith(".zst") else None
     # A slice would be a single block, and leave every core but one idle.
     rows = ray.data.read_json(job.files(), arrow_open_stream_args=opening, override_num_blocks=4 * job.cores)

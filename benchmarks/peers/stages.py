@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from functools import cache
 
-from benchmarks.peers import MAX_LENGTH, Job
+from benchmarks.peers import MAX_LENGTH, PeerInput
 from benchmarks.text import MODEL
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split
 from raysft.packing.packs import pack_samples
-from raysft.reading.files import list_source
+from raysft.reading.listing import list_source
 from raysft.reading.splits import read_splits
 from raysft.reading.units import plan_units
 from raysft.recipe.load import load_recipe
 from raysft.samples.builder import SampleBuilder
-from raysft.samples.model import load_model
 from raysft.store.shards import group_packs
 from raysft.store.writer import write_shard
+from raysft.tokenizing.model_files import load_model_files
 from raysft.types import Record
 
 
@@ -23,17 +23,17 @@ def records_by_split(path: str) -> Iterator[list[Record]]:
     recipe = load_recipe(sources=[path], model=MODEL)
     (source,) = recipe.sources
     for unit in plan_units(source, list_source(source), recipe):
-        for split in read_splits(unit, source, recipe):
+        for split in read_splits(unit, recipe):
             yield [entry.record for entry in parse_split(split, source, recipe) if not isinstance(entry.record, Reject)]
 
 
 @cache
 def _builder() -> SampleBuilder:
     recipe = load_recipe(model=MODEL)
-    return SampleBuilder(load_model(recipe), recipe)
+    return SampleBuilder(load_model_files(recipe), recipe)
 
 
-def prepare(job: Job, scratch: str) -> None:
+def prepare(job: PeerInput, scratch: str) -> None:
     for records in records_by_split(job.input):
         samples = [sample for outcome in _builder().build(records) for sample in outcome.samples]
         write_shard(scratch, pack_samples(samples, MAX_LENGTH), job.input, "train", group_packs(MAX_LENGTH))

@@ -6,7 +6,7 @@ from datasets import Dataset, load_dataset
 from transformers import LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.peers import MAX_LENGTH, Job, load_tokenizer
+from benchmarks.peers import MAX_LENGTH, PeerInput, load_tokenizer
 
 
 @cache
@@ -16,7 +16,7 @@ def _model() -> LlamaForCausalLM:
     return LlamaForCausalLM(LlamaConfig(vocab_size=len(load_tokenizer()), **sizes))
 
 
-def prepare(job: Job, scratch: str) -> Dataset:
+def prepare(job: PeerInput, scratch: str) -> Dataset:
     files = job.files()
     readers = job.cores if len(files) > 1 else None
     rows = load_dataset("json", data_files=files, split="train", cache_dir=scratch, num_proc=readers)

@@ -51,8 +51,8 @@ def command(
       raysft batches store --global-batch 8 --world-size 2 --steps 3
       raysft batches store --global-batch 64 --start-step 1234 --steps 1
     """
+    from raysft.loading.fetches import rank_packs
     from raysft.loading.plan import Plan
-    from raysft.loading.spans import rank_packs
     from raysft.store.reader import open_store
 
     plan = Plan(open_store(store), global_batch, **{key: value for key, value in order.items() if value is not None})

@@ -24,14 +24,14 @@ def command(store: str, to: str, side: str) -> None:
     """
     from contextlib import nullcontext
 
-    from raysft import storage
+    from raysft import files
     from raysft.store.export import export_lines
     from raysft.store.reader import open_store
     from raysft.types import Side
 
     opened = open_store(store)
     sides: list[Side] = [one for one in ("train", "eval") if side in (one, "all")]
-    with nullcontext(sys.stdout.buffer) if to == "-" else storage.open_write(storage.locate(to)) as file:
+    with nullcontext(sys.stdout.buffer) if to == "-" else files.open_write(files.locate(to)) as file:
         for line in export_lines(opened, sides):
             file.write(line)
     counts = opened.counts["sides"]

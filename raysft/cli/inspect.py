@@ -60,11 +60,11 @@ def command(
     if not (target or recipe):
         raise UsageError("nothing to inspect is named. Give a SOURCE, a STORE or --recipe.")
 
+    from raysft.inspecting import views
+    from raysft.inspecting.places import parse_place, split_target
+    from raysft.inspecting.steps import logged_step, planned_step
+    from raysft.inspecting.terminal import Terminal
     from raysft.recipe.load import load_recipe
-    from raysft.report import inspecting
-    from raysft.report.places import parse_place, split_target
-    from raysft.report.steps import logged_step, planned_step
-    from raysft.report.terminal import Terminal
     from raysft.store.reader import open_store
 
     terminal = Terminal(color, "brief" if brief else "tokens" if tokens else "text")
@@ -75,26 +75,26 @@ def command(
     by_pack = bool(packs) or step is not None
     if not target and by_pack:
         target = load_recipe(recipe).out
-    if not (target and inspecting.is_store(target)):
+    if not (target and views.is_store(target)):
         if by_pack:
             raise UsageError(
                 f"packs and steps belong to a store, and {target or 'the recipe'} "
                 f"{'is not one' if target else 'has no `out`'}. Run `raysft prepare` first, or pick by --line."
             )
-        inspecting.show_source(terminal, load_recipe(recipe, **flags), target, places)
+        views.show_source(terminal, load_recipe(recipe, **flags), target, places)
         return
     layout = flags.pop("layout") if places else None
     if given := [key for key, value in flags.items() if value is not None]:
         raise UsageError(f"{target} is a store, so it is tokenized already. Drop {_flag(given[0])}, or name a source.")
     store = open_store(target)
     if step is not None and run:
-        inspecting.show_step(terminal, store, logged_step(store, step, run))
+        views.show_step(terminal, store, logged_step(store, step, run))
     elif step is not None:
-        inspecting.show_step(terminal, store, planned_step(store, step, load_recipe(recipe, train=order).train))
+        views.show_step(terminal, store, planned_step(store, step, load_recipe(recipe, train=order).train))
     elif places:
-        inspecting.show_lines(terminal, store, places, layout)
+        views.show_lines(terminal, store, places, layout)
     else:
-        inspecting.show_packs(terminal, store, packs or [0], side or "train")
+        views.show_packs(terminal, store, packs or [0], side or "train")
 
 
 def _flag(key: str) -> str:

@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         say("Interrupted. Finished work is kept: run the same command again to go on.")
         sys.exit(130)
     except (RaysftError, OSError) as error:
-        from raysft.storage import redact
+        from raysft.files import redact
 
         if os.environ.get("RAYSFT_VERBOSE"):
             raise

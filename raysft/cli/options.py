@@ -38,7 +38,7 @@ sources_argument = click.argument(
 )
 
 cluster_options = _together(
-    click.option("--address", help="The Ray cluster to join. By default RAY_ADDRESS, else a local one is started."),
+    click.option("--address", help="The Ray cluster to join, or local to start one.  [default: RAY_ADDRESS]"),
     click.option("--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Show Ray's own logs."),
 )
 

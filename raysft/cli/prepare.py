@@ -26,8 +26,8 @@ def command(recipe: str | None, **flags: Any) -> None:
       raysft prepare chats/:3 code.parquet:1 --model ./model --out store --eval-fraction 0.01
       raysft prepare --recipe recipe.yaml --layout tree
     """
-    from raysft.pipeline.prepare import prepare
-    from raysft.storage import redact
+    from raysft.files import redact
+    from raysft.preparing.prepare import prepare
     from raysft.store.summary import summary
 
     store = prepare(recipe, **flags)

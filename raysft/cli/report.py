@@ -22,17 +22,17 @@ def command(store: str, out: str | None, samples: int) -> None:
       raysft report store
       raysft report s3://bucket/stores/chats --out chats.html --samples 200
     """
-    from raysft import storage
+    from raysft import files
     from raysft.errors import UsageError
-    from raysft.report.page import page
+    from raysft.inspecting.page import page
     from raysft.store.reader import open_store
 
     opened = open_store(store)
     if out == "-":
         click.echo(page(opened, samples).encode(), nl=False)
         return
-    location = storage.locate(out) if out else storage.join(opened.path, "report.html")
-    if (found := storage.info(location)) and found.is_folder:
+    location = files.locate(out) if out else files.join(opened.path, "report.html")
+    if (found := files.info(location)) and found.is_folder:
         raise UsageError(f"{out} is a folder. Give --out the name of a file, such as report.html.")
-    storage.write_bytes(location, page(opened, samples).encode())
-    click.echo(printable(storage.redact(location)))
+    files.write_bytes(location, page(opened, samples).encode())
+    click.echo(printable(files.redact(location)))

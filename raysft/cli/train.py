@@ -46,7 +46,7 @@ def command(store: str | None, recipe: str | None, **options: Any) -> None:
       raysft train store --out run --lora-rank 16 --weight code.jsonl:3
       raysft train --recipe recipe.yaml
     """
-    from raysft.storage import redact
+    from raysft.files import redact
     from raysft.training.launch import train
 
     click.echo(redact(train(store, recipe, **options)))

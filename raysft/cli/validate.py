@@ -36,14 +36,14 @@ def command(recipe: str | None, as_json: bool, **flags: Any) -> None:
     run = {key: flags.pop(key) for key in ("global_batch", "steps", "epochs", "mix_by")}
     loaded = load_recipe(recipe, train=run, **flags)
 
-    from raysft.pipeline.dry_run import dry_run
-    from raysft.report.findings import findings
-    from raysft.report.findings_text import findings_text
-    from raysft.report.terminal import Terminal
-    from raysft.storage import redact
+    from raysft.files import redact
+    from raysft.inspecting.findings import findings
+    from raysft.inspecting.findings_text import findings_text
+    from raysft.inspecting.terminal import Terminal
+    from raysft.preparing.validate import validate
 
     try:
-        found = findings(dry_run(loaded))
+        found = findings(*validate(loaded))
     except RaysftError as error:
         if as_json and not isinstance(error, UsageError):
             click.echo(json.dumps({"ok": False, "failure": redact(str(error))}, indent=2))

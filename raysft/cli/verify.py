@@ -18,7 +18,7 @@ def command(store: str) -> None:
       raysft verify store
       raysft verify s3://bucket/stores/chats
     """
-    from raysft.storage import redact
+    from raysft.files import redact
     from raysft.store.reader import open_store
     from raysft.store.verify import faults
 

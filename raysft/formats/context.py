@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raysft.errors import Reject
-from raysft.reading.keys import Keys, squeezed
-from raysft.recipe.reading import Source
+from raysft.reading.spellings import Spellings, squeezed
 from raysft.recipe.schema import Recipe
+from raysft.recipe.source import Source
 
 _SPELLINGS = {
     "system": "system developer",
@@ -21,7 +21,7 @@ _ROLES = {squeezed(spelling): role for role, spellings in _SPELLINGS.items() for
 @dataclass
 class Context:
     recipe: Recipe
-    keys: Keys
+    keys: Spellings
     format: str | None
     """The format that the recipe names."""
     mapped_roles: dict[str, str]
@@ -49,4 +49,4 @@ def context_of(source: Source, recipe: Recipe) -> Context:
     mapped = {squeezed(theirs): _ROLES.get(squeezed(ours), ours) for theirs, ours in options.role_names.items()}
     roles = {given: mapped.get(squeezed(given)) or _ROLES[squeezed(given)] for given in [*_ROLES, *options.role_names]}
     plain = {given: role for given, role in roles.items() if role != "function_call"}
-    return Context(recipe, Keys(options.field_names), options.format, mapped, plain)
+    return Context(recipe, Spellings(options.field_names), options.format, mapped, plain)

@@ -1,6 +1,6 @@
 """From a split to its records, each parsed or refused."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +10,14 @@ from raysft.errors import Reject, Skip
 from raysft.formats import steerlm
 from raysft.formats.context import Context, context_of
 from raysft.formats.open_llama import is_open_llama, shard_dataset
-from raysft.formats.openassistant import parse_tree
 from raysft.formats.preference import RATING_KEYS, is_desirable, is_preference
 from raysft.formats.registry import FORMATS, Format, commonest_format, format_of
+from raysft.formats.seen import Seen
 from raysft.formats.turns import MEDIA_KEYS, check_no_media, thread
 from raysft.formats.values import Row, wrong_type
-from raysft.reading.pieces import HEAD_ROWS, Piece, rows_of
-from raysft.recipe.reading import Source
+from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, rows_of
 from raysft.recipe.schema import Recipe
+from raysft.recipe.source import Source
 from raysft.types import Chat, Entry, Record
 
 if TYPE_CHECKING:
@@ -30,12 +30,20 @@ _UNRATED = ("preference", "text", "verdict")
 _IN_PRESET = ("sharegpt", "alpaca", "prompt-completion")
 
 
-def parse_split(split: "Split", source: Source, recipe: Recipe) -> Iterator[Entry]:
-    """One entry for each record, in order."""
+Edit = Callable[[str, Iterator[NumberedRow]], Iterator[NumberedRow]]
+"""Takes a file's name and some of its rows, and gives the rows to parse in their place."""
+
+
+def parse_split(
+    split: "Split", source: Source, recipe: Recipe, edit: Edit | None = None, seen: Seen | None = None
+) -> Iterator[Entry]:
+    """One entry for each record, in order. `seen` is told what else the split holds."""
     context = context_of(source, recipe)
-    for piece in split.pieces:
-        found, rows = _with_format(piece, context)
-        name = context.file = piece.name
+    for excerpt in split.excerpts:
+        found, rows = _with_format(excerpt, context, edit)
+        if seen and found:
+            seen.formats[excerpt.name] = found.name
+        name = context.file = excerpt.name
         key = _THREAD_KEYS.get(found.name) if found and not context.keys.maps_names else None
         key = None if recipe.chat_template == "steerlm" else key
         plain_shape = None
@@ -61,13 +69,6 @@ def _plain_shape(row: Row, key: str, context: Context) -> frozenset[str]:
     return frozenset(row if plain else [key])
 
 
-def split_formats(split: "Split", source: Source, recipe: Recipe) -> dict[str, str]:
-    """The format of each file in the split, or `unknown`."""
-    context = context_of(source, recipe)
-    found = {piece.name: _with_format(piece, context)[0] for piece in split.pieces if piece.kind != "refusal"}
-    return {name: one.name if one else "unknown" for name, one in found.items()}
-
-
 def parse_record(given: Any, found: Format | None, context: Context) -> Record:
     """A record of a file whose format is `found`. One that has another format's keys is read as that."""
     row = context.keys.respelled(given) if type(given) is dict else as_row(given, context)
@@ -82,9 +83,11 @@ def parse_record(given: Any, found: Format | None, context: Context) -> Record:
             raise Skip(
                 "undesirable", "its label rates the answer as bad. If that is no rating, rename it in `field_names`."
             )
-    if context.recipe.chat_template == "steerlm":
-        return _for_steerlm(row, found, desirable, context)
-    return _rated(found.parse(row, context), desirable) if desirable else found.parse(row, context)
+    labelled = context.recipe.chat_template == "steerlm"
+    record = steerlm.parse_labelled(row, found.parse, context) if labelled else found.parse(row, context)
+    if desirable and isinstance(record, Chat):  # a rating is of the last answer, and says nothing of earlier ones
+        record.only_last = True
+    return record
 
 
 def as_row(given: Any, context: Context) -> Row:
@@ -98,30 +101,16 @@ def as_row(given: Any, context: Context) -> Row:
     raise wrong_type("record", given, "a JSON object")
 
 
-def _rated(record: Record, desirable: bool | None) -> Record:
-    """A rating is of the last answer. Nothing is known of the earlier ones."""
-    if desirable and isinstance(record, Chat):
-        record.only_last = True
-    return record
-
-
-def _for_steerlm(row: Row, found: Format, desirable: bool | None, context: Context) -> Record:
-    if found.parse is parse_tree:
-        return steerlm.tree_document(row, context)
-    if found.name == "sharegpt" and steerlm.is_nemo(row):
-        return steerlm.record_document(row, context)
-    record = _rated(found.parse(row, context), desirable)
-    return steerlm.chat_document(record, context) if isinstance(record, Chat) else record
-
-
-def _with_format(piece: Piece, context: Context) -> tuple[Format | None, Iterator[tuple[int, Any]]]:
-    rows = rows_of(piece, context.recipe.limits)
-    if piece.kind == "trees":
+def _with_format(excerpt: Excerpt, context: Context, edit: Edit | None) -> tuple[Format | None, Iterator[NumberedRow]]:
+    rows, outlined = rows_of(excerpt, context.recipe.limits), excerpt.head
+    if edit:
+        rows, outlined = edit(excerpt.name, rows), None
+    if excerpt.kind == "trees":
         return FORMATS["openassistant-table"], rows
-    if context.format or shard_dataset(piece.name):
+    if context.format or shard_dataset(excerpt.name):
         return FORMATS[context.format or "open-llama"], rows
-    first = list(islice(rows, HEAD_ROWS if piece.head is None else 0))
-    head = [row for _, row in first] if piece.head is None else orjson.loads(piece.head)
+    first = list(islice(rows, HEAD_ROWS if outlined is None else 0))
+    head = [row for _, row in first] if outlined is None else orjson.loads(outlined)
     records = [row for row in head if isinstance(row, dict) or (isinstance(row, list) and row and type(row[0]) is dict)]
     return _under_preset(commonest_format(as_row(row, context) for row in records), context), chain(first, rows)
 

@@ -56,8 +56,8 @@ def parse_preference(row: Row, context: Context) -> Chat:
 def _side(row: Row, key: str, context: Context) -> list[Message]:
     value = row[key]
     if isinstance(value, str) and (opening := _TRANSCRIPT.match(value)) and opening[1] == "Human":
-        pieces = _TRANSCRIPT.split(value)
-        turns = [{"role": role, "content": said} for role, said in zip(pieces[1::2], pieces[2::2], strict=True)]
+        excerpts = _TRANSCRIPT.split(value)
+        turns = [{"role": role, "content": said} for role, said in zip(excerpts[1::2], excerpts[2::2], strict=True)]
         return thread(key, turns, context)
     return turns_of(row, key, "assistant", context)
 

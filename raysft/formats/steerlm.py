@@ -1,30 +1,28 @@
-"""NeMo SteerLM: labels from a tree's attributes, its records, and its template."""
+"""NeMo SteerLM: labels from a tree's attributes, and NeMo's own records, both read and written."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
-from raysft.formats.openassistant import Node, walk
+from raysft.formats.openassistant import Node, parse_tree, walk
 from raysft.formats.turns import check_depth
 from raysft.formats.values import Row, first_key, items, number, structure, text, wrong_type
-from raysft.reading.keys import squeezed
-from raysft.recipe.reading import SteerLMOptions
-from raysft.types import Chat, Document, Passage, Span
+from raysft.reading.spellings import squeezed
+from raysft.recipe.reading import SPEAKERS, SteerLMOptions
+from raysft.types import Chat, Message, Record, leaf_paths
 
-_SPEAKERS = {"user": "User", "assistant": "Assistant"}
 _TREE_ROLES = {"prompter": "user", "assistant": "assistant"}
 _TYPES = {"texttovalue": "TEXT_TO_VALUE", "valuetotext": "VALUE_TO_TEXT", "none": "none", "": "none"}
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class Turn:
     speaker: str
     text: str
     label: str | None = None
     lang: str | None = None
-    weight: float = 1.0
 
 
 def nemo_records(row: Row, context: Context) -> tuple[Iterator[Row], set[str]]:
@@ -55,23 +53,14 @@ def _tree_turns(nodes: list[Node], context: Context) -> list[Turn | None]:
 
 
 def _tree_paths(turns: list[Turn | None], nodes: list[Node]) -> Iterator[list[Turn]]:
-    return (path for path in _paths(turns, [node.parent for node in nodes]) if len(path) > 1)
-
-
-def _paths(turns: list[Turn | None], parents: list[int]) -> Iterator[list[Turn]]:
-    """Every root-to-leaf path of a tree that is laid out depth first."""
-    above: list[int] = []
-    for at, parent in enumerate(parents):
-        while above and above[-1] != parent:
-            above.pop()
-        above.append(at)
-        if parents[at + 1 : at + 2] != [at]:
-            yield [turn for place in above if (turn := turns[place])]
+    """Every root-to-leaf path of two turns or more."""
+    paths = ([turn for at in path if (turn := turns[at])] for path in leaf_paths(nodes))
+    return (path for path in paths if len(path) > 1)
 
 
 def _labelled(message: Row, context: Context) -> Turn:
     given = squeezed(text(message, "role"))
-    speaker = _SPEAKERS.get(context.mapped_roles.get(given) or _TREE_ROLES.get(given, ""))
+    speaker = SPEAKERS.get(context.mapped_roles.get(given) or _TREE_ROLES.get(given, ""))
     if speaker is None:
         raise Reject("unknown_role", f"the role {message['role']!r:.60} is neither prompter nor assistant.")
     labels, lang = structure("labels", message.get("labels")), text(message, "lang").partition("-")[0] or None
@@ -93,89 +82,64 @@ def _scores(labels: Any, options: SteerLMOptions) -> Iterator[str]:
             yield f"{name}:{round(number(name, number(name, value) * options.scale))}"
 
 
-def tree_document(row: Row, context: Context) -> Document:
+def parse_labelled(row: Row, parse: Callable[[Row, Context], Record], context: Context) -> Record:
+    """A record as the `steerlm` template takes it. `parse` is its format's.
+
+    Each turn has its `speaker` and any `label` in `extra`. Its role is `user` if that speaker is masked.
+    """
     options = context.recipe.steerlm
+    if parse is parse_tree:
+        chat, mask, kind = _tree_chat(row, context), "User", "TEXT_TO_VALUE"
+    elif "mask" in row and "conversations" in row:
+        chat, mask = _nemo_chat(row, context), text(row, "mask") or "User"
+        kind = options.type or _TYPES.get(squeezed(text(row, "type")), "")
+        if not kind:
+            raise wrong_type("type", row["type"], "TEXT_TO_VALUE or VALUE_TO_TEXT")
+    elif isinstance(record := parse(row, context), Chat):
+        chat, mask, kind = record, "User", "none"
+    else:
+        return record
+    mask, kind = options.mask_role or mask, options.type or kind
+    masked = {role.strip().lower() for role in mask.split(",")}
+    turns = [message for message in chat.messages if message.role in SPEAKERS]
+    for message in turns:
+        message.extra = {"speaker": SPEAKERS[message.role], **(message.extra or {})}
+        message.role = "user" if message.extra["speaker"].lower() in masked else "assistant"
+    trainable = [one for one in turns if "label" in (one.extra or ())] if kind == "TEXT_TO_VALUE" else turns[1:]
+    if not turns or (context.recipe.train_on != "all" and all(one.role == "user" for one in trainable)):
+        lacks = "a label" if kind == "TEXT_TO_VALUE" else "a turn before it"
+        raise Skip("no_reply", f"with {mask:.40} masked and the type {kind}, no turn of another role has {lacks}.")
+    system = chat.messages[0].content if chat.messages[0].role == "system" else ""
+    return replace(chat, variables={"type": kind}, prompt=f"{system}\n{turns[0].content}")
+
+
+def _message(turn: Turn, parent: int) -> Message:
+    label = {} if turn.label is None else {"label": turn.label}
+    return Message("user", turn.text, parent, extra={"speaker": turn.speaker, **label})
+
+
+def _tree_chat(row: Row, context: Context) -> Chat:
     nodes, left_out = walk(row, context, context.recipe.openassistant)
-    paths = _tree_paths(_tree_turns(nodes, context), nodes)
-    document = _document(paths, options.system, options.mask_role or "User", options.type or "TEXT_TO_VALUE", context)
-    document.left_out = left_out or None
-    return document
+    messages, places = [Message("system", context.recipe.steerlm.system, -1)], {-1: 0}
+    for at, (node, turn) in enumerate(zip(nodes, _tree_turns(nodes, context), strict=True)):
+        if turn:
+            places[at] = len(messages)
+            messages.append(_message(turn, places[node.parent]))
+    if len(messages) < 3:
+        raise Skip("no_reply", "the tree's first message has no reply.")
+    return Chat(messages, left_out=left_out or None)
 
 
-def is_nemo(row: Row) -> bool:
-    return "mask" in row and "conversations" in row
-
-
-def record_document(row: Row, context: Context) -> Document:
+def _nemo_chat(row: Row, context: Context) -> Chat:
     """One of NeMo's own records, whose speakers may have any name."""
-    options, turns = context.recipe.steerlm, []
+    messages = [Message("system", text(row, "system"), -1)]
     for given in items("conversations", row["conversations"]):
         if not isinstance(given, dict):
             raise wrong_type("conversations", given, "a list of objects with `from` and `value`")
         turn = context.keys.respelled(given)
         speaker, said = text(turn, first_key(turn, "from")), text(turn, first_key(turn, "value"))
-        speaker = _SPEAKERS.get(context.plain_roles.get(speaker.strip().lower(), ""), speaker)
-        turns.append(Turn(speaker, said, text(turn, "label") if "label" in turn else None))
-    check_depth(len(turns), context)
-    kind = options.type or _TYPES.get(squeezed(text(row, "type")))
-    if kind is None:
-        raise wrong_type("type", row["type"], "TEXT_TO_VALUE or VALUE_TO_TEXT")
-    return _document(
-        iter([turns]), text(row, "system"), options.mask_role or text(row, "mask") or "User", kind, context
-    )
-
-
-def chat_document(chat: Chat, context: Context) -> Document:
-    """Any other chat, which has no labels."""
-    options, first = context.recipe.steerlm, chat.messages[0]
-    turns: list[Turn | None] = []
-    for message in chat.messages:
-        if message.tool_calls or (message.role not in _SPEAKERS and not (message is first and first.role == "system")):
-            raise Skip(
-                "unsupported_turn", "the steerlm template has no tool calls, and no roles but user and assistant."
-            )
-        earlier = chat.only_last and message is not chat.messages[-1]
-        weight = 0.0 if earlier else 1.0 if message.weight is None else message.weight
-        turns.append(
-            Turn(_SPEAKERS[message.role], message.content, weight=weight) if message.role in _SPEAKERS else None
-        )
-    paths = _paths(turns, [message.parent for message in chat.messages])
-    system = first.content if first.role == "system" else ""
-    document = _document(paths, system, options.mask_role or "User", options.type or "none", context)
-    document.left_out = chat.left_out
-    return document
-
-
-def _document(paths: Iterator[list[Turn]], system: str, mask: str, kind: str, context: Context) -> Document:
-    masked = {role.strip().lower() for role in mask.split(",")}
-    passages, prompt = [], ""
-    done: set[Turn] = set()
-    for path in paths:
-        spans = [Span("<extra_id_0>System\n", markup=True), Span(f"{system}\n")]
-        stop = 0.0
-        for at, turn in enumerate(path):
-            weight = 0.0 if turn.speaker.lower() in masked or turn in done else turn.weight
-            own = _turn_spans(turn, kind, weight if at or kind == "TEXT_TO_VALUE" else 0.0)
-            spans += Span("<extra_id_1>", stop, markup=True), *own
-            stop = own[-1].weight
-        if stop:
-            spans.append(Span("<extra_id_1>", stop, markup=True))
-        if any(span.weight for span in spans):
-            passages.append(Passage(spans))
-            prompt = f"{system}\n{path[0].text}"
-        if context.recipe.shared_turns == "once":
-            done.update(path)
-    if not passages:
-        lacks = "a label" if kind == "TEXT_TO_VALUE" else "a turn before it"
-        raise Skip("no_reply", f"with {mask:.40} masked and the type {kind}, no turn of another role has {lacks}.")
-    return Document(passages, prompt)
-
-
-def _turn_spans(turn: Turn, kind: str, weight: float) -> list[Span]:
-    """The trained span, if there is one, is the last."""
-    speaker, marker = Span(f"{turn.speaker}\n"), Span("<extra_id_2>", markup=True)
-    if kind == "TEXT_TO_VALUE":
-        label = [] if turn.label is None else [marker, Span(f"{turn.label}\n", weight)]
-        return [speaker, Span(f"{turn.text}\n"), *label]
-    label = [] if turn.label is None or kind == "none" else [marker, Span(f"{turn.label}\n")]
-    return [speaker, *label, Span(f"{turn.text}\n", weight)]
+        speaker = SPEAKERS.get(context.plain_roles.get(speaker.strip().lower(), ""), speaker)
+        label = text(turn, "label") if "label" in turn else None
+        messages.append(_message(Turn(speaker, said, label), len(messages) - 1))
+    check_depth(len(messages) - 1, context)
+    return Chat(messages)

@@ -14,16 +14,16 @@ from raysft.loading.collate import Batch, Collator, by_length
 from raysft.loading.dealing import check_divides, most_packs
 from raysft.loading.device import start_copy, to_device
 from raysft.loading.exchange import exchanged_tables
+from raysft.loading.fetches import Fetch, Share, ahead, dealt_to, fetch_of, read_groups, shares
 from raysft.loading.mixing import MixBy
 from raysft.loading.plan import Plan
-from raysft.loading.spans import Share, Span, ahead, dealt_to, locate, read_groups, shares
 from raysft.store.reader import Store, open_store
 from raysft.types import Side
 
 _STEPS_AHEAD = 2
 
 
-class Batches(torch.utils.data.IterableDataset):
+class Batches(torch.utils.data.IterableDataset[Batch]):
     """This rank's part of each global batch, with no Ray.
 
     Iterating goes on from the current step: up to `steps` where that is given, else to the end of the epoch. Each rank
@@ -32,6 +32,14 @@ class Batches(torch.utils.data.IterableDataset):
 
     With `model`, the batches take the shape that its attention wants, after a check that it keeps packed samples apart.
     `rank` and `world_size` default to the process group's. Its ranks then share the reading, so all must iterate.
+
+    Example:
+        batches = raysft.Batches("store", global_batch=8, model=model, micro_batch=2)
+        for batch in batches:
+            raysft.loss(model, batch).backward()
+            if batch["ends_step"]:
+                optimizer.step()
+                optimizer.zero_grad()
     """
 
     def __init__(
@@ -39,7 +47,7 @@ class Batches(torch.utils.data.IterableDataset):
         store: Store | str | os.PathLike[str],
         global_batch: int,
         *,
-        model: Any = None,
+        model: torch.nn.Module | None = None,
         collator: Collator | None = None,
         micro_batch: int | None = None,
         uneven: bool = False,
@@ -116,18 +124,18 @@ class Batches(torch.utils.data.IterableDataset):
         return range(start, (start // epoch + 1) * epoch if self.last_step is None else self.last_step)
 
     def _tables(self, steps: range) -> Iterator[pa.Table]:
-        """This rank's rows of each span."""
+        """This rank's rows of each fetch."""
         if self._together and self.world_size > 1:
             return exchanged_tables(self.plan, steps, self._read)
 
         def read(stretch: range) -> pa.Table:
-            span = locate(self.plan, stretch)
-            return dealt_to(self.rank, self.world_size, span, self._read(span))
+            fetch = fetch_of(self.plan, stretch)
+            return dealt_to(self.rank, self.world_size, fetch, self._read(fetch))
 
-        return ahead(read, self.plan.spans(steps), 1)
+        return ahead(read, self.plan.fetches(steps), 1)
 
-    def _read(self, span: Span) -> pa.Table:
-        return read_groups(span)
+    def _read(self, fetch: Fetch) -> pa.Table:
+        return read_groups(fetch)
 
     def _micro_batches(self, share: Share) -> list[Batch]:
         size = self.micro_batch
@@ -156,7 +164,8 @@ class Batches(torch.utils.data.IterableDataset):
             moved = batches if self.device.type == "cpu" else [to_device(batch, self.device) for batch in batches]
             return share.step, lambda: moved
 
-        tables = zip(self._begun.pop(steps, None) or self._tables(steps), self.plan.spans(steps), strict=True)
+        read = self._begun.pop(steps) if steps in self._begun else self._tables(steps)
+        tables = zip(read, self.plan.fetches(steps), strict=True)
         for step, finish in ahead(make, (share for pair in tables for share in shares(*pair)), _STEPS_AHEAD):
             yield step, finish()
 

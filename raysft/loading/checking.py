@@ -18,12 +18,15 @@ from raysft.loading.probe import Probe
 
 
 def checked_collator(
-    model: Any, collator: Collator, backends: Sequence[str] = (), tell: Callable[[str], None] = say
+    model: torch.nn.Module, collator: Collator, backends: Sequence[str] = (), tell: Callable[[str], None] = say
 ) -> Collator:
     """The collator that is right for this model: packed where that is safe, else padded. Trees raise instead.
 
     The model's attention is set to each of `backends` in turn until one passes. By default it is left as it is,
     unless the collator is for `varlen`, which a model cannot be loaded with.
+
+    Example:
+        collator = raysft.checked_collator(model, raysft.Collator.for_store(store))
     """
     default = "varlen" if collator.attention == "varlen" else _attention(model)
     return choose_paths(model, collator, backends or [default], tell, compiled=False)
@@ -37,7 +40,7 @@ def choose_paths(
     With no back ends the batches are padded.
     """
     inner, own = unwrapped(model), _attention(model)
-    name, faults = type(inner).__name__, []
+    name, faults = type(inner).__name__, list[str]()
     recurrent = sorted(set(layer_kinds(inner.config)) - set(MASKED_LAYERS))
     if collator.trees and recurrent and backends:
         raise _no_trees(name, f"its {', '.join(recurrent)} layers take no attention mask")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from raysft.errors import RaysftError, UsageError
-from raysft.loading.rows import Row, chain, has_branches, root_paths, sequence_bounds, unroll
+from raysft.loading.unrolled import Unrolled, chain, has_branches, root_paths, sequence_bounds, unroll
 from raysft.store.reader import Store
 from raysft.store.shards import from_table
 from raysft.types import IGNORE, Member, Pack, Sample
@@ -57,7 +57,11 @@ class NoLabels:
 
 @dataclass(frozen=True)
 class Collator:
-    """Makes a batch from packs, or from an Arrow table of them. No packs give a batch with no weight."""
+    """Makes a batch from packs, or from an Arrow table of them. No packs give a batch with no weight.
+
+    Example:
+        batch = raysft.Collator.for_store(store, "sdpa")([store.pack(0)])
+    """
 
     pad_id: int
     attention: str = "sdpa"
@@ -137,7 +141,7 @@ class Collator:
         masks = {"attention_mask": torch.from_numpy(real), "label_mask": torch.from_numpy(trained)}
         return {**batch, **masks, "tokens": sum(len(sample.ids) for sample in samples), **self._fields(samples)}
 
-    def _rows(self, packs: Sequence[Pack]) -> tuple[list[Row], int]:
+    def _rows(self, packs: Sequence[Pack]) -> tuple[list[Unrolled], int]:
         """The rows of a packed batch, and its width."""
         flex, full = self.attention == "flex_attention", self.row_length or 0
         if self.attention in ("eager", "sdpa") and not self.bounds:  # these compute every pair of tokens in a row
@@ -149,7 +153,7 @@ class Collator:
         multiple = FLEX_BLOCK if flex else 1 if "flash" in self.attention else self.pad_to_multiple_of
         return rows, -(-width // multiple) * multiple
 
-    def _sequences(self, row: Row, width: int, gathered: bool) -> Batch:
+    def _sequences(self, row: Unrolled, width: int, gathered: bool) -> Batch:
         """The arguments of varlen kernels. `gathered` gives each sequence the keys of its whole path in the tree."""
         # A compiled model takes the longest sequence for a constant. The kernels only need a bound.
         bound = (self.row_length or 0) // self.packs if self.fixed_shape else 0
@@ -166,10 +170,10 @@ class Collator:
             batch[f"max_length_{side}"] = max(bound, int(np.diff(bounds).max()))
         return batch
 
-    def _filler(self) -> Row:
+    def _filler(self) -> Unrolled:
         return chain(np.full(2, self.pad_id), np.zeros(2, np.float32))
 
-    def _tensors(self, rows: Sequence[Row], width: int, offsets: Sequence[int], trees: bool) -> Batch:
+    def _tensors(self, rows: Sequence[Unrolled], width: int, offsets: Sequence[int], trees: bool) -> Batch:
         shape, targets = (len(rows), width), [(row.weight != 0).nonzero()[0] for row in rows]
         ids, positions, labels = np.full(shape, self.pad_id), np.zeros(shape, np.int64), np.full(shape, IGNORE)
         shape = (len(rows), max(1, *map(len, targets)))

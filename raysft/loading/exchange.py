@@ -1,4 +1,4 @@
-"""Reading with no single reader: each rank reads a part of a span's row groups, and they swap packs over gloo."""
+"""Reading with no single reader: each rank reads a part of a fetch's row groups, and they swap packs over gloo."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from raysft.errors import RaysftError
 from raysft.loading.dealing import Measures, deal_steps, measure
+from raysft.loading.fetches import Fetch, ahead, fetch_of, of_rank, pack_ids, part_of, take, with_packs
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
-from raysft.loading.spans import Span, ahead, locate, of_rank, pack_ids, part_of, take, with_packs
 
-_Part = tuple[Span, pa.Table, Measures | RaysftError]
+_Part = tuple[Fetch, pa.Table, Measures | RaysftError]
 
 
 @lru_cache(maxsize=1)
@@ -25,34 +25,34 @@ def _host_group(world: Any) -> Any:
     return dist.new_group(backend="gloo")
 
 
-def exchanged_tables(plan: Plan, steps: range, read: Callable[[Span], pa.Table]) -> Iterator[pa.Table]:
-    """This rank's rows of each span. Every rank of the default process group must iterate, at the same pace.
+def exchanged_tables(plan: Plan, steps: range, read: Callable[[Fetch], pa.Table]) -> Iterator[pa.Table]:
+    """This rank's rows of each fetch. Every rank of the default process group must iterate, at the same pace.
 
     Only reading is done ahead in a thread. The collectives run in the caller's, so a loop may stop at any step.
     """
     rank, world_size = dist.get_rank(), dist.get_world_size()
 
     def read_part(stretch: range) -> _Part:
-        span = part_of(locate(plan, stretch), rank, world_size)
+        fetch = part_of(fetch_of(plan, stretch), rank, world_size)
         try:
-            table = read(span)
+            table = read(fetch)
         except RaysftError as error:  # every rank must hear of it, or the others would wait for this one
-            return span, None, error
-        return span, table, measure(table, pack_ids(span))
+            return fetch, None, error
+        return fetch, table, measure(table, pack_ids(fetch))
 
-    return _exchanged(plan, ahead(read_part, plan.spans(steps), 1))
+    return _exchanged(plan, ahead(read_part, plan.fetches(steps), 1))
 
 
 def _exchanged(plan: Plan, read: Iterator[_Part]) -> Iterator[pa.Table]:
     group, rank, world_size = _host_group(dist.group.WORLD), dist.get_rank(), dist.get_world_size()
-    for span, table, own in read:
+    for fetch, table, own in read:
         parts: list[Any] = [None] * world_size
         dist.all_gather_object(parts, own, group)
         for part in parts:
             if isinstance(part, RaysftError):
                 raise part
         measures = Measures(*map(np.concatenate, zip(*map(astuple, parts), strict=True)))
-        dealt = deal_steps(span.first_step, span.steps, measures, world_size, plan.global_batch)
+        dealt = deal_steps(fetch.first_step, fetch.steps, measures, world_size, plan.global_batch)
         wanted = [np.unique(of_rank(dealt, other)["pack_id"].to_numpy()) for other in range(world_size)]
         received = _swap([_serialized(table, parts[rank].ids, ids) for ids in wanted], group)
         yield with_packs(

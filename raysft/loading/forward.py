@@ -76,7 +76,7 @@ def model_inputs(batch: Batch, config: Any, dtype: torch.dtype = torch.float32) 
     for kind in kinds:
         window = config.sliding_window if kind == "sliding_attention" else None
         chunk = config.attention_chunk_size if kind == "chunked_attention" else None
-        mask = (block_mask if backend == "flex_attention" else dense_mask)(end, position, window, chunk)
+        mask: Any = (block_mask if backend == "flex_attention" else dense_mask)(end, position, window, chunk)
         if backend == "eager":  # which adds the mask to its scores
             mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
         masks[kind] = mask

@@ -88,7 +88,7 @@ class Plan:
             found += [ids[at * size : (at + 1) * size] for at in wanted]
         return found
 
-    def spans(self, steps: range) -> Iterator[range]:
+    def fetches(self, steps: range) -> Iterator[range]:
         """The steps in stretches to read at once: a window, or as many epochs of a small store as fill one."""
         start = steps.start
         while start < steps.stop:

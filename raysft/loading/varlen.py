@@ -4,7 +4,7 @@ A sequence of queries is a stretch of the row in which each token follows the on
 whole path from the root, gathered by `key_index`. The causal mask is aligned at the ends of the two.
 """
 
-import inspect
+from inspect import signature
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 """torch 2.11 takes fewer key heads than query heads without being asked."""
 
 
@@ -64,5 +64,6 @@ def plain_varlen(
     sees = (asking[:, None] == asked) & (back >= 0)
     if window:
         sees = sees & (back < window)
-    heads_first = (one.transpose(0, 1)[None] for one in (query, key, value))
-    return functional.scaled_dot_product_attention(*heads_first, sees, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    query, key, value = (one.transpose(0, 1)[None] for one in (query, key, value))
+    output = functional.scaled_dot_product_attention(query, key, value, sees, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)

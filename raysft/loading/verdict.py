@@ -12,7 +12,7 @@ from raysft.formats.context import context_of
 from raysft.formats.verdict import parse_verdict
 from raysft.loading.collate import Collator
 from raysft.recipe.load import load_recipe
-from raysft.recipe.reading import Source
+from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.memory import model_of
 from raysft.types import Document, Sample
@@ -25,6 +25,9 @@ class VerdictCollator:
 
     The batch has `input_ids`, `attention_mask`, `labels`, `label_mask`, and a float32 tensor for each numeric field but
     `y`. `model` is a transformers tokenizer, a Hub name or a folder. A Trainer needs `remove_unused_columns=False`.
+
+    Example:
+        loader = DataLoader(records, batch_size=4, collate_fn=raysft.VerdictCollator(tokenizer, preset="verdict-zh"))
     """
 
     def __init__(

@@ -1,7 +1,9 @@
 """Samples to packs, in either layout."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from raysft.packing.bins import best_fit_decreasing, in_order
 from raysft.packing.trees import Tree, grow_trees, tree_pack
 from raysft.types import Member, Pack, Sample
 
+Item = TypeVar("Item", Sample, Tree)
 MIN_SHARED_TOKENS = 64
 """Different records merge when they share this much: more than a template's header, less than a real system prompt."""
 
@@ -31,7 +34,7 @@ def flat_pack(samples: Sequence[Sample]) -> Pack:
         if at < len(sample.ids):
             lengths.append(len(sample.ids) - at)
             weights.append(0.0)
-        members.append(Member(len(lengths) - 1, sample.targets, sample.source, sample.line, sample.fields))
+        members.append(Member.of(sample, len(lengths) - 1))
     parents = list(range(-1, len(lengths) - 1))
     for root in roots:
         parents[root] = -1
@@ -50,10 +53,24 @@ def trees_of(samples: Sequence[Sample], capacity: int, merge_records: bool) -> l
 def pack_samples(
     samples: Sequence[Sample], capacity: int, layout: str = "flat", merge_records: bool = True, ordered: bool = False
 ) -> list[Pack]:
-    """Packs of at most `capacity` tokens. `ordered` keeps the records' order, at the cost of emptier packs."""
+    """Packs of at most `capacity` tokens. `ordered` keeps the records' order, at the cost of emptier packs.
+
+    A group's samples come one after another, and must fit one pack.
+    """
     plan = in_order if ordered else best_fit_decreasing
+    loose = [sample for sample in samples if sample.group is None]
+    grouped = (sample for sample in samples if sample.group is not None)
+    groups = [list(group) for _, group in groupby(grouped, lambda one: (one.source, one.line, one.group))]
     if layout == "flat":
-        bins = plan([len(sample.ids) for sample in samples], capacity)
-        return [flat_pack([samples[item] for item in items]) for items in bins]
-    trees = trees_of(samples, capacity, merge_records and not ordered)
-    return [tree_pack([trees[item] for item in items]) for items in plan([tree.size for tree in trees], capacity)]
+        lengths = [len(one.ids) for one in loose] + [sum(len(one.ids) for one in group) for group in groups]
+        return [flat_pack(part) for part in _binned(loose, groups, plan(lengths, capacity))]
+    trees = trees_of(loose, capacity, merge_records and not ordered)
+    forests = [grow_trees(group, sys.maxsize) for group in groups]
+    lengths = [tree.size for tree in trees] + [sum(tree.size for tree in forest) for forest in forests]
+    return [tree_pack(part) for part in _binned(trees, forests, plan(lengths, capacity))]
+
+
+def _binned(loose: list[Item], groups: list[list[Item]], bins: list[list[int]]) -> Iterator[list[Item]]:
+    """The items of each bin. Its numbers count through the loose items, and then through the groups."""
+    for numbers in bins:
+        yield [item for at in numbers for item in ([loose[at]] if at < len(loose) else groups[at - len(loose)])]

@@ -98,9 +98,6 @@ def tree_pack(trees: Sequence[Tree]) -> Pack:
     starts = np.concatenate([[0], ends[:-1]])
     run_parent = np.where(parents[starts] < 0, -1, np.searchsorted(ends, parents[starts], "right"))
     bounds = ends.tolist()
-    members = [
-        Member(bisect_right(bounds, last), sample.targets, sample.source, sample.line, sample.fields)
-        for sample, last in zip(samples, lasts, strict=True)
-    ]
+    members = [Member.of(sample, bisect_right(bounds, last)) for sample, last in zip(samples, lasts, strict=True)]
     lengths = (ends - starts).astype(np.int32)
     return Pack(ids, lengths, run_parent.astype(np.int32), weights[starts].astype(np.float32), members)

@@ -1,4 +1,4 @@
-"""Parquet and Arrow: cutting them into pieces, and giving rows back as the JSON they were made from."""
+"""Parquet and Arrow: cutting them into excerpts, and giving rows back as the JSON they were made from."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from raysft.errors import RaysftError, Reject
 from raysft.reading.decode import not_utf8
-from raysft.reading.pieces import Piece, too_large
+from raysft.reading.excerpts import Excerpt, too_large
 from raysft.recipe.reading import Limits
 
 _BATCH_ROWS = 256
@@ -36,34 +36,34 @@ def row_groups(name: str, raw: pa.NativeFile) -> list[tuple[int, int]]:
 
 def cut_parquet(
     name: str, raw: pa.NativeFile, size: int, groups: range | None = None, line: int = 1
-) -> Iterator[tuple[Piece, float]]:
-    """Each piece, with the share of the rows that are read by then."""
+) -> Iterator[tuple[Excerpt, float]]:
+    """Each excerpt, with the share of the rows that are read by then."""
     with _named(name):
         file = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         chosen = range(file.num_row_groups) if groups is None else groups
         total = sum(file.metadata.row_group(group).num_rows for group in chosen)
         batches = file.iter_batches(_BATCH_ROWS, list(chosen), use_threads=False) if total else ()
-        for piece, rows in _cut(name, batches, size, line):
-            yield piece, rows / total
+        for excerpt, rows in _cut(name, batches, size, line):
+            yield excerpt, rows / total
 
 
-def cut_arrow(name: str, raw: pa.NativeFile, size: int) -> Iterator[tuple[Piece, float]]:
+def cut_arrow(name: str, raw: pa.NativeFile, size: int) -> Iterator[tuple[Excerpt, float]]:
     with _named(name):
         raw.seek(0)
         if raw.read(6) == b"ARROW1":
             file = pa.ipc.open_file(raw)
             batches = map(file.get_batch, range(file.num_record_batches))
             total = file.count_rows()
-            yield from ((piece, rows / total) for piece, rows in _cut(name, batches, size, 1))
+            yield from ((excerpt, rows / total) for excerpt, rows in _cut(name, batches, size, 1))
             return
         # A stream that is cut between two batches reads without an error.
         if raw.read_at(8, max(0, raw.size() - 8)) != b"\xff\xff\xff\xff\0\0\0\0":
             raise OSError("the Arrow stream has no end mark")
         raw.seek(0)
-        yield from ((piece, raw.tell() / raw.size()) for piece, _ in _cut(name, pa.ipc.open_stream(raw), size, 1))
+        yield from ((excerpt, raw.tell() / raw.size()) for excerpt, _ in _cut(name, pa.ipc.open_stream(raw), size, 1))
 
 
-def _cut(name: str, batches: Iterable[pa.RecordBatch], size: int, line: int) -> Iterator[tuple[Piece, int]]:
+def _cut(name: str, batches: Iterable[pa.RecordBatch], size: int, line: int) -> Iterator[tuple[Excerpt, int]]:
     held: list[pa.RecordBatch] = []
     held_bytes = done = rows = 0
     for batch in batches:
@@ -73,10 +73,10 @@ def _cut(name: str, batches: Iterable[pa.RecordBatch], size: int, line: int) -> 
             held_bytes += held[-1].nbytes
             rows += len(held[-1])
             if held_bytes >= size:
-                yield Piece(name, "arrow", _serialized(held), line + done), rows
+                yield Excerpt(name, "arrow", _serialized(held), line + done), rows
                 held, held_bytes, done = [], 0, rows
     if held:
-        yield Piece(name, "arrow", _serialized(held), line + done), rows
+        yield Excerpt(name, "arrow", _serialized(held), line + done), rows
 
 
 def _serialized(batches: list[pa.RecordBatch]) -> bytes:

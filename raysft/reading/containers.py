@@ -1,4 +1,4 @@
-"""Telling how a file holds its records, and cutting it into pieces accordingly."""
+"""Telling how a file holds its records, and cutting it into excerpts accordingly."""
 
 import re
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from raysft.errors import RaysftError
 from raysft.reading.arrays import as_lines
-from raysft.reading.files import suffix
-from raysft.reading.keys import Keys
+from raysft.reading.excerpts import Excerpt, outline
 from raysft.reading.lines import cut_lines
-from raysft.reading.pieces import Piece, outline
+from raysft.reading.listing import suffix
+from raysft.reading.spellings import Spellings
 from raysft.reading.streams import Stream
 from raysft.reading.tables import cut_table, find_header
 from raysft.recipe.reading import Limits
@@ -75,9 +75,9 @@ def _value(line: bytes) -> Any:
 
 
 def cut_file(
-    name: str, raw: pa.NativeFile, stream: Stream, keys: Keys, size: int, limits: Limits
-) -> Iterator[tuple[Piece, float]]:
-    """Each piece of a whole file, with the share of the file that is read by then."""
+    name: str, raw: pa.NativeFile, stream: Stream, keys: Spellings, size: int, limits: Limits
+) -> Iterator[tuple[Excerpt, float]]:
+    """Each excerpt of a whole file, with the share of the file that is read by then."""
     container, total = container_of(name, stream), max(1, raw.size())
     if stream.binary:
         from raysft.reading.columns import cut_arrow, cut_parquet
@@ -88,22 +88,22 @@ def cut_file(
         )
     blocks = stream.blocks
     if container == "table":
-        pieces = cut_table(name, blocks, find_header(name, stream.head, keys), size, limits)
+        excerpts = cut_table(name, blocks, find_header(name, stream.head, keys), size, limits)
     else:
         if container != "lines":
             start = _opening(stream.head)
             wrapper = _WRAPPER.match(stream.head, start) if container == "wrapped" else None
             blocks = chain([next(blocks)[wrapper.end() if wrapper else start :]], blocks)
             blocks = as_lines(name, blocks, in_array=container != "objects", wrapped=container == "wrapped")
-        pieces = cut_lines(name, blocks, size, limits)
-    return _with_heads(((piece, raw.tell() / total) for piece in pieces), limits)
+        excerpts = cut_lines(name, blocks, size, limits)
+    return _with_heads(((excerpt, raw.tell() / total) for excerpt in excerpts), limits)
 
 
-def _with_heads(pieces: Iterator[tuple[Piece, float]], limits: Limits) -> Iterator[tuple[Piece, float]]:
+def _with_heads(excerpts: Iterator[tuple[Excerpt, float]], limits: Limits) -> Iterator[tuple[Excerpt, float]]:
     first, head = None, None
-    for piece, share in pieces:
+    for excerpt, share in excerpts:
         if first is not None:
             head = head or outline(first, limits)
-        elif piece.kind != "refusal":
-            first = piece
-        yield replace(piece, head=head) if head else piece, share
+        elif excerpt.kind != "refusal":
+            first = excerpt
+        yield replace(excerpt, head=head) if head else excerpt, share

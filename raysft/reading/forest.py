@@ -13,8 +13,8 @@ from typing import Any
 import orjson
 
 from raysft.errors import RaysftError, Reject
-from raysft.reading.keys import Keys
-from raysft.reading.pieces import Piece, rows_of, too_large
+from raysft.reading.excerpts import Excerpt, rows_of, too_large
+from raysft.reading.spellings import Spellings
 from raysft.recipe.reading import Limits
 
 _SCHEMA = """
@@ -36,29 +36,31 @@ _BRANCH = """
 _UNREACHED = "SELECT name, line FROM rows WHERE parent IS NOT NULL AND at NOT IN reached ORDER BY at"
 
 
-def is_flat_table(head: bytes, keys: Keys) -> bool:
+def is_flat_table(head: bytes, keys: Spellings) -> bool:
     rows = [keys.respelled(row) for row in orjson.loads(head) if isinstance(row, dict)]
     linked = any("message_id" in row and ("parent_id" in row or "message_tree_id" in row) for row in rows)
     return linked and not any(key in row for row in rows for key in ("replies", "prompt", "messages", "conversations"))
 
 
-def cut_forest(pieces: Iterable[Piece], keys: Keys, size: int, limits: Limits) -> Iterator[tuple[Piece, float]]:
-    """Pieces of whole trees in the order of their roots, each with the share of the rows that are given out by then."""
+def cut_forest(
+    excerpts: Iterable[Excerpt], keys: Spellings, size: int, limits: Limits
+) -> Iterator[tuple[Excerpt, float]]:
+    """Excerpts of whole trees in the order of their roots, each with the share of the rows given out by then."""
     try:
         with closing(sqlite3.connect("", check_same_thread=False)) as table:
             table.executescript(_SCHEMA)
-            total = sum(_insert(table, piece, keys, limits) for piece in pieces)
+            total = sum(_insert(table, excerpt, keys, limits) for excerpt in excerpts)
             table.execute("CREATE INDEX replies ON rows (parent, id)")
             held: list[bytes] = []
             held_name, held_bytes, done = "", 0, 0
             for name, record, rows in _records(table, limits):
                 if held and (name != held_name or held_bytes >= size):
-                    yield Piece(held_name, "trees", b"\n".join(held), 0), done / total
+                    yield Excerpt(held_name, "trees", b"\n".join(held), 0), done / total
                     held, held_bytes = [], 0
                 held.append(record)
                 held_name, held_bytes, done = name, held_bytes + len(record), done + rows
             if held:
-                yield Piece(held_name, "trees", b"\n".join(held), 0), 1.0
+                yield Excerpt(held_name, "trees", b"\n".join(held), 0), 1.0
     except sqlite3.OperationalError as error:
         raise RaysftError(
             f"rebuilding trees from a flat table failed: {error}. It needs temporary space of about the table's size; "
@@ -66,23 +68,23 @@ def cut_forest(pieces: Iterable[Piece], keys: Keys, size: int, limits: Limits) -
         ) from None
 
 
-def _insert(table: sqlite3.Connection, piece: Piece, keys: Keys, limits: Limits) -> int:
+def _insert(table: sqlite3.Connection, excerpt: Excerpt, keys: Spellings, limits: Limits) -> int:
     add, count = "INSERT INTO rows (name, line, id, parent, data) VALUES (?, ?, ?, ?, ?)", 0
-    for line, row in rows_of(piece, limits):
+    for line, row in rows_of(excerpt, limits):
         count += 1
         try:
             key, parent, data = _linked(row, keys)
             try:
-                table.execute(add, (piece.name, line, key, parent, data))
+                table.execute(add, (excerpt.name, line, key, parent, data))
             except sqlite3.IntegrityError:
                 name, first = table.execute("SELECT name, line FROM rows WHERE id = ?", (key,)).fetchone()
                 raise Reject("duplicate_id", f"message {key:.80} is also at {name}:{first}. Remove one.") from None
         except Reject as refusal:
-            table.execute(add, (piece.name, line, None, None, _refusal(line, refusal)))
+            table.execute(add, (excerpt.name, line, None, None, _refusal(line, refusal)))
     return count
 
 
-def _linked(row: Any, keys: Keys) -> tuple[str, str | None, bytes]:
+def _linked(row: Any, keys: Spellings) -> tuple[str, str | None, bytes]:
     if isinstance(row, Reject):
         raise row
     row = keys.respelled(row) if isinstance(row, dict) else {}

@@ -1,4 +1,4 @@
-"""Cutting JSONL into pieces."""
+"""Cutting JSONL into excerpts."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysft.errors import Reject
-from raysft.reading.pieces import Piece, refused, too_large
+from raysft.reading.excerpts import Excerpt, refused, too_large
 from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES
 from raysft.recipe.reading import Limits
 
@@ -17,8 +17,8 @@ def newlines_in(data: bytes | memoryview) -> int:
     return sum(int(np.count_nonzero(text[at : at + BLOCK_BYTES] == 10)) for at in range(0, len(text), BLOCK_BYTES))
 
 
-def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, line: int = 1) -> Iterator[Piece]:
-    """Each piece ends with the line that takes it to `size` bytes. A line over the limit is dropped as it comes."""
+def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, line: int = 1) -> Iterator[Excerpt]:
+    """Each excerpt ends with the line that takes it to `size` bytes. A line over the limit is dropped as it comes."""
     held: list[memoryview] = []
     held_bytes = open_bytes = newlines = 0
     dropping = False
@@ -29,7 +29,7 @@ def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, lin
             if dropping := not start:
                 continue
         while end := block.find(b"\n", start + max(0, size - held_bytes - 1)) + 1:
-            yield Piece(name, "lines", b"".join([*held, memoryview(block)[start:end]]), line)
+            yield Excerpt(name, "lines", b"".join([*held, memoryview(block)[start:end]]), line)
             line += newlines + newlines_in(memoryview(block)[start:end])
             held, held_bytes, open_bytes, newlines, start = [], 0, 0, 0, end
         held.append(memoryview(block)[start:])
@@ -39,15 +39,15 @@ def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, lin
         open_bytes = open_bytes + len(block) - start if last < 0 else len(block) - last - 1
         if open_bytes > limits.record_bytes:
             if newlines:
-                yield Piece(name, "lines", b"".join(held)[: held_bytes - open_bytes], line)
+                yield Excerpt(name, "lines", b"".join(held)[: held_bytes - open_bytes], line)
             yield refused(name, line + newlines, too_large(limits))
             line += newlines + 1
             held, held_bytes, open_bytes, newlines, dropping = [], 0, 0, 0, True
     if held_bytes:
-        yield Piece(name, "lines", b"".join(held), line)
+        yield Excerpt(name, "lines", b"".join(held), line)
 
 
-def cut_range(name: str, raw: pa.NativeFile, start: int, end: int, line: int, limits: Limits) -> Iterator[Piece]:
+def cut_range(name: str, raw: pa.NativeFile, start: int, end: int, line: int, limits: Limits) -> Iterator[Excerpt]:
     """The lines that start within a byte range. `line` is the one that holds byte `start`."""
     raw.seek(max(0, start - 1))
     data = raw.read(end - max(0, start - 1))
@@ -67,8 +67,8 @@ def _to_line_end(block: bytes, raw: pa.NativeFile) -> Iterator[bytes]:
         yield block
 
 
-def cut_rows(name: str, rows: Iterable[bytes | Reject], size: int, first: int = 1) -> Iterator[Piece]:
-    """Pieces of records that are one line of JSON each, or refused already."""
+def cut_rows(name: str, rows: Iterable[bytes | Reject], size: int, first: int = 1) -> Iterator[Excerpt]:
+    """Excerpts of records that are one line of JSON each, or refused already."""
     held: list[bytes] = []
     held_bytes = 0
     for number, row in enumerate(rows, first):
@@ -76,11 +76,11 @@ def cut_rows(name: str, rows: Iterable[bytes | Reject], size: int, first: int = 
             held.append(row)
             held_bytes += len(row)
         if held and (held_bytes >= size or isinstance(row, Reject)):
-            yield Piece(name, "lines", b"\n".join(held), first)
+            yield Excerpt(name, "lines", b"\n".join(held), first)
             held, held_bytes = [], 0
         if isinstance(row, Reject):
             yield refused(name, number, row)
         if not held:
             first = number + 1
     if held:
-        yield Piece(name, "lines", b"\n".join(held), first)
+        yield Excerpt(name, "lines", b"\n".join(held), first)

@@ -9,7 +9,7 @@ from itertools import chain
 import pyarrow as pa
 
 from raysft.errors import RaysftError
-from raysft.reading.files import COMPRESSED
+from raysft.reading.listing import COMPRESSED
 
 BLOCK_BYTES = 1 << 20
 HEAD_BYTES = 1 << 16
@@ -29,12 +29,13 @@ _UNREADABLE = {
     "a web page, not the data. Download the raw file": re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE),
 }
 _ENDS_IN_RETURN = re.compile(rb"[^\r\n]*\r+[^\r\n]")
-# A byte-order mark, or the zero bytes around an ASCII character. UTF-32 first: its mark starts with UTF-16's.
-_WIDE = {
-    "utf-32-le": re.compile(rb"\xff\xfe\0\0|[^\0]\0\0\0"),
-    "utf-32-be": re.compile(rb"\0\0\xfe\xff|\0\0\0[^\0]"),
-    "utf-16-le": re.compile(rb"\xff\xfe|[^\0]\0"),
-    "utf-16-be": re.compile(rb"\xfe\xff|\0[^\0]"),
+# UTF-32 first: its mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
 }
 
 
@@ -52,7 +53,7 @@ class Stream:
 
 
 def open_stream(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes: int = BLOCK_BYTES) -> Stream:
-    """Compression and encoding are told by content, not by name."""
+    """Compression is told by content, not by name. The encoding is the byte-order mark's, else `encoding`."""
     first = raw.read(HEAD_BYTES)
     compression = next((kind for kind, magic in _COMPRESSIONS.items() if magic.match(first)), None)
     unpacker = None
@@ -75,14 +76,17 @@ def open_stream(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes
 
 
 def _text(name: str, head: bytes, blocks: Iterator[bytes], encoding: str | None, verbatim: bool) -> Stream:
-    wide = next((kind for kind, magic in _WIDE.items() if magic.match(head)), None)
-    encoding = wide or (None if head.startswith(codecs.BOM_UTF8) or encoding == "utf-8" else encoding)
+    encoding = next((marked for mark, marked in _MARKS.items() if head.startswith(mark)), encoding)
+    encoding = None if encoding == "utf-8" else encoding
     if encoding:
         head, blocks = _peeked(_transcoded(name, blocks, encoding))
     if head.startswith(codecs.BOM_UTF8):
         head, blocks = _peeked(chain([next(blocks)[3:]], blocks))
     if b"\0" in head.split(b"\n", 1)[0]:
-        raise RaysftError(f"{name} is not text, Parquet or Arrow. If it is an archive, unpack it or use gzip or zstd.")
+        raise RaysftError(
+            f"{name} is not text, Parquet or Arrow. If it is an archive, unpack it or use gzip or zstd. "
+            "If it is UTF-16 or UTF-32 with no byte-order mark, name that in a --recipe, as in `encoding: utf-16-le`."
+        )
     lone_returns = _ENDS_IN_RETURN.match(head) is not None
     if lone_returns:
         head, blocks = _peeked(block.replace(b"\r", b"\n") for block in blocks)

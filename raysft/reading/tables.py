@@ -1,4 +1,4 @@
-"""CSV and TSV: finding the header and the delimiter, and cutting the rows into pieces of JSON."""
+"""CSV and TSV: finding the header and the delimiter, and cutting the rows into excerpts of JSON."""
 
 import csv
 import io
@@ -11,9 +11,9 @@ import orjson
 
 from raysft.errors import RaysftError, Reject, Skip
 from raysft.reading.decode import comment, not_utf8
-from raysft.reading.keys import Keys
+from raysft.reading.excerpts import Excerpt, too_large
 from raysft.reading.lines import cut_lines, cut_rows
-from raysft.reading.pieces import Piece, too_large
+from raysft.reading.spellings import Spellings
 from raysft.reading.streams import BLOCK_BYTES
 from raysft.recipe.reading import Limits
 
@@ -31,7 +31,7 @@ class Header:
     """A space follows each delimiter."""
 
 
-def find_header(name: str, head: bytes, keys: Keys) -> Header:
+def find_header(name: str, head: bytes, keys: Spellings) -> Header:
     """The first of the opening lines that names two known columns, or else the widest that names one."""
     lines = head.decode(errors="replace").split("\n")[:_TITLE_LINES]
     found = []
@@ -59,7 +59,7 @@ def find_header(name: str, head: bytes, keys: Keys) -> Header:
     return header
 
 
-def cut_table(name: str, blocks: Iterator[bytes], header: Header, size: int, limits: Limits) -> Iterator[Piece]:
+def cut_table(name: str, blocks: Iterator[bytes], header: Header, size: int, limits: Limits) -> Iterator[Excerpt]:
     return cut_rows(name, _rows(_text_lines(name, blocks, limits), header, limits), size)
 
 
@@ -69,10 +69,10 @@ _OVERSIZED = "\udc00\n"
 
 def _text_lines(name: str, blocks: Iterator[bytes], limits: Limits) -> Iterator[str]:
     return chain.from_iterable(
-        io.StringIO(piece.data.decode(errors="surrogateescape").replace("\r\n", "\n"), newline="\n")
-        if piece.kind == "lines"
+        io.StringIO(excerpt.data.decode(errors="surrogateescape").replace("\r\n", "\n"), newline="\n")
+        if excerpt.kind == "lines"
         else [_OVERSIZED]
-        for piece in cut_lines(name, blocks, BLOCK_BYTES, limits)
+        for excerpt in cut_lines(name, blocks, BLOCK_BYTES, limits)
     )
 
 

@@ -1,21 +1,22 @@
 """Planning: what each task reads. It depends on the input alone, never on the cluster."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import xxhash
 
-from raysft import storage
+from raysft import files
 from raysft.reading.containers import container_of, cut_file
-from raysft.reading.files import COMPRESSED, InputFile, suffix
+from raysft.reading.excerpts import outline
 from raysft.reading.forest import is_flat_table
-from raysft.reading.keys import Keys
 from raysft.reading.lines import newlines_in
-from raysft.reading.pieces import outline
+from raysft.reading.listing import COMPRESSED, InputFile, suffix
+from raysft.reading.spellings import Spellings
 from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES, open_stream
-from raysft.recipe.reading import ReadOptions, Source
+from raysft.recipe.reading import ReadOptions
+from raysft.recipe.source import Source
 
 MANY_FILES = 64
 GROUP_FILES = 128
@@ -27,8 +28,9 @@ _EXPANSION = 4
 
 @dataclass(frozen=True)
 class Unit:
-    """What one task reads."""
+    """What one task reads: whole files, a range of one, or some rows of a Dataset. It holds one split or more."""
 
+    source: Source
     files: tuple[InputFile, ...]
     size: int
     """Input bytes, for progress."""
@@ -39,7 +41,14 @@ class Unit:
     """The line that holds byte `start`, or the number of the first row."""
     streamed: bool = False
     """It is large and cannot be divided: one task reads it, and its splits travel to other tasks."""
-    kind: Literal["files", "bytes", "row_groups", "flat_table"] = "files"
+    kind: Literal["files", "bytes", "row_groups", "flat_table", "dataset"] = "files"
+    fetch: Callable[[], Any] | None = None
+    """For a Dataset: gives its one split."""
+
+    @property
+    def unpacked_size(self) -> int:
+        """About how many bytes of records it holds."""
+        return self.size * max((_unpacked_size(file) // max(1, file.size) for file in self.files), default=1)
 
     @property
     def ranged(self) -> bool:
@@ -56,35 +65,37 @@ class _Look:
     row_groups: Sequence[tuple[int, int]] = ()
 
 
-def plan_units(source: Source, files: Sequence[InputFile], recipe: ReadOptions) -> list[Unit]:
+def plan_units(source: Source, inputs: Sequence[InputFile], recipe: ReadOptions) -> list[Unit]:
     """The units of a source, in file order. Adding a file changes no other file's units, but for its own group's."""
-    looks, size = _looks(source, files, recipe), recipe.split_bytes
-    table = tuple(file for file in files if looks.get(file, _Look()).flat_table)
-    small = {file for file in files if _unpacked_size(file) < size // 4} - set(table)
+    looks, size = _looks(source, inputs, recipe), recipe.split_bytes
+    table = tuple(file for file in inputs if looks.get(file, _Look()).flat_table)
+    small = {file for file in inputs if _unpacked_size(file) < size // 4} - set(table)
     small = small if len(small) > MANY_FILES else set()
     units: list[Unit] = []
     group: list[InputFile] = []
-    for file in files:
+    for file in inputs:
         if file in small:
             group.append(file)
-        if group and (file not in small or _ends_group(file, size) or file is files[-1]):
-            units.append(Unit(tuple(group), sum(member.size for member in group)))
+        if group and (file not in small or _ends_group(file, size) or file is inputs[-1]):
+            units.append(Unit(source, tuple(group), sum(member.size for member in group)))
             group = []
         look = looks.get(file, _Look())
         if table and file is table[0]:
             streamed = sum(map(_unpacked_size, table)) > size
-            units.append(Unit(table, sum(member.size for member in table), streamed=streamed, kind="flat_table"))
+            units.append(
+                Unit(source, table, sum(member.size for member in table), streamed=streamed, kind="flat_table")
+            )
         elif file not in small and not look.flat_table:
-            units.extend(_of_file(file, look, size))
+            units.extend(_of_file(source, file, look, size))
     return units
 
 
 def count_lines(unit: Unit) -> int:
     """The newlines in a ranged unit."""
-    with storage.open_read(unit.files[0].location) as raw:
+    with files.open_read(unit.files[0].location) as raw:
         raw.seek(unit.start)
         # A small block stays in the cache, and its memory is used again with no page faults.
-        step = 16 * BLOCK_BYTES if storage.is_url(unit.files[0].location) else 1 << 16
+        step = 16 * BLOCK_BYTES if files.is_url(unit.files[0].location) else 1 << 16
         blocks = (raw.read(min(step, unit.end - at)) for at in range(unit.start, unit.end, step))
         return sum(map(newlines_in, blocks))
 
@@ -109,57 +120,57 @@ def _ends_group(file: InputFile, size: int) -> bool:
     return draw < max(1 / GROUP_FILES, _unpacked_size(file) / size)
 
 
-def _of_file(file: InputFile, look: _Look, size: int) -> Iterator[Unit]:
+def _of_file(source: Source, file: InputFile, look: _Look, size: int) -> Iterator[Unit]:
     if look.plain_lines and file.size > size:
         for start in range(0, file.size, size):
             end = min(file.size, start + size)
-            yield Unit((file,), end - start, start, end, kind="bytes")
+            yield Unit(source, (file,), end - start, start, end, kind="bytes")
     elif look.row_groups:
-        yield from _of_row_groups(file, look.row_groups, size)
+        yield from _of_row_groups(source, file, look.row_groups, size)
     else:
-        yield Unit((file,), file.size, streamed=_unpacked_size(file) > size)
+        yield Unit(source, (file,), file.size, streamed=_unpacked_size(file) > size)
 
 
-def _of_row_groups(file: InputFile, groups: Sequence[tuple[int, int]], size: int) -> Iterator[Unit]:
+def _of_row_groups(source: Source, file: InputFile, groups: Sequence[tuple[int, int]], size: int) -> Iterator[Unit]:
     total = max(1, sum(rows for rows, _ in groups))
     start = before = rows = held_bytes = 0
     for end, (group_rows, group_bytes) in enumerate(groups, 1):
         rows, held_bytes = rows + group_rows, held_bytes + group_bytes
         if end == len(groups) or held_bytes + groups[end][1] > size:
             share = file.size * rows // total - file.size * before // total
-            yield Unit((file,), share, start, end, before + 1, held_bytes > 2 * size, "row_groups")
+            yield Unit(source, (file,), share, start, end, before + 1, held_bytes > 2 * size, "row_groups")
             start, before, held_bytes = end, rows, 0
 
 
-def _looks(source: Source, files: Sequence[InputFile], recipe: ReadOptions) -> dict[InputFile, _Look]:
+def _looks(source: Source, inputs: Sequence[InputFile], recipe: ReadOptions) -> dict[InputFile, _Look]:
     """Open the large files, and a sample of the others. All are opened if one of those is a flat table."""
     options = recipe.for_source(source)
     if options.format == "openassistant-table":
-        return dict.fromkeys(files, _Look(flat_table=True))
+        return dict.fromkeys(inputs, _Look(flat_table=True))
     may_be_table = options.format in (None, "openassistant")
 
     def look(file: InputFile) -> _Look:
-        keys = Keys(options.field_names)
-        with storage.open_read(file.location) as raw:
+        keys = Spellings(options.field_names)
+        with files.open_read(file.location) as raw:
             stream = open_stream(file.name, raw, options.encoding, HEAD_BYTES)
             container, groups = container_of(file.name, stream), []
             if container == "parquet" and stream.verbatim and _unpacked_size(file) > recipe.split_bytes:
                 from raysft.reading.columns import row_groups
 
                 groups = row_groups(file.name, raw)
-            pieces = (
+            excerpts = (
                 cut_file(file.name, raw, stream, keys, HEAD_BYTES // 2, recipe.limits) if may_be_table else iter(())
             )
-            first = next((piece for piece, _ in pieces if piece.kind != "refusal"), None)
+            first = next((excerpt for excerpt, _ in excerpts if excerpt.kind != "refusal"), None)
         flat = first is not None and is_flat_table(outline(first, recipe.limits), keys)
         return _Look(flat, container == "lines" and stream.verbatim, groups)
 
-    step = -(-len(files) // MANY_FILES)
-    chosen = [file for at, file in enumerate(files) if at % step == 0 or _worth_dividing(file, recipe.split_bytes)]
+    step = -(-len(inputs) // MANY_FILES)
+    chosen = [file for at, file in enumerate(inputs) if at % step == 0 or _worth_dividing(file, recipe.split_bytes)]
     with ThreadPoolExecutor(THREADS) as pool:
         looks = dict(zip(chosen, pool.map(look, chosen), strict=True))
         if any(found.flat_table for found in looks.values()):
-            others = [file for file in files if file not in looks]
+            others = [file for file in inputs if file not in looks]
             looks |= zip(others, pool.map(look, others), strict=True)
     return looks
 

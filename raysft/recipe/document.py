@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from raysft import storage
+from raysft import files
 from raysft.errors import UsageError
 
 KeyPath = tuple[str | int, ...]
@@ -37,14 +37,14 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 
 
 def read_recipe_file(path: str) -> RecipeFile:
-    name, location = storage.redact(path), storage.locate(path)
-    found = storage.info(location)
+    name, location = files.redact(path), files.locate(path)
+    found = files.info(location)
     if found is None or found.is_folder:
         raise UsageError(f"{name}: no such recipe file. Give the path of a YAML file.")
     if re.search(r"\.(jsonl|parquet|arrow|csv|tsv|gz|zst)$", path):
         raise UsageError(f"{name} is data, not a recipe. Give it as a source: on the command line, or under `sources`.")
     try:
-        loader = _Loader(storage.read_bytes(location))
+        loader = _Loader(files.read_bytes(location))
         root = loader.get_single_node()
         lines = _key_lines(root, name)
         keys = loader.construct_document(root) if root else None

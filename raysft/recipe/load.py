@@ -8,12 +8,12 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from raysft.errors import UsageError
+from raysft.files import redact
 from raysft.recipe.document import KeyPath, RecipeFile, read_recipe_file
 from raysft.recipe.mistral import DataBlock, recipe_keys
 from raysft.recipe.presets import PRESETS
 from raysft.recipe.schema import Recipe
 from raysft.recipe.sources import check_distinct, source_list
-from raysft.storage import redact
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -22,6 +22,9 @@ def load_recipe(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | No
     """The recipe of a YAML file, a mapping or a Recipe, with `overrides` on top. An override of None is ignored.
 
     A block such as `train={...}` merges key by key. A source is `"path:weight"`, a path, a mapping or a Ray Dataset.
+
+    Example:
+        recipe = raysft.load_recipe("recipe.yaml", max_length=8192, train={"epochs": 2})
     """
     if isinstance(recipe, str | os.PathLike):
         file = read_recipe_file(os.fspath(recipe))
@@ -107,7 +110,9 @@ def _explained(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
         return f"{text}."
     choices = fault["ctx"]["expected"].split("'")[1::2] if fault["type"] == "literal_error" else []
     near = _nearest(str(value), choices)
-    return f"`{name}` is {value!r:.80}: {text}." + (f" Did you mean `{near}`?" if near else "")
+    return f"`{name}` is {value!r:.80}: {text}{'' if text.endswith('?') else '.'}" + (
+        f" Did you mean `{near}`?" if near else ""
+    )
 
 
 def _suggestion(model: type[BaseModel], path: KeyPath) -> str:

@@ -1,31 +1,18 @@
 """The recipe's keys for reading files and parsing records."""
 
 import codecs
-from typing import Any, Literal
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Literal
 
 from pydantic import Field, field_validator
-from pydantic.json_schema import SkipJsonSchema
 
 from raysft.recipe.section import Section
-from raysft.storage import redact
 
 SPLIT_BYTES = 16_000_000
 
-FormatName = Literal[
-    "messages",
-    "sharegpt",
-    "openassistant",
-    "openassistant-table",
-    "alpaca",
-    "prompt-completion",
-    "completion",
-    "tokens",
-    "preference",
-    "text",
-    "verdict",
-    "open-llama",
-]
-
+SPEAKERS = {"user": "User", "assistant": "Assistant"}
+"""SteerLM's names for the roles."""
 STEERLM_LABELS = [
     "quality",
     "toxicity",
@@ -49,14 +36,24 @@ STEERLM_SYSTEM = (
 class FileOptions(Section):
     """Keys that a recipe gives for all sources, and that a source may give for itself."""
 
-    format: FormatName | None = None
+    format: str | None = None
     """The format of the records, where detection is not wanted."""
     field_names: dict[str, str] = Field(default_factory=dict)
     """Your names for the keys of records and messages, each mapped to raysft's: `{dialog: messages, said: content}`."""
     role_names: dict[str, str] = Field(default_factory=dict)
     """Your names for roles, each mapped to the template's: `{customer: user, agent: assistant}`."""
     encoding: str | None = None
-    """The encoding of text files that are neither UTF-8, UTF-16 nor UTF-32, such as `cp1252`."""
+    """The encoding of text files that are not UTF-8 and have no byte-order mark, such as `cp1252`."""
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, name: str | None) -> str | None:
+        # The one look at a later package, so that a new format needs no line here.
+        known = import_module("raysft.formats.registry").FORMATS
+        if name is None or name in known:
+            return name
+        near = "".join(f". Did you mean `{one}`?" for one in get_close_matches(name.lower(), known, 1))
+        raise ValueError(f"should be one of {', '.join(known)}{near}")
 
     @field_validator("encoding")
     @classmethod
@@ -66,23 +63,6 @@ class FileOptions(Section):
         except LookupError:
             raise ValueError("no such text encoding; try cp1252, latin-1, gb18030 or shift_jis") from None
         return name and codecs.lookup(name).name
-
-
-class Source(FileOptions):
-    """A file, folder, glob or URL that is mixed as one."""
-
-    path: str = Field(min_length=1)
-    """Where it is. It also names the source, without any credentials."""
-    weight: float | None = Field(None, gt=0)
-    """Its share of the mix."""
-    shuffle: bool = True
-    """False packs and reads it in file order."""
-    dataset: SkipJsonSchema[Any] = Field(None, exclude=True, repr=False)
-    """From Python only: a `ray.data.Dataset` to read in place of files. `path` is then just a name."""
-
-    @property
-    def name(self) -> str:
-        return redact(self.path)
 
 
 class OpenAssistantOptions(Section):
@@ -151,7 +131,7 @@ class ReadOptions(FileOptions):
     split_bytes: int = Field(SPLIT_BYTES, ge=64)
     """The input bytes in one split, which is the unit of parallel work and of restart."""
 
-    def for_source(self, source: Source) -> FileOptions:
+    def for_source(self, source: FileOptions) -> FileOptions:
         """The source's own keys over the recipe's."""
         return FileOptions(
             format=source.format or self.format,

@@ -5,14 +5,20 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from raysft.recipe.reading import ReadOptions, Source
+from raysft.recipe.reading import ReadOptions
+from raysft.recipe.source import Source
 from raysft.recipe.training import TrainOptions
 
 CONTENT_TOKENS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"]
 
 
 class Recipe(ReadOptions):
-    """What to prepare, for which model, and how to train on it."""
+    """What to prepare, for which model, and how to train on it.
+
+    Example:
+        recipe = raysft.load_recipe("recipe.yaml")
+        print(recipe.max_length, [source.name for source in recipe.sources])
+    """
 
     model: str | None = None
     """A Hub name or a local folder, whose tokenizer and chat template are used."""
@@ -64,7 +70,15 @@ class Recipe(ReadOptions):
     overwrite: bool = False
     """Replace a store that was made with another tokenizer, template or option."""
     address: str | None = None
-    """The Ray cluster to join."""
+    """The Ray cluster to join, or `local` to start one. Without it, a small input is prepared with no Ray."""
 
     train: TrainOptions = Field(default_factory=lambda: TrainOptions.model_validate({}))
     """How `raysft train` runs."""
+
+    @property
+    def all_sources(self) -> list[Source]:
+        """The training sources, and then the evaluation sources."""
+        return [*self.sources, *self.eval]
+
+    def is_eval(self, source: Source) -> bool:
+        return any(source.name == one.name for one in self.eval)

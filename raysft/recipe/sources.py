@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from raysft import storage
+from raysft import files
 from raysft.errors import UsageError
-from raysft.recipe.reading import Source
+from raysft.recipe.source import Source
 
 _WEIGHT = re.compile(r"(.+):\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|[-+]?inf|nan)\s*", re.IGNORECASE | re.DOTALL)
 _HOST_ALONE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://[^/]*")
@@ -23,16 +23,14 @@ def split_weight(text: str) -> tuple[str, float | None]:
     if number.isdigit() and _ends_in_host(path):
         return text, None
     if not 0 < float(number) < float("inf"):
-        raise UsageError(
-            f"{storage.redact(text)}: a weight must be a positive number. Leave the source out to drop it."
-        )
+        raise UsageError(f"{files.redact(text)}: a weight must be a positive number. Leave the source out to drop it.")
     return path, float(number)
 
 
 def _ends_in_host(path: str) -> bool:
     if _HOST_ALONE.fullmatch(path):
         return path.startswith(tuple(f"{scheme}://" for scheme in _PORT_SCHEMES)) and not re.search(r":\d+$", path)
-    return storage.is_url(path) and re.search(r"[?&]endpoint\w*=(\w+://)?[^&:]*$", path) is not None
+    return files.is_url(path) and re.search(r"[?&]endpoint\w*=(\w+://)?[^&:]*$", path) is not None
 
 
 def source_list(given: Any, key: str) -> list[Any]:
@@ -66,7 +64,7 @@ def _is_dataset(item: Any) -> bool:
 def check_distinct(sources: list[Source]) -> None:
     seen = set()
     for source in sources:
-        location = storage.locate(source.path).rstrip("/")
+        location = files.locate(source.path).rstrip("/")
         if location in seen:
             raise UsageError(
                 f"{source.name} is given twice. Give it once; a weight, as in {source.name}:2, repeats it."

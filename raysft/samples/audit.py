@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from raysft.samples.builder import SampleBuilder
-from raysft.samples.drafts import Draft
+from raysft.tokenizing.tokenizer import Draft
 from raysft.types import Chat, Record, Sample, Tokens
 
 _MOST_TURNS, _MOST_TOKENS, _MOST_CHARACTERS = 64, 200_000, 20_000

@@ -1,6 +1,5 @@
 """Records to samples, a batch at a time. `prepare`, `inspect` and the in-memory API all go through this."""
 
-import datetime
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
@@ -11,21 +10,17 @@ import numpy as np
 import orjson
 
 from raysft.console import counted
-from raysft.errors import Reject, Skip, UsageError
+from raysft.errors import Reject, Skip
 from raysft.recipe.schema import Recipe
-from raysft.samples.definition import unverified
-from raysft.samples.drafts import Branch, Draft, Outcome
+from raysft.rendering.registry import RENDERERS
+from raysft.rendering.renderer import Branch, Outcome
 from raysft.samples.flatten import flatten
-from raysft.samples.hub import no_template
-from raysft.samples.masks import Masker
-from raysft.samples.mistral import MistralTokenizer
-from raysft.samples.model import Model
 from raysft.samples.notes import PER_RECORD
 from raysft.samples.overflow import fit
 from raysft.samples.passages import passage_drafts, passage_sample
-from raysft.samples.template import Template
-from raysft.samples.tokenizer import Tokenizer, tidy
 from raysft.samples.windows import cut_into_windows
+from raysft.tokenizing.model_files import ModelFiles
+from raysft.tokenizing.tokenizer import Draft, Tokenizer, disjoint
 from raysft.types import Chat, Document, Message, Passage, Record, Sample, Tokens
 
 _SURELY_TOO_LONG = 8
@@ -35,45 +30,30 @@ Part = tuple[Branch | Passage, list[Draft] | None]
 
 
 class SampleBuilder:
-    def __init__(self, model: Model, recipe: Recipe, fast: bool = True) -> None:
-        self.model, self.recipe, self._fast = model, recipe, fast
-        self.tokenizer: Any
-        if model.mistral_file:
-            if recipe.special_tokens == "allow":
-                raise UsageError("mistral-common encodes special-token text as characters. Use `special_tokens: text`.")
-            self.tokenizer = MistralTokenizer(
-                model.mistral_file, model.files[model.mistral_file], recipe.train_on == "all"
-            )
-        else:
-            self.tokenizer = Tokenizer(model, recipe.content_tokens, fast)
+    def __init__(self, model: ModelFiles, recipe: Recipe, fast: bool = True) -> None:
+        self.model, self.recipe = model, recipe
+        self.renderer = RENDERERS[model.renderer](model, recipe, fast)
+        self._makes_windows = recipe.overflow == "turns" and not self.renderer.whole_branches
 
-    @cached_property
-    def maskers(self) -> dict[str, Any]:
-        """By template name. Made on first use, since data that is not chat needs no template."""
-        if self.model.mistral_file:
-            return {"default": self.tokenizer}
-        if not self.model.templates:
-            raise no_template(self.model.name)
-        recipe, maskers = self.recipe, {}
-        variables, today = {**self.model.variables, **recipe.template_variables}, recipe.date or datetime.date.today()
-        for name, source in self.model.templates.items():
-            template = Template(source, variables, today, self.tokenizer.markers)
-            maskers[name] = Masker(template, recipe.train_on == "all", self._fast)
-        self.tokenizer.share_at(maskers["default"].template.ending.stop)
-        return maskers
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.renderer.tokenizer
 
     @cached_property
     def slow_twin(self) -> "SampleBuilder":
         """The same by the definition and the reference tokenizer alone."""
         twin = copy(self)
-        if self.model.mistral_file:  # it has no short cuts
-            return twin
-        twin.tokenizer = copy(self.tokenizer)
-        twin.tokenizer.engine = None
-        if self.model.templates:
-            train_all = self.recipe.train_on == "all"
-            twin.maskers = {name: Masker(one.template, train_all, fast=False) for name, one in self.maskers.items()}
+        twin.renderer = self.renderer.slow_twin()
         return twin
+
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a turn, and EOS."""
+        found = dict.fromkeys([*self.renderer.stop_ids(), self.tokenizer.eos_id])
+        return [token for token in found if token is not None]
+
+    def warnings(self) -> list[str]:
+        """What the user should know of the tokenizer and the template. Raises for one that cannot be used at all."""
+        return [*self.model.notices, *self.renderer.warnings()]
 
     def build(self, records: Sequence[Record]) -> list[Outcome]:
         """An outcome for each record. The caller gives the samples their source and line."""
@@ -114,11 +94,11 @@ class SampleBuilder:
         text = _all_text(record)
         if escape := self._must_escape(text, outcome):
             record = _disguised(record, self.tokenizer.specials.escape)
-        branches = flatten(record, self.recipe, outcome, escape)
+        branches = flatten(record, self.recipe, outcome, escape, self.renderer.whole_branches)
         most = _SURELY_TOO_LONG * self.recipe.max_length
-        check = self.recipe.overflow == "turns" and len(text) + 24 * len(record.messages) > most
+        check = self._makes_windows and len(text) + 24 * len(record.messages) > most
         parts: list[Part] = [
-            (branch, None if check and _characters(branch) > most else self._drafts(branch, outcome))
+            (branch, None if check and _characters(branch) > most else self.renderer.drafts(branch, outcome))
             for branch in branches
         ]
         if len(parts) > 1 or (parts and len(parts[0][1] or ()) > 1):
@@ -142,24 +122,15 @@ class SampleBuilder:
                 "special_token", f"it holds the special token {token}. Remove it, or use --special-tokens text."
             )
         outcome.notes.append("special_text" if self.recipe.special_tokens == "text" else "special_allowed")
-        if self.recipe.special_tokens == "allow" or self.model.mistral_file:
+        if self.recipe.special_tokens == "allow" or not self.tokenizer.reads_specials:
             return False
         self.tokenizer.specials.check(text)
         return True
 
-    def _drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
-        maskers = self.maskers
-        drafts: list[Draft] = maskers["tool_use" if branch.tools and "tool_use" in maskers else "default"].drafts(
-            branch, outcome
-        )
-        if branch.escaped and any("\\ufdd" in draft.text for draft in drafts):
-            raise unverified("the template escapes its special-token text, which then cannot be encoded as characters")
-        return drafts
-
     def _encode(self, branch: Branch, outcome: Outcome) -> list[Sample]:
-        samples: list[Sample] = self.tokenizer.encode(self._drafts(branch, outcome))
+        samples = self.tokenizer.encode(self.renderer.drafts(branch, outcome))
         for sample in samples:
-            sample.targets = tidy(sample.targets)
+            sample.targets = disjoint(sample.targets)
         return [sample for sample in samples if sample.targets]
 
     def _finish(self, record: Record, parts: list[Part], encoded: list[Sample], outcome: Outcome) -> None:
@@ -189,7 +160,7 @@ class SampleBuilder:
             _explain_nothing(outcome, len(record.left_out or ()))
 
     def _keep(self, sample: Sample, overflow: str, outcome: Outcome) -> None:
-        sample.targets = tidy(sample.targets)
+        sample.targets = disjoint(sample.targets)
         if not sample.targets:
             return
         if len(sample.ids) <= self.recipe.max_length:
@@ -206,7 +177,7 @@ class SampleBuilder:
             return
         long: set[int] = set()
         for draft, sample in zip(drafts, samples, strict=True):
-            if overflow == "turns" and len(sample.ids) > limit:
+            if self._makes_windows and len(sample.ids) > limit:
                 long.update(range(len(branch.weights)) if self.recipe.train_on == "all" else draft.turns)
             else:
                 self._keep(sample, overflow, outcome)

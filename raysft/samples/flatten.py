@@ -1,23 +1,9 @@
 """A tree of messages to its branches, with each turn given to the branches that train it."""
 
-from collections.abc import Iterator, Sequence
-
 from raysft.errors import Skip
 from raysft.recipe.schema import Recipe
-from raysft.samples.drafts import Branch, Outcome
-from raysft.types import Chat, Message
-
-
-def _paths(messages: list[Message]) -> Iterator[Sequence[int]]:
-    """Every path from the root to a leaf. The messages lie depth first."""
-    path: list[int] = []
-    for at, message in enumerate(messages):
-        if path and path[-1] != message.parent:
-            yield path.copy()
-            while path and path[-1] != message.parent:
-                path.pop()
-        path.append(at)
-    yield path
+from raysft.rendering.renderer import Branch, Outcome
+from raysft.types import Chat, leaf_paths
 
 
 def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
@@ -41,21 +27,21 @@ def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
     return weights
 
 
-def flatten(chat: Chat, recipe: Recipe, outcome: Outcome, escaped: bool = False) -> list[Branch]:
-    """The branches that train something, each ending on its last trained message."""
+def flatten(chat: Chat, recipe: Recipe, outcome: Outcome, escaped: bool = False, whole: bool = False) -> list[Branch]:
+    """The branches that train something, each ending on its last trained message, or `whole`."""
     messages = chat.messages
     only_last = recipe.train_on == "last" if chat.only_last is None else chat.only_last
     weights = _weights(chat, recipe.train_on == "all", outcome)
     branches: list[Branch] = []
-    for path in _paths(messages):
+    for path in leaf_paths(messages):
         trained = [weights[at] for at in path]
         if only_last:
             last = max((at for at in path if messages[at].role == "assistant"), default=-1)
             trained = [weight if at == last else 0.0 for at, weight in zip(path, trained, strict=True)]
-        while trained and not trained[-1]:
-            trained.pop()
-        if not trained:
+        if not any(trained):
             continue
+        while not whole and not trained[-1]:
+            trained.pop()
         path = path[: len(trained)]
         if recipe.shared_turns == "once" and len(path) < len(messages):
             for at, weight in zip(path, trained, strict=True):

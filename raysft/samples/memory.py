@@ -14,10 +14,10 @@ from raysft.errors import RaysftError, Reject, UsageError
 from raysft.formats.completions import parse_prompt_completion
 from raysft.formats.context import context_of
 from raysft.recipe.load import load_recipe
-from raysft.recipe.reading import Source
 from raysft.recipe.schema import Recipe
+from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
-from raysft.samples.model import Model, load_model
+from raysft.tokenizing.model_files import ModelFiles, load_model_files
 from raysft.types import IGNORE, Document, Passage, Record, Sample, Span
 
 _UNLIMITED = 2**31 - 1
@@ -31,6 +31,9 @@ def samples_from_messages(
 
     A reply is a string or a message. `model` is a Hub name, a folder or a transformers tokenizer, and `options` are
     recipe keys, such as `chat_template`.
+
+    Example:
+        [sample] = raysft.samples_from_messages([[{"role": "user", "content": "Hi"}]], ["Hello."], tokenizer)
     """
     pairs = _paired(conversations, replies, "conversations", "replies")
     recipe = _recipe(options)
@@ -52,6 +55,9 @@ def samples_from_strings(
     """A sample for each prompt and completion, tokenized together as they are, with no template and no EOS.
 
     A token that spans the join is trained.
+
+    Example:
+        [sample] = raysft.samples_from_strings(["Two and two is"], [" four."], "openai-community/gpt2")
     """
     records: list[Record] = []
     for at, (prompt, completion) in enumerate(_paired(prompts, completions, "prompts", "completions")):
@@ -62,7 +68,11 @@ def samples_from_strings(
 
 
 def samples_from_ids(prompts: Sequence[Iterable[int]], completions: Sequence[Iterable[int]]) -> list[Sample]:
-    """A sample for each prompt and completion, given as token ids. Nothing is added."""
+    """A sample for each prompt and completion, given as token ids. Nothing is added.
+
+    Example:
+        [sample] = raysft.samples_from_ids([[5, 6]], [[7, 8]])
+    """
     samples = []
     for at, (prompt, completion) in enumerate(_paired(prompts, completions, "prompts", "completions")):
         before = _ids(prompt, f"prompts[{at}]")
@@ -79,6 +89,10 @@ def per_token_view(samples: Sample | Iterable[Sample]) -> Iterator[dict[str, NDA
 
     Each has `input_ids`, `attention_mask` and `labels` of shape (1, n). These labels are shifted already: the last is
     the token that follows the input. Their losses sum to the loss of the sample, which costs one forward pass.
+
+    Example:
+        for example in raysft.per_token_view(raysft.samples_from_ids([[5, 6]], [[7, 8]])):
+            print(example["input_ids"], example["labels"])
     """
     for sample in [samples] if isinstance(samples, Sample) else samples:
         if any(weight != 1 for _, _, weight in sample.targets):
@@ -113,10 +127,10 @@ def _recipe(options: Mapping[str, Any]) -> Recipe:
     return load_recipe({"max_length": _UNLIMITED}, **options)
 
 
-def model_of(model: Any, recipe: Recipe) -> Model:
+def model_of(model: Any, recipe: Recipe) -> ModelFiles:
     """`model` is a Hub name, a folder or a transformers tokenizer."""
     if isinstance(model, str | os.PathLike):
-        return load_model(load_recipe(recipe, model=model))
+        return load_model_files(load_recipe(recipe, model=model))
     if not hasattr(model, "save_pretrained"):
         raise UsageError(f"`model` is a Hub name, a folder or a transformers tokenizer, not a {type(model).__name__}.")
     with tempfile.TemporaryDirectory() as folder:

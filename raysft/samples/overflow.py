@@ -1,13 +1,13 @@
 """Cutting token sequences that are too long. Every trainable token that is lost is counted."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from raysft.errors import Skip
-from raysft.samples.drafts import Outcome
-from raysft.samples.tokenizer import tidy
-from raysft.types import Sample, Target
+from raysft.rendering.renderer import Outcome
+from raysft.tokenizing.tokenizer import disjoint, joined
+from raysft.types import Sample
 
 
 def too_long(needed: int, limit: int) -> Skip:
@@ -16,7 +16,7 @@ def too_long(needed: int, limit: int) -> Skip:
 
 def _part(sample: Sample, start: int, end: int) -> Sample:
     end = min(end, len(sample.ids))
-    targets = tidy((first - start, min(last, end) - start, weight) for first, last, weight in sample.targets)
+    targets = disjoint((first - start, min(last, end) - start, weight) for first, last, weight in sample.targets)
     return Sample(sample.ids[start:end], targets, sample.source, sample.line, sample.fields)
 
 
@@ -63,16 +63,6 @@ def fit(sample: Sample, limit: int, how: str, outcome: Outcome, bos_id: int | No
     if not kept:
         outcome.dropped.append(("too_long", too_long(len(sample.ids), limit).detail))
     return kept
-
-
-def joined(targets: Iterable[Target]) -> list[Target]:
-    """The targets, with neighbours of one weight made one."""
-    merged: list[Target] = []
-    for start, end, weight in targets:
-        if merged and merged[-1][1] == start and merged[-1][2] == weight:
-            start = merged.pop()[0]
-        merged.append((start, end, weight))
-    return merged
 
 
 def concatenate(documents: Sequence[Sample], limit: int) -> list[Sample]:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from raysft.errors import RaysftError
-from raysft.samples.drafts import Draft
-from raysft.samples.overflow import joined
+from raysft.tokenizing.tokenizer import Draft, Tokenizer, joined
 from raysft.types import Passage, Sample, Span, Target
 
 
@@ -23,7 +22,7 @@ def _groups(passage: Passage) -> Iterator[list[Span]]:
         yield group
 
 
-def passage_drafts(passage: Passage, tokenizer: Any, escape: bool) -> list[Draft]:
+def passage_drafts(passage: Passage, tokenizer: Tokenizer, escape: bool) -> list[Draft]:
     drafts = []
     for group in _groups(passage):
         texts, targets, length = [], [], 0
@@ -37,7 +36,7 @@ def passage_drafts(passage: Passage, tokenizer: Any, escape: bool) -> list[Draft
     return drafts
 
 
-def passage_sample(passage: Passage, parts: Sequence[Sample], tokenizer: Any) -> Sample:
+def passage_sample(passage: Passage, parts: Sequence[Sample], tokenizer: Tokenizer) -> Sample:
     """The tokenized groups end to end, with BOS and EOS. A target may still hold the first token."""
     pieces: list[Any] = []
     wants_bos = passage.bos == "always" or (passage.bos == "tokenizer" and tokenizer.adds_bos)

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from raysft.samples.drafts import Branch, Outcome
+from raysft.rendering.renderer import Branch, Outcome
 from raysft.samples.overflow import too_long
 from raysft.types import Message, Sample
 
@@ -91,7 +91,7 @@ def cut_into_windows(branch: Branch, limit: int, encode: Encode, outcome: Outcom
     cutter, samples = _Cutter(branch, limit, encode), []
     ends = len(branch.messages) - 1
     turns = [at for at, role in enumerate(cutter.roles) if branch.weights[at] and (role == "assistant" or at == ends)]
-    done, first, start, rides, cut = 0, 0, cutter.head, True, False
+    done, first, start, shares_sample, cut = 0, 0, cutter.head, True, False
     while done < len(turns):
         cutter.made.clear()
         turn, taken = turns[done], 0
@@ -102,14 +102,14 @@ def cut_into_windows(branch: Branch, limit: int, encode: Encode, outcome: Outcom
             outcome.drop(branch, turn, too_long(least, limit))
             outcome.lost.append((least, sum(one.trained_tokens for one in cutter.window(nearest, first, turn)[0])))
         else:
-            if rides and least and done + 1 < len(turns):
+            if shares_sample and least and done + 1 < len(turns):
                 # Where the template rewrites history, each turn has a sample, and so a window, of its own.
                 coming = turns[done : done + limit]
                 whole = start == cutter.head and starts is cutter.exchanges and cutter.size(start, first, turn) <= limit
                 opening, room = (start, limit) if whole else (nearest, (least + limit) // 2)
                 if cutter.before[coming[1] + 1] - cutter.before[turn] < 16 * limit:
-                    rides = len(cutter.window(nearest, first, coming[1])[0]) <= 1
-                taken = cutter.last_turn(opening, first, coming, room) if rides else 0
+                    shares_sample = len(cutter.window(nearest, first, coming[1])[0]) <= 1
+                taken = cutter.last_turn(opening, first, coming, room) if shares_sample else 0
             start = cutter.earliest(starts, count, first, turns[done + taken])
             made, happened = cutter.window(start, first, turns[done + taken])
             samples += made

@@ -20,7 +20,7 @@ from typing import Any
 import orjson
 import psutil
 
-from raysft import storage
+from raysft import files
 from raysft.console import say
 from raysft.errors import RaysftError
 
@@ -41,16 +41,16 @@ class Lock:
 
     def check(self) -> None:
         """Raise if another writer has taken over. Call it just before a step that must not be shared."""
-        with suppress(storage.StorageError):
+        with suppress(files.StorageError):
             self._beat()
-        if storage.info(storage.join(self.store, self.name)) is None:
+        if files.info(files.join(self.store, self.name)) is None:
             raise RaysftError(
-                f"the lock on {storage.redact(self.store)} was lost: this run was silent for {VOID_SECONDS:.0f} s and "
+                f"the lock on {files.redact(self.store)} was lost: this run was silent for {VOID_SECONDS:.0f} s and "
                 "another took over, or the folder was deleted. When no other run writes it, run the same command again."
             )
 
     def _beat(self) -> None:
-        storage.write_bytes(storage.join(self.store, f"{self.name}.pulse"), uuid.uuid4().bytes)
+        files.write_bytes(files.join(self.store, f"{self.name}.pulse"), uuid.uuid4().bytes)
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def _acquire(lock: Lock) -> None:
         for name in _claims(lock.store):
             _refuse_if_alive(lock.store, name)
             _remove(lock.store, name)
-        storage.write_bytes(storage.join(lock.store, lock.name), orjson.dumps(me))
+        files.write_bytes(files.join(lock.store, lock.name), orjson.dumps(me))
         if _claims(lock.store) == [lock.name]:
             return
         _remove(lock.store, lock.name)
@@ -98,18 +98,18 @@ def _acquire(lock: Lock) -> None:
 
 
 def _claims(store: str) -> list[str]:
-    names = storage.list_files(store, recursive=False)
+    names = files.list_files(store, recursive=False)
     return [name for name in names if (found := _NAME.fullmatch(name)) and not found[1]]
 
 
 def _remove(store: str, name: str) -> None:
-    storage.delete(storage.join(store, f"{name}.pulse"))
-    storage.delete(storage.join(store, name))
+    files.delete(files.join(store, f"{name}.pulse"))
+    files.delete(files.join(store, name))
 
 
 def _read(store: str, name: str) -> bytes | None:
     try:
-        return storage.read_bytes(storage.join(store, name))
+        return files.read_bytes(files.join(store, name))
     except FileNotFoundError:
         return None
 
@@ -123,13 +123,13 @@ def _refuse_if_alive(store: str, name: str) -> None:
     here = owner["machine"] == _machine()
     if _born(owner["pid"]) == owner["born"] if here else _has_pulse(store, name, who):
         raise RaysftError(
-            f"{storage.redact(store)} is being written by {who}. Wait for that run or stop it, or name another --out."
+            f"{files.redact(store)} is being written by {who}. Wait for that run or stop it, or name another --out."
         )
 
 
 def _has_pulse(store: str, name: str, who: str) -> bool:
     """Watch the pulse for a change, since two machines' clocks cannot be compared."""
-    say(f"Waiting for up to {VOID_SECONDS:.0f} s to learn whether {who} still writes {storage.redact(store)}.")
+    say(f"Waiting for up to {VOID_SECONDS:.0f} s to learn whether {who} still writes {files.redact(store)}.")
     first = _read(store, f"{name}.pulse")
     for _ in range(30):
         time.sleep(VOID_SECONDS / 30)

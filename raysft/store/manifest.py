@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 import xxhash
 
-from raysft import storage
+from raysft import files
 from raysft.errors import RaysftError
 from raysft.types import Side
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
+Part = TypeVar("Part")
 
 
 def checksum(data: bytes) -> str:
@@ -86,6 +87,17 @@ class Manifest:
     """Everything but the input that decides the shards. A second `prepare` compares its own with these."""
     format_version: int = FORMAT_VERSION
 
+    @property
+    def revision(self) -> int:
+        """Of the rules that made it. It lies in `statistics`, since the first reader refuses unknown keys elsewhere."""
+        return int(self.statistics.get("revision", 1))
+
+
+def from_json(kind: type[Part], data: dict[str, Any]) -> Part:
+    """A dataclass from its keys. Those that a later raysft added are ignored."""
+    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    return kind(**{key: value for key, value in data.items() if key in known})
+
 
 def totals(shards: Iterable[Shard]) -> dict[str, int]:
     listed = list(shards)
@@ -94,26 +106,26 @@ def totals(shards: Iterable[Shard]) -> dict[str, int]:
 
 
 def write_manifest(store: str, manifest: Manifest) -> None:
-    storage.write_bytes(storage.join(store, MANIFEST), orjson.dumps(manifest, option=orjson.OPT_INDENT_2) + b"\n")
+    files.write_bytes(files.join(store, MANIFEST), orjson.dumps(manifest, option=orjson.OPT_INDENT_2) + b"\n")
 
 
 def read_manifest(store: str) -> Manifest:
-    location = storage.join(store, MANIFEST)
-    shown = storage.redact(location)
-    if storage.info(location) is None:
+    location = files.join(store, MANIFEST)
+    shown = files.redact(location)
+    if files.info(location) is None:
         raise RaysftError(f"{shown} does not exist, so this is not a finished store. Run `raysft prepare` to make one.")
     try:
-        data = orjson.loads(storage.read_bytes(location))
+        data = orjson.loads(files.read_bytes(location))
         if data["format_version"] > FORMAT_VERSION:
             raise RaysftError(
                 f"{shown} has format version {data['format_version']}, and this raysft reads up to {FORMAT_VERSION}. "
                 "Upgrade raysft."
             )
-        data["tokenizer"] = TokenizerInfo(**data["tokenizer"])
-        data["sources"] = [SourceInfo(**source) for source in data["sources"]]
-        data["shards"] = [Shard(**shard) for shard in data["shards"]]
-        return Manifest(**data)
-    except (ValueError, KeyError, TypeError) as error:
+        data["tokenizer"] = from_json(TokenizerInfo, data["tokenizer"])
+        data["sources"] = [from_json(SourceInfo, source) for source in data["sources"]]
+        data["shards"] = [from_json(Shard, shard) for shard in data["shards"]]
+        return from_json(Manifest, data)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RaysftError(
             f"{shown} is not a raysft manifest ({error}). Name another folder, or move that file away."
         ) from None

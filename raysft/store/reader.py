@@ -9,7 +9,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raysft import storage
+from raysft import files
 from raysft.errors import RaysftError
 from raysft.store.manifest import REJECTS, Manifest, Shard, read_manifest
 from raysft.store.shards import from_table
@@ -18,22 +18,27 @@ from raysft.types import Pack, Sample, Side
 
 def read_shard(store: str, shard: Shard, groups: Sequence[int] | None = None) -> pa.Table:
     """The rows of a shard, or of some of its row groups. Only the footer and those groups are fetched."""
-    location = storage.join(store, shard.file)
+    location = files.join(store, shard.file)
     try:
-        footer = storage.read_bytes(location, shard.size - shard.footer, shard.footer)
+        footer = files.read_bytes(location, shard.size - shard.footer, shard.footer)
         metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
-        with storage.open_read(location) as file:
+        with files.open_read(location) as file:
             parquet = pq.ParquetFile(file, metadata=metadata, pre_buffer=True, page_checksum_verification=True)
             return parquet.read_row_groups(range(metadata.num_row_groups) if groups is None else groups)
     except (OSError, pa.ArrowException) as error:
         raise RaysftError(
-            storage.redact(f"cannot read {location}: {error}. `raysft verify {store}` checks the whole store.")
+            files.redact(f"cannot read {location}: {error}. `raysft verify {store}` checks the whole store.")
         ) from None
 
 
 @dataclass(frozen=True)
 class Store:
-    """Prepared data. Get one from `open_store` or `prepare`."""
+    """Prepared data. Get one from `open_store` or `prepare`.
+
+    Example:
+        store = raysft.open_store("store")
+        print(store.counts["packs"], next(store.samples()).labels())
+    """
 
     path: str
     manifest: Manifest = field(repr=False)
@@ -86,7 +91,7 @@ class Store:
     def rejects(self) -> Iterator[dict[str, Any]]:
         """Each skipped or rejected record and each dropped turn: `source`, `line`, `reason`, `detail` and `kind`."""
         rest = b""
-        with storage.open_read(storage.join(self.path, REJECTS)) as file:
+        with files.open_read(files.join(self.path, REJECTS)) as file:
             while block := file.read(1 << 20):
                 *lines, rest = (rest + block).split(b"\n")
                 yield from map(orjson.loads, lines)
@@ -94,10 +99,14 @@ class Store:
     def tokenizer_files(self) -> dict[str, bytes]:
         """The tokenizer and template by file name. Written to a folder, they load with `from_pretrained`."""
         tokenizer = self.manifest.tokenizer
-        return {name: storage.read_bytes(storage.join(self.path, tokenizer.folder, name)) for name in tokenizer.files}
+        return {name: files.read_bytes(files.join(self.path, tokenizer.folder, name)) for name in tokenizer.files}
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
-    """Open a finished store, local or remote."""
-    location = storage.locate(path)
+    """Open a finished store, local or remote.
+
+    Example:
+        store = raysft.open_store("s3://bucket/store")
+    """
+    location = files.locate(path)
     return Store(location, read_manifest(location))

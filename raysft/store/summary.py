@@ -6,6 +6,7 @@ from raysft.console import counted
 from raysft.samples.notes import note_line
 from raysft.store.manifest import Manifest
 from raysft.store.tally import Tally, length_to_keep, lost_share
+from raysft.store.unread import unread_lines
 
 
 def reason_lines(tally: Tally, most: int = 8, kind: str = "") -> list[str]:
@@ -24,7 +25,11 @@ def reason_lines(tally: Tally, most: int = 8, kind: str = "") -> list[str]:
 
 def advice(tally: Tally, trained_tokens: int, recipe: dict[str, Any], overlap: dict[str, int]) -> list[str]:
     """What the user may want to act on."""
-    lines = [*tally.notices, *(note_line(note, count) for note, count in tally.notes.most_common())]
+    lines = [
+        *unread_lines(tally),
+        *tally.notices,
+        *(note_line(note, count) for note, count in tally.notes.most_common()),
+    ]
     if share := lost_share(tally, trained_tokens):
         length = length_to_keep(tally, trained_tokens)
         keeps = f"--max-length {length} would keep 99%" if length else "this length keeps 99%"

@@ -7,6 +7,8 @@ from typing import Any
 
 EXAMPLES = 5
 LENGTH_BUCKETS = 64
+FATES = ("records", "kept", "skipped", "rejected", "dropped_turns")
+_FORMAT_1 = ("counts", "reasons", "notes", "formats", "lengths", "lost", "sample_fields", "notices", "examples")
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Tally:
     """Trainable tokens lost to the length limit, by the length that would have kept them."""
     sample_fields: Counter[str] = field(default_factory=Counter)
     notices: Counter[str] = field(default_factory=Counter)
+    keys: Counter[str] = field(default_factory=Counter)
+    """`Seen.keys`, added up."""
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """The first lines of rejects.jsonl for each key of `reasons`."""
 
@@ -43,11 +47,13 @@ class Tally:
             mine += lines[: EXAMPLES - len(mine)]
 
     def to_json(self) -> dict[str, Any]:
-        return {item.name: dict(sorted(getattr(self, item.name).items())) for item in fields(self)}
+        """A field that came after format 1 is left out while it is empty, so that older stores keep their bytes."""
+        kept = [item.name for item in fields(self) if item.name in _FORMAT_1 or getattr(self, item.name)]
+        return {name: dict(sorted(getattr(self, name).items())) for name in kept}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":
-        return cls(**{name: Counter(data[name]) for name in _COUNTERS}, examples=data["examples"])
+        return cls(**{name: Counter(data.get(name)) for name in _COUNTERS}, examples=data["examples"])
 
 
 _COUNTERS = [item.name for item in fields(Tally) if item.name != "examples"]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raysft import storage
+from raysft import files
 from raysft.store.manifest import MANIFEST, REJECTS, Shard, checksum, totals
 from raysft.store.reader import Store
 
@@ -35,7 +35,7 @@ def faults(store: Store, advance: Callable[[int], None] = lambda size: None) -> 
 
 def _read(store: Store, file: str) -> bytes | None:
     try:
-        return storage.read_bytes(storage.join(store.path, file))
+        return files.read_bytes(files.join(store.path, file))
     except FileNotFoundError:
         return None
 

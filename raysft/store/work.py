@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import orjson
 
-from raysft import storage
-from raysft.store.manifest import Shard
+from raysft import files
+from raysft.store.manifest import Shard, from_json
 from raysft.store.tally import Tally
 
 FOLDER = "work"
@@ -26,21 +26,76 @@ def work_file(name: str, kind: str) -> str:
     return f"{FOLDER}/{name}.{kind}"
 
 
-def read_json(store: str, file: str) -> Any:
+class Folder(Protocol):
+    """Where the tasks of a run leave files for each other: a store, or memory for a run that writes nothing."""
+
+    @property
+    def location(self) -> str: ...
+
+    def read(self, file: str, start: int = 0, length: int | None = None) -> bytes:
+        """Raises FileNotFoundError."""
+
+    def write(self, file: str, data: bytes) -> None: ...
+
+    def size(self, file: str) -> int | None: ...
+
+    def sizes(self) -> dict[str, int]: ...
+
+
+@dataclass(frozen=True)
+class StoreFolder:
+    location: str
+
+    def read(self, file: str, start: int = 0, length: int | None = None) -> bytes:
+        return files.read_bytes(files.join(self.location, file), start, length)
+
+    def write(self, file: str, data: bytes) -> None:
+        files.write_bytes(files.join(self.location, file), data)
+
+    def size(self, file: str) -> int | None:
+        found = files.info(files.join(self.location, file))
+        return found.size if found else None
+
+    def sizes(self) -> dict[str, int]:
+        return {name: found.size for name, found in files.list_files(self.location).items()}
+
+
+class MemoryFolder:
+    location = ""
+
+    def __init__(self) -> None:
+        self._files: dict[str, bytes] = {}
+
+    def read(self, file: str, start: int = 0, length: int | None = None) -> bytes:
+        if file not in self._files:
+            raise FileNotFoundError(file)
+        return self._files[file][start : None if length is None else start + length]
+
+    def write(self, file: str, data: bytes) -> None:
+        self._files[file] = data
+
+    def size(self, file: str) -> int | None:
+        return len(self._files[file]) if file in self._files else None
+
+    def sizes(self) -> dict[str, int]:
+        return {name: len(data) for name, data in self._files.items()}
+
+
+def read_json(folder: Folder, file: str) -> Any:
     """None for a file that is missing or damaged: its work is then done again."""
     try:
-        return orjson.loads(storage.read_bytes(storage.join(store, file)))
+        return orjson.loads(folder.read(file))
     except (FileNotFoundError, orjson.JSONDecodeError):
         return None
 
 
-def write_json(store: str, file: str, value: Any) -> None:
-    storage.write_bytes(storage.join(store, file), orjson.dumps(value))
+def write_json(folder: Folder, file: str, value: Any) -> None:
+    folder.write(file, orjson.dumps(value))
 
 
 def for_each(store: str, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """`map`, for a function that makes a small request to the store. On a remote one, many are under way at once."""
-    if not storage.is_url(store):
+    if not files.is_url(store):
         yield from map(function, items)
         return
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -61,21 +116,18 @@ class Receipt:
         return work_file(self.name, "rejects") if self.tally.reasons else None
 
 
-def write_receipt(store: str, receipt: Receipt, rejects: Iterable[dict[str, Any]]) -> None:
+def write_receipt(folder: Folder, receipt: Receipt, rejects: Iterable[dict[str, Any]]) -> None:
     if receipt.rejects:
-        storage.write_bytes(storage.join(store, receipt.rejects), reject_lines(rejects))
-    write_json(store, work_file(receipt.name, "receipt"), {"shards": receipt.shards, "tally": receipt.tally.to_json()})
+        lines = (orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE) for line in rejects)
+        folder.write(receipt.rejects, b"".join(lines))
+    write_json(folder, work_file(receipt.name, "receipt"), {"shards": receipt.shards, "tally": receipt.tally.to_json()})
 
 
-def reject_lines(rejects: Iterable[dict[str, Any]]) -> bytes:
-    return b"".join(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE) for line in rejects)
-
-
-def read_receipt(store: str, name: str, size_of: Callable[[str], int | None]) -> Receipt | None:
-    """The receipt, if it and the files that it names are there. `size_of` looks up a file of the store."""
-    data = read_json(store, work_file(name, "receipt"))
+def read_receipt(folder: Folder, name: str, size_of: Callable[[str], int | None]) -> Receipt | None:
+    """The receipt, if it and the files that it names are there. `size_of` looks up a file of the folder."""
+    data = read_json(folder, work_file(name, "receipt")) if size_of(work_file(name, "receipt")) else None
     if data is None:
         return None
-    receipt = Receipt(name, [Shard(**shard) for shard in data["shards"]], Tally.from_json(data["tally"]))
+    receipt = Receipt(name, [from_json(Shard, shard) for shard in data["shards"]], Tally.from_json(data["tally"]))
     whole = all(size_of(shard.file) == shard.size for shard in receipt.shards)
     return receipt if whole and (receipt.rejects is None or size_of(receipt.rejects)) else None

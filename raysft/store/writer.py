@@ -1,8 +1,9 @@
 """Writing the parts of a store. Each is named by its content, so that writing one never harms another."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from raysft import storage
+from raysft import files
 from raysft.store.manifest import Shard, checksum, digest
 from raysft.store.shards import to_parquet
 from raysft.types import Pack, Side
@@ -12,14 +13,20 @@ def write_shard(store: str, packs: Sequence[Pack], source: str, side: Side, grou
     data = to_parquet(packs, group)
     name = checksum(data)
     file = f"{side}/{name}.parquet"
-    storage.write_bytes(storage.join(store, file), data)
+    files.write_bytes(files.join(store, file), data)
+    footer = int.from_bytes(data[-8:-4], "little") + 8
+    return replace(count_shard(packs, source, side), file=file, size=len(data), footer=footer, checksum=name)
+
+
+def count_shard(packs: Sequence[Pack], source: str, side: Side) -> Shard:
+    """The shard that these packs would be, with no file."""
     return Shard(
-        file=file,
+        file="",
         source=source,
         side=side,
-        size=len(data),
-        footer=int.from_bytes(data[-8:-4], "little") + 8,
-        checksum=name,
+        size=0,
+        footer=0,
+        checksum="",
         samples=sum(len(pack.members) for pack in packs),
         packs=len(packs),
         tokens=sum(len(pack.ids) for pack in packs),
@@ -27,12 +34,12 @@ def write_shard(store: str, packs: Sequence[Pack], source: str, side: Side, grou
     )
 
 
-def write_tokenizer(store: str, files: Mapping[str, bytes]) -> tuple[str, dict[str, str]]:
+def write_tokenizer(store: str, contents: Mapping[str, bytes]) -> tuple[str, dict[str, str]]:
     """Write the tokenizer's files, and give their folder and checksums."""
-    checksums = {name: checksum(data) for name, data in files.items()}
+    checksums = {name: checksum(data) for name, data in contents.items()}
     folder = f"tokenizer-{digest(checksums)[:12]}"
-    for name, data in files.items():
-        location = storage.join(store, folder, name)
-        if not storage.info(location) or storage.read_bytes(location) != data:
-            storage.write_bytes(location, data)
+    for name, data in contents.items():
+        location = files.join(store, folder, name)
+        if not files.info(location) or files.read_bytes(location) != data:
+            files.write_bytes(location, data)
     return folder, checksums

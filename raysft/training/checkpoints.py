@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from raysft import storage
+from raysft import files
 from raysft.errors import RaysftError
 
 STATE = "state.json"
@@ -22,12 +22,12 @@ _FILE = re.compile(r"step-(\d+)/(state\.json|\.metadata(?:\.tmp)?|__\d+_\d+\.dis
 
 
 def folder_of(run: str, step: int) -> str:
-    return storage.join(run, "checkpoints", f"step-{step:08d}")
+    return files.join(run, "checkpoints", f"step-{step:08d}")
 
 
 def _files(run: str) -> list[tuple[int, str, str]]:
     """The step, name and location of each file that a checkpoint wrote."""
-    listed = storage.list_files(storage.join(run, "checkpoints")).items()
+    listed = files.list_files(files.join(run, "checkpoints")).items()
     matched = ((_FILE.fullmatch(name), found) for name, found in listed)
     return [(int(match[1]), match[2] + (match[3] or ""), found.location) for match, found in matched if match]
 
@@ -39,16 +39,16 @@ def latest_state(run: str) -> dict[str, Any] | None:
         return None
     step, location = max(whole)
     try:
-        state = orjson.loads(storage.read_bytes(location))
+        state = orjson.loads(files.read_bytes(location))
         if state["data"]["step"] == step and state.keys() >= {"model", "schedule"}:
             return dict(state)
     except (ValueError, KeyError, TypeError):
         pass
-    raise RaysftError(f"{storage.redact(location)} is damaged. Delete its folder to go on from the checkpoint before.")
+    raise RaysftError(f"{files.redact(location)} is damaged. Delete its folder to go on from the checkpoint before.")
 
 
 class _KeptOpen(io.RawIOBase):
-    """Torch closes what it writes to, and `storage.open_write` has yet to publish it."""
+    """Torch closes what it writes to, and `files.open_write` has yet to publish it."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -74,24 +74,22 @@ class _Folder:
 
     @contextmanager
     def create_stream(self, name: str, mode: str) -> Iterator[Any]:
-        path = storage.join(self.location, name)
-        with storage.open_write(path) if "w" in mode else io.BufferedReader(storage.open_read(path)) as file:
+        path = files.join(self.location, name)
+        with files.open_write(path) if "w" in mode else io.BufferedReader(files.open_read(path)) as file:
             yield _KeptOpen(file) if "w" in mode else file
 
     def rename(self, name: str, new_name: str) -> None:
-        storage.write_bytes(
-            storage.join(self.location, new_name), storage.read_bytes(storage.join(self.location, name))
-        )
+        files.write_bytes(files.join(self.location, new_name), files.read_bytes(files.join(self.location, name)))
         self.rm_file(name)
 
     def mkdir(self, folder: Any) -> None:
         """Folders are made with their first file."""
 
     def exists(self, name: str) -> bool:
-        return storage.info(storage.join(self.location, name)) is not None
+        return files.info(files.join(self.location, name)) is not None
 
     def rm_file(self, name: str) -> None:
-        storage.delete(storage.join(self.location, name))
+        files.delete(files.join(self.location, name))
 
 
 def _transfer(function: Any, tensors: dict[str, Any], folder: str, **ends: Any) -> None:
@@ -126,9 +124,9 @@ def save(run: str, state: dict[str, Any], model: Any, optimizer: torch.optim.Opt
             dcp.save, _tensors(model, optimizer), folder, storage_writer=dcp.FileSystemWriter("", sync_files=False)
         )
     except dcp.CheckpointException as error:
-        raise RaysftError(storage.redact(f"cannot write the checkpoint {folder}: {_cause(error)}")) from None
+        raise RaysftError(files.redact(f"cannot write the checkpoint {folder}: {_cause(error)}")) from None
     if not dist.is_initialized() or dist.get_rank() == 0:
-        storage.write_bytes(storage.join(folder, STATE), orjson.dumps(state, option=orjson.OPT_INDENT_2))
+        files.write_bytes(files.join(folder, STATE), orjson.dumps(state, option=orjson.OPT_INDENT_2))
         _prune(run, keep)
 
 
@@ -138,7 +136,7 @@ def load(run: str, step: int, model: Any, optimizer: torch.optim.Optimizer) -> N
         _transfer(dcp.load, _tensors(model, optimizer), folder, storage_reader=dcp.FileSystemReader(""))
     except dcp.CheckpointException as error:
         raise RaysftError(
-            storage.redact(
+            files.redact(
                 f"cannot load the checkpoint {folder}: {_cause(error)}. "
                 "If it is damaged, delete that folder to go on from the checkpoint before."
             )
@@ -151,12 +149,12 @@ def _cause(error: Any) -> str:
 
 
 def _prune(run: str, keep: int) -> None:
-    files = _files(run)
-    oldest = sorted(step for step, name, _ in files if name == STATE)[-keep:][0]
+    written = _files(run)
+    oldest = sorted(step for step, name, _ in written if name == STATE)[-keep:][0]
     # state.json goes first, so that a checkpoint that is half deleted is never taken for a whole one.
-    for step, _, location in sorted(files, key=lambda file: file[1] != STATE):
+    for step, _, location in sorted(written, key=lambda file: file[1] != STATE):
         if step < oldest:
-            storage.delete(location)
-    for step in {step for step, _, _ in files if step < oldest and not storage.is_url(run)}:
+            files.delete(location)
+    for step in {step for step, _, _ in written if step < oldest and not files.is_url(run)}:
         with suppress(OSError):
             os.rmdir(folder_of(run, step))

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
-from raysft import storage
+from raysft import files
 from raysft.errors import RaysftError
 from raysft.loading.dealing import measure
 from raysft.loading.forward import MASKED_LAYERS, layer_kinds
 from raysft.recipe.load import load_recipe
-from raysft.samples.hub import find_model
 from raysft.store.manifest import checksum
 from raysft.store.reader import Store, read_shard
 from raysft.store.shards import from_table
+from raysft.tokenizing.finding import find_model
 
 _PROBE = "The 3 quick foxes' jumps:\n\n  naïve café, 12345 + x_y == 'Z' 你好"
 _TOKENIZER_FILE = re.compile(r"tokenizer|tekken|vocab|\.model")
@@ -48,11 +48,11 @@ def check_model(store: Store, model: str) -> list[int]:
 
 def check_shards(store: Store) -> None:
     """Refuse a store with a shard that is missing or cut short. Other damage shows when its page is read."""
-    found = storage.list_files(store.path)
+    found = files.list_files(store.path)
     for shard in store.manifest.shards:
         if shard.file not in found or found[shard.file].size != shard.size:
             fault = f"has {found[shard.file].size:,} bytes, not {shard.size:,}" if shard.file in found else "is missing"
-            where = storage.redact(storage.join(store.path, shard.file))
+            where = files.redact(files.join(store.path, shard.file))
             raise RaysftError(f"the store is damaged: {where} {fault}. Restore it, or run `raysft prepare` again.")
 
 

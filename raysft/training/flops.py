@@ -56,7 +56,7 @@ def cost_of(model: Any) -> Cost:
     config, head = inner.config.get_text_config(), inner.get_output_embeddings()
     chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
 
-    def matrices(module: torch.nn.Module) -> float:
+    def matrices(module: Any) -> float:
         """A frozen matrix needs two products, and a trained one three."""
         own = (one for one in module.parameters(recurse=False) if one.ndim >= 2)
         used = chosen / module.num_experts if is_experts(module) else not isinstance(module, torch.nn.Embedding)

@@ -41,7 +41,11 @@ class _SavePosition(TrainerCallback):
 
 
 class StoreTrainer(Trainer):
-    """Give it `store=` in place of data sets and a collator. Batch sizes in `TrainingArguments` count packs."""
+    """Give it `store=` in place of data sets and a collator. Batch sizes in `TrainingArguments` count packs.
+
+    Example:
+        raysft.StoreTrainer(model, TrainingArguments("run", per_device_train_batch_size=2), store="store").train()
+    """
 
     def __init__(
         self,

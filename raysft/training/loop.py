@@ -20,7 +20,6 @@ from raysft.loading.head import summed_loss
 from raysft.training import checkpoints
 from raysft.training.export import save_model
 from raysft.training.flops import cost_of, peak_flops
-from raysft.training.job import Job
 from raysft.training.loss import loss
 from raysft.training.memory import explaining_out_of_memory, peak_memory
 from raysft.training.model import (
@@ -32,65 +31,66 @@ from raysft.training.model import (
     replicated,
     uses_bf16,
 )
+from raysft.training.spec import RunSpec
 
 Event = dict[str, Any]
 
 
 class Worker:
-    """One rank of a job. `report` takes the events, which are the same on every rank."""
+    """One rank of a run. `report` takes the events, which are the same on every rank."""
 
     def __init__(
-        self, job: Job, device: torch.device, report: Callable[[Event], None], loader: type[Batches] = Batches
+        self, spec: RunSpec, device: torch.device, report: Callable[[Event], None], loader: type[Batches] = Batches
     ) -> None:
-        self.job, self.device, self.report, options = job, device, report, job.options
-        self.bf16, self._loader = uses_bf16(job, device), loader
+        self.spec, self.device, self.report, options = spec, device, report, spec.options
+        self.bf16, self._loader = uses_bf16(spec, device), loader
         self._loading: dict[str, Any] = {"micro_batch": options.micro_batch, "device": device}
         mix: dict[str, Any] = {"seed": options.seed, "weights": options.weights, "mix_by": options.mix_by}
         self.batches = loader(
-            job.store, job.global_batch, steps=job.steps, uneven=options.uneven, **mix, **self._loading
+            spec.store, spec.global_batch, steps=spec.steps, uneven=options.uneven, **mix, **self._loading
         )
 
     def start(self, step: int) -> None:
         """Load the model, choose its fast paths, and take up the checkpoint that has done `step` steps."""
-        job, options, device = self.job, self.job.options, self.device
+        spec, options, device = self.spec, self.spec.options, self.device
         self.batches.step = step
         self.batches.read_ahead()
-        self.model = place(job, load_model(job, self.bf16), device, self.bf16)
-        self.optimizer = make_optimizer(job, self.model, device)
+        self.model = place(spec, load_model(spec, self.bf16), device, self.bf16)
+        self.optimizer = make_optimizer(spec, self.model, device)
         self.cost, self.peak = cost_of(self.model), peak_flops(device, self.bf16, options.peak_tflops)
-        collator = Collator.for_store(job.store, "padded", options.micro_batch, fields=[])
-        backends = attention_backends(job, self.model, device, self.bf16)
+        collator = Collator.for_store(spec.store, "padded", options.micro_batch, fields=[])
+        backends = attention_backends(spec, self.model, device, self.bf16)
         compiled = device.type == "cuda" if options.compile == "auto" else options.compile
         with self._precision():
             collator = choose_paths(
                 self.model, collator, backends, lambda text: self.report({"notice": text}), compiled
             )
-        self.batches.collator, self.replica = collator, replicated(job, self.model)
+        self.batches.collator, self.replica = collator, replicated(spec, self.model)
         if step:
-            checkpoints.load(job.run, step, self.model, self.optimizer)
+            checkpoints.load(spec.run, step, self.model, self.optimizer)
         how = {"attention": collator.attention, "precision": "bf16" if self.bf16 else "fp32"}
         where = {"workers": self.batches.world_size, "device": device.type}
         self.report({"started": step, **where, **how, "compiled": collator.fixed_shape})
 
     def run(self, start: int) -> None:
         """Train to the end, from the checkpoint that has done `start` steps, and save the model."""
-        with explaining_out_of_memory(self.job):
+        with explaining_out_of_memory(self.spec):
             self.start(start)
             self._train(start)
-            save_model(self.job, self.model, self.bf16)
+            save_model(self.spec, self.model, self.bf16)
 
     def _train(self, start: int) -> None:
-        job, options = self.job, self.job.options
+        spec, options = self.spec, self.spec.options
         if not start and options.eval_every:
             self.evaluate(0)
         asked = time.perf_counter()
         for batches in self.batches.by_step():
             self.train_step(batches, asked)
             done = self.batches.step
-            if _due(done, options.eval_every, job.steps):
+            if _due(done, options.eval_every, spec.steps):
                 self.evaluate(done)
-            if _due(done, options.checkpoint_every, job.steps):
-                checkpoints.save(job.run, job.state(done), self.model, self.optimizer, options.keep_checkpoints)
+            if _due(done, options.checkpoint_every, spec.steps):
+                checkpoints.save(spec.run, spec.state(done), self.model, self.optimizer, options.keep_checkpoints)
                 self.report({"checkpoint": done})
             asked = time.perf_counter()
 
@@ -100,8 +100,8 @@ class Worker:
         # Dropout then depends on no generator's history, so a resumed run draws what an unbroken one does.
         torch.manual_seed(hash((self.batches.plan.seed, step, self.batches.rank)))
         total = self.accumulate(self._levelled(batches))
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job.options.clip or math.inf)
-        rate = self.job.rate(step)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.spec.options.clip or math.inf)
+        rate = self.spec.rate(step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
@@ -146,7 +146,7 @@ class Worker:
 
     def evaluate(self, step: int) -> None:
         """The weighted mean loss over every evaluation token, for each source and for all."""
-        store, sums = self.job.store, {}
+        store, sums = self.spec.store, {}
         names = list(dict.fromkeys(shard.source for shard in store.shards("eval")))
         collator = replace(self.batches.collator, fixed_shape=False)  # nothing compiled runs here
         self.model.eval()
@@ -179,7 +179,7 @@ class Worker:
 
     def _levelled(self, batches: list[Batch]) -> list[Batch]:
         """Sharded ranks meet in every forward pass, so each must make as many."""
-        if not is_sharded(self.job) or self.batches.collator.attention != "padded":
+        if not is_sharded(self.spec) or self.batches.collator.attention != "padded":
             return batches
         missing = int(self._gather([len(batches)]).max()) - len(batches)
         return batches + [to_device(self.batches.collator([]), self.device) for _ in range(missing)]

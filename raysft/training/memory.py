@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from raysft.errors import RaysftError
-from raysft.training.job import Job
+from raysft.training.spec import RunSpec
 
 
 def peak_memory(device: torch.device) -> int:
@@ -19,23 +19,23 @@ def peak_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def explaining_out_of_memory(job: Job) -> Iterator[None]:
+def explaining_out_of_memory(spec: RunSpec) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
-        options = job.options
+        options = spec.options
         for_batch = [
             *[f"lower --micro-batch (now {options.micro_batch})"] * (options.micro_batch > 1),
             *["use --gradient-checkpointing"] * (not options.gradient_checkpointing),
-            f"prepare the store with a lower --max-length (now {job.store.max_length})",
+            f"prepare the store with a lower --max-length (now {spec.store.max_length})",
         ]
         for_weights = [
             "use --strategy fsdp on several workers" if options.strategy == "ddp" else "use more --workers",
             *["train an adapter with --lora-rank"] * (not options.lora_rank),
         ]
         raise RaysftError(
-            f"a worker ran out of memory, with batches of {options.micro_batch * job.store.max_length:,} tokens. "
+            f"a worker ran out of memory, with batches of {options.micro_batch * spec.store.max_length:,} tokens. "
             f"For smaller activations, {', or '.join(for_batch)}. For smaller weights, {', or '.join(for_weights)}."
         ) from error

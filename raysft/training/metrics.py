@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 from tensorboardX import SummaryWriter
 
-from raysft import storage
+from raysft import files
 from raysft.console import counted, say
 
 METRICS = "metrics.jsonl"
@@ -25,10 +25,10 @@ class Metrics:
 
     def __init__(self, run: str, start: int, steps: int, log_every: int) -> None:
         self._run, self._steps, self._log_every = run, steps, log_every
-        self._staging = tempfile.TemporaryDirectory() if storage.is_url(run) else None
+        self._staging = tempfile.TemporaryDirectory() if files.is_url(run) else None
         self._folder = Path(self._staging.name if self._staging else run)
-        earlier = _events_before(storage.join(run, METRICS), start)
-        storage.write_bytes(str(self._folder / METRICS), earlier)
+        earlier = _events_before(files.join(run, METRICS), start)
+        files.write_bytes(str(self._folder / METRICS), earlier)
         self._file = (self._folder / METRICS).open("ab")
         suffix = f".{time.time_ns()}"
         self._board = SummaryWriter(str(self._folder / "tensorboard"), flush_secs=10, filename_suffix=suffix)
@@ -54,7 +54,7 @@ class Metrics:
         else:
             say(event["notice"])
         if time.monotonic() - self._uploaded > _UPLOAD_EVERY_SECONDS:
-            with suppress(storage.StorageError):  # the next upload carries all of this one
+            with suppress(files.StorageError):  # the next upload carries all of this one
                 self._upload()
 
     def close(self) -> None:
@@ -110,15 +110,13 @@ class Metrics:
         self._uploaded = time.monotonic()
         for path in self._folder.rglob("*") if self._staging else ():
             if path.is_file():
-                storage.write_bytes(
-                    storage.join(self._run, path.relative_to(self._folder).as_posix()), path.read_bytes()
-                )
+                files.write_bytes(files.join(self._run, path.relative_to(self._folder).as_posix()), path.read_bytes())
 
 
 def _events_before(location: str, start: int) -> bytes:
     """The lines up to the checkpoint that is resumed. Later steps were lost, and are about to be done again."""
     kept = []
-    for line in storage.read_bytes(location).splitlines() if start and storage.info(location) else ():
+    for line in files.read_bytes(location).splitlines() if start and files.info(location) else ():
         with suppress(orjson.JSONDecodeError):  # a line that a killed driver left unfinished
             if orjson.loads(line).get("step", -1) >= start:
                 break

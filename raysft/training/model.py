@@ -12,33 +12,33 @@ from transformers.utils import is_flash_attn_2_available
 
 from raysft.errors import RaysftError
 from raysft.loading.forward import blocks, unwrapped
-from raysft.training.job import Job
 from raysft.training.precision import with_bf16_compute
+from raysft.training.spec import RunSpec
 
 
-def uses_bf16(job: Job, device: torch.device) -> bool:
-    if job.options.precision != "auto":
-        return job.options.precision == "bf16"
+def uses_bf16(spec: RunSpec, device: torch.device) -> bool:
+    if spec.options.precision != "auto":
+        return spec.options.precision == "bf16"
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def load_model(job: Job, bf16: bool) -> Any:
+def load_model(spec: RunSpec, bf16: bool) -> Any:
     """The model before its first step, on the CPU. It is the same on every rank and in every attempt."""
-    options = job.options
+    options = spec.options
     # Trained weights stay in float32: bfloat16 has too few digits to take an update of 1e-5.
     dtype = torch.bfloat16 if bf16 and options.lora_rank else torch.float32
-    torch.manual_seed(job.plan().seed)
+    torch.manual_seed(spec.plan().seed)
     try:
-        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(spec.model, dtype=dtype)
     except OSError as error:
-        raise RaysftError(f"cannot load the weights of {job.model}: {error}") from None
-    if job.new_ids:
-        _add_rows(model, job.new_ids)
+        raise RaysftError(f"cannot load the weights of {spec.model}: {error}") from None
+    if spec.new_ids:
+        _add_rows(model, spec.new_ids)
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise RaysftError(f"{type(model).__name__} has no gradient checkpointing. Turn that option off.")
         model.activation_checkpointing_enable({"use_reentrant": False})
-    return _with_adapter(model, job) if options.lora_rank else model
+    return _with_adapter(model, spec) if options.lora_rank else model
 
 
 def _add_rows(model: Any, ids: list[int]) -> None:
@@ -53,37 +53,37 @@ def _add_rows(model: Any, ids: list[int]) -> None:
             layer.weight[ids] = (old.mean(0) + noise).to(layer.weight.dtype)
 
 
-def check_peft(job: Job) -> None:
-    if job.options.lora_rank and find_spec("peft") is None:
+def check_peft(spec: RunSpec) -> None:
+    if spec.options.lora_rank and find_spec("peft") is None:
         raise RaysftError("LoRA needs the peft package. Install it on every node: pip install 'raysft[lora]'.")
 
 
-def _with_adapter(model: Any, job: Job) -> Any:
+def _with_adapter(model: Any, spec: RunSpec) -> Any:
     from peft import LoraConfig, get_peft_model
 
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [inputs] if outputs.weight is inputs.weight else [inputs, outputs]  # peft ties the rows of tied layers
-    rows = {name: job.new_ids for name, module in model.named_modules() if module in layers}
+    rows = {name: spec.new_ids for name, module in model.named_modules() if module in layers}
     config = LoraConfig(
         task_type="CAUSAL_LM",
-        r=job.options.lora_rank,
-        lora_alpha=job.trained["lora_alpha"],
-        target_modules=job.options.lora_targets or "all-linear",
-        trainable_token_indices=rows if job.new_ids else None,
+        r=spec.options.lora_rank,
+        lora_alpha=spec.trained["lora_alpha"],
+        target_modules=spec.options.lora_targets or "all-linear",
+        trainable_token_indices=rows if spec.new_ids else None,
     )
     try:
         model = get_peft_model(model, config)
     except ValueError as error:
-        raise RaysftError(f"cannot add LoRA to {job.model}: {error} Set `train.lora_targets`.") from None
+        raise RaysftError(f"cannot add LoRA to {spec.model}: {error} Set `train.lora_targets`.") from None
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return model
 
 
-def attention_backends(job: Job, model: Any, device: torch.device, bf16: bool) -> list[str]:
+def attention_backends(spec: RunSpec, model: Any, device: torch.device, bf16: bool) -> list[str]:
     """The back ends to try, fastest first. With none, batches are padded."""
-    inner, asked = unwrapped(model), job.options.attention
+    inner, asked = unwrapped(model), spec.options.attention
     config = inner.config.get_text_config()
     if asked == "flex_attention" and device.type == "cpu":
         raise RaysftError("FlexAttention cannot train on a CPU. Use --attention sdpa.")
@@ -93,20 +93,20 @@ def attention_backends(job: Job, model: Any, device: torch.device, bf16: bool) -
     if device.type == "cuda" and not getattr(config, "attention_dropout", 0):
         varlen = ["varlen"] if bf16 and inner._supports_flash_attn else []
         flex = ["flex_attention"] if inner._supports_flex_attn else []
-        backends = flex + varlen if job.store.layout == "tree" else varlen + flex
-    flash = device.type == "cuda" and bf16 and job.store.layout == "flat" and inner._supports_flash_attn
+        backends = flex + varlen if spec.store.layout == "tree" else varlen + flex
+    flash = device.type == "cuda" and bf16 and spec.store.layout == "flat" and inner._supports_flash_attn
     if flash and is_flash_attn_2_available():  # the same kernel as varlen, but with dropout and soft-capping
         backends.insert(min(1, len(backends)), "flash_attention_2")
     return [*backends, config._attn_implementation]
 
 
-def is_sharded(job: Job) -> bool:
-    return job.options.strategy == "fsdp" and dist.is_initialized()
+def is_sharded(spec: RunSpec) -> bool:
+    return spec.options.strategy == "fsdp" and dist.is_initialized()
 
 
-def place(job: Job, model: Any, device: torch.device, bf16: bool) -> Any:
+def place(spec: RunSpec, model: Any, device: torch.device, bf16: bool) -> Any:
     """The model on its device: whole, or with each block sharded."""
-    if not is_sharded(job):
+    if not is_sharded(spec):
         return (with_bf16_compute(model) if bf16 else model).to(device)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -119,9 +119,9 @@ def place(job: Job, model: Any, device: torch.device, bf16: bool) -> Any:
     return fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
 
-def replicated(job: Job, model: Any) -> Any:
+def replicated(spec: RunSpec, model: Any) -> Any:
     """The module to call in training, which averages gradients over the ranks."""
-    if is_sharded(job) or not dist.is_initialized() or dist.get_world_size() == 1:
+    if is_sharded(spec) or not dist.is_initialized() or dist.get_world_size() == 1:
         return model
     newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     unsynced: dict[str, Any] = {"forward_sync_buffers" if newer else "broadcast_buffers": False}
@@ -129,10 +129,10 @@ def replicated(job: Job, model: Any) -> Any:
     return DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True, **unsynced)
 
 
-def make_optimizer(job: Job, model: Any, device: torch.device) -> torch.optim.Optimizer:
+def make_optimizer(spec: RunSpec, model: Any, device: torch.device) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [one for one in trained if one.ndim >= 2], "weight_decay": job.options.weight_decay},
+        {"params": [one for one in trained if one.ndim >= 2], "weight_decay": spec.options.weight_decay},
         {"params": [one for one in trained if one.ndim < 2], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW([group for group in groups if group["params"]], fused=device.type == "cuda" or None)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import ray
 
+from raysft.cluster.capacity import Resources, largest_cluster
 from raysft.console import say
-from raysft.pipeline.capacity import Resources, ceiling
 from raysft.recipe.training import TrainOptions
 
 
@@ -22,7 +22,7 @@ def place_workers(options: TrainOptions) -> Placement:
     now = ray.cluster_resources()
     gpus = int(now.get("GPU", 0))
     if options.device != "cpu" and not gpus:
-        largest = ceiling()
+        largest = largest_cluster()
         if largest is not None:  # GPU nodes that scale from zero: one of them is started
             gpus = next((int(node["GPU"]) for node in largest.nodes if node.get("GPU")), 0)
         elif options.device == "auto":

@@ -17,7 +17,8 @@ def with_bf16_compute(model: Any) -> Any:
     if getattr(inner.config.get_text_config(), "_experts_implementation", None) not in (None, "eager"):
         for module in filter(is_experts, inner.modules()):
             names = tuple(name for name, _ in module.named_parameters(recurse=False))
-            module.__class__ = _reading_narrowed(type(module), names)
+            kind: Any = type(module)
+            module.__class__ = _reading_narrowed(kind, names)
     return model
 
 

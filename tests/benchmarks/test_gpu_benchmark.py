@@ -3,10 +3,13 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.gpu.__main__ import attempt
 from tests.support import ROOT
 
 
+@pytest.mark.ray
 def test_the_gpu_benchmark_runs_offline_on_a_cpu_with_a_tiny_model(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--parts", "tests", "trl", "trees"]
     empty = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HF_HOME": str(tmp_path)}

@@ -6,7 +6,7 @@ import zstandard
 from tokenizers import Tokenizer
 
 from benchmarks import text
-from benchmarks.peers import Job, floor
+from benchmarks.peers import PeerInput, floor
 from benchmarks.peers.rows import flatten
 from benchmarks.workloads import COMPARED, SMALL_FILE, WORKLOADS, generate
 
@@ -102,6 +102,6 @@ def test_the_peers_rows_train_every_reply_once(name, work):
 @pytest.mark.parametrize("name", COMPARED)
 def test_the_floors_workers_share_out_every_line_once(name, work, monkeypatch):
     monkeypatch.setattr(floor, "_BATCH", 3000)
-    job = Job(str(path := generate(name, 1_200_000, work)), cores=3)
+    job = PeerInput(str(path := generate(name, 1_200_000, work)), cores=3)
     lines = [line for worker in range(3) for batch in floor._batches(job, worker) for line in batch.splitlines()]
     assert sorted(lines) == sorted(content(path).splitlines())

@@ -1,13 +1,12 @@
 import gzip
 import json
-import os
 import random
 import string
 
 import pytest
 import yaml
 
-from raysft import storage
+from raysft import files
 from tests.cluster.runs import checksums
 from tests.cluster.servers import S3
 from tests.support import chat, run_cli
@@ -33,8 +32,8 @@ def recipe(s3, tiny_tokenizer, tmp_path_factory):
         texts = ([" ".join(chance.choices(words, k=chance.randint(3, 15))) for _ in range(4)] for _ in range(count))
         return "".join(json.dumps(chat(*turns)) + ("\n" if at % 999 else "}\n") for at, turns in enumerate(texts))
 
-    storage.write_bytes(s3.url("chats/a.jsonl"), lines(12_000).encode())
-    storage.write_bytes(s3.url("chats/b.jsonl.gz"), gzip.compress(lines(2_000).encode()))
+    files.write_bytes(s3.url("chats/a.jsonl"), lines(12_000).encode())
+    files.write_bytes(s3.url("chats/b.jsonl.gz"), gzip.compress(lines(2_000).encode()))
     path = tmp_path_factory.mktemp("recipe") / "recipe.yaml"
     settings = {"model": tiny_tokenizer, "max_length": 512, "eval_fraction": 0.002, "split_bytes": 1 << 17}
     path.write_text(yaml.safe_dump({"sources": [s3.url("chats")], **settings}))
@@ -43,10 +42,9 @@ def recipe(s3, tiny_tokenizer, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def unbroken(recipe, tmp_path_factory):
-    """The checksums of a run on one CPU that nothing disturbs."""
+    """The checksums of a run in one process that nothing disturbs."""
     store = tmp_path_factory.mktemp("unbroken") / "store"
-    one_cpu = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
-    result = run_cli("prepare", "--recipe", recipe, "--out", store, env=one_cpu)
+    result = run_cli("prepare", "--recipe", recipe, "--out", store)
     assert result.returncode == 0, result.stderr
     shards, counts, rejects = checksums(str(store))
     assert len(shards) > 30 and counts["records"] == 14_000 and counts["rejected"] == 16

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from raysft import storage
+from raysft import files
 from tests.cluster.servers import family, free_ports, kill, living, until
 from tests.support import ROOT
 
@@ -63,13 +63,13 @@ def running(command, folder, environment=None):
 
 
 def shards_in(store):
-    return {name: found.modified_ns for name, found in storage.list_files(store).items() if name.endswith(".parquet")}
+    return {name: found.modified_ns for name, found in files.list_files(store).items() if name.endswith(".parquet")}
 
 
 def checksums(store):
     """What decides whether two stores are the same."""
-    manifest = json.loads(storage.read_bytes(storage.join(store, "manifest.json")))
-    rejects = storage.read_bytes(storage.join(store, "rejects.jsonl"))
+    manifest = json.loads(files.read_bytes(files.join(store, "manifest.json")))
+    rejects = files.read_bytes(files.join(store, "rejects.jsonl"))
     return [shard["checksum"] for shard in manifest["shards"]], manifest["counts"], rejects
 
 

@@ -7,17 +7,17 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from raysft import storage
+from raysft import files
 from tests.cluster.runs import Autoscaling, checksums, running, shards_in
 from tests.cluster.servers import SECRET, family, kill, until
 
 CHECKS = """
-from raysft import RaysftError, storage
-from raysft.pipeline.cluster import connect
-from raysft.pipeline.preflight import check_resources, check_visible
+from raysft import RaysftError, files
+from raysft.cluster.connecting import connect
+from raysft.cluster.checks import check_resources, check_visible
 
 # Like a disk that one node has, fsspec's memory is not seen from another process.
-storage.write_bytes("memory://data/a.jsonl", b"{}")
+files.write_bytes("memory://data/a.jsonl", b"{}")
 with connect():
     for check in (
         lambda: check_resources([{"GPU": 1}] * 2, "training on 2 workers"),
@@ -49,6 +49,7 @@ def busy_worker(raylet):
     return None
 
 
+@pytest.mark.ray
 def test_jobs_grow_the_cluster_from_zero_outlive_faults_and_give_the_nodes_back(
     scaling, s3, recipe, unbroken, tiny_model, tmp_path
 ):
@@ -83,14 +84,14 @@ def test_jobs_grow_the_cluster_from_zero_outlive_faults_and_give_the_nodes_back(
     arguments = ["--recipe", job, "--workers", "2", "--steps", "2", "--global-batch", "2"]
     with running(scaling.submit("train", *arguments), tmp_path, scaling.environment) as run:
         output += run.finish()
-    written = storage.list_files(trained)
+    written = files.list_files(trained)
     assert any(name.endswith("model.safetensors") for name in written)
     assert any("checkpoint" in name for name in written)
 
     until(lambda: not scaling.workers(), "the nodes to be given back", pause=0.5)
     assert SECRET not in output
-    files = [*written.values(), *storage.list_files(store).values()]
-    assert [file.location for file in files if SECRET.encode() in storage.read_bytes(file.location)] == []
+    listed = [*written.values(), *files.list_files(store).values()]
+    assert [file.location for file in listed if SECRET.encode() in files.read_bytes(file.location)] == []
     assert [path for path in scaling.logs() if SECRET.encode() in path.read_bytes()] == []
 
 

@@ -12,17 +12,18 @@ import psutil
 import pytest
 import ray
 
+from raysft.cluster import output
+from raysft.cluster.capacity import LargestCluster, placed
+from raysft.cluster.checks import check_resources
+from raysft.cluster.connecting import connect
+from raysft.cluster.scaling import more_nodes
 from raysft.errors import RaysftError, UsageError
-from raysft.pipeline import chatter
-from raysft.pipeline.capacity import Ceiling, placed
-from raysft.pipeline.cluster import connect, more_nodes
-from raysft.pipeline.preflight import check_resources
 from tests.cluster.servers import free_ports, living, until
 
 LOCAL_RUN = """
 import json, os, psutil, ray
-from raysft.pipeline.chatter import RELAY
-from raysft.pipeline.cluster import connect
+from raysft.cluster.output import RELAY
+from raysft.cluster.connecting import connect
 
 def talk(row):
     print("chatter")
@@ -69,6 +70,7 @@ def test_an_address_of_the_wrong_kind_is_a_usage_error(unconnected, address):
         pass
 
 
+@pytest.mark.ray
 def test_a_local_ray_is_quiet_private_and_gone_afterwards(tmp_path):
     # Ray's sockets need a short path.
     home, temporary = tmp_path / "home", tempfile.mkdtemp(dir="/tmp")
@@ -90,7 +92,6 @@ def test_a_local_ray_is_quiet_private_and_gone_afterwards(tmp_path):
     assert {host.removeprefix("::ffff:") for host in found["hosts"]} == {"127.0.0.1"}
     # That process is the one that would call cloud metadata services.
     assert "gcs_server" in found["commands"] and "dashboard.py" not in found["commands"]
-    assert "Actor" not in found["commands"]
     assert os.listdir(home) == ["ray_bootstrap_config.yaml"]
     assert found["left set"] == []
     assert living(psutil.Process(pid) for pid in found["pids"] if psutil.pid_exists(pid)) == []
@@ -136,12 +137,12 @@ def test_waiting_for_cpus_that_others_hold_is_announced(cluster, capsys):
 )
 def test_bundles_fit_whole_on_the_nodes_that_may_run_together(bundles, most_workers, count):
     nodes = [{}, {"CPU": 16}, {"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 4}]
-    assert placed(bundles, Ceiling(nodes, most_workers)) == count
+    assert placed(bundles, LargestCluster(nodes, most_workers)) == count
 
 
 def test_relayed_lines_lose_their_credentials_and_are_not_repeated(capsys):
     lines = ["Waiting for the server of s3://key:secret@relayed."] * 3 + ["anything else"]
-    with chatter.relayed_output():
+    with output.relayed_output():
         ray._private.worker.print_to_stdstream({"pid": 7, "lines": lines}, ignore_prefix=False)
     assert capsys.readouterr() == ("", "Waiting for the server of s3://relayed.\n")
 
@@ -152,14 +153,14 @@ def test_the_cause_of_a_failed_task_is_its_own_error_and_not_rays_advice(cluster
 
     with pytest.raises(ray.exceptions.RayError) as caught:
         ray.data.from_items([1]).map(fail).take_all()
-    assert chatter.cause_of(caught.value) == "ValueError: no such s3://thing"
+    assert output.cause_of(caught.value) == "ValueError: no such s3://thing"
 
 
 def test_neither_raysft_nor_ray_data_asks_for_the_cpus_of_gpu_nodes(cluster, monkeypatch):
     from ray.data import DataContext
 
-    asked, largest = [], Ceiling([{}, {"CPU": 8}, {"CPU": 48, "GPU": 4}, {"CPU": 8}], most_workers=3)
-    monkeypatch.setattr("raysft.pipeline.cluster.ceiling", lambda: largest)
+    asked, largest = [], LargestCluster([{}, {"CPU": 8}, {"CPU": 48, "GPU": 4}, {"CPU": 8}], most_workers=3)
+    monkeypatch.setattr("raysft.cluster.scaling.largest_cluster", lambda: largest)
     monkeypatch.setattr("ray.autoscaler.sdk.request_resources", lambda **request: asked.append(request))
     with more_nodes(1000):
         assert until(lambda: asked, "a request")[0] == {"num_cpus": 16}

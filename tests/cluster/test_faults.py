@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import raysft
-from raysft import storage
+from raysft import files
 from raysft.errors import RaysftError
 from raysft.store.verify import faults
 from tests.cluster.runs import RAYSFT, checksums, running, shards_in
@@ -32,7 +32,7 @@ def assert_a_second_run_ends_it(recipe, store, unbroken):
     finished = raysft.prepare(recipe, out=store)
     assert checksums(store) == unbroken
     assert list(faults(finished)) == []
-    assert not [name for name in storage.list_files(store) if storage.is_partial(name)]
+    assert not [name for name in files.list_files(store) if files.is_partial(name)]
 
 
 def test_a_killed_driver_keeps_its_finished_splits(recipe, unbroken, cluster, s3, tmp_path):
@@ -52,7 +52,7 @@ def test_a_killed_driver_keeps_its_finished_splits(recipe, unbroken, cluster, s3
 @pytest.mark.parametrize("moment", ["while Ray starts", "at work"])
 def test_ctrl_c_leaves_no_ray_process_and_says_how_to_go_on(recipe, unbroken, cluster, tmp_path, moment):
     store = str(tmp_path / "store")
-    with running([*RAYSFT, "prepare", "--recipe", recipe, "--out", store], tmp_path) as run:
+    with running([*RAYSFT, "prepare", "--recipe", recipe, "--out", store, "--address", "local"], tmp_path) as run:
         run.until(lambda: shards_in(store) if moment == "at work" else len(family(run.process.pid)) > 4, moment)
         processes = family(run.process.pid)
         os.killpg(run.process.pid, signal.SIGINT)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raysft import storage
+from raysft import files
 from raysft.errors import RaysftError
 from raysft.store import lock
 from raysft.store.lock import is_lock_file, writer_lock
@@ -20,9 +20,9 @@ def store(request, tmp_path):
 
 
 def move_to_another_machine(store, held):
-    location = storage.join(store, held.name)
-    owner = json.loads(storage.read_bytes(location)) | {"machine": "another", "host": "far"}
-    storage.write_bytes(location, json.dumps(owner).encode())
+    location = files.join(store, held.name)
+    owner = json.loads(files.read_bytes(location)) | {"machine": "another", "host": "far"}
+    files.write_bytes(location, json.dumps(owner).encode())
 
 
 def test_a_second_writer_is_refused_and_the_lock_leaves_no_trace(store):
@@ -30,8 +30,8 @@ def test_a_second_writer_is_refused_and_the_lock_leaves_no_trace(store):
         with pytest.raises(RaysftError, match=r"being written by process \d+ on "), writer_lock(store):
             pass
         held.check()
-        assert [is_lock_file(name) for name in storage.list_files(store)] == [True, True]
-    assert storage.list_files(store) == {}
+        assert [is_lock_file(name) for name in files.list_files(store)] == [True, True]
+    assert files.list_files(store) == {}
 
 
 def test_writers_that_start_together_never_hold_the_lock_together(store):

@@ -6,14 +6,14 @@ from click.testing import CliRunner
 
 from raysft.cli.verify import command
 from raysft.errors import RaysftError
-from raysft.pipeline.prepare import prepare_store
+from raysft.preparing.prepare import prepare_store
 from raysft.recipe.load import load_recipe
 from tests.support import chat, run_cli, write_jsonl
 
 
 def prepare(source, model, store):
     recipe = load_recipe(sources=[str(source)], model=model, out=str(store), max_length=128, eval_fraction=0.3)
-    prepare_store(recipe, local=True)
+    prepare_store(recipe, prefer_here=True)
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ import pytest
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split
 from raysft.formats.registry import FORMATS
+from raysft.reading.excerpts import Excerpt
 from raysft.reading.forest import cut_forest
-from raysft.reading.keys import Keys
-from raysft.reading.pieces import Piece
+from raysft.reading.spellings import Spellings
 from raysft.reading.splits import make_split
 from raysft.recipe.load import load_recipe
 from raysft.types import Chat, Document
@@ -119,11 +119,15 @@ def test_a_broken_record_is_kept_skipped_or_rejected(name, named, count=500):
     draw = random.Random(name)
     for options in OPTIONS:
         recipe = load_recipe(sources=["a"], format=name if named else None, **options)
-        pieces = [Piece("a", "lines", orjson.dumps(broken(SEEDS[name], draw)), line) for line in range(count)]
+        excerpts = [Excerpt("a", "lines", orjson.dumps(broken(SEEDS[name], draw)), line) for line in range(count)]
         if name == "openassistant-table":
-            pieces = [tree for piece in pieces[:200] for tree, _ in cut_forest([piece], Keys({}), 99, recipe.limits)]
-        found = list(parse_split(make_split(0, pieces, 0), recipe.sources[0], recipe))
-        assert [entry.line for entry in found] == list(range(len(pieces)))
+            excerpts = [
+                tree
+                for excerpt in excerpts[:200]
+                for tree, _ in cut_forest([excerpt], Spellings({}), 99, recipe.limits)
+            ]
+        found = list(parse_split(make_split(0, excerpts, 0), recipe.sources[0], recipe))
+        assert [entry.line for entry in found] == list(range(len(excerpts)))
         for entry in found:
             check(entry.record)
         assert any(isinstance(entry.record, Reject) for entry in found)
@@ -134,7 +138,9 @@ def test_the_fast_path_of_plain_chats_agrees_with_parsing_each_record_alone():
     plain = {"id": 1, "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
     rows = [plain, plain | {"label": False}, plain | {"system": "s"}, *(broken(plain, draw) for _ in range(300))]
     lines = list(map(orjson.dumps, rows))
-    together = [Piece("a", "lines", b"\n".join(lines), 0)]
-    alone = [Piece("a", "lines", data, line) for line, data in enumerate(lines)]
-    first, second = (parse_split(make_split(0, pieces, 0), recipe.sources[0], recipe) for pieces in (together, alone))
+    together = [Excerpt("a", "lines", b"\n".join(lines), 0)]
+    alone = [Excerpt("a", "lines", data, line) for line, data in enumerate(lines)]
+    first, second = (
+        parse_split(make_split(0, excerpts, 0), recipe.sources[0], recipe) for excerpts in (together, alone)
+    )
     assert list(map(repr, first)) == list(map(repr, second))

@@ -24,7 +24,7 @@ def samples(tmp_path, model, rows, **keys):
 
 
 def targets(texts):
-    return [piece.split("»")[0].removesuffix("<|im_end|>") for text in texts for piece in text.split("«")[1:]]
+    return [excerpt.split("»")[0].removesuffix("<|im_end|>") for text in texts for excerpt in text.split("«")[1:]]
 
 
 def tool_use(**keys):
@@ -160,3 +160,25 @@ def test_the_open_llama_preset_reproduces_the_original_token_for_token(tmp_path,
     found = [[sample.ids.tolist() for sample in outcome.samples] for outcome in outcomes]
     assert found == [case["segments"] for case in cases if case["segments"]]
     assert all(sample.trained_tokens == len(sample.ids) - 1 for outcome in outcomes for sample in outcome.samples)
+
+
+@pytest.mark.parametrize(
+    ("train_on", "wanted"),
+    [
+        (
+            "assistant",
+            "<extra_id_0>System\n\n<extra_id_1>User\nQ\n<extra_id_1>Assistant\n«A\n<extra_id_1>»{}«B\n<extra_id_1>»",
+        ),
+        (
+            "last",
+            "<extra_id_0>System\n\n<extra_id_1>User\nQ\n<extra_id_1>Assistant\nA\n<extra_id_1>{}«B\n<extra_id_1>»",
+        ),
+        ("all", "<extra_id_0>«System\n\n<extra_id_1>User\nQ\n<extra_id_1>Assistant\nA\n<extra_id_1>{}B\n<extra_id_1>»"),
+    ],
+)
+@pytest.mark.parametrize("nemo", [False, True])
+def test_the_steerlm_template_follows_train_on(tmp_path, nemo_tokenizer, train_on, wanted, nemo):
+    turns = [{"from": ("User", "Assistant")[at % 2], "value": said} for at, said in enumerate("QARB")]
+    row = {"conversations": turns, **({"mask": "User", "type": ""} if nemo else {})}
+    (text,) = samples(tmp_path, nemo_tokenizer, [row], chat_template="steerlm", train_on=train_on)
+    assert text == wanted.format("User\nR\n<extra_id_1>Assistant\n")

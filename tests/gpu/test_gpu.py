@@ -13,7 +13,7 @@ from raysft.loading.varlen import varlen_attention
 from raysft.packing.packs import pack_samples
 from raysft.training.loop import Worker
 from tests.loading.stores import assert_same, gradient, tiny, tree_samples, write_store
-from tests.training.runs import job_for, model_folder
+from tests.training.runs import model_folder, spec_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 GPU = torch.device("cuda", 0)
@@ -48,7 +48,7 @@ def test_the_chunked_loss_agrees_with_the_plain_one(bf16):
 
 def started(store, run, **options):
     events = []
-    worker = Worker(job_for(store, run, steps=20, global_batch=4, micro_batch=2, **options), GPU, events.append)
+    worker = Worker(spec_for(store, run, steps=20, global_batch=4, micro_batch=2, **options), GPU, events.append)
     worker.start(0)
     return worker, events
 
@@ -101,6 +101,6 @@ def test_a_loop_of_ones_own_gets_varlen_trees_on_the_device(tmp_path):
 def test_running_out_of_gpu_memory_names_what_to_lower(tmp_path, tiny_model, monkeypatch):
     store = write_store(tmp_path / "store", {"t": tree_samples(20)}, model=tiny_model)
     monkeypatch.setattr(Worker, "accumulate", lambda self, batches: torch.empty(1 << 40, device=GPU))
-    job = job_for(store, tmp_path / "run", micro_batch=2, attention="sdpa", compile=False)
+    spec = spec_for(store, tmp_path / "run", micro_batch=2, attention="sdpa", compile=False)
     with pytest.raises(RaysftError, match=r"lower --micro-batch \(now 2\)"):
-        Worker(job, GPU, lambda event: None).run(0)
+        Worker(spec, GPU, lambda event: None).run(0)

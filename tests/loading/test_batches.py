@@ -7,7 +7,7 @@ import torch
 
 import raysft
 from raysft.errors import RaysftError, UsageError
-from raysft.loading import spans
+from raysft.loading import fetches
 from raysft.loading.batches import Batches
 from tests.loading.stores import assert_same, gradient, random_samples, slow_loss, tiny, write_store
 
@@ -23,8 +23,8 @@ def test_each_rank_gets_the_tokens_of_the_packs_that_the_plan_prints(store, worl
     packs = list(store.packs())
     loaders = [Batches(store, 6, micro_batch=1, rank=rank, world_size=world_size) for rank in range(world_size)]
     epoch = range(loaders[0].plan.steps_per_epoch)
-    assert len(packs) % 6 and len(list(loaders[0].plan.spans(epoch))) > 1
-    planned, seen = list(spans.rank_packs(loaders[0].plan, epoch, world_size)), []
+    assert len(packs) % 6 and len(list(loaders[0].plan.fetches(epoch))) > 1
+    planned, seen = list(fetches.rank_packs(loaders[0].plan, epoch, world_size)), []
     for rank, loader in enumerate(loaders):
         promised, batches = len(loader), list(loader)
         assert len(batches) == promised == len(epoch) * 6 // world_size
@@ -69,8 +69,8 @@ def test_each_iteration_is_the_next_epoch_but_evaluation_starts_afresh(store):
 
 
 def test_step_one_million_reads_only_its_own_packs(store, monkeypatch):
-    groups, read = [], spans.read_shard
-    monkeypatch.setattr(spans, "read_shard", lambda *where: groups.extend(where[2]) or read(*where))
+    groups, read = [], fetches.read_shard
+    monkeypatch.setattr(fetches, "read_shard", lambda *where: groups.extend(where[2]) or read(*where))
     loader = Batches(store, 4, steps=1_000_001)
     loader.load_state_dict(loader.plan.state(1_000_000))
     assert [batch["pack_ids"] for batch in loader] == [loader.plan.packs(1_000_000)]

@@ -11,10 +11,10 @@ from raysft.cli.main import main
 from raysft.errors import RaysftError, UsageError
 from raysft.loading import mixing
 from raysft.loading.dealing import deal, measure
+from raysft.loading.fetches import fetch_of
 from raysft.loading.plan import Plan
-from raysft.loading.rows import unroll
 from raysft.loading.shuffle import permutation
-from raysft.loading.spans import locate
+from raysft.loading.unrolled import unroll
 from raysft.packing.packs import pack_samples
 from raysft.store.shards import to_table
 from tests.loading.stores import paper_store, random_samples, tree_samples, write_store
@@ -38,7 +38,7 @@ def test_without_weights_every_pack_comes_once_in_each_epoch(sizes, group, batch
 def test_a_step_is_the_same_however_it_is_reached(sizes, batch, step):
     store = paper_store({f"s{at}": shards for at, shards in enumerate(sizes)}, 1, {"s0": 0.3})
     plan = Plan(store, batch)
-    in_turn = [ids for span in plan.spans(range(step + 1)) for ids in plan.steps(span)]
+    in_turn = [ids for fetch in plan.fetches(range(step + 1)) for ids in plan.steps(fetch)]
     assert len(in_turn) == step + 1
     assert in_turn[-1].tolist() == Plan(store, batch).packs(step)
 
@@ -107,17 +107,17 @@ def test_an_unshuffled_source_keeps_its_order():
 def test_each_row_group_is_read_about_once_per_epoch():
     store = paper_store({"a": [1000] * 60, "b": [777] * 9, "c": [3000]})
     plan = Plan(store, 48)
-    read = sum(len(locate(plan, span).groups) for span in plan.spans(range(plan.steps_per_epoch)))
+    read = sum(len(fetch_of(plan, fetch).groups) for fetch in plan.fetches(range(plan.steps_per_epoch)))
     assert 1 <= read / sum(-(-shard.packs // 64) for shard in store.shards()) < 1.05
 
 
 def test_a_late_step_of_a_huge_store_needs_only_its_own_row_groups():
     store = paper_store({"huge": [1000] * 100_000})
     tracemalloc.start()
-    span = locate(Plan(store, 32), range(1_000_000, 1_000_001))
+    fetch = fetch_of(Plan(store, 32), range(1_000_000, 1_000_001))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(set(span.steps[0])) == 32 >= len(span.groups)
+    assert len(set(fetch.steps[0])) == 32 >= len(fetch.groups)
     assert peak < 150e6
 
 

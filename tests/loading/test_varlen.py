@@ -10,7 +10,7 @@ from raysft.errors import UsageError
 from raysft.loading.attention import dense_mask
 from raysft.loading.collate import Collator
 from raysft.loading.forward import set_attention
-from raysft.loading.rows import unroll
+from raysft.loading.unrolled import unroll
 from raysft.loading.varlen import varlen_attention
 from raysft.packing.packs import pack_samples
 from tests.loading.stores import assert_same, gradient, slow_loss, tiny, tree_samples

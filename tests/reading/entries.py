@@ -5,8 +5,9 @@ from itertools import groupby
 from tokenizers import Tokenizer
 
 from raysft.errors import Reject
-from raysft.formats.entries import parse_split, split_formats
-from raysft.reading.files import list_source
+from raysft.formats.entries import parse_split
+from raysft.formats.seen import Seen
+from raysft.reading.listing import list_source
 from raysft.reading.splits import read_splits
 from raysft.reading.units import count_lines, numbered, plan_units
 from raysft.recipe.load import load_recipe
@@ -21,8 +22,8 @@ def planned(path, **keys):
 
 
 def splits(path, **keys):
-    units, source, recipe = planned(path, **keys)
-    return [split for unit in units for split in read_splits(unit, source, recipe)]
+    units, _, recipe = planned(path, **keys)
+    return [split for unit in units for split in read_splits(unit, recipe)]
 
 
 def entries(path, **keys):
@@ -32,7 +33,10 @@ def entries(path, **keys):
 
 def formats(path, **keys):
     recipe = load_recipe(sources=[path], **keys)
-    return {name for split in splits(path, **keys) for name in split_formats(split, recipe.sources[0], recipe).values()}
+    seen = Seen()
+    for split in splits(path, **keys):
+        list(parse_split(split, recipe.sources[0], recipe, seen=seen))
+    return set(seen.formats.values()) or {"unknown"}
 
 
 def records(path, **keys):
@@ -55,10 +59,10 @@ def turns(chat):
 def built(path, model, **keys):
     """The outcome of each record that parses, and the tokenizer."""
     from raysft.samples.builder import SampleBuilder
-    from raysft.samples.model import load_model
+    from raysft.tokenizing.model_files import load_model_files
 
     recipe = load_recipe(model=model, **keys)
-    loaded = load_model(recipe)
+    loaded = load_model_files(recipe)
     kept = [one for one in records(path, **keys) if not isinstance(one, str)]
     tokenizer = Tokenizer.from_str(loaded.files["tokenizer.json"].decode())
     return SampleBuilder(loaded, recipe).build(kept), tokenizer

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from raysft.errors import RaysftError
 from raysft.reading.arrays import as_lines
+from raysft.reading.excerpts import rows_of
 from raysft.reading.lines import cut_lines
-from raysft.reading.pieces import rows_of
 from raysft.recipe.reading import Limits
 from tests.reading.entries import entries, planned, records, splits, turns
 
@@ -71,7 +71,7 @@ FILES = {
     "no-last-newline.jsonl": LINES[:-1],
     "closing-commas.jsonl": LINES.replace("}\n", ",},\n"),
     "utf-16.jsonl": LINES.encode("utf-16"),
-    "utf-16-be-no-bom.jsonl": LINES.encode("utf-16-be"),
+    "utf-16-be.jsonl": ("\ufeff" + LINES).encode("utf-16-be"),
     "utf-32.jsonl": LINES.encode("utf-32"),
     "keys.jsonl": LINES.replace('"prompt"', '"Prompt"').replace('"completion"', '"COMPLETION "'),
     "nan.jsonl": LINES.replace('{"prompt"', '{"score": NaN, "prompt"'),
@@ -115,6 +115,13 @@ def test_every_container_gives_the_same_records_at_any_split_size(tmp_path, name
         assert [(entry.source, entry.line) for entry in found] == [(str(path), at + 1) for at in range(len(ROWS))]
         assert sum(unit.size for unit in planned(path, split_bytes=size)[0]) == path.stat().st_size
     assert len(splits(path, split_bytes=333)) > 3
+
+
+def test_wide_text_with_no_byte_order_mark_is_refused_with_a_remedy_that_works(tmp_path):
+    path = saved(tmp_path, "a.jsonl", LINES.encode("utf-16-le"))
+    with pytest.raises(RaysftError, match="`encoding: utf-16-le`"):
+        entries(path)
+    assert [turns(entry.record) for entry in entries(path, encoding="utf-16-le")] == WANTED
 
 
 @pytest.mark.parametrize("name", ["members.jsonl.gz", "array.json", "plain.csv", "stream.arrow", "utf-16.jsonl"])
@@ -242,8 +249,8 @@ def test_a_record_past_the_size_limit_is_rejected_alone(tmp_path, name):
 
 def test_an_oversized_line_is_never_held_whole():
     blocks = [b'{"a": 1}\n', *[b"x" * 1000] * 1000, b'\n{"a": 3}']
-    pieces = list(cut_lines("f", blocks, 10_000, Limits(record_bytes=2000)))
-    assert [(piece.kind, piece.first_line) for piece in pieces] == [("lines", 1), ("refusal", 2), ("lines", 3)]
+    excerpts = list(cut_lines("f", blocks, 10_000, Limits(record_bytes=2000)))
+    assert [(excerpt.kind, excerpt.first_line) for excerpt in excerpts] == [("lines", 1), ("refusal", 2), ("lines", 3)]
 
 
 TEXTS = st.text('"\\[]{},\n a你', max_size=8)
@@ -258,8 +265,8 @@ VALUES = st.recursive(
 def test_the_array_cutter_agrees_with_json_wherever_blocks_end(values, indent, block, size):
     data, limits = json.dumps(values, indent=indent, ensure_ascii=False).encode(), Limits()
     blocks = (data[at : at + block] for at in range(0, len(data), block))
-    pieces = cut_lines("f", as_lines("f", blocks, in_array=True), size, limits)
-    assert [row for piece in pieces for row in rows_of(piece, limits)] == list(enumerate(values, 1))
+    excerpts = cut_lines("f", as_lines("f", blocks, in_array=True), size, limits)
+    assert [row for excerpt in excerpts for row in rows_of(excerpt, limits)] == list(enumerate(values, 1))
 
 
 @given(st.sampled_from(sorted(FILES)), st.integers(0, 2000), st.integers(0, 3), st.binary(max_size=3))

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import zstandard
 
-from raysft.pipeline.prepare import prepare_store
+from raysft.preparing.prepare import prepare_store
 from raysft.recipe.load import load_recipe
 from tests.support import ROOT, write_jsonl
 
@@ -22,7 +22,7 @@ def test_the_recipe_of_each_system_prepares_a_store(name, tiny_tokenizer, tmp_pa
         zstandard.compress(json.dumps(pair).encode())
     )
 
-    prepare_store(load_recipe(ROOT / f"jobs/recipes/{name}.yaml", model=tiny_tokenizer), local=True)
+    prepare_store(load_recipe(ROOT / f"jobs/recipes/{name}.yaml", model=tiny_tokenizer), prefer_here=True)
 
     counts = json.loads((tmp_path / f"stores/{name}/manifest.json").read_text())["counts"]
     assert counts["kept"] > 0 and counts["trained_tokens"] > 0 and counts["rejected"] == 0

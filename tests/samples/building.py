@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 from raysft.formats.context import context_of
 from raysft.formats.entries import parse_record
 from raysft.recipe.load import load_recipe
-from raysft.recipe.reading import Source
+from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
-from raysft.samples.model import load_model
+from raysft.tokenizing.model_files import load_model_files
 
 TOOLS = [
     {
@@ -54,7 +54,7 @@ def node(role, text, *replies):
 class Bench:
     def __init__(self, model, loaded=None, **keys):
         self.recipe = load_recipe(model=model, **keys)
-        self.builder = SampleBuilder(loaded or load_model(self.recipe), self.recipe)
+        self.builder = SampleBuilder(loaded or load_model_files(self.recipe), self.recipe)
         self.context = context_of(Source(path="memory"), self.recipe)
 
     def parse(self, row):

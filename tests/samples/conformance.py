@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from raysft.errors import RaysftError
-from raysft.samples.model import Model
+from raysft.tokenizing.model_files import ModelFiles
 from tests.samples.building import TOOLS, Bench, calls, plain, result, say
 from tests.support import stock_template
 
@@ -81,7 +81,7 @@ def _texts(message):
 
 def _judge(bench, source, row, outcome):
     messages, tools = row["messages"], row.get("tools")
-    views = bench.builder.maskers["default"].template.dialect.views(bench.parse(row).messages)
+    views = bench.builder.renderer.drafters["default"].template.dialect.views(bench.parse(row).messages)
 
     def render(count, prompt=False):
         options = {"tools": tools, "chat_template": source, "add_generation_prompt": prompt, **VARIABLES}
@@ -126,7 +126,7 @@ def _judge(bench, source, row, outcome):
 
 def check(name, tokenizer=_byte_tokenizer()):  # noqa: B008
     source = Path(stock_template(name)).read_text()
-    model = Model(name, {"tokenizer.json": tokenizer}, {"default": source}, VARIABLES)
+    model = ModelFiles(name, {"tokenizer.json": tokenizer}, {"default": source}, VARIABLES)
     bench, verdict = Bench(name, model, max_length=100_000), Verdict()
     for kind, messages in CHATS.items():
         row = json.loads(json.dumps({"messages": messages, **({"tools": TOOLS} if "tool" in kind else {})}))

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raysft.errors import RaysftError
-from raysft.samples import readiness
-from raysft.samples.sandbox import Jinja
+from raysft.rendering.jinja.sandbox import Jinja
 from tests.samples.building import TOOLS, Bench, calls, node, plain, result, say, template_file
 from tests.support import CHATML, chat, stock_template, write_tokenizer
 
@@ -137,7 +136,7 @@ def test_the_stop_token_is_trained_and_kept_when_eos_and_pad_are_another(tiny_to
     builder = Bench(tiny_tokenizer).builder
     stop, eos = builder.tokenizer.token_id("<|im_end|>"), builder.tokenizer.eos_id
     assert builder.tokenizer.pad_id == eos != stop
-    assert readiness.stop_ids(builder) == [stop, eos]
+    assert builder.stop_ids() == [stop, eos]
 
 
 def test_eos_is_trained_when_it_is_also_the_pad_token(tiny_tokenizer):
@@ -208,10 +207,10 @@ def test_the_date_in_a_template_is_the_recipe_s(tiny_tokenizer):
 
 def test_built_in_templates_warn_of_markers_that_add_tokens_then_adds(tmp_path):
     model = write_tokenizer(tmp_path, template=None, specials=("<eos>",))
-    [warning] = readiness.warnings(Bench(model, chat_template="chatml").builder)
+    [warning] = Bench(model, chat_template="chatml").builder.warnings()
     assert "<|im_start|> <|im_end|>" in warning
     bench = Bench(model, chat_template="chatml", add_tokens=["<|im_start|>", "<|im_end|>"])
-    assert readiness.warnings(bench.builder) == []
+    assert bench.builder.warnings() == []
     sample = bench(chat("q", "a")).samples[0]
     assert (sample.ids[0], sample.ids[sample.targets[0][1] - 1]) == bench.builder.model.added_ids
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from raysft.samples.drafts import Draft
-from raysft.samples.model import Model
+from raysft.tokenizing.model_files import ModelFiles
+from raysft.tokenizing.tokenizer import Draft
 from tests.samples.building import TOOLS, Bench, calls, plain, say
 from tests.support import CHATML, SMOLLM, chat, stock_template
 
@@ -20,7 +20,9 @@ def smollm():
 
 def bench_of(tokenizer, **keys):
     return Bench(
-        "own", Model("own", {"tokenizer.json": tokenizer.to_str().encode()}, {"default": CHATML}, VARIABLES), **keys
+        "own",
+        ModelFiles("own", {"tokenizer.json": tokenizer.to_str().encode()}, {"default": CHATML}, VARIABLES),
+        **keys,
     )
 
 

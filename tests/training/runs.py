@@ -1,14 +1,14 @@
-"""Running a job in this process, with no Ray, and reading what a run leaves."""
+"""Running a spec in this process, with no Ray, and reading what a run leaves."""
 
 import torch
 from safetensors.torch import load_file
 
-from raysft import storage
+from raysft import files
 from raysft.recipe.training import TrainOptions
 from raysft.training.checkpoints import latest_state
 from raysft.training.compatibility import check_model
-from raysft.training.job import make_job
 from raysft.training.loop import Worker
+from raysft.training.spec import make_spec
 from tests import support
 from tests.loading.stores import tiny
 
@@ -22,24 +22,24 @@ def model_folder(folder, kind, **changes):
     return str(folder)
 
 
-def job_for(store, run, workers=1, **options):
+def spec_for(store, run, workers=1, **options):
     options = TrainOptions(**{"global_batch": 6, "learning_rate": 3e-3, **options})
-    model, run = options.model or store.manifest.recipe["model"], storage.locate(run)
-    return make_job(store, run, model, check_model(store, model), options, workers, latest_state(run))
+    model, run = options.model or store.manifest.recipe["model"], files.locate(run)
+    return make_spec(store, run, model, check_model(store, model), options, workers, latest_state(run))
 
 
 def run_here(store, run, stop_at=None, **options):
     """The events of a run, which is cut off after step `stop_at`."""
-    job, events = job_for(store, run, **options), []
+    spec, events = spec_for(store, run, **options), []
 
     def report(event):
         events.append(event)
         if stop_at is not None and event.get("step") == stop_at:
             raise Stopped
 
-    state = latest_state(job.run)
+    state = latest_state(spec.run)
     try:
-        Worker(job, torch.device("cpu"), report).run(state["data"]["step"] if state else 0)
+        Worker(spec, torch.device("cpu"), report).run(state["data"]["step"] if state else 0)
     except Stopped:
         return events
     assert stop_at is None

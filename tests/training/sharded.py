@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import raysft
 from raysft.errors import RaysftError
-from raysft.loading import spans
+from raysft.loading import fetches
 from tests.training.runs import run_here
 
 dist.init_process_group("gloo")
@@ -18,8 +18,8 @@ for store, run, options in order["jobs"]:
     assert "recurrent" in run or not [event for event in events if "notice" in event], events
     dist.barrier()
 
-read_shard, groups = spans.read_shard, []
-spans.read_shard = lambda path, shard, some: groups.extend(some) or read_shard(path, shard, some)
+read_shard, groups = fetches.read_shard, []
+fetches.read_shard = lambda path, shard, some: groups.extend(some) or read_shard(path, shard, some)
 batches = raysft.Batches(order["large"], 6, micro_batch=1)
 seen = {"tokens": [batch["input_ids"][0, : batch["tokens"]].tolist() for batch in batches], "groups": len(groups)}
 try:

@@ -8,14 +8,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from raysft import storage
+from raysft import files
 from raysft.errors import RaysftError
 from raysft.training.export import is_finished
 from raysft.training.metrics import Metrics
 from raysft.types import Sample
 from tests import support
 from tests.loading.stores import random_samples, slow_loss, tiny, tree_samples, write_store
-from tests.training.runs import assert_same_training, job_for, model_folder, run_here, weights
+from tests.training.runs import assert_same_training, model_folder, run_here, spec_for, weights
 
 
 def test_training_lowers_an_exact_evaluation_loss_and_saves_a_usable_model(store, tmp_path):
@@ -28,7 +28,7 @@ def test_training_lowers_an_exact_evaluation_loss_and_saves_a_usable_model(store
         assert after["sources"]["other"] == pytest.approx(slow_loss(model, held_out[-3:]).item(), rel=1e-5)
     assert model.generation_config.eos_token_id == [2, 0]
     assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == support.CHATML
-    assert is_finished(job_for(store, tmp_path, steps=12)) and not is_finished(job_for(store, tmp_path, steps=13))
+    assert is_finished(spec_for(store, tmp_path, steps=12)) and not is_finished(spec_for(store, tmp_path, steps=13))
 
 
 def test_fractional_weights_reach_the_loss(store, tmp_path, tiny_model):
@@ -77,7 +77,7 @@ def test_a_run_resumes_and_saves_on_a_remote_file_system(store, tmp_path):
     run_here(store, run, stop_at=2, steps=4, checkpoint_every=2)
     run_here(store, run, steps=4, checkpoint_every=2)
     run_here(store, tmp_path, steps=4)
-    assert storage.read_bytes(f"{run}/model/model.safetensors") == (tmp_path / "model/model.safetensors").read_bytes()
+    assert files.read_bytes(f"{run}/model/model.safetensors") == (tmp_path / "model/model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -100,7 +100,7 @@ def test_added_tokens_get_rows_that_are_trained(tmp_path, tied, lora_rank):
         assert moved[new:].tolist() == [True, True] and moved[:new].any() == (not lora_rank)
     ids = torch.tensor([[5, 11, new]])
     assert model(ids).logits[0, 1:].argmax(-1).tolist() == [new, new + 1]
-    assert job_for(store, tmp_path / "next", model=str(tmp_path / "run/model")).new_ids == []
+    assert spec_for(store, tmp_path / "next", model=str(tmp_path / "run/model")).new_ids == []
     if lora_rank:
         from peft import PeftModel
 
@@ -116,9 +116,9 @@ def test_a_recurrent_model_trains_on_padded_batches_and_says_so(store, tmp_path)
 
 
 def test_the_rate_warms_up_and_decays_to_a_tenth(store, tmp_path):
-    job = job_for(store, tmp_path, steps=9, warmup=0.4, learning_rate=1.0, decay="linear")
-    assert [job.rate(step) for step in range(9)] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.775, 0.55, 0.325, 0.1])
-    assert job_for(store, tmp_path, steps=5, warmup=0, learning_rate=1.0).rate(1) == pytest.approx(0.868, abs=1e-3)
+    spec = spec_for(store, tmp_path, steps=9, warmup=0.4, learning_rate=1.0, decay="linear")
+    assert [spec.rate(step) for step in range(9)] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.775, 0.55, 0.325, 0.1])
+    assert spec_for(store, tmp_path, steps=5, warmup=0, learning_rate=1.0).rate(1) == pytest.approx(0.868, abs=1e-3)
 
 
 def test_gradients_are_clipped(store, tmp_path, tiny_model):
@@ -139,7 +139,7 @@ def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused(store, tmp_path
     run_here(store, run, steps=2, eval_every=0)
     other = write_store(tmp_path / "other", {"a": random_samples(30, 9)}, model=tiny_model)
     with pytest.raises(RaysftError, match=f"the store was {store.fingerprint} and is now.*--allow-changes"):
-        job_for(other, run)
+        spec_for(other, run)
     for options, cause in (
         ({"global_batch": 4}, "global batch was 6 and is now 4"),
         ({"lora_rank": 4, "allow_changes": True}, "another model: lora_rank was 0"),
@@ -148,7 +148,7 @@ def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused(store, tmp_path
         ({"global_batch": None, "workers": 4}, "6 packs cannot be divided among 4 workers"),
     ):
         with pytest.raises(RaysftError, match=cause):
-            job_for(store, run, **options)
+            spec_for(store, run, **options)
     assert run_here(other, run, steps=3, checkpoint_every=0, allow_changes=True)[0]["started"] == 2
     Path(run, "checkpoints/step-00000002/__0_0.distcp").write_bytes(b"short")
     with pytest.raises(RaysftError, match=r"cannot load the checkpoint .*step-00000002"):

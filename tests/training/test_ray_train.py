@@ -12,8 +12,8 @@ import ray
 import raysft
 from raysft.cli.main import main
 from raysft.errors import RaysftError
+from raysft.loading.fetches import fetch_of, pack_ids, part_of
 from raysft.loading.plan import Plan
-from raysft.loading.spans import locate, pack_ids, part_of
 from raysft.store.shards import from_table
 from raysft.training import launch
 from raysft.training.loop import Worker
@@ -110,14 +110,14 @@ def no_free_cpu(cluster):
 
 def test_each_reader_has_ray_data_read_its_own_part_with_no_free_cpu(no_free_cpu, tmp_path):
     large = write_store(tmp_path, {"a": random_samples(400)}, group=1, per_shard=100)
-    span, packs, read = locate(Plan(large, 6), range(3, 12)), list(large.packs()), []
-    for part in (part_of(span, reader, 3) for reader in range(3)):
+    fetch, packs, read = fetch_of(Plan(large, 6), range(3, 12)), list(large.packs()), []
+    for part in (part_of(fetch, reader, 3) for reader in range(3)):
         found = from_table(read_on_this_node(part))
         assert len(found) == 18
         assert [pack.ids.tolist() for pack in found] == [packs[at].ids.tolist() for at in pack_ids(part)]
         read += pack_ids(part).tolist()
-    assert read == sorted(pack for step in span.steps for pack in step)
-    assert not read_on_this_node(part_of(span, 0, 100))
+    assert read == sorted(pack for step in fetch.steps for pack in step)
+    assert not read_on_this_node(part_of(fetch, 0, 100))
     (tmp_path / large.shards()[0].file).write_bytes(b"damaged")
     with pytest.raises(RaysftError, match=large.shards()[0].file):
-        read_on_this_node(span)
+        read_on_this_node(fetch)

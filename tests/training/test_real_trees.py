@@ -1,7 +1,7 @@
 import pytest
 
 import raysft
-from raysft.pipeline.prepare import prepare_store
+from raysft.preparing.prepare import prepare_store
 from tests import support
 from tests.loading.stores import assert_same, gradient, tiny
 
@@ -21,7 +21,7 @@ def layouts(request, shared, tmp_path_factory):
         record.update(messages=record["messages"][: turns[3] + 1], tools=record["tools"][:2])
     recipe = {"sources": [support.write_jsonl(folder / "some.jsonl", some)], "model": support.SMOLLM, **recipe}
     return [
-        prepare_store(raysft.load_recipe(recipe, layout=layout, out=folder / layout), local=True)
+        prepare_store(raysft.load_recipe(recipe, layout=layout, out=folder / layout), prefer_here=True)
         for layout in ("flat", "tree")
     ]
 

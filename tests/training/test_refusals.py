@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raysft.cli.main import main
-from raysft.pipeline.capacity import Ceiling
+from raysft.cluster.capacity import LargestCluster
 from raysft.recipe.training import TrainOptions
 from raysft.training import launch, placement
 from raysft.training.compatibility import check_model
@@ -86,7 +86,7 @@ def test_mistakes_in_the_command_are_named(store, tmp_path, tiny_tokenizer, refu
 )
 def test_workers_get_gpus_where_the_cluster_has_or_can_start_any(monkeypatch, now, largest, options, wanted):
     monkeypatch.setattr(placement.ray, "cluster_resources", lambda: now)
-    monkeypatch.setattr(placement, "ceiling", lambda: largest and Ceiling(largest))
+    monkeypatch.setattr(placement, "largest_cluster", lambda: largest and LargestCluster(largest))
     found = placement.place_workers(TrainOptions(**options))
     assert (found.workers, found.resources) == wanted
 

@@ -15,7 +15,7 @@ from raysft.training.flops import cost_of
 from raysft.training.loop import Worker
 from raysft.training.metrics import Metrics
 from tests.loading.stores import random_samples, tiny, tree_samples, write_store
-from tests.training.runs import assert_same_training, job_for, model_folder, run_here
+from tests.training.runs import assert_same_training, model_folder, run_here, spec_for
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ class Recorded(TorchDispatchMode):
 
 def first_step(store, run, **options):
     """A started worker, and the operations of its first step's micro-batches."""
-    worker = Worker(job_for(store, run, **options), torch.device("cpu"), lambda event: None)
+    worker = Worker(spec_for(store, run, **options), torch.device("cpu"), lambda event: None)
     worker.start(0)
     batches = next(worker.batches.by_step())
     with Recorded() as recorded:

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 
 import raysft
 from raysft.errors import RaysftError
+from raysft.loading.fetches import rank_packs
 from raysft.loading.plan import Plan
-from raysft.loading.spans import rank_packs
 from tests import support
 from tests.loading.stores import random_samples, slow_loss, tiny, tree_samples, write_store
 from tests.training.runs import assert_same_training, model_folder, run_here, weights

@@ -1,0 +1,1 @@
+"""Joining or starting Ray, and running functions on it or in this process."""

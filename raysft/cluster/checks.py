@@ -1,0 +1,152 @@
+"""Checks before the work starts, so that a run fails in its first seconds and not in its last."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from raysft import files
+from raysft.cluster.capacity import LargestCluster, Resources, alive_nodes, described, largest_cluster, placed
+from raysft.cluster.output import cause_of, waiting
+from raysft.console import say
+from raysft.errors import RaysftError
+
+_MOST_FILES = 200
+_SHARE = "Use an object store (s3://...), or a folder that every node mounts at the same path."
+
+
+def check_writable(location: str) -> None:
+    """Raise unless files can be written in this folder. Nothing is left behind, not even the folder."""
+    found = files.info(location)
+    if found and not found.is_folder:
+        raise RaysftError(f"{files.redact(location)} is a file, and a folder is needed. Name another place.")
+    with _probe_file(location, make_folder=False):
+        pass
+
+
+@contextmanager
+def _probe_file(location: str, make_folder: bool) -> Iterator[str]:
+    folder = location
+    while not (make_folder or files.is_url(folder) or os.path.lexists(folder)):
+        folder = os.path.dirname(os.path.abspath(folder))
+    # Named like any write that was cut short, in case this process is killed.
+    name = f".probe.{uuid.uuid4().hex}.partial"
+    probe = files.join(folder, name)
+    try:
+        files.write_bytes(probe, b"raysft")
+    except files.StorageError as error:
+        raise files.StorageError(str(error).replace(files.redact(probe), files.redact(location))) from None
+    try:
+        yield probe
+    finally:
+        with suppress(files.StorageError):
+            files.delete(probe)
+
+
+def check_resources(bundles: list[Resources], what: str) -> None:
+    """Raise if the cluster can never run these at once. Otherwise return when it can, saying so if that takes time.
+
+    `what` names the work, as in "training on 4 workers".
+    """
+    import ray
+    from ray.util import placement_group, remove_placement_group
+
+    wanted = [kept for bundle in bundles if (kept := {name: amount for name, amount in bundle.items() if amount})]
+    if not wanted:
+        return
+    names = {name for bundle in wanted for name in bundle}
+    needed = described(wanted, names)
+    now = LargestCluster([node["Resources"] for node in alive_nodes()])
+    if placed(wanted, now) < len(wanted) and (largest := largest_cluster()) and placed(wanted, largest) < len(wanted):
+        limit = f"can grow to {largest.most_workers} workers, from" if largest.most_workers is not None else "has"
+        raise RaysftError(
+            f"{what} needs {needed}, and only {placed(wanted, largest)} of these {len(wanted)} can ever run at once: "
+            f"the cluster {limit} nodes of {described(largest.nodes, names)}. Ask for less, or use a larger cluster."
+        )
+
+    def shortfall() -> str:
+        free, total = ray.available_resources(), ray.cluster_resources()
+        state = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in sorted(names))
+        return f"{needed} for {what}: the cluster has {state} free"
+
+    # A trial reservation starts the nodes, and shows that other work does not hold them.
+    group = placement_group(wanted)
+    try:
+        with waiting(shortfall):
+            while not group.wait(1):
+                pass
+    finally:
+        remove_placement_group(group)
+
+
+def check_visible(readable: list[str], writable: str | None) -> None:
+    """Raise unless every node that runs tasks has raysft, sees these files as this one does, and can write there.
+
+    On a cluster whose workers all have yet to start, one is started to stand for them.
+    """
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    if writable and "runtime_resources" in writable and "working_dir_files" in writable:
+        say(f"Warning: {writable} is in the job's copy of its working folder, which Ray deletes. {_SHARE}")
+    if not _working_nodes():
+        check_resources([{"CPU": 1}], "a first worker")
+    others = [node for node in _working_nodes() if node["NodeID"] != here]
+    if not others:
+        return
+    sample = readable[:: -(-len(readable) // _MOST_FILES) or 1]
+    sizes = {location: found.size for location in sample if (found := files.info(location))}
+    if writable is None:
+        _ask(others, sizes, None, None)
+        return
+    with _probe_file(writable, make_folder=True) as probe:
+        _ask(others, sizes, writable, probe)
+
+
+def _working_nodes() -> list[dict[str, Any]]:
+    return [node for node in alive_nodes() if node["Resources"].get("CPU") or node["Resources"].get("GPU")]
+
+
+def _ask(nodes: list[dict[str, Any]], sizes: dict[str, int], writable: str | None, probe: str | None) -> None:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    task = ray.remote(num_cpus=0, max_retries=0)(_fault_here)
+    answers = [
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
+            sizes, writable, probe
+        )
+        for node in nodes
+    ]
+    faults = []
+    with waiting(lambda: "the other nodes to check that they see the files", first=15):
+        for node, answer in zip(nodes, answers, strict=True):
+            try:
+                fault = ray.get(answer)
+            except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
+                fault = f"cannot run raysft ({cause_of(error)}). Install raysft and its requirements on every node."
+            except ray.exceptions.RayError:
+                # The node has gone, as spot machines do.
+                continue
+            if fault:
+                faults.append(f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {fault}")
+    if faults:
+        raise RaysftError(f"{len(faults)} of {len(nodes)} other nodes cannot do the work. Node {faults[0]}")
+
+
+def _fault_here(sizes: dict[str, int], writable: str | None, probe: str | None) -> str | None:
+    try:
+        unseen = [path for path, size in sizes.items() if not (found := files.info(path)) or found.size != size]
+        if unseen:
+            return (
+                f"lacks {len(unseen):,} of the {len(sizes):,} files checked, or has others in their place, "
+                f"such as {files.redact(unseen[0])}. {_SHARE}"
+            )
+        if writable and probe:
+            if files.info(probe) is None:
+                return f"does not see what this one writes in {files.redact(writable)}. {_SHARE}"
+            check_writable(writable)
+    except RaysftError as error:
+        return f"{error} Each node needs access of its own."
+    return None

@@ -1,0 +1,68 @@
+"""Every private name of Ray's that raysft uses, each with its reason. Ray has no option for any of these.
+
+A test fails when one is gone from the installed Ray. At run time that is a notice, and raysft goes on without it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from raysft.console import say
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the length of the block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@dataclass(frozen=True)
+class Private:
+    owner: str
+    name: str
+    reason: str
+
+    def get(self) -> Any:
+        """Its value, or None after a notice."""
+        try:
+            return getattr(resolve_name(self.owner), self.name)
+        except (ImportError, AttributeError):
+            _notice(self)
+            return None
+
+    @contextmanager
+    def replaced(self, change: Callable[[Any], Any]) -> Iterator[None]:
+        """Give it the value `change(its own)` for the length of the block."""
+        own = self.get()
+        with nullcontext() if own is None else replaced(resolve_name(self.owner), self.name, change(own)):
+            yield
+
+
+@cache
+def _notice(gone: Private) -> None:
+    say(f"Warning: this Ray has no {gone.owner}.{gone.name}, so raysft cannot {gone.reason}. Ray 2.61 has it.")
+
+
+# Even with the dashboard and usage statistics off, the dashboard's process starts and asks three clouds where it runs.
+DASHBOARD = Private("ray._private.node:Node", "start_api_server", "keep a local Ray from calling cloud metadata")
+# Ray reads its variable once, when it is imported.
+ON_THE_NETWORK = Private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", "keep a local Ray on loopback")
+# `ray.shutdown` does not wait for the workers and agents, and misses a node that was still starting.
+START_HEAD = Private("ray._private.node:Node", "start_head_processes", "end every process of a local Ray")
+PRINT_LOGS = Private("ray._private.worker", "print_to_stdstream", "keep the workers' output off stdout")
+TOKENS = Private("ray._raylet", "AuthenticationTokenLoader", "forget a local Ray's token when it ends")
+MEMORY = Private("ray._common.utils", "get_system_memory", "fit a local Ray's object store to the container")
+FIND_HEAD = Private("ray._private.services", "canonicalize_bootstrap_address", "check `auto` before joining it")
+COORDINATOR = Private(
+    "ray.data._internal.cluster_autoscaler",
+    "get_or_create_autoscaling_coordinator",
+    "have its request for nodes lapse if it is killed",
+)

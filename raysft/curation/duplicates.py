@@ -1,0 +1,123 @@
+"""Hashes of records and prompts, and finding among them the duplicates and the prompts that evaluation shares."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from raysft.curation.identity import prompt_hash, record_hash
+from raysft.curation.steps import Step
+from raysft.errors import Skip
+from raysft.types import Entry, Record
+
+KEY = np.dtype(
+    [
+        ("high", "<u8"),
+        ("low", "<u8"),
+        ("prompt", "<u8"),
+        ("line", "<i8"),
+        ("file", "<i4"),
+        ("at", "<i4"),
+        ("split", "<i4"),
+    ]
+)
+"""A record's hash, its prompt's, and where it is. `split` is filled in when keys are read."""
+
+Drops = Mapping[int, tuple[str, str]]
+"""Reason and detail for each record to leave out, by its number among the split's well-formed records."""
+
+
+@dataclass
+class Hashes:
+    """The hashes and places of one split's well-formed records, in order."""
+
+    hashes: list[bytes] = field(default_factory=list)
+    prompts: list[int] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+
+    def step(self, drops: Drops) -> Step:
+        """The step that notes each record's hashes here, and leaves out those that a search has listed."""
+
+        def apply(entries: list[Entry]) -> list[Any]:
+            first, records = len(self.lines), cast(list[Record], [entry.record for entry in entries])
+            self.hashes += map(record_hash, records)
+            self.prompts += map(prompt_hash, records)
+            self.lines += [entry.line for entry in entries]
+            self.sources += [entry.source for entry in entries]
+            if not drops:
+                return records
+            return [Skip(*drops[at]) if at in drops else record for at, record in enumerate(records, first)]
+
+        return Step("duplicates", apply)
+
+    def to_bytes(self) -> bytes:
+        """A line of JSON with the files' names, then a KEY for each record."""
+        files = {name: number for number, name in enumerate(dict.fromkeys(self.sources))}
+        rows = np.zeros(len(self.lines), KEY)
+        rows["high"], rows["low"] = np.frombuffer(b"".join(self.hashes), "<u8").reshape(-1, 2).T
+        rows["prompt"], rows["line"], rows["at"] = np.array(self.prompts, np.uint64), self.lines, range(len(rows))
+        rows["file"] = [files[name] for name in self.sources]
+        return orjson.dumps(list(files)) + b"\n" + rows.tobytes()
+
+
+def files_of(keys: bytes) -> list[str]:
+    return list(orjson.loads(keys[: keys.index(b"\n")]))
+
+
+def rows_of(splits: Iterable[tuple[int, bytes]]) -> NDArray:
+    """The keys of these numbered splits, end to end."""
+    data, numbers, sizes = bytearray(), [], []
+    for number, keys in splits:
+        packed = memoryview(keys)[keys.index(b"\n") + 1 :]
+        data += packed
+        numbers.append(number)
+        sizes.append(len(packed) // KEY.itemsize)
+    rows = np.frombuffer(data, KEY)
+    rows["split"] = np.repeat(np.array(numbers, np.int32), sizes)
+    return rows
+
+
+class Overlap:
+    """The matches among some records. Equal records have equal prompts, so any share of the prompts will do."""
+
+    def __init__(self, rows: NDArray, is_eval: Sequence[bool], files: Callable[[int], list[str]]) -> None:
+        """`is_eval` and `files` go by a split's number. Of equal records, the first in `rows` is the original."""
+        self._rows, self._files = rows, cache(files)
+        is_held_out = np.array(is_eval, bool)[rows["split"]]
+        self.duplicates = self._duplicates(is_held_out)
+        """Rows of later copies, and of the record that each repeats."""
+        self.eval_prompts = self._eval_prompts(is_held_out)
+        """Rows of training records, and of an evaluation record with the same prompt."""
+
+    def _duplicates(self, is_held_out: NDArray) -> tuple[NDArray, NDArray]:
+        high = self._rows["high"]
+        ordered = np.sort(high)
+        suspects = np.flatnonzero(np.isin(high, ordered[1:][ordered[1:] == ordered[:-1]]))
+        # A record on both sides is a matter for `eval_prompts`: evaluation keeps its copy.
+        whole = np.stack([high[suspects], self._rows["low"][suspects], is_held_out[suspects]], axis=1)
+        _, first, group = np.unique(whole, axis=0, return_index=True, return_inverse=True)
+        originals = suspects[first[group.reshape(-1)]]
+        return suspects[suspects != originals], originals[suspects != originals]
+
+    def _eval_prompts(self, is_held_out: NDArray) -> tuple[NDArray, NDArray]:
+        held = np.flatnonzero(is_held_out)
+        if not len(held):
+            return held, held
+        prompts = self._rows["prompt"]
+        known, first = np.unique(prompts[held], return_index=True)
+        nearest = np.minimum(np.searchsorted(known, prompts), len(known) - 1)
+        shared = np.flatnonzero((known[nearest] == prompts) & ~is_held_out)
+        return shared, held[first[nearest[shared]]]
+
+    def cases(self, rows: Sequence[NDArray]) -> Iterator[tuple[int, int, tuple[str, int], tuple[str, int]]]:
+        """For each pair of rows: the first's split and number in it, then the file and line of each."""
+        for one, other in zip(self._rows[rows[0]], self._rows[rows[1]], strict=True):
+            yield int(one["split"]), int(one["at"]), self._place(one), self._place(other)
+
+    def _place(self, key: Any) -> tuple[str, int]:
+        return self._files(int(key["split"]))[key["file"]], int(key["line"])

@@ -1,0 +1,46 @@
+"""Hashes that say when two records, or their prompts, are the same, whatever format they came in."""
+
+import orjson
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from raysft.types import Chat, Document, Record, Tokens
+
+
+def record_hash(record: Record) -> bytes:
+    """Sixteen bytes over all that decides the record's samples."""
+    value: object
+    if isinstance(record, Chat):
+        # Texts are hashed as they are, since escaping them as JSON would cost more than the hash.
+        layout = [
+            (one.role, len(one.content), one.parent, one.weight, one.reasoning, one.tool_calls, one.extra)
+            for one in record.messages
+        ]
+        head = orjson.dumps((layout, record.tools, record.only_last, record.variables, record.fields))
+        return xxh3_128_digest(head + "".join([one.content for one in record.messages]).encode())
+    value = record.passages if isinstance(record, Document) else (record.prompt, record.completion)
+    return xxh3_128_digest(orjson.dumps((value, record.fields)))
+
+
+def prompt_hash(record: Record) -> int:
+    """Of everything before the first assistant turn.
+
+    A chat that the assistant opens would have the same prompt as every other such chat, so its prompt runs on to the
+    first answer to a user.
+    """
+    if isinstance(record, Tokens):
+        return xxh3_64_intdigest(orjson.dumps(record.prompt or record.completion))
+    if record.prompt is not None:
+        return xxh3_64_intdigest(record.prompt.encode())
+    assert isinstance(record, Chat)
+    texts: list[str] = []
+    asked = False
+    for message in record.messages:
+        if message.role == "assistant" and asked:
+            break
+        asked = asked or message.role == "user"
+        texts += (message.role, message.content)
+    return xxh3_64_intdigest("\0".join(texts).encode())
+
+
+def is_held_out(prompt: int, fraction: float, seed: int) -> bool:
+    return xxh3_64_intdigest(prompt.to_bytes(8, "little"), seed) < fraction * 2**64

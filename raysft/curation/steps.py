@@ -1,0 +1,71 @@
+"""Steps: named functions that see a batch of rows or of records, and say what becomes of each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+from raysft.errors import Reject
+from raysft.formats.entries import Edit
+from raysft.reading.excerpts import NumberedRow
+from raysft.recipe.schema import Recipe
+from raysft.recipe.source import Source
+from raysft.types import Entry
+
+BATCH = 64
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    apply: Callable[[list[Entry]], Sequence[Any]]
+    """Gives one result for each entry: its row or record, changed or not; a tuple of several; or a Skip or a Reject.
+
+    So nothing leaves without a reason. It never sees an entry that was refused before it.
+    """
+    takes: Literal["rows", "records"] = "records"
+    """A row is the file's own JSON value. A record is parsed."""
+    fingerprint: Any = None
+    """A JSON value that changes whenever `apply` might give other results. The splits that it saw are then redone."""
+
+
+STEPS: list[Callable[[Source, Recipe], Step | None]] = []
+"""Each gives its step for a source, or None where the recipe asks for none. They run in this order, rows first."""
+
+
+def steps_of(source: Source, recipe: Recipe) -> list[Step]:
+    return [step for make in STEPS if (step := make(source, recipe))]
+
+
+def batches_through(steps: Sequence[Step], entries: Iterator[Entry]) -> Iterator[list[Entry]]:
+    """The entries after these steps, in order, a batch at a time."""
+    while batch := list(islice(entries, BATCH)):
+        for step in steps:
+            batch = _applied(step, batch)
+        yield batch
+
+
+def row_edit(steps: Sequence[Step]) -> Edit | None:
+    """Those of the steps that take rows, in the form that `parse_split` takes. None if there are none."""
+    on_rows = [step for step in steps if step.takes == "rows"]
+
+    def edit(name: str, rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+        batches = batches_through(on_rows, (Entry(name, line, row) for line, row in rows))
+        return ((entry.line, entry.record) for batch in batches for entry in batch)
+
+    return edit if on_rows else None
+
+
+def _applied(step: Step, batch: list[Entry]) -> list[Entry]:
+    live = [entry for entry in batch if not isinstance(entry.record, Reject)]
+    results = step.apply(live)
+    if len(results) != len(live) or any(type(result) is tuple and not result for result in results):
+        raise ValueError(f"the step {step.name} must give a result for each entry, and a Skip for one that it drops")
+    waiting, after = iter(results), []
+    for entry in batch:
+        result = entry.record if isinstance(entry.record, Reject) else next(waiting)
+        if result is entry.record:
+            after.append(entry)
+        else:
+            after += [Entry(entry.source, entry.line, one) for one in (result if type(result) is tuple else [result])]
+    return after

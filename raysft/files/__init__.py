@@ -1,0 +1,29 @@
+"""Files, local or remote. A location is a plain string: an absolute path or a URL.
+
+A missing file raises FileNotFoundError. Any other failure is a StorageError, which is not an OSError: code that takes
+an OSError for damaged data cannot mistake a server that is away for one.
+"""
+
+from raysft.files.failures import StorageError
+from raysft.files.locations import is_url, join, locate, redact
+from raysft.files.reads import FileInfo, info, list_files, open_read, read_bytes
+from raysft.files.systems import resolve
+from raysft.files.writes import delete, is_partial, open_write, write_bytes
+
+__all__ = [
+    "FileInfo",
+    "StorageError",
+    "delete",
+    "info",
+    "is_partial",
+    "is_url",
+    "join",
+    "list_files",
+    "locate",
+    "open_read",
+    "open_write",
+    "read_bytes",
+    "redact",
+    "resolve",
+    "write_bytes",
+]

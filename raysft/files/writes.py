@@ -1,0 +1,123 @@
+"""Writing and deleting. A file appears whole, or not at all."""
+
+import io
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from raysft.files.failures import NO_ROOM, attempt, explained
+from raysft.files.locations import locate
+from raysft.files.systems import is_local, is_object_store, resolve
+
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial$")
+_IN_MEMORY = 64 << 20
+
+
+def is_partial(name: str) -> bool:
+    """Whether this is what a killed `open_write` left behind."""
+    return _PARTIAL.search(name) is not None
+
+
+def _partial(path: str) -> str:
+    return f"{path}.{uuid.uuid4().hex}.partial"
+
+
+@contextmanager
+def open_write(location: str) -> Iterator[IO[bytes]]:
+    """A file that appears when the block ends without an error. Its folders are made."""
+    try:
+        if is_local(location):
+            with _local_file(location) as file:
+                yield file
+        else:
+            # An upload cannot be taken up again, so its bytes are kept until it is through.
+            with tempfile.SpooledTemporaryFile(_IN_MEMORY) as spool:
+                yield spool
+                _send(location, spool)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        full = location if is_local(location) else os.path.join(tempfile.gettempdir(), "upload")
+        raise explained("write", full, error) from None
+
+
+def write_bytes(location: str, data: bytes) -> None:
+    if is_local(location):
+        with open_write(location) as file:
+            file.write(data)
+    else:
+        _send(location, io.BytesIO(data))
+
+
+@contextmanager
+def _local_file(location: str) -> Iterator[IO[bytes]]:
+    path = locate(location)
+    if os.path.exists(path) and not os.path.isfile(path):
+        # A pipe or a device must be written to, never replaced.
+        with attempt("write", location, lambda: open(path, "wb")) as device:
+            yield device
+        return
+    path = os.path.realpath(path)
+    partial = _partial(path)
+
+    def begin() -> IO[bytes]:
+        with suppress(FileExistsError):
+            os.makedirs(os.path.dirname(path))
+        return open(partial, "wb")
+
+    try:
+        with attempt("write", location, begin) as file:
+            yield file
+            file.flush()
+            # Without this, a power cut can leave the new name on an empty file.
+            os.fsync(file.fileno())
+        attempt("write", location, lambda: os.replace(partial, path))
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def _send(location: str, source: IO[bytes]) -> None:
+    def once() -> None:
+        # Closing a stream publishes it, even after Ctrl-C. Signals reach only the main thread.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(_upload, location, source).result()
+
+    attempt("write", location, once)
+
+
+def _upload(location: str, source: IO[bytes]) -> None:
+    system, path = resolve(location)
+    target = path if is_object_store(location) else _partial(path)
+    if target != path:
+        system.create_dir(posixpath.dirname(path))
+    source.seek(0)
+    try:
+        with system.open_output_stream(target, compression=None) as file:
+            shutil.copyfileobj(source, file, 16 << 20)
+        if target != path:
+            system.move(target, path)
+    except Exception:
+        if target != path:
+            with suppress(Exception):
+                system.delete_file(target)
+        raise
+
+
+def delete(location: str) -> None:
+    """Delete one file, if it is there."""
+
+    def remove() -> None:
+        system, path = resolve(location)
+        system.delete_file(path)
+
+    with suppress(FileNotFoundError):
+        attempt("delete", location, remove)

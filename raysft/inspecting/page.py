@@ -1,0 +1,137 @@
+"""The report: one HTML file about a store, which needs nothing else."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from raysft import __version__, files
+from raysft.console import counted, printable
+from raysft.inspecting.findings import lengths, mix, problems
+from raysft.inspecting.masks import Outline
+from raysft.inspecting.places import places_text
+from raysft.inspecting.survey import FILL_BUCKETS, browse, spread, survey
+from raysft.loading.mixing import epoch_packs
+from raysft.loading.plan import Plan
+from raysft.store.reader import Store
+from raysft.store.summary import advice
+from raysft.store.tally import Tally
+
+_LONGEST_STRETCH = 6000
+_STRIPS = 12
+
+
+class Bar(NamedTuple):
+    """A row of the path from read to trained. It spans `size` of `whole`, from `start`."""
+
+    label: str
+    size: int
+    whole: int
+    start: int = 0
+    kind: str = "total"
+
+
+def page(store: Store, samples: int = 48) -> str:
+    manifest, counts = store.manifest, store.counts
+    tally = Tally.from_json(manifest.statistics["total"])
+    measured, shown = survey(store), browse(store, samples)
+    sized, sources = lengths(tally, counts["trained_tokens"], store.max_length), Plan(store, 1).sources
+    width = sized["bucket"]
+    by_length = {-(-bucket["up_to"] // width): bucket["samples"] for bucket in sized["histogram"]}
+    script = _asset("page.js")
+    return (
+        _environment()
+        .from_string(_asset("page.html"))
+        .render(
+            style=Markup(_asset("page.css")),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            version=__version__,
+            name=files.redact(store.path).partition("?")[0].rstrip("/").rpartition("/")[2],
+            store=store,
+            recipe=manifest.recipe,
+            recipe_text=json.dumps(manifest.recipe, indent=2, ensure_ascii=False),
+            counts=counts,
+            tally=tally,
+            notes=advice(tally, counts["trained_tokens"], manifest.recipe, counts),
+            record_path=list(_record_path(counts, tally)),
+            token_path=list(_token_path(store, tally)),
+            problems=problems(tally),
+            lengths=sized,
+            length_bars=_histogram(by_length, width, store.max_length),
+            trained_bars=_histogram(measured.trained, width, store.max_length),
+            fill_bars=_histogram({FILL_BUCKETS: 0, **measured.fill}, 100 // FILL_BUCKETS, 100),
+            surveyed=measured.packs,
+            mix=mix(sources, 1, epoch_packs(sources), "packs"),
+            formats={name: list(one["formats"]) for name, one in manifest.statistics["sources"].items()},
+            shown=shown,
+            strips=spread(shown, _STRIPS),
+        )
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files("raysft.inspecting").joinpath(name).read_text(encoding="utf-8")
+
+
+def _environment() -> jinja2.Environment:
+    def finalize(value: Any) -> Any:
+        return printable(value) if type(value) is str else value
+
+    environment = jinja2.Environment(
+        autoescape=True, finalize=finalize, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"n": "{:,}".format, "percent": "{:.1%}".format, "of": counted}
+    environment.filters |= {"clipped": _clipped, "places": _places, "css": lambda share: f"{100 * share:.3f}%"}
+    return environment
+
+
+def _places(outline: Outline) -> str:
+    return places_text((member.source, member.line) for member in outline.members)
+
+
+def _clipped(text: str) -> tuple[str, int, str]:
+    """The start of a long text, how many characters are left out, and its end."""
+    if len(text) <= _LONGEST_STRETCH:
+        return text, 0, ""
+    kept = _LONGEST_STRETCH // 3
+    return text[:kept], len(text) - 2 * kept, text[-kept:]
+
+
+def _record_path(counts: dict[str, Any], tally: Tally) -> Iterator[Bar]:
+    whole = left = counts["records"]
+    yield Bar("read", whole, whole)
+    for problem in problems(tally):
+        if problem["kind"] != "turn":
+            left -= problem["count"]
+            yield Bar(f"{problem['kind']} as {problem['reason']}", problem["count"], whole, left, problem["kind"])
+    yield Bar("kept", counts["kept"], whole, kind="trained")
+
+
+def _token_path(store: Store, tally: Tally) -> Iterator[Bar]:
+    """Counted in samples, each with its own targets, whatever the layout."""
+    lost, left = tally.lost.total(), tally.counts["flat_tokens"]
+    whole, sides = left + lost, store.counts["sides"]
+    if lost:
+        yield Bar("before the length limit", whole, whole)
+        yield Bar("trainable, and lost to it", lost, whole, left, "rejected")
+    yield Bar(f"in {counted(store.counts['samples'], 'sample')}", left, whole)
+    context = left - store.counts["trained_tokens"]
+    for label, size in (
+        ("context, not trained", context),
+        ("held out for evaluation", sides["eval"]["trained_tokens"]),
+    ):
+        left -= size
+        if size:
+            yield Bar(label, size, whole, left, "context")
+    yield Bar("trained", sides["train"]["trained_tokens"], whole, kind="trained")
+
+
+def _histogram(buckets: Mapping[int, int], width: int, limit: int) -> list[tuple[int, int, int]]:
+    """The least and the greatest value and the count of each bucket, up to the last that is used."""
+    return [((at - 1) * width + 1, min(at * width, limit), buckets.get(at, 0)) for at in range(1, max(buckets) + 1)]

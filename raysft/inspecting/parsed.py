@@ -1,0 +1,58 @@
+"""A record as it was parsed, for when there is no tokenizer to show it through."""
+
+import json
+from collections import Counter
+
+from raysft.inspecting.masks import Block, Stretch
+from raysft.inspecting.terminal import Terminal, gutters
+from raysft.types import Chat, Document, Message, Record
+
+
+def show_parsed(terminal: Terminal, record: Record) -> None:
+    if isinstance(record, Chat):
+        _show_chat(terminal, record)
+    elif isinstance(record, Document):
+        for number, passage in enumerate(record.passages, 1):
+            if len(record.passages) > 1:
+                terminal.line(f"passage {number} of {len(record.passages)}")
+            terminal.text(Stretch(span.text, span.weight, False) for span in passage.spans)
+    else:
+        terminal.text([Stretch(f"{record.prompt} ", 0, False), Stretch(str(record.completion), 1, False)])
+    if record.fields:
+        terminal.line(", ".join(f"{name} {value:g}" for name, value in record.fields.items()))
+
+
+def branches(chat: Chat) -> bool:
+    return any(message.parent != at - 1 for at, message in enumerate(chat.messages))
+
+
+def _show_chat(terminal: Terminal, chat: Chat) -> None:
+    for name, value in (("tools", chat.tools), ("template variables", chat.variables)):
+        if value:
+            _show(terminal, name, [_json(value)], "│ ", "│ ")
+    children = Counter(message.parent for message in chat.messages)
+    last_child = {message.parent: at for at, message in enumerate(chat.messages)}
+    blocks: list[Block] = []
+    for at, message in enumerate(chat.messages):
+        branch = message.parent >= 0 and children[message.parent] > 1
+        depth = blocks[message.parent].depth + branch if message.parent >= 0 else 0
+        blocks.append(Block([], depth, branch, last_child[message.parent] == at))
+    for message, (_, first, rest) in zip(chat.messages, gutters(blocks), strict=True):
+        weight = "" if message.weight is None else f", weight {message.weight:g}"
+        extra = f" {_json(message.extra)}" if message.extra else ""
+        _show(terminal, message.role + extra + weight, _parts(message), first, rest)
+
+
+def _parts(message: Message) -> list[str]:
+    reasoning = [f"(reasoning) {message.reasoning}"] if message.reasoning else []
+    return [*reasoning, message.content, *(f"(call) {_json(call['function'])}" for call in message.tool_calls or ())]
+
+
+def _show(terminal: Terminal, label: str, parts: list[str], first: str, rest: str) -> None:
+    terminal.line(f"{first}{label}:", "cyan")
+    for part in parts:
+        terminal.text([Stretch(part, 0, False)], f"{rest}  ", f"{rest}  ")
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

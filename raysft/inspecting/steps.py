@@ -1,0 +1,69 @@
+"""The packs of a training step, from the plan or from a run's own record."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from raysft import files
+from raysft.console import counted, say
+from raysft.errors import RaysftError, UsageError
+from raysft.loading.plan import Plan
+from raysft.recipe.training import DEFAULT_GLOBAL_BATCH, TrainOptions
+from raysft.store.reader import Store
+
+
+@dataclass(frozen=True)
+class StepPacks:
+    title: str
+    ranks: list[list[int]]
+    """The pack ids of each worker. A step from the plan has them all in one list."""
+
+
+def planned_step(store: Store, step: int, options: TrainOptions) -> StepPacks:
+    size = options.global_batch or DEFAULT_GLOBAL_BATCH
+    plan = Plan(store, size, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
+    title = (
+        f"step {step}, in epoch {step // plan.steps_per_epoch + 1:,} ({counted(plan.steps_per_epoch, 'step')} each), "
+        f"with global batch {size} and seed {plan.seed}"
+    )
+    return StepPacks(title, [plan.packs(step)])
+
+
+def logged_step(store: Store, step: int, run: str) -> StepPacks:
+    """What the run logged. A step that it has not logged is planned with its newest checkpoint's settings."""
+    from raysft.training.checkpoints import latest_state
+    from raysft.training.metrics import METRICS
+
+    folder, shown = files.locate(run), files.redact(run)
+    if not files.info(files.join(folder, METRICS)):
+        raise UsageError(f"{shown} has no {METRICS}, so it is not a run. Give the folder of `raysft train --out`.")
+    event = _event(files.read_bytes(files.join(folder, METRICS)), step)
+    state = (latest_state(folder) or {}).get("data")
+    if state and state["fingerprint"] != store.fingerprint:
+        raise RaysftError(
+            f"{shown} was trained on another store, or this one has changed since, so its pack ids mean other packs. "
+            "Name the store that it was trained on."
+        )
+    if event:
+        if not state:
+            say(f"{shown} has no checkpoint, so nothing confirms that it was trained on this store.")
+        return StepPacks(f"step {step} of {shown}, with loss {event['loss']:.4f}", event["ranks"])
+    if not state:
+        raise RaysftError(
+            f"{shown} has not logged step {step}, and has no checkpoint. In place of --run, give its --global-batch, "
+            "and its --seed, --weight and --mix-by if it had any."
+        )
+    settings = {key: state[key] for key in ("global_batch", "seed", "weights", "mix_by")}
+    planned = planned_step(store, step, TrainOptions(**settings))
+    return StepPacks(f"{planned.title}; {shown} has not logged it", planned.ranks)
+
+
+def _event(log: bytes, step: int) -> dict[str, Any] | None:
+    for line in reversed(log.splitlines()):
+        if b"%d" % step in line:
+            with suppress(orjson.JSONDecodeError):  # a line that is still being written
+                if (event := orjson.loads(line)).get("step") == step:
+                    return dict(event)
+    return None

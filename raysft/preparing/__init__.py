@@ -1,0 +1,1 @@
+"""One run from files to packs, and the sinks that it can end in."""

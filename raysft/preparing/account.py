@@ -1,0 +1,72 @@
+"""What a finished run adds up to, and whether it passes. `prepare` and `validate` both go by this."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from raysft.preparing.plan import Job
+from raysft.store.manifest import Shard, totals
+from raysft.store.summary import reason_lines
+from raysft.store.tally import Tally, length_to_keep, total
+from raysft.store.work import Receipt
+
+
+@dataclass(frozen=True)
+class Account:
+    job: Job
+    receipts: list[tuple[str, Receipt]]
+    """Each with its source's name, in the order of the input."""
+    overlap: dict[str, Any]
+    """As `find_overlap` gives it."""
+    worked: bool
+    """Whether any split had to be tokenized."""
+    work_files: set[str]
+    """Those that the next run may use."""
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return [shard for _, receipt in self.receipts for shard in receipt.shards]
+
+    @cached_property
+    def tallies(self) -> dict[str, Tally]:
+        """By source name."""
+        tallies = {source.name: Tally() for source in self.job.recipe.all_sources}
+        for name, receipt in self.receipts:
+            tallies[name].add(receipt.tally)
+        return tallies
+
+    @cached_property
+    def whole(self) -> Tally:
+        return total(self.tallies.values())
+
+    def size(self, side: str | None = None, source: str | None = None) -> dict[str, int]:
+        """The `samples`, `packs`, `tokens` and `trained_tokens` of a side, a source, both or all."""
+        return totals(one for one in self.shards if side in (None, one.side) and source in (None, one.source))
+
+    def warnings(self) -> list[str]:
+        fraction = self.job.recipe.eval_fraction
+        empty = self.job.model and fraction and not self.size("eval")["packs"]
+        return [f"--eval-fraction {fraction} holds out no record. Raise it, or give --eval."] if empty else []
+
+    def failure(self) -> str | None:
+        """Why the run fails, if it does."""
+        recipe, whole = self.job.recipe, self.whole
+        rejected, records = whole.counts["rejected"], whole.counts["records"]
+        if rejected > recipe.max_rejects * records:
+            head = (
+                f"{rejected:,} of {records:,} records ({rejected / records:.1%}) are malformed, and --max-rejects "
+                f"allows {recipe.max_rejects:.1%}. Follow the remedies below, or raise it."
+            )
+            return "\n  ".join([head, *reason_lines(whole, 5, "rejected")])
+        for name, tally in self.tallies.items():
+            if not tally.counts["records"]:
+                return f"{name} holds no records. Check the path, or leave this source out."
+            if not tally.counts["kept"]:
+                lines = [f"nothing of {name} can be trained: all its {tally.counts['records']:,} records are left out."]
+                if length := length_to_keep(tally, 0):
+                    enough = 1 << (length - 1).bit_length()
+                    lines[0] += f" --max-length {enough} would hold 99% of the tokens that are too long."
+                return "\n  ".join([*lines, *reason_lines(tally, 5)])
+        if self.job.model and not self.size("train")["packs"]:
+            return f"--eval-fraction {recipe.eval_fraction} holds out every record. Lower it, or add data."
+        return None

@@ -1,0 +1,124 @@
+"""The steps that look across splits: duplicates, and training prompts that evaluation shares.
+
+One task can search a few million records' keys. Past that, some tasks sort the keys into parts by prompt, and others
+each search one part. They meet in work files, not in a shuffle, whose actors a small cluster has no CPU for.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raysft.cluster.executor import Executor
+from raysft.curation.duplicates import KEY, Drops, Overlap, files_of, rows_of
+from raysft.preparing.plan import Job
+from raysft.recipe.schema import Recipe
+from raysft.store.manifest import checksum, digest
+from raysft.store.tally import EXAMPLES
+from raysft.store.work import for_each, read_json, work_file, write_json
+
+KINDS = ("duplicates", "eval_prompts")
+PART_RECORDS = 2_000_000
+DETAILS = {
+    "duplicate": "it repeats {}:{}.",
+    "eval_prompt": "its prompt is also that of {}:{}, which is evaluation data. `keep_eval_prompts: true` keeps it.",
+}
+
+
+@dataclass(frozen=True)
+class Search:
+    job: Job
+    splits: list[tuple[str, bool]]
+    """Each split's name, and whether it is evaluation data."""
+    parts: int
+    sorted_keys: Sequence[tuple[str, NDArray]] = ()
+    """Work files of keys in the order of their parts, each with the offset at which every part starts."""
+
+    def keys(self, split: int) -> bytes:
+        return self.job.folder.read(work_file(self.splits[split][0], "keys"))
+
+    def rows(self, splits: range) -> NDArray:
+        return rows_of(zip(splits, for_each(self.job.folder.location, self.keys, splits), strict=True))
+
+
+def removes_records(recipe: Recipe) -> bool:
+    return recipe.dedup or (bool(recipe.eval) and not recipe.keep_eval_prompts)
+
+
+def parts_for(key_bytes: int) -> int:
+    return 1 + key_bytes // KEY.itemsize // PART_RECORDS
+
+
+def find_overlap(search: Search, executor: Executor) -> dict[str, Any]:
+    """The count of each kind, its first `examples`, and the `drops` files of each split that loses records."""
+    shares, what = range(search.parts), "duplicates to be counted"
+    if search.parts > 1:
+        search = replace(search, sorted_keys=executor.map(sort_keys, search, shares, what))
+    parts = executor.map(search_part, search, shares, what)
+    drops: dict[str, list[str]] = {}
+    for part in parts:
+        for split, file in part["drops"].items():
+            drops.setdefault(split, []).append(file)
+    examples = {kind: sorted(case for part in parts for case in part["examples"][kind])[:EXAMPLES] for kind in KINDS}
+    return {"drops": drops, "examples": examples, **{kind: sum(part[kind] for part in parts) for kind in KINDS}}
+
+
+def sort_keys(search: Search, share: int) -> tuple[str, NDArray]:
+    count = len(search.splits)
+    rows = search.rows(range(count * share // search.parts, count * (share + 1) // search.parts))
+    parts = (rows["prompt"] % search.parts).astype(np.int64)
+    data = rows[np.argsort(parts, kind="stable")].tobytes()
+    search.job.folder.write(file := work_file(checksum(data), "keys"), data)
+    return file, KEY.itemsize * np.cumsum([0, *np.bincount(parts, minlength=search.parts)])
+
+
+def search_part(search: Search, part: int) -> dict[str, Any]:
+    folder, recipe = search.job.folder, search.job.recipe
+
+    def read(file: tuple[str, NDArray]) -> bytes:
+        start, end = file[1][part : part + 2].tolist()
+        return folder.read(file[0], start, end - start) if end > start else b""
+
+    if search.sorted_keys:
+        keys = np.frombuffer(b"".join(for_each(folder.location, read, search.sorted_keys)), KEY)
+    else:
+        keys = search.rows(range(len(search.splits)))
+    overlap = Overlap(keys, [is_eval for _, is_eval in search.splits], lambda split: files_of(search.keys(split)))
+    drops: defaultdict[int, dict[int, tuple[str, str]]] = defaultdict(dict)
+    for reason, rows, wanted in (
+        ("duplicate", overlap.duplicates, recipe.dedup),
+        ("eval_prompt", overlap.eval_prompts, not recipe.keep_eval_prompts),
+    ):
+        for split, at, _, other in overlap.cases(rows) if wanted else ():
+            drops[split][at] = (reason, DETAILS[reason].format(*other))
+
+    def write(split: int) -> tuple[str, str]:
+        listed = sorted(drops[split].items())
+        write_json(folder, file := work_file(digest(listed), "drops"), listed)
+        return search.splits[split][0], file
+
+    found = dict(zip(KINDS, (overlap.duplicates, overlap.eval_prompts), strict=True))
+    return {
+        "drops": dict(for_each(folder.location, write, list(drops))),
+        "examples": {kind: list(islice(overlap.cases(rows), EXAMPLES)) for kind, rows in found.items()},
+        **{kind: len(rows[0]) for kind, rows in found.items()},
+    }
+
+
+def read_drops(job: Job, split: str) -> Drops:
+    listed = (read_json(job.folder, file) for file in job.drops.get(split, ()))
+    return {at: (reason, detail) for drops in listed for at, (reason, detail) in drops}
+
+
+def dropped_lines(job: Job) -> dict[tuple[str, int], tuple[str, str]]:
+    """Reason and detail of every record that the search leaves out, by file and line."""
+    dropped: dict[tuple[str, int], tuple[str, str]] = {}
+    for split in job.drops:
+        keys = job.folder.read(work_file(split, "keys"))
+        names, rows = files_of(keys), rows_of([(0, keys)])
+        dropped |= {(names[rows["file"][at]], int(rows["line"][at])): why for at, why in read_drops(job, split).items()}
+    return dropped

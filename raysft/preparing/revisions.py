@@ -1,0 +1,31 @@
+"""Revisions of the rules that turn input into samples. A store stays as its own revision made it.
+
+Add a change here whenever the same recipe and input may give other shards, hashes or counts than they did.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from raysft.recipe.schema import Recipe
+
+
+class Change(NamedTuple):
+    revision: int
+    applies: Callable[[Recipe], bool]
+    """False for recipes whose stores it cannot touch."""
+    text: str
+    """What is better since then."""
+
+
+CHANGES = [
+    Change(2, lambda recipe: recipe.chat_template == "steerlm", "the steerlm template follows --train-on"),
+]
+
+
+def revision_of(recipe: Recipe) -> int:
+    """The revision at which this raysft prepares a recipe."""
+    return max((change.revision for change in CHANGES if change.applies(recipe)), default=1)
+
+
+def changes_since(revision: int, recipe: Recipe) -> list[str]:
+    return [change.text for change in CHANGES if change.revision > revision and change.applies(recipe)]

@@ -1,0 +1,28 @@
+"""Where a run's packs go. The other two sinks end sooner: `inspect` takes records, and `convert` takes rows."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import pyarrow as pa
+
+from raysft.preparing.plan import Job
+from raysft.store.manifest import Shard
+from raysft.store.shards import group_packs, to_table
+from raysft.store.writer import count_shard, write_shard
+from raysft.types import Pack, Side
+
+Sunk = TypeVar("Sunk")
+Sink = Callable[[Job, str, Side, list[Pack]], Sunk]
+"""Takes the job, a source's name, a side, and a shard's worth of packs. It runs in the task that made them."""
+
+
+def to_store(job: Job, source: str, side: Side, packs: list[Pack]) -> Shard:
+    return write_shard(job.folder.location, packs, source, side, group_packs(job.recipe.max_length))
+
+
+def to_tally(job: Job, source: str, side: Side, packs: list[Pack]) -> Shard:
+    return count_shard(packs, source, side)
+
+
+def to_dataset(job: Job, source: str, side: Side, packs: list[Pack]) -> tuple[Side, pa.Table]:
+    return side, to_table(packs)

@@ -1,0 +1,205 @@
+"""One split, from its bytes to its packs. It knows nothing of Ray."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import numpy as np
+
+from raysft.curation.duplicates import Drops, Hashes
+from raysft.curation.identity import is_held_out, prompt_hash
+from raysft.curation.steps import Step, batches_through, row_edit
+from raysft.errors import Reject, Skip
+from raysft.formats.entries import parse_split
+from raysft.formats.seen import Seen
+from raysft.packing.packs import pack_samples, trees_of
+from raysft.preparing.plan import Job, builder_of
+from raysft.preparing.sinks import Sink, Sunk
+from raysft.reading.splits import Split
+from raysft.recipe.source import Source
+from raysft.rendering.renderer import Outcome
+from raysft.samples.audit import audit
+from raysft.samples.builder import SampleBuilder
+from raysft.samples.overflow import concatenate
+from raysft.store.tally import Tally, bucket_width
+from raysft.types import Entry, Pack, Record, Sample, Side
+
+_SHARD_TOKENS = 12_000_000
+"""Samples are packed once this many tokens wait. It bounds memory where a template multiplies a split's tokens."""
+_AUDITED_SHARE = 0.002
+_TREE_ESTIMATE_SAMPLES = 500
+
+
+@dataclass
+class Result(Generic[Sunk]):
+    sunk: list[Sunk] = field(default_factory=list)
+    """What the sink gave for each shard."""
+    tally: Tally = field(default_factory=Tally)
+    rejects: list[dict[str, Any]] = field(default_factory=list)
+    hashes: Hashes = field(default_factory=Hashes)
+
+
+class _Disagreement(Exception):
+    """A fast path gave something other than its slow twin."""
+
+
+def curated(job: Job, source: Source, split: Split, *last: Step, seen: Seen | None = None) -> Iterator[list[Entry]]:
+    """A split's entries in batches: parsed, and through the source's steps and then `last`. Every sink starts here."""
+    steps = job.steps[source.name]
+    entries = parse_split(split, source, job.recipe, row_edit(steps), seen)
+    return batches_through([*(step for step in steps if step.takes == "records"), *last], entries)
+
+
+def process_split(job: Job, source: Source, split: Split, drops: Drops, sink: Sink[Sunk]) -> Result[Sunk]:
+    """Give the sink each shard's packs, and account for every record. A job with no model only parses."""
+    builder = builder_of(job) if job.model else None
+    with _without_collection():
+        try:
+            return _Pass(job, source, split, builder, sink).run(drops)
+        except _Disagreement:
+            result = _Pass(job, source, split, builder and builder.slow_twin, sink, audited=False).run(drops)
+            result.tally.notes["audit_failed"] += 1
+            return result
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A split makes millions of objects and few cycles, so the collector would scan and scan for nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class _Pass(Generic[Sunk]):
+    def __init__(
+        self,
+        job: Job,
+        source: Source,
+        split: Split,
+        builder: SampleBuilder | None,
+        sink: Sink[Sunk],
+        audited: bool = True,
+    ) -> None:
+        self.job, self.recipe, self.source, self.split = job, job.recipe, source, split
+        self.builder, self.sink, self.is_eval = builder, sink, job.recipe.is_eval(source)
+        self.result: Result[Sunk] = Result()
+        self.waiting: dict[Side, list[Sample]] = {"train": [], "eval": []}
+        self.joinable: dict[Side, list[Sample]] = {"train": [], "eval": []}
+        self.waiting_tokens = 0
+        self.audit_credit = 1.0 if audited else -np.inf
+        # Apart, so that the order of packs does not depend on how many records were audited.
+        self.random, self.audit_random = np.random.default_rng([self.recipe.seed, int(split.digest, 16)]).spawn(2)
+
+    def run(self, drops: Drops) -> Result[Sunk]:
+        tally, by_file, seen = self.result.tally, Counter[str](), Seen()
+        fallbacks = self.builder.tokenizer.fallbacks if self.builder else 0
+        for batch in curated(self.job, self.source, self.split, self.result.hashes.step(drops), seen=seen):
+            by_file.update([entry.source for entry in batch])
+            self._batch(batch)
+            if self.waiting_tokens > _SHARD_TOKENS:
+                self._flush()
+        self._flush()
+        tally.counts["records"] = by_file.total()
+        for name, count in by_file.items():
+            tally.formats[seen.formats.get(name, "unknown")] += count
+        tally.keys.update(seen.keys)
+        if self.builder:
+            tally.notices.update(self.builder.tokenizer.notices)
+            tally.notes += Counter(reference_rows=self.builder.tokenizer.fallbacks - fallbacks)
+        return self.result
+
+    def _batch(self, batch: list[Entry]) -> None:
+        records = [entry.record for entry in batch if not isinstance(entry.record, Reject)]
+        outcomes = self.builder.build(records) if self.builder else [_unbuilt(record) for record in records]
+        tokens, built = self.waiting_tokens, iter(outcomes)
+        for source, line, record in batch:
+            refusal = record if isinstance(record, Reject) else self._account(source, line, record, next(built))
+            if refusal is not None:
+                kind = "skipped" if isinstance(refusal, Skip) else "rejected"
+                self._leave_out(source, line, kind, refusal.reason, refusal.detail)
+        self.audit_credit += _AUDITED_SHARE * (self.waiting_tokens - tokens)
+        if self.builder and records and self.audit_credit > 0:
+            self._audit(self.builder, records, outcomes)
+
+    def _leave_out(self, source: str, line: int, kind: str, reason: str, detail: str) -> None:
+        detail = detail.encode(errors="backslashreplace").decode()
+        entry = {"source": source, "line": line, "reason": reason, "detail": detail, "kind": kind}
+        self.result.rejects.append(entry)
+        self.result.tally.add_reject(entry)
+
+    def _account(self, source: str, line: int, record: Record, outcome: Outcome) -> Reject | None:
+        """Count what became of a record, and keep its samples for packing. Gives its refusal, if it has none."""
+        tally, recipe = self.result.tally, self.recipe
+        for reason, detail in outcome.dropped:
+            self._leave_out(source, line, "turn", reason, detail)
+        for needed, tokens in outcome.lost:
+            tally.lost[str(_rounded_up(needed))] += tokens
+        if outcome.refusal is not None:
+            return outcome.refusal
+        tally.counts["kept"] += 1
+        if outcome.notes:
+            tally.notes.update(outcome.notes)
+        held_out = self.is_eval or (
+            recipe.eval_fraction and is_held_out(prompt_hash(record), recipe.eval_fraction, recipe.seed)
+        )
+        waiting = (self.joinable if outcome.joinable else self.waiting)["eval" if held_out else "train"]
+        for sample in outcome.samples:
+            sample.source, sample.line = source, line
+            self.waiting_tokens += len(sample.ids)
+            waiting.append(sample)
+        return None
+
+    def _audit(self, builder: SampleBuilder, records: list[Record], outcomes: list[Outcome]) -> None:
+        at = int(self.audit_random.integers(len(records)))
+        agrees, tokens = audit(builder, records[at], outcomes[at].samples)
+        self.audit_credit -= tokens
+        if not agrees:
+            raise _Disagreement
+
+    def _flush(self) -> None:
+        recipe, ordered = self.recipe, not self.source.shuffle
+        for side, samples in self.waiting.items():
+            if self.joinable[side]:
+                samples += concatenate(self.joinable[side], recipe.max_length)
+            if samples:
+                packs = pack_samples(samples, recipe.max_length, recipe.layout, recipe.merge_records, ordered)
+                if not ordered:  # best fit leaves them sorted by length
+                    packs = [packs[at] for at in self.random.permutation(len(packs))]
+                self._measure(samples, packs)
+                self.result.sunk.append(self.sink(self.job, self.source.name, side, packs))
+            samples.clear()
+            self.joinable[side].clear()
+        self.waiting_tokens = 0
+
+    def _measure(self, samples: list[Sample], packs: list[Pack]) -> None:
+        tally, recipe = self.result.tally, self.recipe
+        lengths, width = np.array([len(sample.ids) for sample in samples]), bucket_width(recipe.max_length)
+        for bucket, count in zip(*np.unique(-(-lengths // width), return_counts=True), strict=True):
+            tally.lengths[str(bucket * width)] += int(count)
+        tally.counts["weighted"] += sum(weight != 1 for sample in samples for _, _, weight in sample.targets)
+        tally.sample_fields.update([name for sample in samples if sample.fields for name in sample.fields])
+        flat = int(lengths.sum())
+        if recipe.layout == "tree":
+            tree = sum(len(pack.ids) for pack in packs)
+        else:
+            some = samples[:_TREE_ESTIMATE_SAMPLES]
+            merged = sum(tree.size for tree in trees_of(some, recipe.max_length, recipe.merge_records))
+            tree = round(flat * merged / lengths[: len(some)].sum())
+        tally.counts.update(flat_tokens=flat, tree_tokens=tree)
+
+
+def _unbuilt(record: Record) -> Outcome:
+    return Outcome(dropped=list(record.left_out or ()))
+
+
+def _rounded_up(length: int) -> int:
+    """To one of sixteen steps in each doubling, which keeps the histogram small."""
+    step = 1 << max(0, length.bit_length() - 5)
+    return -(-length // step) * step

@@ -1,0 +1,56 @@
+"""What a task does with one split: nothing if it is finished, else its shards and then its receipt."""
+
+from raysft.curation.duplicates import Hashes
+from raysft.errors import RaysftError
+from raysft.preparing.overlap import read_drops
+from raysft.preparing.plan import Job
+from raysft.preparing.revisions import revision_of
+from raysft.preparing.sinks import Sink
+from raysft.preparing.split import curated, process_split
+from raysft.reading.splits import Split
+from raysft.reading.units import Unit
+from raysft.store.manifest import Shard, checksum, digest
+from raysft.store.work import Receipt, read_receipt, work_file, write_receipt
+
+
+class OtherRevision(RaysftError):
+    """A split is not finished, and this raysft does not have the job's rules to finish it by."""
+
+
+def receipt_name(job: Job, split: str) -> str:
+    return digest([split, job.drops[split]]) if split in job.drops else split
+
+
+def index_split(job: Job, unit: Unit, split: Split) -> str:
+    """Write the split's hashes, for the searches that must see every record before any is tokenized. Gives its name."""
+    name = job.name(unit.source, split.digest)
+    if not job.folder.size(work_file(name, "keys")):
+        _check_revision(job)
+        hashes = Hashes()
+        for _ in curated(job, unit.source, split, hashes.step({})):
+            pass
+        job.folder.write(work_file(name, "keys"), hashes.to_bytes())
+    return name
+
+
+def prepare_split(sink: Sink[Shard], job: Job, unit: Unit, split: Split) -> tuple[str, Receipt, bool]:
+    """The split's name and receipt, and whether it had to be tokenized."""
+    name, folder = job.name(unit.source, split.digest), job.folder
+    has_hashes = folder.size(work_file(name, "keys"))
+    receipt = read_receipt(folder, receipt_name(job, name), folder.size) if has_hashes else None
+    checked = receipt.shards if receipt and job.recipe.overwrite else []
+    if receipt and all(checksum(folder.read(shard.file)) == shard.checksum for shard in checked):
+        return name, receipt, False
+    _check_revision(job)
+    result = process_split(job, unit.source, split, read_drops(job, name), sink)
+    if not has_hashes:
+        folder.write(work_file(name, "keys"), result.hashes.to_bytes())
+    receipt = Receipt(receipt_name(job, name), result.sunk, result.tally)
+    if folder.location:  # nothing outlives a folder in memory
+        write_receipt(folder, receipt, result.rejects)
+    return name, receipt, True
+
+
+def _check_revision(job: Job) -> None:
+    if job.revision != revision_of(job.recipe):
+        raise OtherRevision

@@ -1,0 +1,150 @@
+"""The user's own Ray Dataset as splits. They depend on its rows alone, not on how those lie in blocks."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import ray
+
+from raysft.cluster.private import replaced
+from raysft.errors import Reject
+from raysft.reading.columns import batch_rows
+from raysft.reading.excerpts import HEAD_ROWS, Excerpt, outline
+from raysft.reading.forest import cut_forest, is_flat_table
+from raysft.reading.lines import cut_rows
+from raysft.reading.spellings import Spellings
+from raysft.reading.splits import Split, make_split, splits_of
+from raysft.reading.units import Unit
+from raysft.recipe.reading import Limits, ReadOptions
+from raysft.recipe.source import Source
+
+_SCHEMA = pa.schema({"json": pa.large_binary(), "row": pa.large_binary()})
+"""A row or its Reject, pickled. Its JSON is not parsed: it sizes and names the splits, whatever types a block has."""
+
+BlockRange = tuple[ray.ObjectRef, int, int]
+"""A block, and a range of its rows."""
+
+
+def dataset_units(dataset: Any, source: Source, recipe: ReadOptions) -> list[Unit]:
+    """Run a Dataset once, in order. Gives a unit for each split, which lies in the object store."""
+    rows = dataset.map_batches(_as_rows, batch_format="pyarrow", batch_size=None, fn_args=[recipe.limits])
+    with replaced(rows.context.execution_options, "preserve_order", True):
+        blocks = rows.to_arrow_refs()
+    plans = list(_plan(blocks, [_sizes.remote(block) for block in blocks], recipe.split_bytes))
+    if not plans:
+        return []
+    options = recipe.for_source(source)
+    head, keys = ray.get(_head.remote(plans[0][0], recipe.limits)), Spellings(options.field_names)
+    if options.format == "openassistant-table" or (
+        options.format in (None, "openassistant") and is_flat_table(head, keys)
+    ):
+        ranges, size = [one for own, _, _ in plans for one in own], recipe.split_bytes
+        made = list(_forest.remote(source.name, ranges, sum(plan[2] for plan in plans), keys, size, recipe.limits))
+        splits = list(zip(made[::2], ray.get(made[1::2]), strict=True))
+    else:
+        splits = [(_split.remote(source.name, index, *plan, head), plan[2]) for index, plan in enumerate(plans)]
+    return [Unit(source, (), size, kind="dataset", fetch=partial(_get, split)) for split, size in splits]
+
+
+def _get(split: ray.ObjectRef) -> Any:
+    return ray.get(split)
+
+
+def _as_rows(table: pa.Table, limits: Limits) -> pa.Table:
+    rows = [_with_json(row) for batch in table.to_batches() for row in batch_rows(batch, limits)]
+    return pa.Table.from_arrays([[data for data, _ in rows], [pickle.dumps(row) for _, row in rows]], schema=_SCHEMA)
+
+
+def _with_json(row: dict[str, Any] | Reject) -> tuple[bytes, dict[str, Any] | Reject]:
+    if isinstance(row, Reject):
+        return row.detail.encode(), row
+    try:
+        return orjson.dumps(row), row
+    except orjson.JSONEncodeError:  # it holds arrays or other Python objects
+        row = _plain(row)
+    try:
+        return orjson.dumps(row), row
+    except orjson.JSONEncodeError as error:
+        return _with_json(Reject("invalid_row", f"a value is not JSON: {error}."))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    return value if isinstance(value, str | int | float | None) else [{"type": "binary"}]
+
+
+@ray.remote
+def _sizes(block: pa.Table) -> np.ndarray:
+    return pc.binary_length(block["json"]).to_numpy() + 1 if len(block) else np.zeros(0, np.int64)
+
+
+def _plan(
+    blocks: Sequence[ray.ObjectRef], sizes: Sequence[ray.ObjectRef], size: int
+) -> Iterator[tuple[list[BlockRange], int, int]]:
+    """The rows, the first record's number and the bytes of each split. It ends with the row that takes it to `size`."""
+    held: list[BlockRange] = []
+    first, rows, held_bytes = 1, 0, 0
+    for block, own in zip(blocks, sizes, strict=True):
+        offsets = np.concatenate([[0], np.cumsum(ray.get(own))])
+        start, count = 0, len(offsets) - 1
+        while start < count:
+            end = min(count, int(np.searchsorted(offsets, offsets[start] + size - held_bytes)))
+            held.append((block, start, end))
+            rows, held_bytes, start = rows + end - start, held_bytes + int(offsets[end] - offsets[start]), end
+            if held_bytes >= size:
+                yield held, first, held_bytes
+                held, first, rows, held_bytes = [], first + rows, 0, 0
+    if held:
+        yield held, first, held_bytes
+
+
+def _rows(ranges: Sequence[BlockRange]) -> Iterator[tuple[bytes | Reject, Any]]:
+    """Each row's JSON, or its Reject in place of that, and the row."""
+    for block, start, end in ranges:
+        table = ray.get(block).slice(start, end - start)
+        for data, row in zip(table["json"].to_pylist(), map(pickle.loads, table["row"].to_pylist()), strict=True):
+            yield row if isinstance(row, Reject) else data, row
+
+
+def _with_rows(excerpt: Excerpt, rows: Sequence[Any], first: int) -> Excerpt:
+    """The excerpt with its rows in place of their JSON. `rows` count from the line `first`."""
+    if excerpt.kind != "lines":
+        return excerpt
+    start = excerpt.first_line - first
+    return replace(excerpt, data=b"", pickled=pickle.dumps(rows[start : start + excerpt.data.count(b"\n") + 1]))
+
+
+@ray.remote
+def _head(ranges: Sequence[BlockRange], limits: Limits) -> bytes:
+    rows = [row for _, row in islice(_rows(ranges), HEAD_ROWS)]
+    return outline(Excerpt("", "lines", b"", 1, pickled=pickle.dumps(rows)), limits)
+
+
+@ray.remote
+def _split(name: str, index: int, ranges: Sequence[BlockRange], first: int, size: int, head: bytes) -> Split:
+    texts, rows = zip(*_rows(ranges), strict=True)
+    split = make_split(index, [replace(excerpt, head=head) for excerpt in cut_rows(name, texts, size, first)], size)
+    return replace(split, excerpts=tuple(_with_rows(excerpt, rows, first) for excerpt in split.excerpts))
+
+
+@ray.remote
+def _forest(
+    name: str, ranges: Sequence[BlockRange], total: int, keys: Spellings, size: int, limits: Limits
+) -> Iterator[Split | int]:
+    """Each split, then its size, which the driver can fetch alone."""
+    excerpts = cut_rows(name, (data for data, _ in _rows(ranges)), size)
+    for split in splits_of(cut_forest(excerpts, keys, size, limits), total, size):
+        yield split
+        yield split.size

@@ -1,0 +1,21 @@
+"""`validate`: the run of `prepare`, into a tally."""
+
+from contextlib import ExitStack
+
+from raysft.cluster.executor import Executors
+from raysft.preparing.account import Account
+from raysft.preparing.plan import builder_of, file_units, make_job
+from raysft.preparing.run import run_in_memory, with_datasets
+from raysft.preparing.sinks import to_tally
+from raysft.recipe.schema import Recipe
+
+
+def validate(recipe: Recipe) -> tuple[Account, list[str]]:
+    """The run's account, and all its warnings. Without a model in the recipe, records are only parsed."""
+    units = file_units(recipe)
+    job = make_job(recipe, units)
+    warnings = builder_of(job).warnings() if job.model else []
+    with ExitStack() as stack:
+        executors = Executors(stack, recipe, prefer_here=True)
+        account = run_in_memory(job, with_datasets(units, recipe, executors), executors).finish(to_tally, "Checking")
+    return account, warnings + account.warnings()

@@ -1,0 +1,106 @@
+"""Excerpts: runs of whole records of one file, as bytes that can travel to another task."""
+
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+import orjson
+
+from raysft.errors import Reject, Skip
+from raysft.reading.decode import decode_leniently
+from raysft.recipe.reading import Limits
+
+HEAD_ROWS = 32
+"""How many of a file's first records decide its format."""
+
+NumberedRow = tuple[int, Any]
+"""A record's line, and its JSON value or a Reject."""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    name: str
+    kind: Literal["lines", "arrow", "refusal", "trees"]
+    """`data` is a JSON value a line, an Arrow stream, one reason and detail, or the rows of a flat table by tree."""
+    data: bytes
+    first_line: int
+    head: bytes | None = None
+    """An outline of the file's first records, where they lie in another excerpt."""
+    pickled: bytes | None = None
+    """A Dataset's rows, in place of `data`."""
+
+
+def refused(name: str, line: int, refusal: Reject) -> Excerpt:
+    return Excerpt(name, "refusal", orjson.dumps([isinstance(refusal, Skip), refusal.reason, refusal.detail]), line)
+
+
+def too_large(limits: Limits) -> Reject:
+    return Reject(
+        "too_large", f"the record has more than {limits.record_bytes:,} bytes. `limits.record_bytes` allows more."
+    )
+
+
+def rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
+    if excerpt.pickled is not None:
+        return enumerate(pickle.loads(excerpt.pickled), excerpt.first_line)
+    if excerpt.kind == "lines":
+        return _lines(excerpt, limits)
+    if excerpt.kind == "refusal":
+        skipped, reason, detail = orjson.loads(excerpt.data)
+        return iter([(excerpt.first_line, (Skip if skipped else Reject)(reason, detail))])
+    if excerpt.kind == "trees":
+        return map(_tree, excerpt.data.splitlines())
+    from raysft.reading.columns import arrow_rows
+
+    return enumerate(arrow_rows(excerpt.data, limits), excerpt.first_line)
+
+
+def _lines(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
+    data, loads, most = excerpt.data, orjson.loads, limits.record_bytes
+    find, view, start, line, stop = data.find, memoryview(data), 0, excerpt.first_line, len(data)
+    while start < stop:
+        end = find(b"\n", start)
+        if end < 0:
+            end = stop
+        if end - start > most:
+            yield line, too_large(limits)
+        elif end > start:
+            try:
+                row = loads(view[start:end])
+            except orjson.JSONDecodeError as error:
+                if data[start:end].removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\x1a"):
+                    yield line, decode_leniently(data[start:end], error, limits.depth)
+            else:
+                yield line, row
+        start, line = end + 1, line + 1
+
+
+def _tree(data: bytes) -> NumberedRow:
+    """Nest the rows of one tree, which come as `[line, [[where, id, parent id, row], ...]]`, in file order."""
+    line, rows = orjson.loads(data)
+    if isinstance(rows, dict):
+        return line, Reject(rows["reason"], rows["detail"])
+    by_id = {key: row | {"where": where, "replies": []} for where, key, _, row in rows}
+    for _, key, parent, _ in rows:
+        if parent is not None:
+            by_id[parent]["replies"].append(by_id[key])
+    root = next(by_id[key] for _, key, parent, _ in rows if parent is None)
+    return line, {"message_tree_id": root.get("message_tree_id") or root["message_id"], "prompt": root}
+
+
+def outline(excerpt: Excerpt, limits: Limits) -> bytes:
+    """Enough of an excerpt's first records to tell their format."""
+    rows = [row for _, row in islice(rows_of(excerpt, limits), HEAD_ROWS) if not isinstance(row, Reject)]
+    return orjson.dumps([_outline(row, 3) for row in rows])
+
+
+def _outline(value: Any, depth: int) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _outline(inner, depth - 1) for key, inner in islice(value.items(), 200 if depth else 0)}
+    if isinstance(value, list):
+        return [_outline(inner, depth - 1) for inner in value[: 1 if depth else 0]]
+    if isinstance(value, str):
+        return value[:40]
+    return value if isinstance(value, bool | None) else 0

@@ -1,0 +1,138 @@
+"""The files of a source: one file, a folder at any depth, or a glob."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+
+from fsspec.utils import glob_translate
+
+from raysft import files
+from raysft.console import say
+from raysft.errors import RaysftError, UsageError
+from raysft.recipe.source import Source
+
+COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$", re.IGNORECASE)
+_DATA_SUFFIXES = ("jsonl", "ndjson", "jsonlines", "json", "parquet", "pq", "arrow", "feather", "ipc", "csv", "tsv")
+_BOOKKEEPING = re.compile(
+    r"(^|/)(\.|__MACOSX/|_SUCCESS$|_temporary/|_delta_log/|(dataset_infos?|dataset_dict|state)\.json$|README|LICENSE)"
+)
+_MAGIC = re.compile(r"[*?[]")
+_QUERY = re.compile(r"\?[\w.-]+=.*$")
+_HELD_OUT = re.compile(r"(^|[/_.-])(test|val|valid|validation|eval|dev)([/_.-]|$)")
+_TRAIN = re.compile(r"(^|[/_.-])train([/_.-]|$)")
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    """As the user would type it, without credentials."""
+    location: str
+    size: int
+    modified_ns: int
+
+
+def suffix(name: str) -> str:
+    """The extension in lower case, under that of any compression."""
+    return os.path.splitext(COMPRESSED.sub("", name))[1][1:].lower()
+
+
+def list_source(source: Source) -> list[InputFile]:
+    """The files in natural order: `part-2` comes before `part-10`. A Ray Dataset has none."""
+    if source.dataset is not None:
+        return []
+    typed, query = _without_query(source.path)
+    name = files.redact(typed)
+    is_pattern = _MAGIC.search(typed.split("/", 3)[-1] if files.is_url(typed) else typed) is not None
+    found = None if is_pattern and files.is_url(typed) else files.info(files.locate(source.path))
+    if found and not found.is_folder:
+        return [InputFile(name, found.location, found.size, found.modified_ns)]
+    if found:
+        folder, chosen = name.rstrip("/") + "/", _data_files(files.list_files(found.location), name)
+    elif is_pattern:
+        folder, chosen = _matches(typed, query)
+    else:
+        raise UsageError(f"{name}: no such file or folder. {_advice(typed)}")
+    _warn_of_held_out(name, list(chosen))
+    return [
+        InputFile(folder + relative, chosen[relative].location, chosen[relative].size, chosen[relative].modified_ns)
+        for relative in sorted(chosen, key=_natural)
+    ]
+
+
+def _without_query(path: str) -> tuple[str, str]:
+    found = _QUERY.search(path) if files.is_url(path) else None
+    return (path[: found.start()], found[0]) if found else (path, "")
+
+
+def _advice(path: str) -> str:
+    if files.is_url(path):
+        return "Check the URL, and that your credentials may read it."
+    if path != os.devnull and os.path.exists(path):
+        return "A pipe or a device cannot be read: save it to a file first."
+    if "," in path:
+        return "Give each source on its own, not joined by commas."
+    if re.fullmatch(r"[\w.-]+/[\w-]+", path) and not os.path.isdir(os.path.dirname(path)):
+        return f"Check the path. A data set on the Hub is hf://datasets/{path}."
+    return f"Check the path; a relative one starts at {os.getcwd()}."
+
+
+def _data_files(listed: dict[str, files.FileInfo], name: str) -> dict[str, files.FileInfo]:
+    folders = [relative.removesuffix("manifest.json") for relative in listed if relative.endswith("manifest.json")]
+    stores = tuple(folder for folder in folders if f"{folder}rejects.jsonl" in listed)
+    if "" in stores:
+        raise UsageError(f"{name} is a store, not a source. `raysft train` and `raysft export` read it.")
+    visible = [relative for relative in listed if not _BOOKKEEPING.search(relative) and not relative.startswith(stores)]
+    chosen = {relative: listed[relative] for relative in visible if suffix(relative) in _DATA_SUFFIXES}
+    if not chosen:
+        raise RaysftError(
+            f"{name}: this folder has no .jsonl, .json, .parquet, .arrow, .csv or .tsv file. "
+            f"A glob reads files of any name: '{name.rstrip('/')}/*'."
+        )
+    if others := [relative for relative in visible if relative not in chosen]:
+        shown = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
+        say(f"{name}: not read, for want of a data extension: {shown}. A glob reads files of any name.")
+    return chosen
+
+
+def _matches(pattern: str, query: str) -> tuple[str, dict[str, files.FileInfo]]:
+    """The folder before the first wildcard, and the files that match, by their names within it."""
+    start = len(pattern) - len(pattern.split("/", 3)[-1]) if files.is_url(pattern) else 0
+    magic = _MAGIC.search(pattern, start)
+    folder = pattern[: pattern.rfind("/", 0, magic.start() if magic else None) + 1]
+    rest, base = pattern[len(folder) :].rstrip("/"), files.locate((folder or ".") + query)
+    listed = files.list_files(base) if files.is_url(pattern) else _local_candidates(base, rest)
+    # Within a part of a path, `**` is `*`; glob_translate would refuse it.
+    plain = "/".join(part if part == "**" else re.sub(r"\*+", "*", part) for part in rest.split("/"))
+    whole, within = re.compile(glob_translate(plain)), re.compile(glob_translate(f"{plain}/**/*"))
+    chosen = {
+        relative: found
+        for relative, found in listed.items()
+        if whole.fullmatch(relative) or (within.fullmatch(relative) and suffix(relative) in _DATA_SUFFIXES)
+        if not _BOOKKEEPING.search(relative) or (rest.startswith(".") and whole.fullmatch(relative))
+    }
+    if not chosen:
+        raise UsageError(f"{files.redact(pattern)}: no file matches. `*` stays within a folder, and `**` goes deeper.")
+    return files.redact(folder), chosen
+
+
+def _local_candidates(base: str, pattern: str) -> dict[str, files.FileInfo]:
+    """Listing all of `base` would walk a whole home folder for `~/*.jsonl`."""
+    listed: dict[str, files.FileInfo] = {}
+    for relative in glob.glob(pattern, root_dir=base, recursive=True):
+        found = None if relative in listed else files.info(os.path.join(base, relative))
+        if found and found.is_folder:
+            listed |= {f"{relative}/{inner}": file for inner, file in files.list_files(found.location).items()}
+        elif found:
+            listed[relative] = found
+    return listed
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def _warn_of_held_out(name: str, relatives: list[str]) -> None:
+    held_out = next((relative for relative in relatives if _HELD_OUT.search(relative)), None)
+    if held_out and any(_TRAIN.search(relative) and not _HELD_OUT.search(relative) for relative in relatives):
+        say(f"{name}: {held_out} is read with the training files. To keep it apart, use a glob and --eval.")

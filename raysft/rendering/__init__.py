@@ -1,0 +1,1 @@
+"""The renderers, which turn a branch of a chat into text with targets."""

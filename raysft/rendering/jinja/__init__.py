@@ -1,0 +1,1 @@
+"""Rendering by a model's own chat template."""

@@ -1,0 +1,111 @@
+"""How a template wants its messages: text or typed parts, arguments as objects or as JSON, and ids on calls."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import xxhash
+
+from raysft.errors import RaysftError, Reject
+from raysft.rendering.jinja.probes import ANSWER, CALL, probe
+from raysft.rendering.jinja.sandbox import Jinja
+from raysft.types import Message
+
+
+@dataclass(frozen=True)
+class Dialect:
+    parts: bool = False
+    arguments_as_text: bool = False
+    no_content: str = "empty"
+    """The content of a turn that only calls tools: `empty`, `absent` or `null`."""
+    needs_ids: bool = False
+
+    def views(self, messages: list[Message]) -> list[dict[str, Any]]:
+        """The messages as the template gets them."""
+        if self.needs_ids:
+            messages = with_call_ids(messages)
+        parts = self.parts
+        return [
+            self._view(message)
+            if parts or message.tool_calls or message.reasoning or message.extra
+            else {"role": message.role, "content": message.content}
+            for message in messages
+        ]
+
+    def _view(self, message: Message) -> dict[str, Any]:
+        content = [{"type": "text", "text": message.content}] if self.parts else message.content
+        view: dict[str, Any] = {"role": message.role, "content": content, **(message.extra or {})}
+        if message.reasoning:
+            view["reasoning_content"] = view["thinking"] = view["reasoning"] = message.reasoning
+        if message.tool_calls:
+            view["tool_calls"] = (
+                list(map(_as_text, message.tool_calls)) if self.arguments_as_text else message.tool_calls
+            )
+            if not message.content and self.no_content == "absent":
+                del view["content"]
+            elif not message.content and self.no_content == "null":
+                view["content"] = None
+        return view
+
+
+def _as_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": text}}
+
+
+def with_call_ids(messages: list[Message]) -> list[Message]:
+    """The messages with an id of nine letters and digits on each call, and its id and name on each result."""
+    renamed = []
+    waiting: list[tuple[Any, dict[str, Any]]] = []  # unanswered calls, each with the id that it came with
+    for message in messages:
+        if message.tool_calls:
+            waiting = []
+            for number, call in enumerate(message.tool_calls):
+                given = call.get("id")
+                made = xxhash.xxh3_64_hexdigest(json.dumps([call, message.parent, number]).encode())[:9]
+                waiting.append((given, {**call, "id": given if re.fullmatch("[A-Za-z0-9]{9}", str(given)) else made}))
+            message = replace(message, tool_calls=[call for _, call in waiting])
+        elif message.role == "tool" and waiting:
+            extra = message.extra or {}
+            at = next((at for at, (given, _) in enumerate(waiting) if given == extra.get("tool_call_id")), 0)
+            call = waiting.pop(at)[1]
+            message = replace(message, extra={"name": call["function"]["name"], **extra, "tool_call_id": call["id"]})
+        renamed.append(message)
+    return renamed
+
+
+def learn_dialect(jinja: Jinja) -> Dialect:
+    """The first way of passing messages under which the template writes what it is given."""
+    causes = []
+    for parts, shape, tools in product((False, True), ("u" + ANSWER, "su" + ANSWER), (False, True)):
+        chat = probe(shape, tools)
+        try:
+            text = jinja.render(Dialect(parts).views(chat.messages), chat.tools, None)
+        except Reject as error:
+            causes.append(error.detail.partition(": ")[2])
+            continue
+        if all(message.content in text for message in chat.messages[-2:]):
+            return _with_calls(jinja, parts)
+    raise RaysftError(
+        f"the chat template cannot render a plain exchange ({causes[0] if causes else 'it leaves the text out'}). "
+        "Give it what it needs in `template_variables`, or use another --chat-template."
+    )
+
+
+def _with_calls(jinja: Jinja, parts: bool) -> Dialect:
+    chat = probe("u" + CALL, tools=True)
+    calls = [{"type": "function", "function": call["function"]} for call in chat.messages[1].tool_calls or ()]
+    messages = [chat.messages[0], replace(chat.messages[1], tool_calls=calls)]
+    for needs_ids, no_content, as_text in product((False, True), ("empty", "absent", "null"), (False, True)):
+        dialect = Dialect(parts, as_text, no_content, needs_ids)
+        try:
+            text = jinja.render(dialect.views(messages), chat.tools, None)
+        except Reject:
+            continue
+        # Neither Python's spelling of a dict, nor JSON encoded twice.
+        if "Probe1argument" in text and "{'query': " not in text and '\\"query\\"' not in text:
+            return dialect
+    return Dialect(parts)

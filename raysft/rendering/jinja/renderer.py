@@ -1,0 +1,59 @@
+"""The renderer for a model's chat templates."""
+
+import datetime
+from copy import copy
+from functools import cached_property
+
+from raysft.recipe.schema import Recipe
+from raysft.rendering.jinja.shortcuts import TemplateDrafter
+from raysft.rendering.jinja.template import Template
+from raysft.rendering.renderer import Branch, Outcome, marker_warnings, unverified
+from raysft.tokenizing.finding import no_template
+from raysft.tokenizing.huggingface import HuggingFaceTokenizer
+from raysft.tokenizing.model_files import ModelFiles
+from raysft.tokenizing.tokenizer import Draft
+
+
+class JinjaRenderer:
+    whole_branches = False
+
+    def __init__(self, model: ModelFiles, recipe: Recipe, fast: bool) -> None:
+        self.tokenizer = HuggingFaceTokenizer(model, recipe.content_tokens, fast)
+        self._model, self._recipe, self._fast = model, recipe, fast
+
+    @cached_property
+    def drafters(self) -> dict[str, TemplateDrafter]:
+        """By template name. Made on first use, since data that is not chat needs no template."""
+        recipe, drafters = self._recipe, {}
+        variables, today = {**self._model.variables, **recipe.template_variables}, recipe.date or datetime.date.today()
+        for name, source in self._model.templates.items():
+            template = Template(source, variables, today, self.tokenizer.markers)
+            drafters[name] = TemplateDrafter(template, recipe.train_on == "all", self._fast)
+        if drafters:
+            self.tokenizer.share_at(drafters["default"].template.ending.stop)
+        return drafters
+
+    def drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
+        if not (drafters := self.drafters):
+            raise no_template(self._model.name)
+        drafts = drafters["tool_use" if branch.tools and "tool_use" in drafters else "default"].drafts(branch, outcome)
+        if branch.escaped and any("\\ufdd" in draft.text for draft in drafts):
+            raise unverified("the template escapes its special-token text, which then cannot be encoded as characters")
+        return drafts
+
+    def stop_ids(self) -> list[int | None]:
+        return [self.tokenizer.token_id(stop) for one in self.drafters.values() for stop in one.template.stop_markers()]
+
+    def warnings(self) -> list[str]:
+        if not self.drafters:
+            return []
+        template = self.drafters["default"].template
+        markers = template.marker.findall(template.render(template.sample_chat("u1")))
+        endless = "The chat template ends a turn with no token, so the model will not learn when to stop."
+        return [endless] * (not template.ending.stop) + marker_warnings(markers, self.tokenizer, self._model.name)
+
+    def slow_twin(self) -> "JinjaRenderer":
+        twin, train_all = copy(self), self._recipe.train_on == "all"
+        twin.drafters = {name: TemplateDrafter(one.template, train_all, False) for name, one in self.drafters.items()}
+        twin.tokenizer = self.tokenizer.without_engine()
+        return twin

@@ -1,0 +1,143 @@
+"""Chat templates, run in Jinja's sandbox with the settings and helpers that transformers gives them."""
+
+import datetime
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from raysft.errors import RaysftError, Reject
+from raysft.tokenizing.specials import MARK_CLOSE, MARK_OPEN
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_SEARCHES = {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace", "find", "count"}
+_STRING_METHODS = frozenset({*_SEARCHES, "strip", "lstrip", "rstrip", "lower", "upper"})
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The stock sandbox, with shortcuts for look-ups that are safe by their type. They are most of a render."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict:
+            if attribute not in _DICT_ATTRIBUTES:
+                return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        elif kind is LoopContext or kind is Namespace:
+            if attribute[0] != "_":
+                try:
+                    return getattr(obj, attribute)
+                except AttributeError:
+                    pass
+        elif kind is str and attribute in _STRING_METHODS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(__self, __context: Any, __obj: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(__obj) is BuiltinMethodType and type(__obj.__self__) is str and __obj.__name__ in _STRING_METHODS:
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return __obj(*args, **kwargs)
+        return super().call(__context, __obj, *args, **kwargs)
+
+
+class _Generation(Extension):
+    """`{% generation %}` blocks. Their text is fenced by two noncharacters while `fenced` is set."""
+
+    tags = {"generation"}  # noqa: RUF012
+    fenced = False
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_block"), [], [], body)
+
+    def _block(self, caller: Callable[[], str]) -> str:
+        return f"{MARK_OPEN}{caller()}{MARK_CLOSE}" if self.fenced else caller()
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class Jinja:
+    """One compiled template."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], today: datetime.date) -> None:
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        environment.filters["tojson"] = self._to_json
+        self.source = source
+        self.has_marks = re.search(r"{%[-+]?\s*generation\s*[-+]?%}", source) is not None
+        self._generation: Any = environment.extensions[_Generation.identifier]
+        self._tools: Any = None
+        self._tool_json: dict[int, str | None] = {}
+        try:
+            syntax = environment.parse(source)
+            self.searched_strings = set(_searched_strings(syntax))
+            self._template = environment.from_string(syntax)
+        except TemplateSyntaxError as error:
+            raise RaysftError(f"the chat template, line {error.lineno}: {error.message} Mend the template.") from None
+        self._variables = {
+            **environment.globals,
+            "raise_exception": _raise_exception,
+            "strftime_now": datetime.datetime.combine(today, datetime.time()).strftime,
+            "documents": None,
+            **variables,
+        }
+
+    def _to_json(
+        self,
+        value: Any,
+        ensure_ascii: bool = False,
+        indent: Any = None,
+        separators: Any = None,
+        sort_keys: bool = False,
+    ) -> str:
+        # A record's tools are written again at every turn, so their JSON is kept while the record lasts.
+        if id(value) in self._tool_json and not (ensure_ascii or indent is not None or separators or sort_keys):
+            text = self._tool_json[id(value)] = self._tool_json[id(value)] or json.dumps(value, ensure_ascii=False)
+            return text
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+    def render(self, messages: list[dict], tools: list | None, variables: Mapping | None, prompt: bool = False) -> str:
+        """The template's text, with the generation prompt if `prompt`. Whatever it raises rejects the record."""
+        if tools is not self._tools:
+            self._tools, self._tool_json = tools, dict.fromkeys(map(id, [tools, *tools]) if tools else ())
+        given = {**self._variables, **variables} if variables else self._variables.copy()
+        given["messages"], given["tools"], given["add_generation_prompt"] = messages, tools, prompt
+        try:
+            return "".join(self._template.root_render_func(self._template.new_context(given, shared=True)))
+        except Exception as error:
+            cause = str(error) if type(error) is TemplateError else f"{type(error).__name__}: {error}"
+            raise Reject("template_error", f"the chat template refuses it: {cause[:500]}") from None
+
+    def render_marked(self, messages: list[dict], tools: list | None, variables: Mapping | None) -> str:
+        self._generation.fenced = True
+        try:
+            return self.render(messages, tools, variables)
+        finally:
+            self._generation.fenced = False
+
+
+def _searched_strings(syntax: nodes.Template) -> Iterator[str]:
+    """The literals that the template looks for in text, and on finding which it may act otherwise."""
+    for node in syntax.find_all((nodes.Compare, nodes.Call, nodes.Filter)):
+        operands: list[Any] = []
+        if isinstance(node, nodes.Compare) and node.ops[0].op in ("in", "notin"):
+            # `'content' in message` asks for a key; `'word' in message.content` searches a text.
+            is_key = isinstance(node.expr, nodes.Const) and str(node.expr.value).isidentifier()
+            operands = [] if is_key and not re.search("content|text", repr(node.ops[0].expr)) else [node.expr]
+        elif isinstance(node, nodes.Call | nodes.Filter):
+            name = node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", None)
+            operands = node.args[:1] if name in _SEARCHES else []
+        for operand in operands:
+            for literal in [operand, *operand.find_all(nodes.Const)]:
+                if isinstance(literal, nodes.Const) and isinstance(literal.value, str) and literal.value.strip():
+                    yield literal.value

@@ -1,0 +1,87 @@
+"""What a renderer is, what it takes, and where it notes what happened."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from raysft.errors import Reject, Skip
+from raysft.tokenizing.tokenizer import Draft, Tokenizer
+from raysft.types import Message, Sample
+
+
+@dataclass(slots=True)
+class Branch:
+    """One path through a chat, with the weight at which each message is trained on this path."""
+
+    messages: list[Message]
+    weights: list[float]
+    numbers: Sequence[int]
+    """Each message's index in the record."""
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] | None = None
+    escaped: bool = False
+    """Special-token text in it stands in disguise; see `specials`."""
+
+    def select(self, positions: Sequence[int], first: int, last: int) -> "Branch":
+        """These messages alone, with only those from position `first` to `last` trained."""
+        weights = [self.weights[at] if first <= at <= last else 0.0 for at in positions]
+        messages, numbers = [self.messages[at] for at in positions], [self.numbers[at] for at in positions]
+        return Branch(messages, weights, numbers, self.tools, self.variables, self.escaped)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What became of one record."""
+
+    samples: list[Sample] = field(default_factory=list)
+    refusal: Reject | None = None
+    """Why it has no sample."""
+    dropped: list[tuple[str, str]] = field(default_factory=list)
+    """Reason and detail of each turn that is left untrained."""
+    notes: list[str] = field(default_factory=list)
+    """Keys of `notes.NOTES`, once for each time that the thing happened."""
+    lost: list[tuple[int, int]] = field(default_factory=list)
+    """For each loss to the length limit: the length that would have avoided it, and the trainable tokens lost."""
+    joinable: bool = False
+    """Its samples are whole documents, which `concat_docs` is to join and cut."""
+
+    def drop(self, branch: Branch, position: int, skip: Skip) -> None:
+        entry = (skip.reason, f"message {branch.numbers[position] + 1}: {skip.detail}")
+        self.dropped.append(entry)
+
+
+class Renderer(Protocol):
+    """Writes a branch as the model sees it. Which turns are trained, and at what weight, is settled before."""
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Turns its drafts into tokens."""
+
+    @property
+    def whole_branches(self) -> bool:
+        """Whether a branch runs on past its last trained message, and is cut short when too long, not into windows."""
+
+    def drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
+        """Texts that between them train each weighted message once. Raises Reject for a branch that it cannot write."""
+
+    def stop_ids(self) -> list[int | None]:
+        """The tokens that end a turn. None stands for a marker that is not one token."""
+
+    def warnings(self) -> list[str]:
+        """What the user should know before any data goes through. Raises if it cannot be used at all."""
+
+    def slow_twin(self) -> "Renderer":
+        """The same with no fast path, for the audit."""
+
+
+def unverified(cause: str) -> Reject:
+    return Reject("unverified_mask", f"its mask cannot be verified: {cause}. Try another --chat-template.")
+
+
+def marker_warnings(markers: Iterable[str], tokenizer: Tokenizer, model: str) -> list[str]:
+    """A warning if any of a template's markers is not a token."""
+    foreign = [marker for marker in dict.fromkeys(markers) if tokenizer.token_id(marker) is None]
+    return [
+        f"The template's markers {' '.join(foreign[:8])} are not tokens of {model}, and are spelled "
+        "out in pieces. To make them tokens, list them in `add_tokens`, or give --add-token for each."
+    ] * bool(foreign)

@@ -1,0 +1,41 @@
+"""Deleting what a store no longer needs, and nothing that raysft did not write."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+
+from raysft import files
+from raysft.store.manifest import Manifest, checksum
+from raysft.store.work import FOLDER, WORK_FILE, for_each
+
+FAILED_REJECTS = f"{FOLDER}/rejects.jsonl"
+"""The rejects of a run that failed, where an older store's must stay."""
+_SHARD = re.compile(r"(?:train|eval)/([0-9a-f]{32})\.parquet")
+
+
+def _files_of(manifest: Manifest | None) -> set[str]:
+    if manifest is None:
+        return set()
+    tokenizer = manifest.tokenizer
+    return {shard.file for shard in manifest.shards} | {f"{tokenizer.folder}/{name}" for name in tokenizer.files}
+
+
+def delete_unused(store: str, new: Manifest, old: Manifest | None, work_in_use: Collection[str]) -> None:
+    """Call this under the writer's lock, once the new manifest is written."""
+    needed, superseded = _files_of(new), _files_of(old)
+
+    def delete_if_ours(name: str) -> None:
+        location = files.join(store, name)
+        ours = name in superseded or name == FAILED_REJECTS or WORK_FILE.fullmatch(name) or files.is_partial(name)
+        # A shard that no manifest lists was left by a run that did not finish, if it is named by its own checksum.
+        if ours or ((shard := _SHARD.fullmatch(name)) and checksum(files.read_bytes(location)) == shard[1]):
+            files.delete(location)
+
+    unneeded = [name for name in files.list_files(store) if name not in needed and name not in work_in_use]
+    for _ in for_each(store, delete_if_ours, unneeded):
+        pass
+    if old and old.tokenizer.folder != new.tokenizer.folder and not files.is_url(store):
+        for folder in (f"{old.tokenizer.folder}/additional_chat_templates", old.tokenizer.folder):
+            with suppress(OSError):  # it is not there, or holds something of the user's
+                os.rmdir(files.join(store, folder))

@@ -1,0 +1,1 @@
+"""Finding a model's tokenizer, and turning text into tokens."""

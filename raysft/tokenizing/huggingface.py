@@ -1,0 +1,183 @@
+"""Drafts to samples: token ids for the whole text, and targets moved from characters to tokens."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from raysft.tokenizing.engine import Engine, Unsupported
+from raysft.tokenizing.model_files import ModelFiles
+from raysft.tokenizing.specials import MARK_OPEN, Specials
+from raysft.tokenizing.tokenizer import Draft
+from raysft.types import Ids, Sample
+
+
+class HuggingFaceTokenizer:
+    """A tokenizer.json, run by the fast engine where that can, and else by `tokenizers`."""
+
+    reads_specials = True
+
+    def __init__(self, model: ModelFiles, content_tokens: Sequence[str], fast: bool = True) -> None:
+        self._source = model.files["tokenizer.json"].decode()
+        self._reference = tokenizers.Tokenizer.from_str(self._source)
+        self._added = self._reference.get_added_tokens_decoder()
+        self.bos_id, self.eos_id, pad_id = (
+            self.token_id(model.variables.get(name, "")) for name in ("bos_token", "eos_token", "pad_token")
+        )
+        self.pad_id = pad_id if pad_id is not None else self.eos_id or 0
+        self.eos_text = model.variables.get("eos_token", "")
+        self.adds_bos = self._reference.encode("a").ids[:1] == [self.bos_id]
+        _bare(self._reference)
+        self.markers = [token.content for token in self._added.values() if token.content.strip()]
+        self.specials = Specials({token.content for token in self._added.values() if token.special} - {*content_tokens})
+        self.notices: list[str] = []
+        self.fallbacks = 0
+        self._seam = ""
+        self.engine = None
+        try:
+            self.engine = Engine(self._source, self._reference) if fast else None
+        except Unsupported as error:
+            self.notices.append(f"The fast engine cannot do this tokenizer ({error}), so `tokenizers` is used.")
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return int(max(self._reference.get_vocab().values())) + 1
+
+    def token_id(self, token: str) -> int | None:
+        return self._reference.token_to_id(token) if token else None
+
+    def share_at(self, token: str) -> None:
+        """Let texts be cut after this token, to tokenize repeated pieces once, if that cannot change their ids."""
+        added = next((one for one in self._added.values() if one.content == token), None)
+        plain = added and not (added.lstrip or added.rstrip or added.single_word)
+        if plain and not any(token in other for other in self.markers if other != token):
+            self._seam = token
+
+    def encode(self, drafts: Sequence[Draft]) -> list[Sample]:
+        samples = self._by_engine(self.engine, drafts) if self.engine else [None] * len(drafts)
+        made = [sample or self._by_reference(draft) for sample, draft in zip(samples, drafts, strict=True)]
+        for sample, draft in zip(made, drafts, strict=True) if self.adds_bos else ():
+            if draft.bos:
+                sample.ids = np.append(np.array([self.bos_id], np.int32), sample.ids)
+                sample.targets = [(start + 1, end + 1, weight) for start, end, weight in sample.targets]
+        return made
+
+    def without_engine(self) -> "HuggingFaceTokenizer":
+        twin = copy(self)
+        twin.engine = None
+        return twin
+
+    def _by_engine(self, engine: Engine, drafts: Sequence[Draft]) -> Sequence[Sample | None]:
+        rows = self._engine_ids(engine, drafts)
+        taken = [row for row in rows if row is not None and len(row)]
+        ends = np.cumsum(engine.byte_lengths.take(np.concatenate(taken))) if taken else np.zeros(0, np.int64)
+        bases = [0, *ends[np.cumsum([len(row) for row in taken], dtype=np.int64) - 1].tolist()]
+        places: list[int] = []  # the first and the last byte of each target, counted through the batch
+        whole: list[bool] = []
+        for draft, row in zip(drafts, rows, strict=True):
+            if row is not None and len(row):
+                base = bases[len(whole)]
+                whole.append(_byte_places(draft, base, places) == bases[len(whole) + 1])
+        holders = iter(np.searchsorted(ends, places, "right").tolist())
+        samples: list[Sample | None] = []
+        first, complete = 0, iter(whole)
+        for draft, row in zip(drafts, rows, strict=True):
+            sample = None
+            if row is not None and len(row):
+                targets = [(next(holders) - first, next(holders) + 1 - first, each[2]) for each in draft.targets]
+                first += len(row)
+                sample = Sample(row, targets) if next(complete) else None
+            self.fallbacks += sample is None and not draft.escaped and bool(draft.text)
+            samples.append(sample)
+        return samples
+
+    def _engine_ids(self, engine: Engine, drafts: Sequence[Draft]) -> list[Ids | None]:
+        texts: dict[str, int] = {}
+        plans: list[list[int]] = []
+        for draft in drafts:
+            if draft.escaped or not engine.takes(draft.text):
+                plans.append([])
+            elif draft.shares and self._seam:
+                *pieces, last = draft.text.split(self._seam)
+                plans.append([texts.setdefault(piece + self._seam, len(texts)) for piece in pieces])
+                plans[-1].append(texts.setdefault(last, len(texts)))
+            else:
+                plans.append([texts.setdefault(draft.text, len(texts))])
+        encoded: list[Any] = engine.encode(list(texts))
+        refused = {index for index, ids in enumerate(encoded) if ids is None}
+        return [
+            None
+            if not plan or not refused.isdisjoint(plan)
+            else encoded[plan[0]]
+            if len(plan) == 1
+            else np.concatenate([encoded[index] for index in plan])
+            for plan in plans
+        ]
+
+    def _by_reference(self, draft: Draft) -> Sample:
+        """The slow twin: a token that holds any character of a target is trained."""
+        encoding = self._reference.encode(draft.text, add_special_tokens=False)
+        ids, offsets = encoding.ids, encoding.offsets
+        if draft.escaped:
+            ids, offsets = self._revealed(draft.text, ids, offsets)
+        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+        targets = [(bisect_right(ends, start), bisect_left(starts, end), each) for start, end, each in draft.targets]
+        return Sample(np.array(ids, np.int32), targets)
+
+    def _revealed(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> tuple[list, list]:
+        """Encode again, as plain characters, each stretch between added tokens that holds a disguise."""
+        fences = [at for at, token in enumerate(ids) if token in self._added and self._holds(text, token, offsets[at])]
+        new_ids, new_offsets = [], []
+        for before, after in zip([-1, *fences], [*fences, len(ids)], strict=True):
+            start, end = offsets[before][1] if before >= 0 else 0, offsets[after][0] if after < len(ids) else len(text)
+            if self.specials.disguised.search(text, start, end):
+                # After a token, a stretch must not get the space that some tokenizers put at the start of a text.
+                lead = MARK_OPEN if before >= 0 else ""
+                again = self._literal.encode(lead + self.specials.reveal(text[start:end]), add_special_tokens=False)
+                shift = start - len(lead)
+                new_ids += again.ids[len(lead) :]
+                new_offsets += [(first + shift, last + shift) for first, last in again.offsets[len(lead) :]]
+            else:
+                new_ids += ids[before + 1 : after]
+                new_offsets += offsets[before + 1 : after]
+            new_ids += ids[after : after + 1]
+            new_offsets += offsets[after : after + 1]
+        return new_ids, new_offsets
+
+    def _holds(self, text: str, token: int, offset: tuple[int, int]) -> bool:
+        """False for an unknown token that stands for a disguise."""
+        return self._added[token].content in text[offset[0] : offset[1]]
+
+    @cached_property
+    def _literal(self) -> Any:
+        literal = _bare(tokenizers.Tokenizer.from_str(self._source))
+        literal.encode_special_tokens = True
+        literal.add_tokens([tokenizers.AddedToken(MARK_OPEN, normalized=False)])
+        return literal
+
+
+def _bare(tokenizer: Any) -> Any:
+    """The tokenizer with nothing that cuts, pads, adds tokens or trims offsets."""
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.post_processor = None
+    return tokenizer
+
+
+def _byte_places(draft: Draft, base: int, places: list[int]) -> int:
+    """Append the first and last byte of each target, counted from `base`, and give the end of the text."""
+    text = draft.text
+    if text.isascii():
+        for start, end, _ in draft.targets:
+            places += (base + start, base + end - 1)
+        return base + len(text)
+    at = 0
+    for start, end, _ in draft.targets:
+        first = base + len(text[at:start].encode())
+        base, at = first + len(text[start:end].encode()), end
+        places += (first, base - 1)
+    return base + len(text[at:].encode())

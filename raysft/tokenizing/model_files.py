@@ -1,0 +1,85 @@
+"""A model's tokenizer and templates as plain data, which workers use without transformers or the Hub."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+import orjson
+import xxhash
+
+from raysft.errors import RaysftError, UsageError
+from raysft.recipe.schema import Recipe
+from raysft.tokenizing.finding import TOKENIZER_FILES, Found, find_model
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    files: dict[str, bytes] = field(repr=False)
+    """What goes into the store: the tokenizer and the templates, by file name."""
+    templates: dict[str, str] = field(default_factory=dict, repr=False)
+    variables: dict[str, str] = field(default_factory=dict)
+    """`bos_token`, `eos_token` and the like."""
+    added_ids: tuple[int, ...] = ()
+    tokenizer_file: str = "tokenizer.json"
+    """The key in `files` of the tokenizer itself."""
+    renderer: str = "jinja"
+    notices: tuple[str, ...] = ()
+
+
+def load_model_files(recipe: Recipe, found: Found | None = None) -> ModelFiles:
+    found = found or find_model(recipe)
+    if found.mistral_file:
+        if recipe.add_tokens:
+            raise UsageError("mistral-common's tokenizers take no added tokens. Drop add_tokens.")
+        name = found.mistral_file.name
+        name = "tekken.json" if name.endswith(".json") else "tokenizer" + name[name.rindex(".model.v") :]
+        return ModelFiles(
+            found.name, {name: found.mistral_file.read_bytes()}, tokenizer_file=name, renderer=found.renderer
+        )
+    files, facts = _resolved(found, recipe.add_tokens)
+    for name, source in found.templates.items():
+        file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+        files[file] = source.encode()
+    variables, added = facts["variables"], tuple(facts["added_ids"])
+    return ModelFiles(
+        found.name, files, found.templates, variables, added, renderer=found.renderer, notices=found.notices
+    )
+
+
+def _resolved(found: Found, add_tokens: list[str]) -> tuple[dict[str, bytes], dict]:
+    """The tokenizer as transformers loads it. Asking takes seconds, so the answer is kept, keyed by all it rests on."""
+    key = xxhash.xxh3_128(orjson.dumps([version("transformers"), version("tokenizers"), add_tokens]))
+    script = Path(__file__).with_name("resolve.py")
+    for file in [script, *sorted({file for name in TOKENIZER_FILES for file in found.folder.glob(name)})]:
+        key.update(file.name.encode() + file.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    kept = home / "raysft" / "tokenizers" / key.hexdigest()
+    if kept.is_dir():
+        return _read(kept)
+    with tempfile.TemporaryDirectory() as scratch:
+        # -P keeps the script's folder off the path, where its modules would hide others of the same name.
+        command = [sys.executable, "-P", str(script), str(found.folder), scratch, orjson.dumps(add_tokens).decode()]
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1][:300]
+            raise RaysftError(
+                f"cannot load the tokenizer of {found.name} ({cause}). "
+                "Give --model a folder that AutoTokenizer loads without remote code."
+            )
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            partial = kept.with_suffix(f".{os.getpid()}")
+            shutil.copytree(scratch, partial)
+            partial.rename(kept)
+        return _read(Path(scratch))
+
+
+def _read(folder: Path) -> tuple[dict[str, bytes], dict]:
+    files = {file.name: file.read_bytes() for file in sorted((folder / "files").iterdir()) if file.is_file()}
+    return files, orjson.loads((folder / "facts.json").read_bytes())

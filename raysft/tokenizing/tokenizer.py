@@ -1,0 +1,69 @@
+"""What a tokenizer is, and the drafts that it takes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from raysft.tokenizing.specials import Specials
+from raysft.types import Ids, Sample, Target
+
+
+@dataclass(slots=True)
+class Draft:
+    """A sample before tokenizing: its text, and its targets counted in characters."""
+
+    text: str
+    targets: list[Target]
+    turns: list[int] = field(default_factory=list)
+    """The position in the branch of each target's message."""
+    escaped: bool = False
+    shares: bool = False
+    """Other drafts of the record repeat much of its text."""
+    ids: Ids | None = None
+    """Set by a renderer that works in tokens. The targets then count tokens, and there is no text."""
+    bos: bool = False
+    """It opens with BOS, where the tokenizer would add one."""
+
+
+class Tokenizer(Protocol):
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int
+    eos_text: str
+    adds_bos: bool
+    """Whether it would open a text with BOS by itself."""
+    specials: Specials
+    reads_specials: bool
+    """Whether special-token text becomes those tokens, unless it is in disguise."""
+    notices: list[str]
+    fallbacks: int
+    """How many texts the fast engine could not do, so far."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    def encode(self, drafts: Sequence[Draft]) -> list[Sample]:
+        """A sample for each draft. Its targets are as found: they may overlap, or hold the first token."""
+
+    def token_id(self, token: str) -> int | None:
+        """None if the text is not one token."""
+
+
+def disjoint(targets: Iterable[Target]) -> list[Target]:
+    """Targets that do not overlap and spare the first token. Where two claim a token, the earlier has it."""
+    kept, floor = [], 1
+    for start, end, weight in targets:
+        if end > floor and end > start:
+            kept.append((start if start > floor else floor, end, weight))
+            floor = end
+    return kept
+
+
+def joined(targets: Iterable[Target]) -> list[Target]:
+    """The targets, with neighbours of one weight made one."""
+    merged: list[Target] = []
+    for start, end, weight in targets:
+        if merged and merged[-1][1] == start and merged[-1][2] == weight:
+            start = merged.pop()[0]
+        merged.append((start, end, weight))
+    return merged

@@ -1,0 +1,107 @@
+"""What the workers are to do, settled and checked before any of them starts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from raysft import files
+from raysft.console import counted
+from raysft.errors import RaysftError
+from raysft.loading.dealing import check_divides
+from raysft.loading.mixing import forecast
+from raysft.loading.plan import Plan
+from raysft.recipe.training import DEFAULT_GLOBAL_BATCH, TrainOptions
+from raysft.store.reader import Store
+
+_FINAL_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    store: Store
+    run: str
+    model: str
+    new_ids: list[int]
+    """The store's added tokens that this model has never seen."""
+    options: TrainOptions
+    global_batch: int
+    steps: int
+
+    def plan(self) -> Plan:
+        options = self.options
+        return Plan(self.store, self.global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
+
+    @property
+    def schedule(self) -> dict[str, Any]:
+        """With the step, this is the whole state of the learning rate."""
+        options = self.options
+        peak = options.learning_rate or (2e-4 if options.lora_rank else 2e-5)
+        return {"learning_rate": peak, "steps": self.steps, "warmup": options.warmup, "decay": options.decay}
+
+    def rate(self, step: int) -> float:
+        peak, rising = float(self.schedule["learning_rate"]), math.ceil(self.options.warmup * self.steps)
+        if step < rising:
+            return peak * (step + 1) / rising
+        done = (step - rising) / max(1, self.steps - 1 - rising)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1.0}[self.options.decay]
+        return peak * (_FINAL_RATE + (1 - _FINAL_RATE) * left)
+
+    def state(self, step: int) -> dict[str, Any]:
+        """What a checkpoint records beside its tensors."""
+        return {"data": self.plan().state(step), "model": self.trained, "schedule": self.schedule}
+
+    @property
+    def trained(self) -> dict[str, Any]:
+        """What decides which tensors a checkpoint holds, and what they mean."""
+        rank = self.options.lora_rank
+        lora = {"lora_alpha": self.options.lora_alpha or 2 * rank, "lora_targets": self.options.lora_targets}
+        return {"model": self.model, "new_ids": self.new_ids, "lora_rank": rank, **(lora if rank else {})}
+
+
+def make_spec(
+    store: Store, run: str, model: str, new_ids: list[int], options: TrainOptions, workers: int, state: Any
+) -> RunSpec:
+    """The run's settings for this many workers. `state` is the newest checkpoint's, if there is one."""
+    unit = workers * options.micro_batch
+    default = state["data"]["global_batch"] if state else -(-DEFAULT_GLOBAL_BATCH // unit) * unit
+    global_batch = options.global_batch or default
+    check_divides(global_batch, workers, options.micro_batch, options.uneven)
+    plan = Plan(store, global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
+    steps = options.steps or max(1, math.ceil(round(options.epochs * plan.steps_per_epoch, 6)))
+    spec = RunSpec(store, run, model, new_ids, options, global_batch, steps)
+    if state:
+        _check_resumable(spec, plan, state)
+    return spec
+
+
+def _check_resumable(spec: RunSpec, plan: Plan, state: dict[str, Any]) -> None:
+    where, saved = f"the checkpoint in {files.redact(spec.run)}", state["model"]
+    if changes := [
+        f"{key} was {saved.get(key)} and is now {now}" for key, now in spec.trained.items() if saved.get(key) != now
+    ]:
+        raise RaysftError(f"{where} is of another model: {'; '.join(changes)}. Restore that, or name a new --out.")
+    if (changes := plan.changes(state["data"])) and not spec.options.allow_changes:
+        raise RaysftError(
+            f"{where} belongs to other batches: {'; '.join(changes)}. Restore those settings, name a new --out, "
+            "or pass --allow-changes to go on from the same step of the new order."
+        )
+    if (step := state["data"]["step"]) > spec.steps:
+        raise RaysftError(f"{where} has done {step:,} steps, more than the {spec.steps:,} asked for. Name a new --out.")
+
+
+def outline(spec: RunSpec) -> str:
+    """Steps, tokens and epochs per source."""
+    plan = spec.plan()
+    draws = forecast(plan.sources, spec.global_batch, spec.steps, plan.mix_by)
+    packs, width = sum(draw.packs for draw in draws), max(6, *(len(draw.name) for draw in draws))
+    lines = [
+        f"{counted(spec.steps, 'step')} of {counted(spec.global_batch, 'pack')}; "
+        f"an epoch is {counted(plan.steps_per_epoch, 'step')}.",
+        f"{'source':<{width}}  {'share':>6} {'packs':>11} {'tokens':>15} {'trained':>15} {'epochs':>8}",
+    ]
+    lines += [
+        f"{draw.name:<{width}}  {draw.packs / packs:>6.1%} {draw.packs:>11,} {draw.tokens:>15,} "
+        f"{draw.trained_tokens:>15,} {draw.epochs:>8.2f}"
+        for draw in draws
+    ]
+    return "\n".join(lines)

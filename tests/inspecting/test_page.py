@@ -1,0 +1,143 @@
+"""The report, in a real browser."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from raysft.inspecting.page import page
+from raysft.preparing.prepare import prepare_store
+from raysft.recipe.load import load_recipe
+from tests.inspecting.browser import chromium, visit
+from tests.support import chat, write_jsonl
+
+MARKUP = (
+    """</script></span><script>document.title="ran"</script><img src=x onerror="document.title='ran'"> &amp; {{ 7 }}"""
+)
+ODD_NAME = '<img src=x>"&.jsonl'
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory, tiny_tokenizer):
+    folder = tmp_path_factory.mktemp("report")
+    plain = [chat(f"question {at}", "river " * (at % 9 + 1)) for at in range(60)]
+    odd = [
+        chat("q", f"{MARKUP} <|im_end|> \x1b 自行车"),
+        chat("alone"),
+        {"messages": [{"role": MARKUP, "content": ""}]},
+    ]
+    odd += [chat("q", "word " * 300), chat("q", "x" * 150)]
+    sources = [write_jsonl(folder / "plain.jsonl", plain) + ":3", write_jsonl(folder / ODD_NAME, odd)]
+    keys = {"model": tiny_tokenizer, "out": str(folder / "<b>store"), "max_length": 256, "layout": "tree"}
+    return prepare_store(load_recipe(sources=sources, template_variables={"note": MARKUP}, **keys), prefer_here=True)
+
+
+@pytest.fixture(scope="module")
+def file(store):
+    (path := Path(store.path) / "report.html").write_text(page(store, 20), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as started:
+        yield started
+
+
+@pytest.fixture
+def browser(running, file):
+    visit(running, file)
+    return running
+
+
+def texts(browser, selector):
+    return browser.execute_script(
+        "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector
+    )
+
+
+def path_of(browser, part):
+    sizes = [int(text.replace(",", "").replace("−", "-")) for text in texts(browser, f"#{part} .row b")]
+    return dict(zip(texts(browser, f"#{part} .row span"), sizes, strict=True))
+
+
+def test_data_that_looks_like_markup_stays_text_and_nothing_is_fetched(browser):
+    assert browser.title == "<b>store · raysft report"
+    assert (len(texts(browser, "script")), texts(browser, "img")) == (1, [])
+    assert f"{MARKUP} <|im_end|> \\x1b 自行车" in texts(browser, "article .target:not(.special)")
+    assert set(texts(browser, "article .special")) == {"<|im_start|>", "<|im_end|>"}
+    assert any("</script>" in text for text in texts(browser, "#left-out li"))
+    assert any(name.endswith(ODD_NAME) for name in texts(browser, "option"))
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert browser.get_log("browser") == []
+
+
+def test_the_paths_name_every_loss_and_add_up(browser, store):
+    losses = {f"{entry['kind']} as {entry['reason']}": -1 for entry in store.rejects()}
+    assert len(losses) == 3
+    assert path_of(browser, "records") == {"read": 65, **losses, "kept": 62}
+    samples = list(store.samples())
+    before, lost, held, context, trained = path_of(browser, "tokens").values()
+    assert lost < -256
+    assert before + lost == held == sum(len(one.ids) for one in samples)
+    assert held + context == trained == sum(one.trained_tokens for one in samples)
+    assert list(path_of(browser, "trees").values()) == [held, sum(len(pack.ids) for pack in store.packs())]
+
+
+def test_histograms_count_every_sample_and_pack_in_its_bucket(browser, store):
+    titles = browser.execute_script(
+        "return [...document.querySelectorAll('.bars')].map(bars => [...bars.children].map(bar => bar.title))"
+    )
+    samples = list(store.samples())
+    fills = [-(-100 * len(pack.ids) // 256) for pack in store.packs()]
+    measured = [len(one.ids) for one in samples], [one.trained_tokens for one in samples], fills
+    for bars, values in zip(titles, measured, strict=True):
+        buckets = [list(map(int, re.findall(r"\d+", title))) for title in bars]
+        assert sum(count for _, _, count in buckets) == len(values)
+        assert all(count == sum(low <= value <= high for value in values) for low, high, count in buckets)
+
+
+def test_the_mix_is_shown_as_asked_for_and_as_drawn(browser, store):
+    asked, drawn, _ = (float(text[:-1]) for text in texts(browser, "#mix .row b")[:3])
+    assert asked == 75
+    assert abs(drawn - asked) <= 100 / store.counts["packs"]
+
+
+def test_samples_can_be_stepped_through_filtered_and_searched(browser):
+    def shown():
+        return texts(browser, "output")[0], texts(browser, "article:not([hidden])")
+
+    count, first = shown()
+    assert (count, len(first)) == ("1 of 20", 1)
+    browser.find_element("id", "next").click()
+    assert shown()[0] == "2 of 20"
+    assert shown()[1] != first
+    browser.find_elements("css selector", "option")[2].click()
+    browser.find_element("id", "previous").click()
+    assert shown()[0] == "2 of 2"
+    browser.find_element("css selector", "input").send_keys("ONERROR")
+    assert shown()[0] == "1 of 1"
+    assert MARKUP in shown()[1][0]
+
+
+def test_it_fits_a_phone_and_follows_the_colour_scheme(browser, file):
+    brightness = {}
+    for scheme in ("light", "dark"):
+        visit(browser, file, 360, scheme)
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
+        colour = browser.execute_script("return getComputedStyle(document.body).backgroundColor")
+        brightness[scheme] = int(re.search(r"\d+", colour)[0])
+    assert brightness["dark"] < 60 < 200 < brightness["light"]
+
+
+def test_the_command_writes_the_same_page_wherever_it_is_asked_to(raysft, prepared):
+    write_jsonl(Path("a.jsonl"), [chat("q", "a " * 4000)])
+    prepared("a.jsonl", max_length=16384)
+    written = Path(raysft("report", "store").out.strip())
+    assert written == Path("store/report.html").resolve()
+    assert "characters not shown" in written.read_text()
+    assert raysft("report", "store", "--out", "-").out == written.read_text()
+    assert raysft("report", "store", "--out", "deep/bare.html", "--samples", 0).status == 0
+    assert "<article" not in Path("deep/bare.html").read_text()
+    assert (raysft("verify", "store").status, raysft("report", "store", "--out", "deep").status) == (0, 2)
+    assert "raysft prepare" in raysft("report", "deep").err

@@ -1,0 +1,87 @@
+"""Real data against the definition, written here with transformers alone."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from raysft.formats.entries import parse_split
+from raysft.preparing.plan import file_units
+from raysft.preparing.prepare import prepare_store
+from raysft.reading.splits import read_splits
+from raysft.recipe.load import load_recipe
+from raysft.rendering.jinja.dialect import Dialect
+from raysft.store.export import export_lines
+from tests.support import SMOLLM, read_jsonl, stock_template
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+def defined(tokenizer, turns, **options):
+    """The ids up to the end of the last turn's target, and where that target starts."""
+    context = tokenizer.apply_chat_template(turns[:-1], tokenize=False, add_generation_prompt=True, **options)
+    whole = tokenizer.apply_chat_template(turns, tokenize=False, **options)
+    if not whole.startswith(context):  # two assistant turns in a row, of which Qwen3 rewrites the first
+        whole = context + whole.rpartition("<|im_start|>assistant\n")[2]
+    end = whole.rindex("<|im_end|>") + len("<|im_end|>")
+    encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
+    trained = [at for at, (first, last) in enumerate(encoded["offset_mapping"]) if last > len(context) and first < end]
+    return tuple(encoded["input_ids"][: trained[-1] + 1]), trained[0]
+
+
+def exported(store):
+    found = Counter()
+    for row in map(json.loads, export_lines(store, ["train"])):
+        ids, labels, start = row["input_ids"], [*row["labels"], -100], None
+        for at, label in enumerate(labels):
+            assert label == -100 or label == ids[at]
+            if label != -100 and start is None:
+                start = at
+            elif label == -100 and start is not None:
+                found[row["line"], tuple(ids[:at]), start] += 1
+                start = None
+    return found
+
+
+@pytest.mark.parametrize("name", ["en_100_tree.jsonl", "oasst1_en_validation.trees.jsonl"])
+def test_real_trees_match_the_definition(shared, tokenizer, tmp_path, name):
+    expected = Counter()
+
+    def walk(line, message, turns):
+        if not message.get("deleted"):
+            turns = [*turns, {"role": message["role"].replace("prompter", "user"), "content": message["text"]}]
+            if message["role"] == "assistant":
+                expected[line, *defined(tokenizer, turns)] += 1
+            for reply in message.get("replies", ()):
+                walk(line, reply, turns)
+
+    for line, tree in enumerate(read_jsonl(shared / "data" / name), 1):
+        walk(line, tree["prompt"], [])
+    recipe = load_recipe(sources=[shared / "data" / name], model=SMOLLM, out=str(tmp_path))
+    assert exported(prepare_store(recipe, prefer_here=True)) == expected
+
+
+@pytest.mark.parametrize("name", ["zava_tooluse_valid.jsonl", "reason_tool_use_demo_50.jsonl"])
+def test_real_tool_chats_train_every_turn_once_in_its_inference_context(shared, tokenizer, tmp_path, name):
+    template = stock_template("qwen3")
+    recipe = load_recipe(
+        sources=[shared / "data" / name], model=SMOLLM, out=str(tmp_path), chat_template=template, max_length=8192
+    )
+    [unit] = file_units(recipe)
+    expected, options = Counter(), {"chat_template": Path(template).read_text()}
+    for split in read_splits(unit, recipe):
+        for _, line, record in parse_split(split, unit.source, recipe):
+            turns = Dialect().views(record.messages)
+            for at, turn in enumerate(turns):
+                if turn["role"] == "assistant":
+                    ids, start = defined(tokenizer, turns[: at + 1], tools=record.tools, **options)
+                    assert turn.get("reasoning", "").strip() in tokenizer.decode(ids[start:])
+                    expected[line, ids, start] += 1
+    store = prepare_store(recipe, prefer_here=True)
+    assert exported(store) == expected
+    assert list(store.rejects()) == []

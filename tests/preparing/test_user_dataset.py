@@ -1,0 +1,46 @@
+import numpy as np
+import pandas as pd
+import ray
+
+from raysft.formats.entries import parse_split
+from raysft.preparing.user_dataset import dataset_units
+from raysft.recipe.load import load_recipe
+from raysft.types import Tokens
+from tests.formats.test_trees import ROOT, flat, shape
+from tests.reading.entries import parsed, records
+from tests.support import chat, write_jsonl
+
+
+def read(dataset, split_bytes=400):
+    recipe = load_recipe(sources=[dataset], split_bytes=split_bytes)
+    units = dataset_units(dataset, recipe.sources[0], recipe)
+    splits = [unit.fetch() for unit in units]
+    assert [(split.index, split.size) for split in splits] == [(at, unit.size) for at, unit in enumerate(units)]
+    return splits, [entry for split in splits for entry in parse_split(split, recipe.sources[0], recipe)]
+
+
+def test_a_dataset_gives_the_records_of_its_file_in_the_same_splits_for_any_blocks(cluster, tmp_path):
+    rows = [chat(f"question {at}", "answer") for at in range(30)]
+    rows[7]["messages"][1]["weight"] = 0
+    rows[20]["messages"][0]["role"] = "nobody"
+    dataset = ray.data.from_items(rows, override_num_blocks=7)
+    splits, entries = read(dataset)
+    assert len(splits) > 3 and [one.digest for one in splits] == [
+        one.digest for one in read(ray.data.from_items(rows, override_num_blocks=2))[0]
+    ]
+    assert not any(excerpt.data for split in splits for excerpt in split.excerpts)  # there is no JSON to parse
+    assert [entry.line for entry in entries] == list(range(1, 31))
+    wanted = records(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [getattr(entry.record, "reason", entry.record) for entry in entries] == wanted
+    assert not dataset.context.execution_options.preserve_order
+
+
+def test_arrays_in_a_data_frame_are_token_ids(cluster):
+    frame = pd.DataFrame({"prompt": [np.array([5, 6]), np.array([1])], "completion": [np.array([7]), np.array([2])]})
+    assert [entry.record for entry in read(ray.data.from_pandas(frame))[1]] == [Tokens([5, 6], [7]), Tokens([1], [2])]
+
+
+def test_a_flat_table_in_a_dataset_is_rebuilt_across_blocks(cluster, tmp_path):
+    _, entries = read(ray.data.from_items(flat(ROOT, "a") + flat(ROOT, "b"), override_num_blocks=3))
+    wanted = shape(parsed(tmp_path, ROOT))
+    assert [(entry.line, shape(entry.record)) for entry in entries] == [(1, wanted), (9, wanted)]
