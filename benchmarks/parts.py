@@ -80,7 +80,7 @@ def growth(settings: Settings) -> Rows:
 
 def _steady(name: str, size: int, settings: Settings) -> Row:
     sizes = (size // 4, size)
-    runs = [run_workload(name, one, settings) for one in sizes]
+    runs = [run_workload(name, one, settings, on_ray=True) for one in sizes]
     seconds = [run["seconds"] for run in runs]
     return {"sizes": sizes, "runs": seconds, "records": runs[1]["records"], "rate": steady_rate(sizes, seconds)}
 

@@ -87,12 +87,14 @@ def run_raysft(
     template: str | None = None,
     watch_memory: bool = False,
     export: Path | None = None,
+    on_ray: bool = False,
 ) -> Row:
-    """The whole `raysft prepare` command, with default settings, into a new store."""
+    """The whole `raysft prepare` command, with default settings, into a new store. `on_ray` even if it is small."""
     say(f"raysft prepare {path.name}, cores: {settings.cores}")
     _settle(path)
     with scratch_folder(settings) as folder:
         command = ["-m", "raysft", "prepare", path, "--model", MODEL, "--out", folder / "store"]
+        command += ["--address", "local"] * on_ray
         measured = run_python(
             command + (["--chat-template", template] if template else []), settings.cores, watch_memory
         )

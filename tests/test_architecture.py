@@ -1,12 +1,17 @@
 import ast
 import inspect
+import pickle
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
+import ray.data
 
 import raysft
-from tests.support import ROOT
+from raysft.cluster.executor import InProcess
+from raysft.preparing.prepare import prepare_store
+from tests.support import CHATML, ROOT, chat, write_jsonl
 
 LAYERS = [
     *("errors", "types", "console", "files", "recipe", "reading", "formats", "curation", "tokenizing", "rendering"),
@@ -63,3 +68,50 @@ def test_a_public_name_is_typed_for_checkers_and_has_an_example(name):
     code = textwrap.dedent(inspect.getdoc(getattr(raysft, name)).partition("Example:\n")[2])
     assert f"raysft.{name}" in code or name in ("Store", "Recipe")
     assert ast.parse(code).body
+
+
+def test_raysft_uses_no_reader_writer_or_shuffle_of_ray_data_s():
+    of_ray = {name for name in dir(ray.data) if name.startswith("read_")}
+    of_ray |= {name for name in dir(ray.data.Dataset) if name.startswith("write_")} - {"write_json"}
+    of_ray |= {"random_shuffle", "repartition", "groupby", "streaming_split"}
+    for file in (ROOT / "raysft").rglob("*.py"):
+        if any(name.split(".")[0] == "ray" for name in imports(file)):
+            called = {node.attr for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Attribute)}
+            assert not called & of_ray, file
+
+
+@pytest.fixture
+def prepare(tiny_tokenizer, tmp_path):
+    def run(rows, out, **keys):
+        keys |= {"sources": [write_jsonl(tmp_path / "a.jsonl", rows)], "model": tiny_tokenizer, "out": tmp_path / out}
+        return prepare_store(raysft.load_recipe(**keys), prefer_here=True)
+
+    return run
+
+
+def test_no_record_gets_another_s_tool_schema(prepare, tmp_path):
+    def with_tool(parameter):
+        parameters = {"type": "object", "properties": {parameter: {"type": "string"}}}
+        return chat("q", "a", tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+
+    (tmp_path / "tools.jinja").write_text("{{ tools | tojson }}" + CHATML)
+    rows, template = [with_tool("city"), with_tool("year")], str(tmp_path / "tools.jinja")
+    together = {one.line: one.ids.tolist() for one in prepare(rows, "both", chat_template=template).samples()}
+    alone = [next(prepare([row], f"alone{at}", chat_template=template).samples()) for at, row in enumerate(rows)]
+    assert [together[1], together[2]] == [one.ids.tolist() for one in alone] and together[1] != together[2]
+
+
+def test_a_task_sends_back_no_tokens_and_may_run_twice(prepare, monkeypatch):
+    rows, sent = [chat(f"question {at}", "a long answer " * 100) for at in range(200)], []
+    once, map_splits = prepare(rows, "once", split_bytes=100_000), InProcess.map_splits
+
+    def twice(*given):
+        with monkeypatch.context() as lost:  # the first try's receipts, as when its worker dies
+            lost.setattr("raysft.preparing.tasks.write_receipt", lambda *receipt: None)
+            sent.extend(map_splits(*given))
+        return map_splits(*given)
+
+    monkeypatch.setattr(InProcess, "map_splits", twice)
+    again = prepare(rows, "twice", split_bytes=100_000)
+    assert again.manifest == once.manifest and len(list(Path(again.path).glob("train/*"))) == len(sent) > 2
+    assert len(pickle.dumps(sent)) < once.counts["tokens"] / 20

@@ -13,13 +13,15 @@ from raysft.recipe.schema import Recipe
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A text block right after an example is part of what it prints.
+# An example that prints anything is followed by a text block with a part of that.
 BLOCK = re.compile(r"^```(sh|python) test\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+USES_RAY = re.compile(r"\bray\.|raysft[. ](pipeline|read|train)\b")
 
 
-def in_a_process(language, code, cluster):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "RAY_ADDRESS": cluster}
+def in_a_process(language, code, request):
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    if USES_RAY.search(code):
+        environment["RAY_ADDRESS"] = request.getfixturevalue("cluster")
     command = ["bash", "-euo", "pipefail", "-c", code] if language == "sh" else [sys.executable, "-c", code]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
@@ -27,28 +29,36 @@ def in_a_process(language, code, cluster):
 
 
 def in_this_process(language, code, capsys):
-    """A new process for each example would also start new Ray workers, at ten seconds a time."""
+    """A new process for each example would spend seconds on imports."""
     if language == "python":
         exec(code, {"__name__": "__main__"})
         return capsys.readouterr().out
     for line in code.replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line)
         assert program == "raysft"
-        capsys.readouterr()
         main(arguments)
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_a_page_s_examples_run_and_print_what_it_shows(page, cluster, tmp_path, monkeypatch, capsys):
+def with_examples():
+    for page in PAGES:
+        if codes := [code for _, code, _ in BLOCK.findall(page.read_text())]:
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.ray] * any(map(USES_RAY.search, codes)))
+
+
+@pytest.mark.parametrize("page", list(with_examples()))
+def test_a_page_s_examples_run_and_print_what_it_shows(page, request, tmp_path, monkeypatch, capsys):
     for folder in ("examples", "jobs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     for language, code, shown in BLOCK.findall(page.read_text()):
         if page.name == "README.md" or "ray.init" in code:
-            printed = in_a_process(language, code, cluster)
+            printed = in_a_process(language, code, request)
         else:
+            if USES_RAY.search(code):
+                request.getfixturevalue("cluster")
             printed = in_this_process(language, code, capsys)
+        assert shown.strip() or not printed.strip(), f"the page shows nothing of what this prints:\n{code}\n{printed}"
         assert shown in printed
 
 
