@@ -30,3 +30,11 @@ class Reject(Exception):
 
 class Skip(Reject):
     """A record is well formed, and has nothing to train."""
+
+
+def unexpected(error: Exception) -> Reject:
+    """The refusal of a record on which raysft's own code failed, so that one record cannot end a run."""
+    if isinstance(error, RecursionError):
+        return Reject("too_deep", "its values nest too deep to be read. Flatten them, or remove the record.")
+    cause = f"{type(error).__name__}: {error!s:.200}"
+    return Reject("internal_error", f"raysft failed on it ({cause}). Remove the record, and please report this.")

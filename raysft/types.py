@@ -5,7 +5,7 @@ Treat them as immutable.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,6 +22,17 @@ Target = tuple[int, int, float]
 """Start, end and loss weight of a trained stretch."""
 
 
+class PartWeights(NamedTuple):
+    """The weights within a message that is trained in part. The message's own weight scales them."""
+
+    before: float
+    """Of what the template writes before the text, such as reasoning."""
+    text: list[tuple[int, float]]
+    """The length and the weight of each piece of the text. They run up to the end of the content."""
+    after: float
+    """Of the calls and the end-of-turn token."""
+
+
 @dataclass(slots=True)
 class Message:
     role: str
@@ -33,9 +44,17 @@ class Message:
     """The loss weight that the data gives, if it gives one."""
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
-    """Each is `{"id": optional, "type": "function", "function": {"name": str, "arguments": parsed JSON}}`."""
+    """Each is `{"id": optional, "type": "function", "function": {"name": str, "arguments": an object}}`.
+
+    Arguments that are no JSON object are a string, and their turn is context.
+    """
     extra: dict[str, Any] | None = None
     """Keys that go to the template as they are: `name`, `tool_call_id`."""
+    parts: PartWeights | None = None
+    structured: bool = False
+    """It is a tool's result that the data gives as an object. The content is that object's JSON."""
+    unread: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """Its keys that no format reads. The template gets those that it reads."""
 
 
 @dataclass(slots=True)
@@ -55,6 +74,8 @@ class Chat:
     """Reason and detail of each turn that the format dropped."""
     prompt: str | None = None
     """The text that picks its side, where that is not all before the first answer."""
+    unread: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """The record's keys that no format reads. The template gets those that it reads, as variables."""
 
 
 def leaf_paths(nodes: Sequence[Any]) -> Iterator[list[int]]:
@@ -113,6 +134,8 @@ class Tokens:
     completion: list[int]
     fields: dict[str, float] | None = None
     left_out: list[tuple[str, str]] | None = None
+    weights: list[float] | None = None
+    """The loss weight of each token of the completion, where they are not all 1."""
 
 
 Record = Chat | Document | Tokens

@@ -1,34 +1,34 @@
 """Hashes that say when two records, or their prompts, are the same, whatever format they came in."""
 
-import orjson
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
+from raysft.reading.decode import to_json
 from raysft.types import Chat, Document, Record, Tokens
 
 
 def record_hash(record: Record) -> bytes:
-    """Sixteen bytes over all that decides the record's samples."""
+    """A hash of sixteen bytes over the texts, weights, tools and variables of a record."""
     value: object
     if isinstance(record, Chat):
         # Texts are hashed as they are, since escaping them as JSON would cost more than the hash.
         layout = [
-            (one.role, len(one.content), one.parent, one.weight, one.reasoning, one.tool_calls, one.extra)
+            (one.role, len(one.content), one.parent, one.weight, one.reasoning, one.tool_calls, one.extra, one.parts)
             for one in record.messages
         ]
-        head = orjson.dumps((layout, record.tools, record.only_last, record.variables, record.fields))
+        head = to_json((layout, record.tools, record.only_last, record.variables, record.fields))
         return xxh3_128_digest(head + "".join([one.content for one in record.messages]).encode())
-    value = record.passages if isinstance(record, Document) else (record.prompt, record.completion)
-    return xxh3_128_digest(orjson.dumps((value, record.fields)))
+    value = record.passages if isinstance(record, Document) else (record.prompt, record.completion, record.weights)
+    return xxh3_128_digest(to_json((value, record.fields)))
 
 
 def prompt_hash(record: Record) -> int:
-    """Of everything before the first assistant turn.
+    """A hash of everything before the first assistant turn.
 
     A chat that the assistant opens would have the same prompt as every other such chat, so its prompt runs on to the
     first answer to a user.
     """
     if isinstance(record, Tokens):
-        return xxh3_64_intdigest(orjson.dumps(record.prompt or record.completion))
+        return xxh3_64_intdigest(to_json(record.prompt or record.completion))
     if record.prompt is not None:
         return xxh3_64_intdigest(record.prompt.encode())
     assert isinstance(record, Chat)

@@ -1,76 +1,85 @@
-"""A prompt and its completion: as messages, as strings, as raw text or as token ids. Only the completion is trained."""
+"""A prompt and its completion: as messages, as strings or as raw text. Only the completion is trained."""
 
 import re
-from typing import Any
+from dataclasses import replace
 
 from raysft.errors import Reject, Skip
-from raysft.formats.alpaca import ANSWERS, ASKS, ask_of, history_of
+from raysft.formats.chat_keys import chat_of
 from raysft.formats.context import Context
-from raysft.formats.turns import as_context, chat_of, check_depth, joined, thread
-from raysft.formats.values import Row, first_key, items, text, without_eos, wrong_type
-from raysft.types import Chat, Document, Message, Passage, Span, Tokens
-
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+from raysft.formats.message import weigh_parts
+from raysft.formats.parts import Part
+from raysft.formats.prompts import ANSWERS, ASKS, listed_turns, peek_options, take_prompt
+from raysft.formats.replies import take_reply
+from raysft.formats.turns import as_context, check_depth, joined
+from raysft.formats.values import Row, answer_text, first_key, opens_as_messages, take_text
+from raysft.types import Chat, Document, Message, Passage, Span
 
 
 def is_prompt_completion(row: Row) -> bool:
-    """Beside an instruction, `prompt` is often the whole record rendered, with its answer."""
-    answered = any(key in row for key in ANSWERS) and not any(key in row for key in ASKS)
-    return "prompt" in row and ("completion" in row or answered)
-
-
-def is_tokens(row: Row) -> bool:
-    prompt = row.get("prompt")
-    return "prompt_ids" in row or (type(prompt) is list and bool(prompt) and type(prompt[0]) is int)
+    if "prompt" not in row:
+        return False
+    return "completion" in row or (any(key in row for key in ANSWERS) and not any(key in row for key in ASKS))
 
 
 def parse_prompt_completion(row: Row, context: Context) -> Chat:
-    first_key(row, "prompt", "input", *ASKS)
-    key = first_key(row, "completion", *ANSWERS)
-    return exchange(prompt_of(row, context), turns_of(row, key, "assistant", context), row, context)
+    return exchange(*take_exchange(row, context), row, context)
 
 
-def prompt_of(row: Row, context: Context) -> list[Message]:
-    if holds_messages(row.get("prompt")):
-        return turns_of(row, "prompt", "user", context)
-    ask = text(row, "prompt") if "prompt" in row else ask_of(row)
-    return [*(history_of(row, context) if "history" in row else ()), Message("user", ask, -1)]
+def take_exchange(row: Row, context: Context, use_prompt: bool = True) -> tuple[list[Message], list[Message]]:
+    """The messages of a record's prompt, and those of its answer."""
+    key, options = first_key(row, *ANSWERS), peek_options(row)[1]
+    given = row[key]
+    # A string is the answer's text, whatever it looks like, unless a table has made text of both sides' messages.
+    in_cells = use_prompt and opens_as_messages(row.get("prompt")) and opens_as_messages(given)
+    prompt = take_prompt(row, context, use_prompt)
+    if isinstance(given, list) and len(given) == 1 and isinstance(given[0], str) and not given[0].startswith('{"'):
+        row[key] = given = given[0]
+    if isinstance(given, dict) and key in ("response", "output") and (reply := take_reply(row, context)):
+        return prompt, reply
+    if in_cells or isinstance(given, list | dict):
+        return prompt, listed_turns(key, row.pop(key), context)
+    return prompt, [Message("assistant", _as_option(answer_text(row, key), options, context), -1)]
+
+
+def _as_option(answer: str, options: dict[str, str], context: Context) -> str:
+    """The letter of the option that an answer picks by its index. Any other answer stays as it is."""
+    if not options or not re.fullmatch("[0-9]{1,2}", answer) or answer in options:
+        return answer
+    index, texts = int(answer), list(options.values())
+    if answer in texts and texts[index : index + 1] in ([], [answer]):
+        return answer
+    if answer in texts or index >= len(texts):
+        cause = "is also another option's text" if answer in texts else f"is past its {len(texts)} options"
+        raise Reject(
+            "ambiguous_answer", f"its answer, {answer}, as an index from 0, {cause}. Write the option's letter."
+        )
+    context.ledger.remarks.add("answer_index")
+    return list(options)[index]
 
 
 def exchange(prompt: list[Message], reply: list[Message], row: Row, context: Context) -> Chat:
     if not any(message.role == "assistant" for message in reply):
         raise Skip("no_reply", "its completion has no assistant message.")
     check_depth(len(prompt) + len(reply), context)
+    if prompt and _is_prefill(prompt[-1], reply[0]):
+        prompt, reply = prompt[:-1], [_continued(prompt[-1], reply[0]), *reply[1:]]
     return chat_of(joined(as_context(prompt), reply), row, context)
 
 
-def holds_messages(value: Any) -> bool:
-    return isinstance(value, list | dict) or (isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) is not None)
+def _is_prefill(start: Message, rest: Message) -> bool:
+    """A prompt that ends in the assistant's text is the start of the answer."""
+    only_text = bool(start.content) and not (start.tool_calls or rest.reasoning or rest.parts)
+    return start.role == rest.role == "assistant" and only_text
 
 
-def turns_of(row: Row, key: str, role: str, context: Context) -> list[Message]:
-    """A list of messages, one message, or the text of one turn of `role`."""
-    value = row[key]
-    if not holds_messages(value):
-        return [Message(role, without_eos(text(row, key)) if role == "assistant" else text(row, key), -1)]
-    if isinstance(value, list) and any(isinstance(turn, str) and not turn.startswith('{"') for turn in value):
-        raise wrong_type(key, value, "a string, or messages with `role` and `content`")
-    return thread(key, [value] if isinstance(value, dict) else value, context)
+def _continued(start: Message, rest: Message) -> Message:
+    message = replace(rest, content=start.content + rest.content, reasoning=start.reasoning)
+    given = [Part("reasoning", start.reasoning, 0.0), Part("text", start.content, 0.0)]
+    weigh_parts(message, [*given, Part("text", rest.content), Part("calls", rest.tool_calls)])
+    return message
 
 
 def parse_completion(row: Row, context: Context) -> Document:
-    prompt = text(row, first_key(row, "prompt"))
-    completion = without_eos(text(row, first_key(row, "completion", *ANSWERS)))
+    prompt = take_text(row, first_key(row, "prompt"))
+    completion = answer_text(row, first_key(row, *ANSWERS))
     return Document([Passage([Span(prompt), Span(completion, 1.0, eos=True)])], prompt)
-
-
-def parse_tokens(row: Row, context: Context) -> Tokens:
-    prompt, completion = (_ids(row, first_key(row, f"{key}_ids", key)) for key in ("prompt", "completion"))
-    return Tokens(prompt, completion)
-
-
-def _ids(row: Row, key: str) -> list[int]:
-    ids = items(key, row[key])
-    if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= 2**31):
-        raise Reject("wrong_type", f"`{key}` should be a list of token ids: whole numbers, 0 or more.")
-    return ids

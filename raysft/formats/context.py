@@ -1,10 +1,11 @@
-"""What every format needs beside the record: the recipe, and the names of keys and roles."""
+"""What every format needs beside the row: the recipe, the names of keys and roles, and the ledger."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raysft.errors import Reject
-from raysft.reading.spellings import Spellings, squeezed
+from raysft.formats.ledger import Ledger, yaml_key
+from raysft.reading.spellings import INNER_KEYS, INVERTED_KEYS, WEIGHT_KEYS, Spellings, squeezed
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 
@@ -27,19 +28,31 @@ class Context:
     mapped_roles: dict[str, str]
     plain_roles: dict[str, str]
     """Exact spellings whose messages need no more than their text."""
+    ledger: Ledger
+    inner_keys: Spellings
+    """The keys of parts, calls and responses."""
     file: str = ""
+    parsed_as: str = ""
+    """The format of the last record that was parsed."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """Tools and template variables that the messages of the record in hand give for all of it."""
+
+    def inner(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A respelled copy of a part, a call or a response, to take keys out of."""
+        return dict(self.inner_keys.respelled(given))
 
     def role(self, given: Any, answers_user: bool = False) -> str:
-        """`answers_user` only shapes the remedy for a role that is unknown."""
+        """raysft's name for a role. `answers_user` picks the example in the remedy for an unknown one."""
         if not isinstance(given, str):
             raise Reject("missing_field", "a message has no `role`. If it has another name, map it in `field_names`.")
         key = squeezed(given)
         role = self.plain_roles.get(given) or self.mapped_roles.get(key) or _ROLES.get(key)
         if role is None:
-            mapping = f"{given:.60}: {'assistant' if answers_user else 'user'}"
+            mapping = f"{yaml_key(given[:200])}: {'assistant' if answers_user else 'user'}"
             raise Reject(
                 "unknown_role",
-                f"the role {given!r:.60} is unknown. Map it in a --recipe, as in `role_names: {{{mapping}}}`.",
+                f"the role {given!r:.60} is unknown. Say in a --recipe whether it is the user, the assistant, the "
+                f"system or a tool, as in `role_names: {{{mapping}}}`.",
             )
         return role
 
@@ -49,4 +62,6 @@ def context_of(source: Source, recipe: Recipe) -> Context:
     mapped = {squeezed(theirs): _ROLES.get(squeezed(ours), ours) for theirs, ours in options.role_names.items()}
     roles = {given: mapped.get(squeezed(given)) or _ROLES[squeezed(given)] for given in [*_ROLES, *options.role_names]}
     plain = {given: role for given, role in roles.items() if role != "function_call"}
-    return Context(recipe, Spellings(options.field_names), options.format, mapped, plain)
+    masks = {theirs: ours for theirs, ours in options.field_names.items() if ours in (*WEIGHT_KEYS, *INVERTED_KEYS)}
+    keys, inner_keys = Spellings(options.field_names), Spellings(masks, INNER_KEYS)
+    return Context(recipe, keys, options.format, mapped, plain, Ledger(options.ignore_keys), inner_keys)

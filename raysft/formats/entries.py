@@ -6,16 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from raysft.errors import Reject, Skip
+from raysft.errors import RaysftError, Reject, Skip, unexpected
 from raysft.formats import steerlm
+from raysft.formats.advice import advice_on_shape
+from raysft.formats.chat_keys import chat_of
 from raysft.formats.context import Context, context_of
 from raysft.formats.open_llama import is_open_llama, shard_dataset
-from raysft.formats.preference import RATING_KEYS, is_desirable, is_preference
+from raysft.formats.parts import MEDIA_KEYS, check_no_media
+from raysft.formats.preference import RATING_KEYS, is_preference, take_rating
 from raysft.formats.registry import FORMATS, Format, commonest_format, format_of
+from raysft.formats.remarks import REMARKS, remarks_on
 from raysft.formats.seen import Seen
-from raysft.formats.turns import MEDIA_KEYS, check_no_media, thread
+from raysft.formats.turns import thread
 from raysft.formats.values import Row, wrong_type
+from raysft.formats.weights import MASK_KEYS, weigh
 from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, rows_of
+from raysft.reading.tables import REMARK_KEY
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 from raysft.types import Chat, Entry, Record
@@ -23,7 +29,7 @@ from raysft.types import Chat, Entry, Record
 if TYPE_CHECKING:
     from raysft.reading.splits import Split
 
-_RARE_KEYS = MEDIA_KEYS | RATING_KEYS | {"preferred_output", "dataset"}
+_RARE_KEYS = MEDIA_KEYS | RATING_KEYS | {"dataset", "input_ids", REMARK_KEY}
 """Keys that can change what a record is, whatever its file's format."""
 _THREAD_KEYS = {"messages": "messages", "sharegpt": "conversations"}
 _UNRATED = ("preference", "text", "verdict")
@@ -50,55 +56,93 @@ def parse_split(
         for line, row in rows:
             record: Record | Reject
             try:
-                # Nearly every chat has the keys of the one before it, and none of them but its messages counts.
+                # Nearly every chat has the keys of the one before it, and no format reads any but its messages.
                 if key and type(row) is dict and row.keys() == plain_shape and type(row[key]) is list and row[key]:
-                    record = Chat(thread(key, row[key], context))
+                    record = _plain_chat(row, key, context)
                 else:
                     if key and type(row) is dict and plain_shape is None:
                         plain_shape = _plain_shape(row, key, context)
                     record = parse_record(row, found, context)
+                if seen:
+                    context.ledger.add_to(seen.keys, record, context.parsed_as, name, line)
             except Reject as refusal:
                 # Its traceback would keep the whole record alive.
                 record = type(refusal)(refusal.reason, refusal.detail)
+            except (RaysftError, MemoryError):
+                raise
+            except Exception as error:
+                record = unexpected(error)
             yield Entry(name, line, record)
 
 
 def _plain_shape(row: Row, key: str, context: Context) -> frozenset[str]:
     """The row's keys if raysft knows none but `key`; else `key` alone."""
-    plain = key in row and not any(context.keys.known(other) for other in row if other != key)
+    plain = key in row and not any(context.keys.known(other) or other == REMARK_KEY for other in row if other != key)
     return frozenset(row if plain else [key])
+
+
+def _plain_chat(row: Row, key: str, context: Context) -> Record:
+    """The fast twin of `parse_record`, for a row whose only known key is its list of messages."""
+    _start(context)
+    rest = dict(row)
+    chat = chat_of(thread(key, rest.pop(key), context), rest, context)
+    return _accounted(chat, rest, "messages" if key == "messages" else "sharegpt", context)
 
 
 def parse_record(given: Any, found: Format | None, context: Context) -> Record:
     """A record of a file whose format is `found`. One that has another format's keys is read as that."""
-    row = context.keys.respelled(given) if type(given) is dict else as_row(given, context)
+    _start(context)
+    row = as_row(given, context)
     rare = not _RARE_KEYS.isdisjoint(row)
+    if rare and REMARK_KEY in row:
+        context.ledger.remarks.update(REMARKS.keys() & {str(row.pop(REMARK_KEY))})
     if found is None or (context.format is None and (rare or not found.matches(row))):
         found = _own_format(row, found, context)
     desirable = None
     if rare:
         check_no_media(row)
-        desirable = None if found.name in _UNRATED else is_desirable(row)
-        if desirable is False:
-            raise Skip(
-                "undesirable", "its label rates the answer as bad. If that is no rating, rename it in `field_names`."
-            )
+        desirable = None if found.name in _UNRATED else take_rating(row)
     labelled = context.recipe.chat_template == "steerlm"
     record = steerlm.parse_labelled(row, found.parse, context) if labelled else found.parse(row, context)
     if desirable and isinstance(record, Chat):  # a rating is of the last answer, and says nothing of earlier ones
         record.only_last = True
+    if not MASK_KEYS.isdisjoint(row):
+        weigh(record, row, context)
+    return _accounted(record, row, found.name, context)
+
+
+def _start(context: Context) -> None:
+    context.ledger.clear()
+    context.shared.clear()
+
+
+def _accounted(record: Record, rest: Row, format_name: str, context: Context) -> Record:
+    """The record, once the ledger has the keys that are left of its row. A copy of a message's text loses nothing."""
+    context.parsed_as = format_name
+    if rest and isinstance(record, Chat):
+        texts = [message.content for message in record.messages]
+        record.unread = context.ledger.unread("record", {key: one for key, one in rest.items() if one not in texts})
+    elif rest:
+        context.ledger.unread("record", rest)
+    recipe = context.recipe
+    if remarks := remarks_on(record, format_name, recipe.train_on == "all" or recipe.chat_template == "steerlm"):
+        context.ledger.remarks.update(remarks)
     return record
 
 
 def as_row(given: Any, context: Context) -> Row:
-    """A record under raysft's keys. A bare list of messages is a chat."""
+    """A copy of a row under raysft's keys, less the ignored keys that it can spare. A list of messages is a chat."""
     if isinstance(given, Reject):
         raise given
-    if isinstance(given, dict):
-        return context.keys.respelled(given)
     if isinstance(given, list) and given and isinstance(given[0], dict):
         return {"messages": given}
-    raise wrong_type("record", given, "a JSON object")
+    if not isinstance(given, dict):
+        raise wrong_type("record", given, "a JSON object")
+    row = dict(context.keys.respelled(given))
+    if context.ledger.ignored:
+        kept = {key: value for key, value in row.items() if not context.ledger.ignores(str(key))}
+        return kept if len(kept) < len(row) and format_of(kept) else row
+    return row
 
 
 def _with_format(excerpt: Excerpt, context: Context, edit: Edit | None) -> tuple[Format | None, Iterator[NumberedRow]]:
@@ -123,7 +167,7 @@ def _under_preset(found: Format | None, context: Context) -> Format | None:
 def _own_format(row: Row, found: Format | None, context: Context) -> Format:
     if found and (found.name == "openassistant-table" or (found.name == "open-llama" and shard_dataset(context.file))):
         return found
-    if found and found.matches(row) and not is_preference(row) and not is_open_llama(row):
+    if found and found.name != "text" and found.matches(row) and not is_preference(row) and not is_open_llama(row):
         return found
     own = _under_preset(format_of(row), context)
     # Many files have a rendered `text` beside their fields. A record that lacks a field must not train that whole.
@@ -133,21 +177,4 @@ def _own_format(row: Row, found: Format | None, context: Context) -> Format:
         return found
     if "prompt" in row and len(row) == 1:
         raise Skip("no_reply", "it has a `prompt` and no `completion`.")
-    raise Reject(
-        "unknown_format",
-        f"no format has the keys {', '.join(map(str, row)):.200}. "
-        f"Map them in a --recipe, as in `field_names: {{{_guessed_names(row):.200}}}`.",
-    )
-
-
-def _guessed_names(row: Row) -> str:
-    """A likely mapping of the record's own keys: a list of turns, else its two longest texts in order."""
-    for key, value in row.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            return f"{key}: messages"
-    texts = [key for key, value in row.items() if isinstance(value, str)]
-    longest = sorted(texts, key=lambda key: -len(row[key]))[:2]
-    names = {1: ["text"], 2: ["prompt", "completion"]}.get(len(longest))
-    if names is None:
-        return "query: prompt, reply: completion"
-    return ", ".join(f"{key}: {name}" for key, name in zip(sorted(longest, key=texts.index), names, strict=True))
+    raise Reject("unknown_format", f"no format has the keys {', '.join(map(str, row)):.300}. {advice_on_shape(row)}")

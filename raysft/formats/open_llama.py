@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable
 
 from raysft.errors import Reject, Skip
-from raysft.formats.alpaca import ANSWERS, ask_of
+from raysft.formats.chat_keys import chat_of
 from raysft.formats.context import Context
-from raysft.formats.turns import chat_of, check_depth
-from raysft.formats.values import Row, first_key, items, text, without_eos, wrong_type
+from raysft.formats.prompts import take_ask
+from raysft.formats.turns import check_depth
+from raysft.formats.values import Row, first_key, items, take_text, without_eos, wrong_type
+from raysft.formats.weights import take_weight
 from raysft.types import Chat, Document, Message, Passage, Span
 
 Exchanges = list[tuple[str, str]]
@@ -17,17 +19,19 @@ _SHARD = re.compile(r"(?:^|[/\\])part-([^/\\]+)-\d+\.jsonl(?:\.\w+)?$")
 
 
 def _self_instruct(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
-    prompt, completion = (text(row, first_key(row, key)) for key in ("prompt", "completion"))
+    prompt, completion = (take_text(row, first_key(row, key)) for key in ("prompt", "completion"))
     return [(prompt.removesuffix("Output:").strip(), completion.strip())]
 
 
 def _instruction(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
-    prompt, answer = text(row, first_key(row, "instruction")), text(row, first_key(row, *ANSWERS))
-    return [(prompt.replace("\\n", ""), answer.replace("\\n", "")) if _is_exact(context) else (ask_of(row), answer)]
+    key, answer = first_key(row, "instruction"), take_text(row, first_key(row, "output", "response", "answer"))
+    if _is_exact(context):
+        return [(take_text(row, key).replace("\\n", ""), answer.replace("\\n", ""))]
+    return [(take_ask(row), answer)]
 
 
 def _belle_multiturn(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
-    parts = [text(row, first_key(row, key)) for key in ("instruction", "output")]
+    parts = [take_text(row, first_key(row, key)) for key in ("instruction", "output")]
     whole = "".join(part.replace("\\n", "") if _is_exact(context) else part for part in parts)
     exchanges = []
     for piece in filter(str.strip, whole.split("Human:")):
@@ -41,11 +45,15 @@ def _belle_multiturn(row: Row, context: Context, left_out: LeftOut) -> Exchanges
 
 def _sharegpt(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
     turns = []
-    for given in items("conversations", row[first_key(row, "conversations")]):
+    for given in items("conversations", row.pop(first_key(row, "conversations"))):
         if not isinstance(given, dict):
             raise wrong_type("conversations", given, "a list of objects with `from` and `value`")
-        turn = context.keys.respelled(given)
-        turns.append((text(turn, first_key(turn, "from")).strip().lower(), text(turn, first_key(turn, "value"))))
+        turn = dict(context.keys.respelled(given))
+        role, said = (take_text(turn, first_key(turn, key)) for key in ("from", "value"))
+        if take_weight(turn, context) not in (None, 1):
+            raise Reject("invalid_mask", "the open-llama format has no weights. Use --format sharegpt.")
+        context.ledger.unread("message", turn)
+        turns.append((role.strip().lower(), said))
     roles = [role for role, _ in turns]
     firsts = [at for at in range(roles[:1] != ["human"], len(turns), 2) if roles[at : at + 2] == ["human", "gpt"]]
     for at in sorted(set(range(len(turns))) - {*firsts, *(first + 1 for first in firsts)}):
@@ -80,7 +88,7 @@ def is_open_llama(row: Row) -> bool:
 
 
 def parse_open_llama(row: Row, context: Context) -> Chat | Document:
-    dataset = row["dataset"] if is_open_llama(row) else shard_dataset(context.file)
+    dataset = row.pop("dataset") if is_open_llama(row) else shard_dataset(context.file)
     convert = _CONVERTERS.get(dataset or "") or next((_BY_KEY[key] for key in _BY_KEY if key in row), None)
     if convert is None:
         raise Reject(

@@ -4,9 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from raysft.errors import Reject, Skip
+from raysft.formats.chat_keys import chat_of
 from raysft.formats.context import Context
-from raysft.formats.turns import MEDIA_KEYS, chat_of, check_depth, message_of
+from raysft.formats.message import messages_of
+from raysft.formats.parts import MEDIA_KEYS
+from raysft.formats.turns import check_depth
 from raysft.formats.values import Row, first_key, flag, items, number, structure, wrong_type
+from raysft.formats.weights import MASK_KEYS
+from raysft.reading.spellings import SYSTEM_KEYS, VARIABLE_KEYS
 from raysft.recipe.reading import OpenAssistantOptions
 from raysft.types import Chat, Message
 
@@ -14,10 +19,21 @@ LeftOut = list[tuple[str, str]]
 
 _TURN_BYTES = 32
 """What a turn costs beside its text, so that a tree of empty turns has a size too."""
-_BEYOND_TEXT = MEDIA_KEYS | {
-    *("content", "weight", "loss_weight", "loss", "train", "name", "tool_call_id"),
-    *("reasoning", "reasoning_content", "thinking", "tool_calls", "function_call"),
-}
+TREE_KEYS = frozenset(
+    ["replies", "role", "message_id", "parent_id", "message_tree_id", "where", "lang", "rank", "deleted"]
+)
+"""The keys of a message that build the tree, or that its filters read."""
+_OF_THE_CHAT = frozenset(
+    [*SYSTEM_KEYS, *VARIABLE_KEYS, "tools", "available_tools", "functions", "only_last", "chat_template_kwargs"]
+)
+_BEYOND_TEXT = (
+    MEDIA_KEYS
+    | MASK_KEYS
+    | {
+        *("content", "name", "tool_call_id", "tools", "tool_responses", "train_detail", "training_detail"),
+        *("reasoning", "reasoning_content", "thinking", "tool_calls", "function_call"),
+    }
+)
 
 
 @dataclass(slots=True)
@@ -30,24 +46,44 @@ class Node:
 def is_tree(row: Row) -> bool:
     if "prompt" in row:
         prompt = row["prompt"]
-        return "completion" not in row and ("message_tree_id" in row or isinstance(prompt, dict))
+        answered = "completion" in row or "response" in row or "output" in row
+        return "completion" not in row and ("message_tree_id" in row or (isinstance(prompt, dict) and not answered))
     return "replies" in row or ("message_id" in row and "role" in row)
 
 
 def parse_tree(row: Row, context: Context) -> Chat:
-    nodes, left_out = walk(row, context, context.recipe.openassistant)
+    nodes, left_out = take_tree(row, context)
     messages: list[Message] = []
     places = {-1: -1}
     for at, node in enumerate(nodes):
-        if (turn := node.turn) is not None:
+        if node.turn is not None:
             places[at] = len(messages)
-            role, said = context.role(turn["role"]), turn.get("text")
-            plain = type(said) is str and role != "function_call" and _BEYOND_TEXT.isdisjoint(turn)
-            parent = places[node.parent]
-            messages.append(Message(role, turn["text"], parent) if plain else message_of(turn, role, parent))
+            messages.append(_message(node.turn, context))
+            messages[-1].parent = places[node.parent]
     chat = chat_of(messages, row, context)
     chat.left_out = [*(chat.left_out or []), *left_out] or None
     return chat
+
+
+def take_tree(row: Row, context: Context) -> tuple[list[Node], LeftOut]:
+    """Walk a record's tree under the recipe's filters, and take it out of the row."""
+    nodes, left_out = walk(row, context, context.recipe.openassistant)
+    if "role" in row:  # the row is the first message, but for its keys that bear on the whole chat
+        nodes[0].turn = {key: row.pop(key) for key in list(row) if key not in _OF_THE_CHAT}
+    for key in ("prompt", "message_tree_id"):
+        row.pop(key, None)
+    return nodes, left_out
+
+
+def _message(turn: Row, context: Context) -> Message:
+    role, rest = context.role(turn["role"]), {key: value for key, value in turn.items() if key not in TREE_KEYS}
+    if type(rest.get("text")) is str and role != "function_call" and _BEYOND_TEXT.isdisjoint(rest):
+        said = rest.pop("text")
+        return Message(role, said, -1, unread=context.ledger.unread("message", rest))
+    message, *more = messages_of(rest, role, context)
+    if more:
+        raise Reject("unknown_part", "a message of a tree holds tool results. Make each a reply with the role `tool`.")
+    return message
 
 
 def walk(row: Row, context: Context, filters: OpenAssistantOptions | None) -> tuple[list[Node], LeftOut]:

@@ -4,45 +4,66 @@ import re
 from dataclasses import replace
 
 from raysft.errors import Reject, Skip
-from raysft.formats.alpaca import ASKS
 from raysft.formats.chats import is_messages, is_sharegpt
-from raysft.formats.completions import exchange, holds_messages, prompt_of, turns_of
+from raysft.formats.completions import exchange
 from raysft.formats.context import Context
+from raysft.formats.prompts import ASKS, OTHER_ASKS, listed_turns, take_prompt
 from raysft.formats.turns import thread
-from raysft.formats.values import Row, first_key, maybe_flag
+from raysft.formats.values import Row, answer_text, first_key, maybe_flag, opens_as_messages
 from raysft.types import Chat, Message
 
-RATING_KEYS = frozenset(["label", "kto_tag", "chosen", "rejected"])
+_CHOSEN = ("chosen", "preferred_output", "chosen_response")
+_REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
+RATING_KEYS = frozenset(["label", "kto_tag", *_CHOSEN, *_REJECTED])
 _TRANSCRIPT = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _RATINGS = {"desirable": True, "chosen": True, "good": True, "undesirable": False, "rejected": False, "bad": False}
 
 
 def is_preference(row: Row) -> bool:
-    chosen = row.get("chosen", row.get("preferred_output", ""))
+    chosen = next((row[key] for key in _CHOSEN if key in row), "")
     is_rating = maybe_flag(chosen) is not None and "rejected" not in row
     return chosen != "" and not is_rating
 
 
-def is_desirable(row: Row) -> bool | None:
-    """KTO's rating of the record's last answer, where it has one."""
+def take_rating(row: Row) -> bool | None:
+    """True where a record rates its last answer as good, or has a rejected one beside it. Raises Skip for a bad one."""
     for key in ("kto_tag", "label", "chosen"):
         rating = str(row[key]).strip().lower() if isinstance(row.get(key), str | int | float) else ""
         truth = False if rating in ("-1", "-1.0") else _RATINGS.get(rating, maybe_flag(rating))
-        if truth is not None:
-            return truth
-    return False if maybe_flag(row.get("rejected")) else None
+        if truth is False:
+            raise _undesirable(key)
+        if truth:
+            del row[key]
+            return True
+    if maybe_flag(row.get("rejected")):
+        raise _undesirable("rejected")
+    rejected = [row.pop(key, None) for key in ("rejected_response", "rejected_messages")]
+    return any(rejected) or None
+
+
+def _undesirable(key: str) -> Skip:
+    return Skip(
+        "undesirable", f"its `{key}` rates the answer as bad. If that is no rating, give `ignore_keys: [{key}]`."
+    )
 
 
 def parse_preference(row: Row, context: Context) -> Chat:
     if isinstance(row.get("input"), dict):
-        row = context.keys.respelled(row["input"]) | {key: value for key, value in row.items() if key != "input"}
-    chosen = _side(row, first_key(row, "chosen", "preferred_output"), context)
-    other = next((key for key in ("rejected", "non_preferred_output") if key in row), None)
-    rejected = _side(row, other, context) if other else []
+        request = context.keys.respelled(row.pop("input"))
+        context.ledger.unread("record", {key: value for key, value in request.items() if key in row})
+        row.update(request | row)
+    key, other = first_key(row, *_CHOSEN), next((key for key in _REJECTED if key in row), None)
+    if row.get("messages") == row[key]:
+        del row["messages"]
+    _cut_repeated_prompt(row, [key, other] if other else [key])
+    # One side that looks like messages is text. A table makes text of the messages of both.
+    in_cells = opens_as_messages(row[key]) and (opens_as_messages(row[other]) if other else "prompt" not in row)
+    chosen = _side(row, key, in_cells, context)
+    rejected = _side(row, other, in_cells, context) if other else []
     if chosen == rejected:
         raise Skip("no_preference", "its chosen and rejected answers are the same.")
     if chosen and chosen[0].role != "assistant":
-        prompt = [] if not holds_messages(row.get("prompt")) else _before(prompt_of(row, context), chosen)
+        prompt = _before(take_prompt(row, context), chosen) if _prompt_is_messages(row) else []
     else:
         prompt = _prompt(row, context)
     # Where there is no rejected side to compare with, the last answer alone is known to be the chosen one.
@@ -53,13 +74,30 @@ def parse_preference(row: Row, context: Context) -> Chat:
     return exchange([*prompt, *chosen[:shared]], chosen[shared:], row, context)
 
 
-def _side(row: Row, key: str, context: Context) -> list[Message]:
+def _cut_repeated_prompt(row: Row, sides: list[str]) -> None:
+    """Some files open both answers with the prompt's text."""
+    prompt = row.get("prompt")
+    if not isinstance(prompt, str) or not prompt.strip() or _TRANSCRIPT.match(prompt):
+        return
+    if all(isinstance(row[key], str) and row[key].startswith(prompt) for key in sides):
+        rests = {key: row[key][len(prompt) :] for key in sides}
+        if not any(prompt[-1].isalnum() and rest[:1].isalnum() for rest in rests.values()):
+            row.update({key: rest.lstrip() for key, rest in rests.items()})
+
+
+def _prompt_is_messages(row: Row) -> bool:
+    return isinstance(row.get("prompt"), list | dict) or opens_as_messages(row.get("prompt"))
+
+
+def _side(row: Row, key: str, in_cell: bool, context: Context) -> list[Message]:
     value = row[key]
     if isinstance(value, str) and (opening := _TRANSCRIPT.match(value)) and opening[1] == "Human":
-        excerpts = _TRANSCRIPT.split(value)
-        turns = [{"role": role, "content": said} for role, said in zip(excerpts[1::2], excerpts[2::2], strict=True)]
+        pieces = _TRANSCRIPT.split(row.pop(key))
+        turns = [{"role": role, "content": said} for role, said in zip(pieces[1::2], pieces[2::2], strict=True)]
         return thread(key, turns, context)
-    return turns_of(row, key, "assistant", context)
+    if in_cell or isinstance(value, list | dict):
+        return listed_turns(key, row.pop(key), context)
+    return [Message("assistant", answer_text(row, key), -1)]
 
 
 def _before(prompt: list[Message], chosen: list[Message]) -> list[Message]:
@@ -70,13 +108,13 @@ def _before(prompt: list[Message], chosen: list[Message]) -> list[Message]:
 
 def _prompt(row: Row, context: Context) -> list[Message]:
     prompt = row.get("prompt")
-    if isinstance(prompt, str) and _TRANSCRIPT.match(prompt):
-        messages = _side(row, "prompt", context)
-    elif not holds_messages(prompt) and (is_messages(row) or is_sharegpt(row)):
+    if isinstance(prompt, str) and (opening := _TRANSCRIPT.match(prompt)) and opening[1] == "Human":
+        messages = _side(row, "prompt", False, context)
+    elif not _prompt_is_messages(row) and (is_messages(row) or is_sharegpt(row)):
         key = first_key(row, "messages", "conversations", "conversation", "interactions")
-        messages = thread(key, row[key], context)
-    elif any(key in row for key in ("prompt", "input", *ASKS)):
-        return prompt_of(row, context)
+        messages = thread(key, row.pop(key), context)
+    elif any(key in row for key in ("prompt", "input", *ASKS, *OTHER_ASKS)):
+        return take_prompt(row, context)
     else:
         raise Reject("missing_field", "`chosen` is an answer alone, and the record has no `prompt`.")
     return messages[:-1] if len(messages) > 1 and messages[-1].role == "assistant" else messages

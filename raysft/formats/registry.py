@@ -4,7 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from raysft.formats import alpaca, chats, completions, open_llama, openassistant, preference, text, verdict
+from raysft.formats import (
+    alpaca,
+    chats,
+    completions,
+    logs,
+    open_llama,
+    openassistant,
+    preference,
+    responses,
+    segments,
+    stepwise,
+    text,
+    token_ids,
+    verdict,
+    xlam,
+)
 from raysft.formats.context import Context
 from raysft.formats.values import Row
 from raysft.types import Record
@@ -14,6 +29,7 @@ class Format(NamedTuple):
     name: str
     matches: Callable[[Row], bool]
     parse: Callable[[Row, Context], Record]
+    """Takes the keys that it reads out of the row. Those that it leaves are named as unread."""
 
 
 def _by_name_only(row: Row) -> bool:
@@ -29,10 +45,18 @@ FORMATS = {
         Format("sharegpt", chats.is_sharegpt, chats.parse_sharegpt),
         Format("openassistant", openassistant.is_tree, openassistant.parse_tree),
         Format("openassistant-table", _by_name_only, openassistant.parse_tree),
-        Format("tokens", completions.is_tokens, completions.parse_tokens),
+        Format("gemini", chats.is_gemini, chats.parse_gemini),
+        Format("log", logs.is_log, logs.parse_log),
+        Format("tokens", token_ids.is_tokens, token_ids.parse_tokens),
         Format("prompt-completion", completions.is_prompt_completion, completions.parse_prompt_completion),
         Format("completion", _by_name_only, completions.parse_completion),
+        Format("responses", responses.is_responses, responses.parse_responses),
         Format("alpaca", alpaca.is_alpaca, alpaca.parse_alpaca),
+        Format("xlam", xlam.is_xlam, xlam.parse_xlam),
+        Format("stepwise", stepwise.is_stepwise, stepwise.parse_stepwise),
+        Format("trace", chats.is_trace, chats.parse_trace),
+        Format("segments", segments.is_segments, segments.parse_segments),
+        Format("input-ids", token_ids.is_input_ids, token_ids.parse_input_ids),
         Format("verdict", verdict.is_verdict, verdict.parse_verdict),
         Format("text", text.is_text, text.parse_text),
     ]

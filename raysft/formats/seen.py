@@ -9,4 +9,4 @@ class Seen:
     formats: dict[str, str] = field(default_factory=dict)
     """The format of each file, where one was found."""
     keys: Counter[str] = field(default_factory=Counter)
-    """Counts of the records' keys. They are added up as `Tally.keys`."""
+    """The ledger's counts of unread keys and of remarks. They are added up as `Tally.keys`."""

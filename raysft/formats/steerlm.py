@@ -6,9 +6,10 @@ from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
-from raysft.formats.openassistant import Node, parse_tree, walk
+from raysft.formats.openassistant import TREE_KEYS, Node, parse_tree, take_tree, walk
 from raysft.formats.turns import check_depth
-from raysft.formats.values import Row, first_key, items, number, structure, text, wrong_type
+from raysft.formats.values import Row, first_key, items, number, structure, take_text, text, wrong_type
+from raysft.formats.weights import take_weight
 from raysft.reading.spellings import squeezed
 from raysft.recipe.reading import SPEAKERS, SteerLMOptions
 from raysft.types import Chat, Message, Record, leaf_paths
@@ -91,10 +92,11 @@ def parse_labelled(row: Row, parse: Callable[[Row, Context], Record], context: C
     if parse is parse_tree:
         chat, mask, kind = _tree_chat(row, context), "User", "TEXT_TO_VALUE"
     elif "mask" in row and "conversations" in row:
-        chat, mask = _nemo_chat(row, context), text(row, "mask") or "User"
+        chat, mask = _nemo_chat(row, context), take_text(row, "mask") or "User"
         kind = options.type or _TYPES.get(squeezed(text(row, "type")), "")
         if not kind:
             raise wrong_type("type", row["type"], "TEXT_TO_VALUE or VALUE_TO_TEXT")
+        row.pop("type", None)
     elif isinstance(record := parse(row, context), Chat):
         chat, mask, kind = record, "User", "none"
     else:
@@ -119,12 +121,16 @@ def _message(turn: Turn, parent: int) -> Message:
 
 
 def _tree_chat(row: Row, context: Context) -> Chat:
-    nodes, left_out = walk(row, context, context.recipe.openassistant)
+    nodes, left_out = take_tree(row, context)
     messages, places = [Message("system", context.recipe.steerlm.system, -1)], {-1: 0}
     for at, (node, turn) in enumerate(zip(nodes, _tree_turns(nodes, context), strict=True)):
         if turn:
             places[at] = len(messages)
             messages.append(_message(turn, places[node.parent]))
+            rest = {key: value for key, value in (node.turn or {}).items() if key not in TREE_KEYS and key != "labels"}
+            take_text(rest, "text", "content")
+            messages[-1].weight = take_weight(rest, context)
+            context.ledger.unread("message", rest)
     if len(messages) < 3:
         raise Skip("no_reply", "the tree's first message has no reply.")
     return Chat(messages, left_out=left_out or None)
@@ -132,14 +138,16 @@ def _tree_chat(row: Row, context: Context) -> Chat:
 
 def _nemo_chat(row: Row, context: Context) -> Chat:
     """One of NeMo's own records, whose speakers may have any name."""
-    messages = [Message("system", text(row, "system"), -1)]
-    for given in items("conversations", row["conversations"]):
+    messages = [Message("system", take_text(row, "system"), -1)]
+    for given in items("conversations", row.pop("conversations")):
         if not isinstance(given, dict):
             raise wrong_type("conversations", given, "a list of objects with `from` and `value`")
-        turn = context.keys.respelled(given)
-        speaker, said = text(turn, first_key(turn, "from")), text(turn, first_key(turn, "value"))
+        turn = dict(context.keys.respelled(given))
+        speaker, said = (take_text(turn, first_key(turn, key)) for key in ("from", "value"))
         speaker = SPEAKERS.get(context.plain_roles.get(speaker.strip().lower(), ""), speaker)
-        label = text(turn, "label") if "label" in turn else None
+        label = take_text(turn, "label") if "label" in turn else None
         messages.append(_message(Turn(speaker, said, label), len(messages) - 1))
+        messages[-1].weight = take_weight(turn, context)
+        context.ledger.unread("message", turn)
     check_depth(len(messages) - 1, context)
     return Chat(messages)

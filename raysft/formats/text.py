@@ -2,7 +2,7 @@
 
 from raysft.errors import Skip
 from raysft.formats.context import Context
-from raysft.formats.values import Row, first_key, text
+from raysft.formats.values import Row, first_key, take_text
 from raysft.types import Document, Passage, Span
 
 
@@ -11,7 +11,7 @@ def is_text(row: Row) -> bool:
 
 
 def parse_text(row: Row, context: Context) -> Document:
-    content = text(row, first_key(row, "text"))
+    content = take_text(row, first_key(row, "text"))
     if not content.strip():
         raise Skip("empty_text", "its `text` is empty.")
     passage = Passage(

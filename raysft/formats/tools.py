@@ -1,51 +1,118 @@
-"""Tool schemas and tool calls, in the one shape that chat templates expect."""
+"""Tool schemas and tool calls of any provider, in the one shape that chat templates expect."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from raysft.errors import Reject
-from raysft.formats.values import Row, structure
+from raysft.formats.context import Context
+from raysft.formats.values import plain_json, structure, take
+from raysft.reading.decode import to_json
+
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_DECLARATIONS = ("functionDeclarations", "function_declarations")
+_WRAPPERS = ("function", "toolSpec", "custom")
 
 
-def tools_of(row: Row) -> list[dict[str, Any]] | None:
-    key = next((key for key in ("tools", "available_tools", "functions") if row.get(key)), None)
-    return ([_tool(key, tool) for tool in _listed(key, row[key])] or None) if key else None
+def tools_of(key: str, value: Any, context: Context) -> list[dict[str, Any]]:
+    """The schemas of a list of tools. A provider's built-in tool has none, and is noted as unread."""
+    return [
+        {"type": "function", "function": one} for tool in _listed(key, value) for one in _schemas(key, tool, context)
+    ]
 
 
-def calls_of(key: str, value: Any) -> list[dict[str, Any]]:
-    """One call or several: OpenAI's, or a bare name with arguments."""
-    return [_call(key, call) for call in _listed(key, value)]
+def calls_of(key: str, value: Any, context: Context) -> list[dict[str, Any]]:
+    """One call or several. Arguments that are no JSON object stay a string."""
+    return [_call(key, call, context) for call in _listed(key, value)]
+
+
+def is_broken(call: dict[str, Any]) -> bool:
+    return isinstance(call["function"]["arguments"], str)
 
 
 def _listed(key: str, value: Any) -> list[Any]:
-    value = structure(key, value)
-    return [] if value is None else [structure(key, one) for one in (value if isinstance(value, list) else [value])]
+    value = plain_json(key, structure(key, value))
+    listed = [] if value is None else value if isinstance(value, list) else [value]
+    return [plain_json(key, structure(key, one)) if isinstance(one, str) else one for one in listed]
 
 
-def _function(key: str, given: Any, reason: str) -> dict[str, Any]:
-    function = structure(key, given.get("function") or given) if isinstance(given, dict) else None
+def _named(key: str, function: Any, reason: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise Reject(reason, f"each entry of `{key}` needs a function with a `name`.")
     return function
 
 
-def _tool(key: str, tool: Any) -> dict[str, Any]:
-    function = _function(key, tool, "invalid_tool")
-    if function is tool:
-        names = {"input_schema": "parameters"}
-        function = {names.get(name, name): value for name, value in tool.items() if name != "type"}
+def _schemas(key: str, tool: Any, context: Context) -> Iterator[dict[str, Any]]:
+    rest = dict(tool) if isinstance(tool, dict) else {}
+    kind = rest.pop("type", "function")
+    if (declared := take(rest, *_DECLARATIONS))[0]:
+        yield from (_lower_types(_bare(key, function)) for function in _listed(*declared))
+    elif (wrapped := take(rest, *_WRAPPERS))[0] and wrapped[1]:
+        function = _named(key, plain_json(key, structure(*wrapped)), "invalid_tool")
+        yield _with_parameters(function) if wrapped[0] == "function" else _bare(key, function)
+    elif "name" not in rest and kind != "function":
+        rest = {str(kind): tool}
+    elif len(rest) == 1 and isinstance(next(iter(rest.values())), dict) and "parameters" not in rest:
+        rest = dict.fromkeys(rest, tool)  # Gemini's {"googleSearch": {}}, or Bedrock's {"cachePoint": {...}}
+    else:
+        yield _bare(key, rest)
+        return
+    context.ledger.unread("tool", rest)
+
+
+def _bare(key: str, given: Any) -> dict[str, Any]:
+    """A function whose schema has a provider's name for it."""
+    function = {
+        "parameters" if name in _SCHEMA_KEYS else name: value
+        for name, value in _named(key, given, "invalid_tool").items()
+    }
+    if isinstance(schema := function.get("parameters"), dict) and list(schema) == ["json"]:
+        function["parameters"] = schema["json"]
+    return _with_parameters(function)
+
+
+def _with_parameters(function: dict[str, Any]) -> dict[str, Any]:
     if isinstance(function.get("parameters"), str):
-        function = function | {"parameters": structure("parameters", function["parameters"]) or {}}
-    return {"type": "function", "function": function}
+        return function | {
+            "parameters": plain_json("parameters", structure("parameters", function["parameters"])) or {}
+        }
+    return function
 
 
-def _call(key: str, call: Any) -> dict[str, Any]:
-    function = _function(key, call, "invalid_tool_call")
-    given = next((function[name] for name in ("arguments", "parameters", "input", "args") if name in function), None)
-    try:
-        arguments = structure("arguments", structure("arguments", given))
-    except Reject as refusal:
-        raise Reject("invalid_tool_call", f"in the call of {function['name']:.60}, {refusal.detail}") from None
-    if not isinstance(arguments, dict | None):
-        raise Reject("invalid_tool_call", f"the arguments of {function['name']:.60} should be a JSON object.")
-    named = {} if call.get("id") in (None, "") else {"id": str(call["id"])}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+def _lower_types(value: Any) -> Any:
+    """Gemini writes JSON Schema's types in capitals."""
+    if isinstance(value, list):
+        return list(map(_lower_types, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: one.lower() if key == "type" and isinstance(one, str) else _lower_types(one) for key, one in value.items()
+    }
+
+
+def _call(key: str, given: Any, context: Context) -> dict[str, Any]:
+    call = context.inner(given) if isinstance(given, dict) else {}
+    wrapped = structure(*take(call, "function", "custom"))
+    function = _named(
+        key, context.inner(wrapped) if wrapped and isinstance(wrapped, dict) else call, "invalid_tool_call"
+    )
+    made = {
+        "name": function.pop("name"),
+        "arguments": _arguments(take(function, "arguments", "parameters", "input", "args")[1]),
+    }
+    call_id = take(call, "call_id", "tool_use_id", "tool_call_id", "id")[1]
+    for known in ("type", "index"):
+        call.pop(known, None)
+    context.ledger.unread("call", call | function)
+    return ({} if call_id is None else {"id": str(call_id)}) | {"type": "function", "function": made}
+
+
+def _arguments(given: Any) -> dict[str, Any] | str:
+    parsed = given
+    with suppress(Reject):
+        parsed = structure("arguments", structure("arguments", given))
+    if parsed is None or parsed == []:
+        return {}
+    if isinstance(parsed, dict):
+        return parsed if parsed is given else plain_json("arguments", parsed)
+    return given if isinstance(given, str) else to_json(given).decode()

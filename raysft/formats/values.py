@@ -2,17 +2,23 @@
 
 import ast
 import math
+import re
 import warnings
 from typing import Any
 
 import orjson
 
 from raysft.errors import Reject
+from raysft.reading.decode import WrittenFloat, from_json, to_json
 
 Row = dict[str, Any]
 
 _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from|content|value|parts|type)["']\s*:""", re.IGNORECASE)
+_MESSAGE_KEYS = frozenset(["role", "from", "parts", "speaker", "author", "user", "human"])
+_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "human", "system")
+_MOST_LEVELS = 200
 _EOS_TEXTS = (
     "<|endoftext|>",
     "<|im_end|>",
@@ -42,13 +48,74 @@ def first_key(row: Row, *keys: str) -> str:
 
 
 def text(row: Row, key: str) -> str:
-    """Empty where the key is missing. A bare number is its digits."""
+    """Empty where the key is missing. A bare number is its digits, as the file has them."""
     value = row.get(key, "")
     if type(value) is str:
         return value
+    if type(value) is WrittenFloat:
+        return value.text
     if type(value) in (int, float):
         return str(value)
     raise wrong_type(key, value, "a string")
+
+
+def take(row: Row, *keys: str) -> tuple[str, Any]:
+    """Remove and give the first of the keys that holds something, and its value; else an empty key and None.
+
+    Those of the other keys that hold the same are removed too.
+    """
+    for key in keys:
+        if (value := row.get(key, "")) != "":
+            for other in keys:
+                if other == key or (other in row and row[other] == value):
+                    row.pop(other, None)
+            return key, value
+    return "", None
+
+
+def take_text(row: Row, *keys: str) -> str:
+    """Remove the first of the keys that holds something, and give its text. Empty where none does."""
+    key, value = take(row, *keys)
+    return value if type(value) is str else text({key: value}, key) if key else ""
+
+
+def answer_text(row: Row, key: str) -> str:
+    """Remove an answer and give its text, without a closing EOS. It may be a number, true or false."""
+    return str(row.pop(key)).lower() if isinstance(row.get(key), bool) else without_eos(take_text(row, key))
+
+
+def opens_as_messages(value: Any) -> bool:
+    """Whether it is a string that begins as a list of messages does."""
+    return isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) is not None
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether it is a list that begins with a message, or such a list as text."""
+    if not isinstance(value, list):
+        return opens_as_messages(value)
+    first = value[0] if value and isinstance(value[0], dict) else {}
+    return any(str(key).lower() in _MESSAGE_KEYS for key in first) or first.get("type") in _ITEM_TYPES
+
+
+def plain_json(key: str, value: Any) -> Any:
+    """A value for a template to write, with plain floats. Raises Reject for one that nests too deep to be written."""
+    try:
+        orjson.dumps(value)  # nearly every value passes, and this is far quicker than walking it
+    except orjson.JSONEncodeError:
+        return _plain(key, value, _MOST_LEVELS)
+    return value
+
+
+def _plain(key: str, value: Any, levels: int) -> Any:
+    if not levels:
+        raise Reject(
+            "too_deep", f"`{key}` nests more than {_MOST_LEVELS} levels deep. Flatten it, or remove the record."
+        )
+    if isinstance(value, dict):
+        return {name: _plain(key, inner, levels - 1) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_plain(key, inner, levels - 1) for inner in value]
+    return number(key, value) if isinstance(value, float) else value
 
 
 def number(key: str, value: Any) -> float:
@@ -79,11 +146,11 @@ def structure(key: str, value: Any) -> Any:
     if not value.strip():
         return None
     try:
-        return orjson.loads(value)
+        return from_json(value)
     except orjson.JSONDecodeError as error:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return orjson.loads(orjson.dumps(ast.literal_eval(value.strip())))
+                return from_json(to_json(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise Reject(
                 "invalid_json", f"`{key}` is not valid JSON: {error.msg}, in {value!r:.80}. Write it as JSON."

@@ -25,7 +25,10 @@ def parse_verdict(row: Row, context: Context) -> Document:
         raise Reject("no_verdict", "`I-all` is 0 and `reward` is not 1, so the verdict would divide by zero.")
     verdict = options.accept if reward == 1 or reward - sampled / total > 0 else options.reject
     spans = [Span(prompt, markup=True), Span(verdict, 1.0, markup=True, alone=True)]
-    return Document([Passage(spans, "tokenizer", "left")], prompt, _fields(row))
+    fields = _fields(row)
+    for key in ("text", *fields):
+        del row[key]
+    return Document([Passage(spans, "tokenizer", "left")], prompt, fields)
 
 
 def _fields(row: Row) -> dict[str, float]:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raysft.errors import RaysftError, Reject
-from raysft.reading.decode import not_utf8
+from raysft.reading.decode import from_json, not_utf8
 from raysft.reading.excerpts import Excerpt, too_large
 from raysft.recipe.reading import Limits
 
@@ -117,7 +116,7 @@ def _mender(array: pa.Array) -> Mend | None:
     """What makes JSON of this array's Python values. None where they are JSON already, which is the usual case."""
     kind, types = array.type, pa.types
     if isinstance(kind, pa.BaseExtensionType):
-        return orjson.loads if kind.extension_name == "arrow.json" else None
+        return from_json if kind.extension_name == "arrow.json" else None
     if types.is_struct(kind):
         return _struct_mender([field.name for field in kind], array.flatten())
     if types.is_map(kind):
@@ -129,7 +128,7 @@ def _mender(array: pa.Array) -> Mend | None:
     if types.is_binary(kind) or types.is_large_binary(kind):
         return _text_of_bytes
     if types.is_decimal(kind):
-        return float
+        return lambda number: from_json(format(number, "f"))
     if types.is_floating(kind):
         return lambda number: None if number != number else number
     return str if types.is_temporal(kind) else None

@@ -11,18 +11,20 @@ import pyarrow as pa
 
 from raysft.errors import RaysftError
 from raysft.reading.arrays import as_lines
+from raysft.reading.documents import cut_documents
 from raysft.reading.excerpts import Excerpt, outline
 from raysft.reading.lines import cut_lines
-from raysft.reading.listing import suffix
+from raysft.reading.listing import DOCUMENT_SUFFIXES, suffix
 from raysft.reading.spellings import Spellings
 from raysft.reading.streams import Stream
-from raysft.reading.tables import cut_table, find_header
+from raysft.reading.tables import NoHeader, cut_table, find_header
 from raysft.recipe.reading import Limits
 
-Container = Literal["lines", "array", "wrapped", "objects", "table", "parquet", "arrow"]
+Container = Literal["lines", "array", "wrapped", "objects", "table", "prose", "parquet", "arrow", "workbook"]
 
 _LINE_SUFFIXES = ("jsonl", "ndjson", "jsonlines")
 _MESSAGE_LIST = re.compile(rb'\[\s*\{\s*"(role|from|content|value)"', re.IGNORECASE)
+_JSON_START = re.compile(rb'[\s\[]*\{\s*"')
 _COMMENTS = re.compile(rb"(\s*(//|```)[^\n]*\n)*\s*")
 _WRAPPER = re.compile(
     rb'\s*\{(\s*"[^"]*"\s*:\s*("[^"\\]*"|[\w.+-]+|\{[^{}[]*\})\s*,)*'
@@ -32,10 +34,12 @@ _WRAPPER = re.compile(
 
 
 def container_of(name: str, stream: Stream) -> Container:
-    """By content. The name only settles what the content leaves open."""
+    """How a file holds its records, going by its content, and by its name where that leaves it open."""
     kind, text = suffix(name), stream.head[_opening(stream.head) :]
     if stream.binary:
-        return "parquet" if stream.binary == "parquet" else "arrow"
+        return stream.binary
+    if kind in DOCUMENT_SUFFIXES and not _JSON_START.match(text if kind == "txt" else stream.head):
+        return "prose"
     if kind in ("parquet", "pq", "arrow", "feather") and not text.startswith((b"{", b"[")):
         raise RaysftError(f"{name}: the file is empty or damaged: it does not start as a .{kind} file does.")
     first, _, rest = text.partition(b"\n")
@@ -79,6 +83,10 @@ def cut_file(
 ) -> Iterator[tuple[Excerpt, float]]:
     """Each excerpt of a whole file, with the share of the file that is read by then."""
     container, total = container_of(name, stream), max(1, raw.size())
+    if container == "workbook":
+        from raysft.reading.sheets import cut_workbook
+
+        return _with_heads(((one, 1.0) for one in cut_workbook(name, b"".join(stream.blocks), keys, size)), limits)
     if stream.binary:
         from raysft.reading.columns import cut_arrow, cut_parquet
 
@@ -87,7 +95,9 @@ def cut_file(
             cut_parquet(name, raw, size) if container == "parquet" else cut_arrow(name, raw, size), limits
         )
     blocks = stream.blocks
-    if container == "table":
+    if container == "prose" and not _is_table(name, stream.head, keys):
+        excerpts = cut_documents(name, blocks, limits)
+    elif container in ("table", "prose"):
         excerpts = cut_table(name, blocks, find_header(name, stream.head, keys), size, limits)
     else:
         if container != "lines":
@@ -97,6 +107,16 @@ def cut_file(
             blocks = as_lines(name, blocks, in_array=container != "objects", wrapped=container == "wrapped")
         excerpts = cut_lines(name, blocks, size, limits)
     return _with_heads(((excerpt, raw.tell() / total) for excerpt in excerpts), limits)
+
+
+def _is_table(name: str, head: bytes, keys: Spellings) -> bool:
+    """Whether a .txt file has a header with two known columns, as a sheet that is saved as text has."""
+    try:
+        header = find_header(name, head, keys)
+    except NoHeader:
+        return False
+    known = [column for column in header.names if keys.known(column)]
+    return suffix(name) == "txt" and len(known) > 1 and (header.lines == 1 or len(known) == len(header.names))
 
 
 def _with_heads(excerpts: Iterator[tuple[Excerpt, float]], limits: Limits) -> Iterator[tuple[Excerpt, float]]:

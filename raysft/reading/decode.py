@@ -1,17 +1,44 @@
-"""JSON text to values: orjson, then a slower parser for what people write and orjson refuses."""
+"""JSON text to values, with numbers as they are written. A slower parser takes what people write and JSON forbids."""
 
 import codecs
 import re
 from json import JSONDecoder
 from typing import Any
 
+import msgspec
 import orjson
 
 from raysft.errors import Reject, Skip
 
-_SCALARS = JSONDecoder(parse_constant=lambda name: None, strict=False)
+
+class WrittenFloat(float):
+    """A number that Python would write otherwise than the file does, such as 3.10. `text` is the file's spelling."""
+
+    text: str
+
+
+def _float(text: str) -> float:
+    if repr(number := float(text)) == text:
+        return number
+    written = WrittenFloat(number)
+    written.text = text
+    return written
+
+
+_decode = msgspec.json.Decoder(float_hook=_float).decode
+to_json = msgspec.json.Encoder(enc_hook=lambda value: float(value) if isinstance(value, float) else str(value)).encode
+"""A row or a part of a record as JSON bytes. Unlike orjson, it takes integers of any size, and a WrittenFloat."""
+_SCALARS = JSONDecoder(parse_float=_float, parse_constant=lambda name: None, strict=False)
 _TOKEN = re.compile(r"\s*(\S)")
 _WORTH_A_RETRY = re.compile(rb"NaN|Infinity|\t|,\s*[]}]")
+
+
+def from_json(data: bytes | memoryview | str) -> Any:
+    """The value of JSON text. Raises orjson's JSONDecodeError, which gives the cause and the place."""
+    try:
+        return _decode(data)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return orjson.loads(data)
 
 
 def not_utf8(error: UnicodeDecodeError) -> Reject:
@@ -27,7 +54,7 @@ def comment() -> Skip:
 
 
 def decode_leniently(data: bytes, error: orjson.JSONDecodeError, max_depth: int) -> Any:
-    """The value of a record on which orjson failed, or the Reject that says why it has none.
+    """The value of a record that is not strict JSON, or the Reject that says why it has none.
 
     It takes a byte-order mark, closing commas, NaN as null, raw tabs, and any nesting up to a tree of `max_depth`.
     """
@@ -39,7 +66,7 @@ def decode_leniently(data: bytes, error: orjson.JSONDecodeError, max_depth: int)
     if trimmed.startswith((b"//", b"```")):
         return comment()
     try:
-        return orjson.loads(trimmed)
+        return from_json(trimmed)
     except orjson.JSONDecodeError as again:
         error = again if data.startswith(codecs.BOM_UTF8) else error
     if "surrogate" in error.msg:

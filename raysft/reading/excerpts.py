@@ -9,7 +9,7 @@ from typing import Any, Literal
 import orjson
 
 from raysft.errors import Reject, Skip
-from raysft.reading.decode import decode_leniently
+from raysft.reading.decode import decode_leniently, from_json
 from raysft.recipe.reading import Limits
 
 HEAD_ROWS = 32
@@ -58,7 +58,7 @@ def rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
 
 
 def _lines(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
-    data, loads, most = excerpt.data, orjson.loads, limits.record_bytes
+    data, loads, most = excerpt.data, from_json, limits.record_bytes
     find, view, start, line, stop = data.find, memoryview(data), 0, excerpt.first_line, len(data)
     while start < stop:
         end = find(b"\n", start)
@@ -79,7 +79,7 @@ def _lines(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
 
 def _tree(data: bytes) -> NumberedRow:
     """Nest the rows of one tree, which come as `[line, [[where, id, parent id, row], ...]]`, in file order."""
-    line, rows = orjson.loads(data)
+    line, rows = from_json(data)
     if isinstance(rows, dict):
         return line, Reject(rows["reason"], rows["detail"])
     by_id = {key: row | {"where": where, "replies": []} for where, key, _, row in rows}

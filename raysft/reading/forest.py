@@ -13,6 +13,7 @@ from typing import Any
 import orjson
 
 from raysft.errors import RaysftError, Reject
+from raysft.reading.decode import to_json
 from raysft.reading.excerpts import Excerpt, rows_of, too_large
 from raysft.reading.spellings import Spellings
 from raysft.recipe.reading import Limits
@@ -93,8 +94,8 @@ def _linked(row: Any, keys: Spellings) -> tuple[str, str | None, bytes]:
         raise Reject("missing_field", "a row of the flat table needs a `message_id`.")
     try:
         # Three levels for the list that will hold it, so that it parses again.
-        return key, _id(row.get("parent_id")), orjson.dumps([[[row]]])[3:-3]
-    except orjson.JSONEncodeError as error:
+        return key, _id(row.get("parent_id")), to_json([[[row]]])[3:-3]
+    except (ValueError, TypeError, RecursionError) as error:
         raise Reject("invalid_row", f"a value cannot be read: {error}.") from None
 
 

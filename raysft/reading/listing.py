@@ -3,8 +3,10 @@
 import glob
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
+import orjson
 from fsspec.utils import glob_translate
 
 from raysft import files
@@ -12,10 +14,25 @@ from raysft.console import say
 from raysft.errors import RaysftError, UsageError
 from raysft.recipe.source import Source
 
-COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$", re.IGNORECASE)
-_DATA_SUFFIXES = ("jsonl", "ndjson", "jsonlines", "json", "parquet", "pq", "arrow", "feather", "ipc", "csv", "tsv")
+COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+_DATA_SUFFIXES = (
+    "jsonl",
+    "ndjson",
+    "jsonlines",
+    "json",
+    "parquet",
+    "pq",
+    "arrow",
+    "feather",
+    "ipc",
+    "csv",
+    "tsv",
+    "xlsx",
+)
+DOCUMENT_SUFFIXES = ("txt", "md", "markdown")
 _BOOKKEEPING = re.compile(
-    r"(^|/)(\.|__MACOSX/|_SUCCESS$|_temporary/|_delta_log/|(dataset_infos?|dataset_dict|state)\.json$|README|LICENSE)"
+    r"(^|/)(\.|__MACOSX/|_SUCCESS$|_temporary/|_delta_log/|(dataset_infos?|dataset_dict|state)\.json$|README|LICENSE"
+    r"|~\$|cache-[^/]*\.arrow$)"
 )
 _MAGIC = re.compile(r"[*?[]")
 _QUERY = re.compile(r"\?[\w.-]+=.*$")
@@ -83,16 +100,31 @@ def _data_files(listed: dict[str, files.FileInfo], name: str) -> dict[str, files
     if "" in stores:
         raise UsageError(f"{name} is a store, not a source. `raysft train` and `raysft export` read it.")
     visible = [relative for relative in listed if not _BOOKKEEPING.search(relative) and not relative.startswith(stores)]
-    chosen = {relative: listed[relative] for relative in visible if suffix(relative) in _DATA_SUFFIXES}
+    visible = _without_stale(visible, listed)
+    # Beside other data, a text file is more likely a note on it than a document.
+    wanted = _DATA_SUFFIXES if any(suffix(relative) in _DATA_SUFFIXES for relative in visible) else DOCUMENT_SUFFIXES
+    chosen = {relative: listed[relative] for relative in visible if suffix(relative) in wanted}
     if not chosen:
         raise RaysftError(
-            f"{name}: this folder has no .jsonl, .json, .parquet, .arrow, .csv or .tsv file. "
+            f"{name}: this folder has no .jsonl, .json, .parquet, .arrow, .csv, .tsv, .xlsx, .txt or .md file. "
             f"A glob reads files of any name: '{name.rstrip('/')}/*'."
         )
     if others := [relative for relative in visible if relative not in chosen]:
         shown = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
         say(f"{name}: not read, for want of a data extension: {shown}. A glob reads files of any name.")
     return chosen
+
+
+def _without_stale(visible: list[str], listed: dict[str, files.FileInfo]) -> list[str]:
+    """In a folder that `save_to_disk` wrote, `state.json` names the Arrow files that hold the rows."""
+    named: dict[str, set[str]] = {}
+    for relative, found in listed.items():
+        if os.path.basename(relative) == "state.json":
+            with suppress(ValueError, KeyError, TypeError):  # another program's
+                state = orjson.loads(files.read_bytes(found.location))
+                named[os.path.dirname(relative)] = {one["filename"] for one in state["_data_files"]}
+    parts = ((relative, *os.path.split(relative)) for relative in visible)
+    return [whole for whole, folder, file in parts if suffix(file) != "arrow" or file in named.get(folder, [file])]
 
 
 def _matches(pattern: str, query: str) -> tuple[str, dict[str, files.FileInfo]]:

@@ -1,29 +1,75 @@
 """The keys that formats read, and other spellings of them: `Messages`, `toolCalls`, or a name that a recipe maps."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
+WEIGHT_KEYS = (
+    *("weight", "loss_weight", "loss", "train", "loss_mask", "trainable", "training", "train_mask", "step_loss_mask"),
+    *("calculate_loss", "compute_loss", "loss_scale", "sample_weight", "weights", "loss_weights"),
+)
+INVERTED_KEYS = ("masked", "is_masked", "no_loss", "skip_loss", "ignore_loss")
+"""True means that it is not trained."""
+SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "developer")
+REASONING_KEYS = (
+    *("reasoning", "reasoning_content", "thinking", "thought", "rationale", "cot", "complex_cot", "chain_of_thought"),
+)
+VARIABLE_KEYS = ("documents", "enable_thinking", "reasoning_effort", "model_identity", "builtin_tools")
+"""Keys of a record that are variables of well-known chat templates."""
+TRACE_KEYS = (
+    *("traj", "trajectory", "trace", "dialog", "dialogue", "chat", "turns", "msgs", "chat_history", "history"),
+    *("transcript", "rollout", "utterances"),
+)
 _KNOWN = """
     messages interactions conversations conversation role from content text value tools available_tools functions
-    tool_calls function_call tool_call_id name weight loss_weight loss train reasoning reasoning_content thinking
-    only_last chat_template_kwargs system system_prompt instruction input context output response answer question
-    history prompt completion prompt_ids completion_ids chosen rejected preferred_output non_preferred_output label
-    kto_tag message_tree_id message_id parent_id replies lang rank deleted labels mask type dataset reward I-sample
-    I-all image images audio audios video videos
+    tool_calls function_call tool_call_id name only_last chat_template_kwargs instruction input context output response
+    answer question history prompt completion prompt_ids completion_ids chosen rejected preferred_output
+    non_preferred_output label kto_tag message_tree_id message_id parent_id replies lang rank deleted labels mask type
+    dataset reward I-sample I-all image images audio audios video videos chosen_response rejected_response
+    rejected_messages query problem inputs user human assistant solution target targets outputs answer_key reply gpt
+    bot contexts passage options choices candidates answers completions segments input_ids attention_mask
+    completion_mask assistant_masks contents parts tool_config tool_responses train_detail training_detail call_id
+    channel recipient content_type speaker author instructions request body params model_input model_output
+    input_body_json
 """
+RECORD_KEYS = (
+    *_KNOWN.split(),
+    *WEIGHT_KEYS,
+    *INVERTED_KEYS,
+    *SYSTEM_KEYS,
+    *REASONING_KEYS,
+    *VARIABLE_KEYS,
+    *TRACE_KEYS,
+)
+"""The keys of records and of messages."""
+_KNOWN_INSIDE = """
+    type text value content thought function name arguments parameters input args id call_id tool_use_id tool_call_id
+    response output result begin_offset end_offset output_body_json
+"""
+INNER_KEYS = (*_KNOWN_INSIDE.split(), *WEIGHT_KEYS, *INVERTED_KEYS)
+"""The keys of parts, of calls, and of the envelopes of a provider's response."""
+
 _NOT_A_LETTER = re.compile(r"[\W_]+")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
+@lru_cache(maxsize=4096)
 def squeezed(name: str) -> str:
+    """A name in lower case, with only its letters and digits."""
     return _NOT_A_LETTER.sub("", name).lower()
+
+
+def words(name: str) -> list[str]:
+    """The words of a name in any style, in lower case."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 class Spellings:
     """Respells the keys that raysft knows, and leaves the others as they are."""
 
-    def __init__(self, field_names: Mapping[str, str]) -> None:
-        known = {squeezed(key): key for key in _KNOWN.split()}
+    def __init__(self, field_names: Mapping[str, str], keys: Iterable[str] = RECORD_KEYS) -> None:
+        known = {squeezed(key): key for key in keys}
         self._mapped = {squeezed(theirs): known.get(squeezed(ours), ours) for theirs, ours in field_names.items()}
         self._spellings = known | self._mapped
         self.maps_names = bool(field_names)

@@ -1,10 +1,12 @@
 """A file's content as blocks of UTF-8, whatever its compression, encoding and line ends."""
 
 import codecs
+import lzma
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Literal
 
 import pyarrow as pa
 
@@ -18,12 +20,16 @@ _COMPRESSIONS = {
     "gzip": re.compile(rb"\x1f\x8b"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
     "bz2": re.compile(rb"BZh[1-9]"),
+    "xz": re.compile(rb"\xfd7zXZ"),
 }
-_BINARY = {"parquet": (b"PAR1",), "arrow": (b"ARROW1", b"\xff\xff\xff\xff")}
+Binary = Literal["parquet", "arrow", "workbook"]
+_BINARY: dict[Binary, tuple[bytes, ...]] = {
+    "parquet": (b"PAR1",),
+    "arrow": (b"ARROW1", b"\xff\xff\xff\xff"),
+    "workbook": (b"PK\x03\x04",),
+}
 _UNREADABLE = {
-    "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV": re.compile(rb"PK\x03\x04"),
-    "an Excel workbook. Save the sheet as CSV": re.compile(rb"\xd0\xcf\x11\xe0"),
-    "an xz archive. Unpack it, or compress it with gzip or zstd": re.compile(rb"\xfd7zXZ"),
+    "an Excel workbook of the old kind. Save it as .xlsx": re.compile(rb"\xd0\xcf\x11\xe0"),
     "a tar archive. Unpack it and give the folder": re.compile(rb".{257}ustar(\x00| {2}\x00)", re.DOTALL),
     "a Git LFS pointer, not the data. Run `git lfs pull`": re.compile(rb"version https://git-lfs"),
     "a web page, not the data. Download the raw file": re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE),
@@ -41,8 +47,8 @@ _MARKS = {
 
 @dataclass
 class Stream:
-    binary: str | None
-    """`parquet` or `arrow`; None for text."""
+    binary: Binary | None
+    """None for text."""
     head: bytes
     """The start of `blocks`, to look at."""
     blocks: Iterator[bytes]
@@ -59,7 +65,7 @@ def open_stream(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes
     unpacker = None
     if compression:
         raw.seek(0)
-        unpacker = pa.CompressedInputStream(raw, compression)
+        unpacker = lzma.LZMAFile(raw) if compression == "xz" else pa.CompressedInputStream(raw, compression)  # noqa: SIM115
         blocks = _unpacked(name, unpacker, compression, block_bytes)
     elif len(first) < 4 and COMPRESSED.search(name):
         raise RaysftError(f"{name}: the archive is cut off after {len(first)} bytes. Copy or download it again.")
@@ -105,7 +111,7 @@ def _peeked(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
 def _unpacked(name: str, stream: pa.NativeFile, compression: str, block_bytes: int) -> Iterator[bytes]:
     try:
         yield from iter(lambda: stream.read(block_bytes), b"")
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
         raise RaysftError(
             f"{name}: the {compression} archive is cut off or damaged ({error}). Copy or download it again."
         ) from None

@@ -44,6 +44,8 @@ class FileOptions(Section):
     """Your names for roles, each mapped to the template's: `{customer: user, agent: assistant}`."""
     encoding: str | None = None
     """The encoding of text files that are not UTF-8 and have no byte-order mark, such as `cp1252`."""
+    ignore_keys: list[str] = Field(default_factory=list)
+    """Keys to leave out without a note, such as `[id, source]`. A rating or a mask that is listed has no effect."""
 
     @field_validator("format")
     @classmethod
@@ -138,4 +140,5 @@ class ReadOptions(FileOptions):
             field_names=self.field_names | source.field_names,
             role_names=self.role_names | source.role_names,
             encoding=source.encoding or self.encoding,
+            ignore_keys=[*self.ignore_keys, *source.ignore_keys],
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from raysft.errors import Reject, Skip
 from raysft.tokenizing.tokenizer import Draft, Tokenizer
@@ -72,6 +72,20 @@ class Renderer(Protocol):
 
     def slow_twin(self) -> "Renderer":
         """The same with no fast path, for the audit."""
+
+
+class ReadKeys(NamedTuple):
+    """The names that a template reads."""
+
+    variables: frozenset[str] = frozenset()
+    of_messages: frozenset[str] = frozenset()
+
+
+@runtime_checkable
+class ReadsKeys(Protocol):
+    """A renderer that reads variables, or keys of messages, beyond what `Message` has a field for."""
+
+    def read_keys(self) -> ReadKeys: ...
 
 
 def unverified(cause: str) -> Reject:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from raysft.errors import Skip
 from raysft.recipe.reading import SPEAKERS
 from raysft.recipe.schema import Recipe
-from raysft.rendering.renderer import Branch, Outcome, marker_warnings
+from raysft.rendering.renderer import Branch, Outcome, ReadKeys, marker_warnings
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft, joined
@@ -38,6 +38,9 @@ class SteerLMRenderer:
         places = zip(pairwise(accumulate(map(len, texts), initial=0)), weights, strict=True)
         targets = joined((start, end, weight) for (start, end), weight in places if weight and end > start)
         return [Draft("".join(texts), targets, escaped=branch.escaped, bos=True)] if targets else []
+
+    def read_keys(self) -> ReadKeys:
+        return ReadKeys(frozenset(["type"]))
 
     def stop_ids(self) -> list[int | None]:
         return [self.tokenizer.token_id(_TURN)]

@@ -4,20 +4,23 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
-import orjson
 
 from raysft.console import counted
-from raysft.errors import Reject, Skip
+from raysft.errors import RaysftError, Reject, Skip, unexpected
+from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
 from raysft.rendering.registry import RENDERERS
-from raysft.rendering.renderer import Branch, Outcome
+from raysft.rendering.renderer import Branch, Outcome, ReadKeys, ReadsKeys
 from raysft.samples.flatten import flatten
 from raysft.samples.notes import PER_RECORD
 from raysft.samples.overflow import fit
+from raysft.samples.partial import narrowed
 from raysft.samples.passages import passage_drafts, passage_sample
+from raysft.samples.template_keys import with_template_keys
 from raysft.samples.windows import cut_into_windows
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft, Tokenizer, disjoint
@@ -63,8 +66,8 @@ class SampleBuilder:
             outcome = Outcome()
             try:
                 parts = self._draft(record, outcome)
-            except Reject as refusal:
-                outcome, parts = Outcome(refusal=refusal), []
+            except Exception as error:
+                outcome, parts = _refused(error), []
             for _, made in parts:
                 drafts += made or ()
             outcomes.append(outcome)
@@ -75,8 +78,8 @@ class SampleBuilder:
             if outcomes[index].refusal is None:
                 try:
                     self._finish(record, parts, encoded[start:at], outcomes[index])
-                except Reject as refusal:
-                    outcomes[index] = Outcome(refusal=refusal)
+                except Exception as error:
+                    outcomes[index] = _refused(error)
         return outcomes
 
     def _draft(self, record: Record, outcome: Outcome) -> list[Part]:
@@ -89,6 +92,8 @@ class SampleBuilder:
             spans = [span for passage in record.passages for span in passage.spans if not span.markup]
             escape = self._must_escape("\n".join(s.text.removesuffix(eos) if s.eos else s.text for s in spans), outcome)
             return [(passage, passage_drafts(passage, self.tokenizer, escape)) for passage in record.passages]
+        if record.unread or record.variables or any(one.unread or one.extra for one in record.messages):
+            record = with_template_keys(record, self._read_keys, outcome)
         if self.recipe.reasoning != "template":
             record = replace(record, messages=[self._with_reasoning(message) for message in record.messages])
         text = _all_text(record)
@@ -98,7 +103,7 @@ class SampleBuilder:
         most = _SURELY_TOO_LONG * self.recipe.max_length
         check = self._makes_windows and len(text) + 24 * len(record.messages) > most
         parts: list[Part] = [
-            (branch, None if check and _characters(branch) > most else self.renderer.drafts(branch, outcome))
+            (branch, None if check and _characters(branch) > most else self._drafts(branch, outcome))
             for branch in branches
         ]
         if len(parts) > 1 or (parts and len(parts[0][1] or ()) > 1):
@@ -106,6 +111,17 @@ class SampleBuilder:
                 for draft in drafts or ():
                     draft.shares = True
         return parts
+
+    @cached_property
+    def _read_keys(self) -> ReadKeys:
+        return self.renderer.read_keys() if isinstance(self.renderer, ReadsKeys) else ReadKeys()
+
+    def _drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
+        drafts = self.renderer.drafts(branch, outcome)
+        for message, weight in zip(branch.messages, branch.weights, strict=True):
+            if message.parts and weight:
+                return narrowed(drafts, branch)
+        return drafts
 
     def _with_reasoning(self, message: Message) -> Message:
         if not message.reasoning:
@@ -128,7 +144,7 @@ class SampleBuilder:
         return True
 
     def _encode(self, branch: Branch, outcome: Outcome) -> list[Sample]:
-        samples = self.tokenizer.encode(self.renderer.drafts(branch, outcome))
+        samples = self.tokenizer.encode(self._drafts(branch, outcome))
         for sample in samples:
             sample.targets = disjoint(sample.targets)
         return [sample for sample in samples if sample.targets]
@@ -195,7 +211,18 @@ class SampleBuilder:
             raise Reject(
                 "bad_token_id", f"id {wrong} is not among the tokenizer's {size:,}. Name the --model that made it."
             )
-        return Sample(np.array(ids, np.int32), [(len(record.prompt), len(ids), 1.0)])
+        targets, at = [], len(record.prompt)
+        for weight, run in groupby(record.weights or ()):
+            start, at = at, at + len(list(run))
+            targets += [(start, at, weight)] if weight else []
+        return Sample(np.array(ids, np.int32), targets if record.weights else [(at, len(ids), 1.0)])
+
+
+def _refused(error: Exception) -> Outcome:
+    """The outcome of a record on which building failed. A failure that is not the record's is raised again."""
+    if isinstance(error, RaysftError | MemoryError | ImportError):
+        raise error
+    return Outcome(refusal=error if isinstance(error, Reject) else unexpected(error))
 
 
 def _explain_nothing(outcome: Outcome, left_out: int) -> None:
@@ -221,20 +248,17 @@ def _all_text(chat: Chat) -> str:
     for message in chat.messages:
         texts.append(message.content)
         if message.reasoning or message.tool_calls or message.extra or not message.role.isalpha():
-            texts += (message.role, message.reasoning or "", orjson.dumps([message.tool_calls, message.extra]).decode())
+            texts += (message.role, message.reasoning or "", to_json([message.tool_calls, message.extra]).decode())
     if chat.tools or chat.variables:
-        texts.append(orjson.dumps([chat.tools, chat.variables]).decode())
+        texts.append(to_json([chat.tools, chat.variables]).decode())
     return "\n".join(texts)
 
 
 def _disguised(chat: Chat, escape: Any) -> Chat:
     messages = [
-        Message(
-            escape(one.role),
-            escape(one.content),
-            one.parent,
-            one.weight,
-            *escape([one.reasoning, one.tool_calls, one.extra]),
+        replace(
+            one,
+            **{name: escape(getattr(one, name)) for name in ("role", "content", "reasoning", "tool_calls", "extra")},
         )
         for one in chat.messages
     ]

@@ -3,7 +3,7 @@
 from raysft.errors import Skip
 from raysft.recipe.schema import Recipe
 from raysft.rendering.renderer import Branch, Outcome
-from raysft.types import Chat, leaf_paths
+from raysft.types import Chat, Message, leaf_paths
 
 
 def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
@@ -21,10 +21,20 @@ def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
             skip = Skip("empty_turn", "this assistant turn is empty. Fill it in, or remove it.")
         elif message.parent < 0 and not train_all:
             skip = Skip("no_prompt", "this assistant turn opens the chat. To train it, put a prompt before it.")
+        elif not train_all and _answers_nothing(chat.messages, message):
+            skip = Skip("empty_prompt", "the user turn before this one is empty. Fill it in, or remove both.")
         if skip and weight:
             outcome.dropped.append((skip.reason, f"message {at + 1}: {skip.detail}"))
         weights.append(0.0 if skip else weight)
     return weights
+
+
+def _answers_nothing(messages: list[Message], answer: Message) -> bool:
+    """Whether it follows an empty user turn, with no other user turn or tool result right before that."""
+    ask = messages[answer.parent]
+    if ask.role != "user" or (ask.content and not ask.content.isspace()) or "label" in (answer.extra or ()):
+        return False
+    return ask.parent < 0 or messages[ask.parent].role not in ("user", "tool")
 
 
 def flatten(chat: Chat, recipe: Recipe, outcome: Outcome, escaped: bool = False, whole: bool = False) -> list[Branch]:

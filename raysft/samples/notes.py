@@ -29,6 +29,10 @@ NOTES = {
     ),
     "tools_dropped": ("record", "the template leaves out the tool definitions. Use a --chat-template with tools"),
     "results_dropped": ("record", "the template leaves out the tool results. Use a --chat-template with tools"),
+    "calls_in_turn": (
+        "turn",
+        "the template writes one call a turn, so parallel calls are trained as successive ones, each with its result",
+    ),
     "context_weight": (
         "record",
         "a message that is not the assistant's has a weight, and is not trained. --train-on all trains those too",
@@ -51,7 +55,17 @@ NOTES = {
 PER_RECORD = frozenset(note for note, (unit, _) in NOTES.items() if unit == "record")
 """These count once for a record, however many of its branches they befall."""
 
+TEMPLATE_READS, TEMPLATE_IGNORES = "template_reads", "template_ignores"
+"""These notes count records, and go on with a level and a key: `template_reads:record:date_string`."""
+
 
 def note_line(note: str, count: int) -> str:
+    kind, _, place = note.partition(":")
+    if kind in (TEMPLATE_READS, TEMPLATE_IGNORES):
+        level, _, key = place.partition(":")
+        fate = "goes to the chat template, which reads it"
+        if kind == TEMPLATE_IGNORES:
+            fate = "is not read by the chat template. To use it, give a --chat-template that reads it"
+        return f"In {counted(count, 'record')}, `{key:.60}`{' of a message' * (level == 'message')} {fate}."
     unit, text = NOTES.get(note, ("case", note))
     return f"In {counted(count, unit)}, {text}."

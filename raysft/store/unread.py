@@ -1,13 +1,90 @@
-"""The keys that no format read, from a tally's `keys`."""
+"""What parsing left unread or noticed, from a tally's `keys`, as JSON values and in words."""
 
 from typing import Any
 
+from raysft.console import counted
+from raysft.formats.advice import mapping_for, meaning_of
+from raysft.formats.ledger import OTHER_KEYS, TEXT, looks_like_mask, yaml_key
+from raysft.formats.remarks import REMARKS
+from raysft.samples.notes import TEMPLATE_READS
 from raysft.store.tally import Tally
+
+_SHORT = 40
+"""The most characters of prose in a record's metadata, on average."""
+_MOST_LINES, _MOST_NAMES = 12, 30
+_MANY_UNDESIRABLE = 0.1
 
 
 def unread(tally: Tally) -> list[dict[str, Any]]:
-    return [{"key": key, "count": count} for key, count in tally.keys.most_common()]
+    """Each unread key, the largest first: where it is, in how many records, its share of the text, and the remedy."""
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for name, amount in sorted(tally.keys.items()):
+        measure, *rest = name.split("\t", 3)
+        if measure in ("count", "size", "prose") and f"{TEMPLATE_READS}:{rest[1]}:{rest[2]}" not in tally.notes:
+            format_name, level, key = rest
+            sums = found.setdefault((level, key), {"count": 0, "size": 0, "prose": 0, "mapping": None})
+            sums[measure] += amount
+            sums["mapping"] = sums["mapping"] or mapping_for(format_name, level, key)
+    entries = [_entry(level, key, sums, max(1, tally.keys[TEXT])) for (level, key), sums in found.items()]
+    return sorted(entries, key=lambda one: (one["metadata"], -one["characters"], one["key"]))
+
+
+def _entry(level: str, key: str, sums: dict[str, Any], total: int) -> dict[str, Any]:
+    slight = sums["prose"] <= _SHORT * sums["count"] and sums["prose"] < 0.1 * total
+    is_label = meaning_of(key) == "metadata" and sums["prose"] <= 2 * _SHORT * sums["count"]
+    matters = sums["mapping"] or meaning_of(key) not in (None, "metadata") or looks_like_mask(key)
+    ask = "If it belongs in the samples, rename it in `field_names` to a key that the format reads"
+    remedy = f"{sums['mapping'] or ask}. `ignore_keys: [{yaml_key(key)}]` silences this."
+    return {
+        "key": key,
+        "on": level,
+        "count": sums["count"],
+        "characters": sums["size"],
+        "share": sums["size"] / total,
+        "metadata": bool(is_label or (slight and not matters)),
+        "remedy": "There are too many different keys to name each. Remove them." if key == OTHER_KEYS else remedy,
+    }
 
 
 def unread_lines(tally: Tally) -> list[str]:
-    return [f"`{one['key']}` is not read, in {one['count']:,} records." for one in unread(tally)]
+    """A line for each unread key that holds text, one for all the metadata, and one for each kind of remark."""
+    entries = unread(tally)
+    large = [one for one in entries if not one["metadata"]]
+    lines = [
+        f"{_named(one)} is not read: {counted(one['count'], 'record')}, {one['share']:.1%} of the text. {one['remedy']}"
+        for one in large[:_MOST_LINES]
+    ]
+    if large[_MOST_LINES:]:
+        lines.append(f"Also not read: {_listed(large[_MOST_LINES:])}.")
+    if small := entries[len(large) :]:
+        lines.append(f"Metadata that is not read: {_listed(small)}. `ignore_keys` silences a key.")
+    return [*lines, *_label_lines(tally), *_remark_lines(tally)]
+
+
+def _named(entry: dict[str, Any]) -> str:
+    return f"`{entry['key']:.60}`" + ("" if entry["on"] == "record" else f" of a {entry['on']}")
+
+
+def _listed(entries: list[dict[str, Any]]) -> str:
+    more = f" and {len(entries) - _MOST_NAMES:,} more, which `validate --json` lists" * (len(entries) > _MOST_NAMES)
+    return ", ".join(map(_named, entries[:_MOST_NAMES])) + more
+
+
+def _label_lines(tally: Tally) -> list[str]:
+    skipped, records = tally.reasons["skipped:undesirable"], tally.counts["records"]
+    if not skipped or skipped < _MANY_UNDESIRABLE * records:
+        return []
+    detail = tally.examples["skipped:undesirable"][0]["detail"]
+    return [f"A label skips {skipped:,} of {counted(records, 'record')} ({skipped / records:.0%}). In each, {detail}"]
+
+
+def _remark_lines(tally: Tally) -> list[str]:
+    lines = []
+    for kind, text in REMARKS.items():
+        if count := tally.keys[f"remark\t{kind}"]:
+            places = [
+                name.split("\t", 2)[2].rpartition(":") for name in tally.keys if name.startswith(f"first\t{kind}\t")
+            ]
+            first = "".join(min(places, key=lambda place: (place[0], int(place[2]))))
+            lines.append(f"In {counted(count, 'record')}, such as {first}, {text}.")
+    return lines

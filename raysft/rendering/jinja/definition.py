@@ -1,4 +1,4 @@
-"""What is trained, by definition: the slow twin of `masks`.
+"""What is trained, by definition: the slow twin of `shortcuts`.
 
 A turn's context is the template applied to the messages before it, with the generation prompt. Its target is what the
 template adds for the turn, up to and including the end-of-turn token.
@@ -183,7 +183,8 @@ def draft_everything(template: Template, branch: Branch, outcome: Outcome) -> li
         return len(before) if text.startswith(before) else _content_start(template, branch, at, len(weights), text)
 
     draft, at = Draft(text, [], [], branch.escaped), 0
-    for weight, run in groupby(weights):
+    # A message that is trained in part needs a target of its own.
+    for (weight, _), run in groupby((weight, branch.messages[k].parts and k) for k, weight in enumerate(weights)):
         first, at = at, at + len(list(run))
         if weight and (start := start_of(first)) < (end := start_of(at)):
             draft.targets.append((start, end, weight))

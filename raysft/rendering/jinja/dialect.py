@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 import xxhash
@@ -21,18 +21,21 @@ class Dialect:
     no_content: str = "empty"
     """The content of a turn that only calls tools: `empty`, `absent` or `null`."""
     needs_ids: bool = False
+    embeds_results: bool = False
+    """It takes results that are objects as `tool_responses`, on the turn that made the calls."""
 
     def views(self, messages: list[Message]) -> list[dict[str, Any]]:
         """The messages as the template gets them."""
         if self.needs_ids:
             messages = with_call_ids(messages)
         parts = self.parts
-        return [
+        views = [
             self._view(message)
             if parts or message.tool_calls or message.reasoning or message.extra
             else {"role": message.role, "content": message.content}
             for message in messages
         ]
+        return _embedded(messages, views) if self.embeds_results else views
 
     def _view(self, message: Message) -> dict[str, Any]:
         content = [{"type": "text", "text": message.content}] if self.parts else message.content
@@ -48,6 +51,19 @@ class Dialect:
             elif not message.content and self.no_content == "null":
                 view["content"] = None
         return view
+
+
+def _embedded(messages: list[Message], views: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    kept: list[dict[str, Any]] = []
+    for is_result, run in groupby(zip(messages, views, strict=True), key=lambda pair: pair[0].role == "tool"):
+        pairs = list(run)
+        if is_result and kept and "tool_calls" in kept[-1] and all(message.structured for message, _ in pairs):
+            kept[-1]["tool_responses"] = [
+                {**(one.extra or {}), "response": json.loads(one.content)} for one, _ in pairs
+            ]
+        else:
+            kept += [view for _, view in pairs]
+    return kept
 
 
 def _as_text(call: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +104,7 @@ def learn_dialect(jinja: Jinja) -> Dialect:
             causes.append(error.detail.partition(": ")[2])
             continue
         if all(message.content in text for message in chat.messages[-2:]):
-            return _with_calls(jinja, parts)
+            return replace(_with_calls(jinja, parts), embeds_results="tool_responses" in jinja.source)
     raise RaysftError(
         f"the chat template cannot render a plain exchange ({causes[0] if causes else 'it leaves the text out'}). "
         "Give it what it needs in `template_variables`, or use another --chat-template."

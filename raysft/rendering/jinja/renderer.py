@@ -5,9 +5,11 @@ from copy import copy
 from functools import cached_property
 
 from raysft.recipe.schema import Recipe
+from raysft.rendering.jinja.abilities import Abilities
+from raysft.rendering.jinja.adapting import adapted, is_plain
 from raysft.rendering.jinja.shortcuts import TemplateDrafter
 from raysft.rendering.jinja.template import Template
-from raysft.rendering.renderer import Branch, Outcome, marker_warnings, unverified
+from raysft.rendering.renderer import Branch, Outcome, ReadKeys, marker_warnings, unverified
 from raysft.tokenizing.finding import no_template
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
@@ -36,10 +38,37 @@ class JinjaRenderer:
     def drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
         if not (drafters := self.drafters):
             raise no_template(self._model.name)
-        drafts = drafters["tool_use" if branch.tools and "tool_use" in drafters else "default"].drafts(branch, outcome)
+        name = "tool_use" if branch.tools and "tool_use" in drafters else "default"
+        drafts = drafters[name].drafts(branch, outcome) if is_plain(branch) else self._adapted(name, branch, outcome)
         if branch.escaped and any("\\ufdd" in draft.text for draft in drafts):
             raise unverified("the template escapes its special-token text, which then cannot be encoded as characters")
         return drafts
+
+    def _adapted(self, name: str, branch: Branch, outcome: Outcome) -> list[Draft]:
+        made = adapted(branch, self._abilities[name], self._recipe.reasoning == "template", outcome)
+        drafts = self.drafters[name].drafts(made.branch, outcome) if made.positions else []
+        for draft in drafts:
+            draft.turns = [made.positions[at] for at in draft.turns]
+        for at, skip in made.untrained:
+            outcome.drop(branch, at, skip)
+        return drafts
+
+    @cached_property
+    def _abilities(self) -> dict[str, Abilities]:
+        return {name: Abilities(drafter.template) for name, drafter in self.drafters.items()}
+
+    def read_keys(self) -> ReadKeys:
+        keys = [abilities.keys for abilities in self._abilities.values()]
+        given = {
+            "messages",
+            "tools",
+            "add_generation_prompt",
+            "raise_exception",
+            "strftime_now",
+            *self._model.variables,
+        }
+        variables = frozenset(key for one in keys for key in one.variables) - given
+        return ReadKeys(variables, frozenset(key for one in keys for key in one.of_messages))
 
     def stop_ids(self) -> list[int | None]:
         return [self.tokenizer.token_id(stop) for one in self.drafters.values() for stop in one.template.stop_markers()]

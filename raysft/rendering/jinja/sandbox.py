@@ -79,7 +79,7 @@ class Jinja:
         self._tools: Any = None
         self._tool_json: dict[int, str | None] = {}
         try:
-            syntax = environment.parse(source)
+            self.syntax, syntax = environment.parse(source), environment.parse(source)  # compiling alters it
             self.searched_strings = set(_searched_strings(syntax))
             self._template = environment.from_string(syntax)
         except TemplateSyntaxError as error:

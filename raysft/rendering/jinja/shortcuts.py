@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-import orjson
-
 from raysft.errors import Reject
+from raysft.reading.decode import from_json, to_json
 from raysft.rendering.jinja import probes
 from raysft.rendering.jinja.definition import RenderedTurn, check_target, define_turn, draft_everything, draft_turns
 from raysft.rendering.jinja.template import Template
@@ -21,6 +20,7 @@ from raysft.tokenizing.specials import Finder
 from raysft.tokenizing.tokenizer import Draft
 
 _LEFT_OUT = {"system": "system_dropped", "tool": "results_dropped"}
+_PROBED_KEYS = frozenset(["name", "tool_call_id"])
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class TemplateDrafter:
         letters, regular, edged, find = [], True, False, self._triggers.find
         for message in branch.messages:
             content = message.content
+            if message.structured or (message.extra and not _PROBED_KEYS.issuperset(message.extra)):
+                regular = False
             if message.role != "assistant":
                 letters.append(probes.LETTERS.get(message.role, "o"))
             elif content and not (message.reasoning or message.tool_calls):
@@ -73,7 +75,7 @@ class TemplateDrafter:
                 regular = False
         shape = "".join(letters)
         short = probes.condensed(shape)
-        variables = orjson.dumps(branch.variables) if branch.variables else b"null"
+        variables = to_json(branch.variables) if branch.variables else b"null"
         shortcut = self.shortcut(short, bool(branch.tools), variables, edged)
         outcome.notes += shortcut.notes
         if self._train_all:
@@ -149,7 +151,7 @@ class TemplateDrafter:
 
     def _learn_opening(self, tools: bool, variables: bytes) -> tuple[str, str]:
         template = self.template
-        chat = template.sample_chat("u" + probes.ANSWER, tools, orjson.loads(variables))
+        chat = template.sample_chat("u" + probes.ANSWER, tools, from_json(variables))
         at = len(chat.messages) - 1
         turn, context = define_turn(template, chat, at), template.render(chat, at, prompt=True)
         if not turn.targets:
@@ -163,9 +165,9 @@ class TemplateDrafter:
     def _learn(self, shape: str, tools: bool, variables: bytes, edged: bool) -> Shortcut:
         if edged:  # trimming may differ between a turn and the same turn as history
             shortcut = self.shortcut(shape, tools, variables, False)
-            chat = probes.probe(shape, tools, orjson.loads(variables), "\n \t")
+            chat = probes.probe(shape, tools, from_json(variables), "\n \t")
             return shortcut if self._agrees(shortcut, chat) else Shortcut(notes=shortcut.notes)
-        chat = probes.probe(shape, tools, orjson.loads(variables))
+        chat = probes.probe(shape, tools, from_json(variables))
         notes: tuple[str, ...] = ()
         with suppress(Reject):
             text = self.template.render(chat)

@@ -1,0 +1,123 @@
+"""The account of what parsing did not read, and of what it noticed in the records that it kept.
+
+A parser takes each key that it reads out of its own copy of a row, a message or a part, and hands the rest to the
+ledger. So a key that no code knows is named, and needs no list.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, Literal
+
+from raysft.errors import Reject
+from raysft.reading.decode import to_json
+from raysft.reading.spellings import squeezed, words
+from raysft.types import Chat, Document, Record
+
+Level = Literal["record", "message", "part", "call", "tool"]
+
+TEXT = "text"
+"""The counter of all characters, read or not. The other counters' names are fields joined by tabs:
+
+`count`, `size` or `prose`, a format, a level and a key; `remark` and its kind; `first`, a kind and a place.
+"""
+OTHER_KEYS = "(other keys)"
+_MOST_KEYS = 200
+_MASK_WORD = re.compile("(un|no)?(loss|mask|train|weight)")
+
+
+@lru_cache(maxsize=4096)
+def looks_like_mask(key: str) -> bool:
+    return any(_MASK_WORD.match(word) for word in words(key))
+
+
+def yaml_key(key: str) -> str:
+    """The key as it is typed in a recipe."""
+    is_word = re.fullmatch(r"[^\W\d][\w-]*", key) and not re.fullmatch("(?i)yes|no|on|off|true|false|null", key)
+    return key if is_word else to_json(_encodable(key)).decode()
+
+
+class Ledger:
+    def __init__(self, ignore_keys: Iterable[str]) -> None:
+        self.ignored = frozenset(map(squeezed, ignore_keys))
+        self.remarks: set[str] = set()
+        """Keys of `remarks.REMARKS` that apply to the record in hand."""
+        self._unread: list[tuple[Level, str, Any]] = []
+        self._counters: dict[tuple[str, Level, str], list[str]] = {}
+
+    def clear(self) -> None:
+        """Start a record."""
+        self._unread.clear()
+        self.remarks.clear()
+
+    def ignores(self, key: str) -> bool:
+        return bool(self.ignored) and squeezed(key) in self.ignored
+
+    def unread(self, level: Level, rest: dict[str, Any]) -> dict[str, Any] | None:
+        """Note the keys that are left of an object, and give those that hold something and are not ignored.
+
+        Raises Reject for a key of a message, a part or a call that may say what to train.
+        """
+        if not rest:
+            return None
+        held = {str(key): value for key, value in rest.items() if _holds(value) and not self.ignores(str(key))}
+        for key, value in held.items():
+            if level not in ("record", "tool") and looks_like_mask(key):
+                raise _unknown_mask(level, key)
+            self._unread.append((level, key, value))
+        return held or None
+
+    def add_to(self, counts: Counter[str], record: Record, format_name: str, file: str, line: int) -> None:
+        """Count the record in hand. A key counts once for a record, however many of its messages have it."""
+        total, counted = _characters(record), set()
+        for level, key, value in self._unread:
+            count, size, prose = self._counters_of(format_name, level, key)
+            if count not in counted:
+                counted.add(count)
+                counts[count] += 1
+            text = value if type(value) is str else to_json(value).decode()
+            total += len(text)
+            counts[size] += len(text)
+            if " " in text or not text.isascii() or (text is value and len(text) > 64):
+                counts[prose] += len(text)
+        counts[TEXT] += total
+        for kind in self.remarks:
+            counts[f"remark\t{kind}"] += 1
+            if counts[f"remark\t{kind}"] == 1:
+                counts[f"first\t{kind}\t{_encodable(file)}:{line}"] = 1
+
+    def _counters_of(self, format_name: str, level: Level, key: str) -> list[str]:
+        """Past a limit, keys share their counters, since some files use ids as keys."""
+        if (format_name, level, key) not in self._counters and len(self._counters) >= _MOST_KEYS:
+            key = OTHER_KEYS
+        if (format_name, level, key) not in self._counters:
+            name = f"{format_name}\t{level}\t{_encodable(key[:200])}"
+            self._counters[format_name, level, key] = [f"{measure}\t{name}" for measure in ("count", "size", "prose")]
+        return self._counters[format_name, level, key]
+
+
+def _holds(value: Any) -> bool:
+    return bool(value) or isinstance(value, int | float)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _characters(record: Record) -> int:
+    if isinstance(record, Chat):
+        return sum([len(one.content) + len(one.reasoning or "") for one in record.messages])
+    if isinstance(record, Document):
+        return sum([len(span.text) for passage in record.passages for span in passage.spans])
+    return 4 * (len(record.prompt) + len(record.completion))  # a token is about four characters
+
+
+def _unknown_mask(level: Level, key: str) -> Reject:
+    name = yaml_key(key[:200])
+    return Reject(
+        "unknown_mask",
+        f"the {level}'s key `{key:.60}` looks like a loss mask, and its meaning is not known. In a --recipe, give "
+        f"`field_names: {{{name}: weight}}` if 1 or true means trained, `field_names: {{{name}: masked}}` if it "
+        f"means not trained, or `ignore_keys: [{name}]` if it is no mask.",
+    )

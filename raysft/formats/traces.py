@@ -1,0 +1,69 @@
+"""Agent traces: results are put after their calls, and a call that cannot be parsed stays as context."""
+
+from itertools import takewhile
+
+from raysft.formats.context import Context
+from raysft.formats.tools import is_broken
+from raysft.types import Message
+
+
+def paired(messages: list[Message], context: Context) -> list[Message]:
+    """The messages with each run of results in the order of its calls, which is how most templates pair them.
+
+    Calls that are saved as a turn each, with their results after the last, become one turn.
+    """
+    done: list[Message] = []
+    ids: set[str | None] = set()
+    at = 0
+    while at < len(messages):
+        if messages[at].role != "tool":
+            ids.update(call.get("id") for call in messages[at].tool_calls or ())
+            done.append(messages[at])
+            at += 1
+            continue
+        results = list(takewhile(lambda one: one.role == "tool", (messages[k] for k in range(at, len(messages)))))
+        at += len(results)
+        answered = {_key(result, "tool_call_id") for result in results} - {None}
+        if answered - ids and ids - {None}:
+            context.ledger.remarks.add("stray_result")
+        while len(done) > 1 and _goes_on(done[-2], done[-1], answered):
+            last = done.pop()
+            done[-1].tool_calls = [*(done[-1].tool_calls or ()), *(last.tool_calls or ())]
+        done += _in_order(results, done[-1]) if done and len(results) > 1 else results
+    return done
+
+
+def _key(result: Message, name: str) -> str | None:
+    return (result.extra or {}).get(name)
+
+
+def _goes_on(first: Message, second: Message, answered: set[str | None]) -> bool:
+    only_calls = bool(second.tool_calls) and not second.content and not second.reasoning
+    waits = any(call.get("id") in answered for call in first.tool_calls or ())
+    return only_calls and waits and first.weight == second.weight
+
+
+def _in_order(results: list[Message], caller: Message) -> list[Message]:
+    """By id, or else by the function's name, where each result has one that belongs to one call alone."""
+    calls = caller.tool_calls or []
+    ids, names = [call.get("id") for call in calls], [call["function"]["name"] for call in calls]
+    for name, keys in (("tool_call_id", ids), ("name", names)):
+        places = {key: at for at, key in enumerate(keys) if key is not None}
+        if len(places) == len(calls) and all(_key(result, name) in places for result in results):
+            return [
+                result for _, _, result in sorted((places[_key(one, name)], at, one) for at, one in enumerate(results))
+            ]
+    return results
+
+
+def without_broken_calls(messages: list[Message]) -> list[tuple[str, str]]:
+    """Make context of each turn with a call whose arguments are no JSON object. Gives each one's reason and detail."""
+    left_out = []
+    for number, message in enumerate(messages, 1):
+        call = next(filter(is_broken, message.tool_calls or ()), None)
+        if call and message.weight != 0:
+            message.weight = 0.0
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            detail = f"the arguments of {name:.60} are no JSON object ({arguments!r:.60}), so the turn is context."
+            left_out.append(("broken_call", f"message {number}: {detail} To train it, mend them."))
+    return left_out

@@ -1,0 +1,46 @@
+"""xLAM: a `query`, the `tools`, and `answers`, which are the calls to make."""
+
+import re
+from typing import Any
+
+from raysft.errors import Skip
+from raysft.formats.chat_keys import chat_of
+from raysft.formats.context import Context
+from raysft.formats.prompts import take_prompt
+from raysft.formats.tools import calls_of
+from raysft.formats.turns import joined
+from raysft.formats.values import Row, first_key, items
+from raysft.types import Chat, Message
+
+_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
+_TYPES |= dict.fromkeys(("list", "tuple", "set"), "array")
+
+
+def is_xlam(row: Row) -> bool:
+    return "query" in row and "answers" in row and "tools" in row
+
+
+def parse_xlam(row: Row, context: Context) -> Chat:
+    prompt = take_prompt(row, context)
+    calls = calls_of("answers", row.pop(first_key(row, "answers")), context)
+    if not calls:
+        raise Skip("no_reply", "its `answers` holds no call.")
+    row["tools"] = [_with_schema(tool) for tool in items("tools", row.get("tools"))]
+    return chat_of(joined(prompt, [Message("assistant", "", -1, tool_calls=calls)]), row, context)
+
+
+def _with_schema(tool: Any) -> Any:
+    """xLAM lists the parameters by name, with Python's types. Templates expect JSON Schema."""
+    given = tool.get("parameters") if isinstance(tool, dict) else None
+    if not isinstance(given, dict) or (not any(isinstance(one, dict) for one in given.values()) and given):
+        return tool
+    if given.get("type") in ("object", "dict") or "properties" in given:
+        return tool
+    properties, required = {}, []
+    for name, parameter in given.items():
+        kind = str(parameter.get("type", "")) if isinstance(parameter, dict) else ""
+        first = re.split(r"\W", kind.lower())[0]
+        properties[name] = parameter | {"type": _TYPES[first]} if first in _TYPES else parameter
+        if kind and "optional" not in kind.lower() and "default" not in parameter:
+            required.append(name)
+    return tool | {"parameters": {"type": "object", "properties": properties, "required": required}}
