@@ -39,6 +39,8 @@ def mapping_for(format_name: str, level: str, key: str) -> str | None:
         return f"To train it as the answer to `text`, give `field_names: {{text: prompt, {name}: completion}}`"
     if level == "record" and format_name == "text" and meaning == "prompt":
         return f"To train `text` as the answer to it, give `field_names: {{{name}: prompt, text: completion}}`"
+    if meaning == "text" and key != "text" and format_name in _COLUMN_FORMATS:
+        meaning = "context"
     if meaning == key or format_name not in _CHAT_FORMATS:
         return None
     mapping = f"`field_names: {{{name}: {meaning}}}`"
@@ -64,6 +66,17 @@ def advice_on_shape(row: Row) -> str:
         )
     pairs = ", ".join(f"{yaml_key(key)}: {ours}" for key, ours in guess.items() if key != ours)
     return f"Their names suggest this, in a --recipe: `field_names: {{{pairs}}}`."
+
+
+def advice_on_turn(turn: Row) -> str:
+    """What to do about an entry of a chat that has no role."""
+    found = {str(key): meaning_of(str(key)) for key in turn}
+    known = {key: meaning for key, meaning in found.items() if meaning in ("system", "prompt", "context", "completion")}
+    known = {key: "prompt" if meaning == "context" else meaning for key, meaning in known.items()}
+    pairs = "YOUR_ROLE: role, YOUR_TEXT: content"
+    if sorted(known.values()) in (["completion", "prompt"], ["completion", "prompt", "system"]):
+        pairs = ", ".join(f"{yaml_key(key)}: {meaning}" for key, meaning in known.items() if key != meaning)
+    return f"Its keys are {', '.join(found):.200}. Name them in a --recipe, as in `field_names: {{{pairs}}}`."
 
 
 def _guess(row: Row) -> dict[str, str] | None:

@@ -13,7 +13,8 @@ _ANSWERS = frozenset(ANSWERS)
 
 def is_alpaca(row: Row) -> bool:
     """Beside a `text`, a `user` is more likely its author than a prompt."""
-    asks = "input" in row or any(key in row for key in (*ASKS, *OTHER_ASKS[: 2 if "text" in row else None]))
+    others = OTHER_ASKS[: 2 if "text" in row else None]
+    asks = "input" in row or any(key in row for key in ASKS) or any(isinstance(row.get(key), str) for key in others)
     return asks and not _ANSWERS.isdisjoint(row)
 
 

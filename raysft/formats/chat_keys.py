@@ -42,7 +42,7 @@ def _take_tools(row: Row, context: Context) -> list[dict[str, Any]] | None:
     key = next((key for key in _TOOL_KEYS if row.get(key)), None)
     tools = tools_of(key, row.pop(key), context) if key else []
     if isinstance(config := row.get("tool_config"), dict) and "tools" in config:
-        row["tool_config"] = {name: value for name, value in config.items() if name != "tools"}
+        context.ledger.unread("record", {name: one for name, one in row.pop("tool_config").items() if name != "tools"})
         tools += tools_of("toolConfig", config["tools"], context)
     return tools + [tool for tool in context.shared.pop("tools", []) if tool not in tools] or None
 

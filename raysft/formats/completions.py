@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.chat_keys import chat_of
@@ -32,13 +33,29 @@ def take_exchange(row: Row, context: Context, use_prompt: bool = True) -> tuple[
     # A string is the answer's text, whatever it looks like, unless a table has made text of both sides' messages.
     in_cells = use_prompt and opens_as_messages(row.get("prompt")) and opens_as_messages(given)
     prompt = take_prompt(row, context, use_prompt)
-    if isinstance(given, list) and len(given) == 1 and isinstance(given[0], str) and not given[0].startswith('{"'):
-        row[key] = given = given[0]
+    row[key] = given = _one_answer(key, given, options, context)
     if isinstance(given, dict) and key in ("response", "output") and (reply := take_reply(row, context)):
         return prompt, reply
     if in_cells or isinstance(given, list | dict):
         return prompt, listed_turns(key, row.pop(key), context)
     return prompt, [Message("assistant", _as_option(answer_text(row, key), options, context), -1)]
+
+
+def _one_answer(key: str, given: Any, options: dict[str, str], context: Context) -> Any:
+    """The answer that a list of texts stands for: the options that it picks, or the first of several `answers`."""
+    if key == "answers" and isinstance(given, dict) and isinstance(given.get("text"), list):  # SQuAD
+        context.ledger.unread("record", {name: value for name, value in given.items() if name != "text"})
+        given = given["text"]
+    if not isinstance(given, list) or not all(isinstance(one, str) and not one.startswith('{"') for one in given):
+        return given
+    if not given:
+        raise Skip("no_reply", f"its `{key}` is an empty list.")
+    if options.keys() >= set(given):
+        return ", ".join(given)
+    if key != "answers" and len(set(given)) > 1:
+        raise Reject("wrong_type", f"`{key}` is a list of {len(given):,} texts. Keep one, or give each its own record.")
+    context.ledger.unread("record", {key: [other for other in given if other != given[0]]})
+    return given[0]
 
 
 def _as_option(answer: str, options: dict[str, str], context: Context) -> str:

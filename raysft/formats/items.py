@@ -3,6 +3,7 @@
 from typing import Any
 
 from raysft.errors import Reject
+from raysft.formats.advice import advice_on_turn
 from raysft.formats.context import Context
 from raysft.formats.parts import text_of
 from raysft.formats.values import Row, take, take_text, wrong_type
@@ -40,7 +41,9 @@ def turns_in(given: Any, context: Context) -> list[Row]:
         raise Reject(
             "unknown_part", f"an item has the type {turn['type']!r:.40}, a built-in tool's. Remove such items."
         )
-    turn["role"] = take(turn, "speaker", "author", "type")[1]
+    if not (role := take(turn, "speaker", "author", "type")[1]):
+        raise Reject("missing_field", f"it has no `role`. {advice_on_turn(turn)}")
+    turn["role"] = role
     return [turn]
 
 

@@ -9,7 +9,7 @@ from raysft.formats.values import Row
 from raysft.reading.spellings import squeezed
 from raysft.types import Chat
 
-_ENVELOPES = ("request", "body", "params", "model_input", "input", "input_body_json")
+_ENVELOPES = ("request", "body", "params", "responses_create_params", "model_input", "input", "input_body_json")
 _INSIDE = frozenset(["messages", "contents", "input", "body", "inputbodyjson"])
 
 

@@ -25,7 +25,8 @@ def messages_of(turn: Row, role: str, context: Context) -> list[Message]:
     role = "assistant" if role == "function_call" else role
     messages = _assembled(parts, role, weight)
     own = next((message for message in messages if message.role == role), messages[0])
-    extra = {"name": take_text(turn, "name"), "tool_call_id": take_text(turn, "tool_call_id", "call_id")}
+    ids = ("tool_call_id", "call_id", "tool_use_id", "id") if role == "tool" else ("tool_call_id",)
+    extra = {"name": take_text(turn, "name"), "tool_call_id": take_text(turn, *ids)}
     own.extra = ({name: value for name, value in extra.items() if value} | (own.extra or {})) or None
     if role != "assistant" and own.reasoning:  # no template writes it
         turn["reasoning"] = own.reasoning

@@ -106,7 +106,7 @@ def _harmony_settings(part: Row, context: Context) -> Iterator[Part]:
     if isinstance(spaces, dict) and isinstance(spaces.get("functions"), dict):
         functions = dict(spaces["functions"])
         add_tools("tools", items("tools", functions.pop("tools", None)), context)
-        part["tools"] = {name: space for name, space in spaces.items() if name != "functions"}
+        context.ledger.unread("tool", {name: space for name, space in part.pop("tools").items() if name != "functions"})
         context.ledger.unread("tool", {key: value for key, value in functions.items() if key != "name"})
 
 

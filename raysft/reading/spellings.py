@@ -19,7 +19,7 @@ VARIABLE_KEYS = ("documents", "enable_thinking", "reasoning_effort", "model_iden
 """Keys of a record that are variables of well-known chat templates."""
 TRACE_KEYS = (
     *("traj", "trajectory", "trace", "dialog", "dialogue", "chat", "turns", "msgs", "chat_history", "history"),
-    *("transcript", "rollout", "utterances"),
+    *("transcript", "rollout", "utterances", "request"),
 )
 _KNOWN = """
     messages interactions conversations conversation role from content text value tools available_tools functions
@@ -31,7 +31,7 @@ _KNOWN = """
     bot contexts passage options choices candidates answers completions segments input_ids attention_mask
     completion_mask assistant_masks contents parts tool_config tool_responses train_detail training_detail call_id
     channel recipient content_type speaker author instructions request body params model_input model_output
-    input_body_json
+    input_body_json responses_create_params
 """
 RECORD_KEYS = (
     *_KNOWN.split(),

@@ -24,7 +24,7 @@ _BUILDER_KEYS = ("train_on", "reasoning", "special_tokens", "max_length")
 
 @cache
 def builder_for(model, template=None, **keys):
-    path = template if template is None or "/" in template else stock_template(template)
+    path = template if template in (None, "steerlm") or "/" in template else stock_template(template)
     recipe = load_recipe(model=model, chat_template=path, **keys)
     return SampleBuilder(load_model_files(recipe), recipe)
 

@@ -134,7 +134,7 @@ def test_a_message_keeps_its_weight(tmp_path, keys, weight):
         (reply(content=[{"type": "hologram"}]), "unknown_part"),
         (reply(content="a", weight=-1), "wrong_type"),
         (reply(content=None), "missing_field"),
-        (reply(tool_calls=[{"function": {"name": "add", "arguments": '{"a":'}}]), "invalid_tool_call"),
+        (reply(tool_calls=[{"function": {"arguments": "{}"}}]), "invalid_tool_call"),
         (chat("a", "b", tools=[{"description": "nameless"}]), "invalid_tool"),
         ({"messages": said(("asistant", "a"))}, "unknown_role"),
         ({"messages": []}, "no_messages"),

@@ -34,8 +34,11 @@ class Abilities:
     def _writes_calls(self, letter: str, tools: bool) -> bool | None:
         """Whether all the calls of such a turn are in the history that follows it. None if the template raises."""
         chat = self.template.sample_chat(f"u{letter}t" + "t" * letter.isalpha(), tools)
+        calls = [call for message in chat.messages for call in message.tool_calls or ()]
+        for number, call in enumerate(calls):
+            call["function"] = call["function"] | {"name": f"probe_call_{number}"}
         text = self._text(chat)
-        return None if text is None else len(re.findall(r"Probe\dargument", text)) > letter.isalpha()
+        return None if text is None else all(call["function"]["name"] in text for call in calls)
 
     def _writes_results(self, letter: str, tools: bool) -> bool | None:
         chat = self.template.sample_chat(f"u{letter}t", tools)
