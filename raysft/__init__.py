@@ -22,6 +22,7 @@ _HOMES = {
     "per_token_view": "raysft.samples.memory",
     "pipeline": "raysft.preparing.pipeline",
     "prepare": "raysft.preparing.prepare",
+    "read": "raysft.preparing.read",
     "samples_from_ids": "raysft.samples.memory",
     "samples_from_messages": "raysft.samples.memory",
     "samples_from_strings": "raysft.samples.memory",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:  # the same names, for checkers and editors
     from raysft.loading.verdict import VerdictCollator as VerdictCollator
     from raysft.preparing.pipeline import pipeline as pipeline
     from raysft.preparing.prepare import prepare as prepare
+    from raysft.preparing.read import read as read
     from raysft.recipe.load import load_recipe as load_recipe
     from raysft.recipe.schema import Recipe as Recipe
     from raysft.samples.memory import per_token_view as per_token_view

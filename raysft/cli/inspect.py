@@ -39,8 +39,9 @@ def command(
 ) -> None:
     """Show records or packs as the model gets them, with the trained tokens marked. It needs no cluster.
 
-    With nothing picked, it shows a source's first three records or a store's first pack. Without --model, a source's
-    records are shown as parsed. FILE:LINE can be pasted from any message.
+    With nothing picked, it shows a source's first three records or a store's first pack, after what the recipe's steps
+    take from each source. Without --model, a source's records are shown as parsed.
+    FILE:LINE can be pasted from any message.
 
     \b
     Examples:
@@ -81,7 +82,10 @@ def command(
                 f"packs and steps belong to a store, and {target or 'the recipe'} "
                 f"{'is not one' if target else 'has no `out`'}. Run `raysft prepare` first, or pick by --line."
             )
-        views.show_source(terminal, load_recipe(recipe, **flags), target, places)
+        loaded = load_recipe(recipe, **flags)
+        if target and not loaded.sources:
+            loaded = load_recipe(recipe, sources=[{"path": target}], **flags)
+        views.show_source(terminal, loaded, target, places)
         return
     layout = flags.pop("layout") if places else None
     if given := [key for key, value in flags.items() if value is not None]:
@@ -93,8 +97,10 @@ def command(
         views.show_step(terminal, store, planned_step(store, step, load_recipe(recipe, train=order).train))
     elif places:
         views.show_lines(terminal, store, places, layout)
+    elif packs:
+        views.show_packs(terminal, store, packs, side or "train")
     else:
-        views.show_packs(terminal, store, packs or [0], side or "train")
+        views.show_store(terminal, store)
 
 
 def _flag(key: str) -> str:

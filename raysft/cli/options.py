@@ -31,6 +31,13 @@ def _list_or_none(context: click.Context, parameter: click.Parameter, value: tup
     return list(value) or None
 
 
+def _number(context: click.Context, parameter: click.Parameter, value: str | None) -> int | float | None:
+    try:
+        return None if value is None else int(value) if value.isdigit() else float(value)
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is neither a count such as 2000 nor a share such as 0.1.") from None
+
+
 recipe_option = click.option("--recipe", type=click.Path(), help="A YAML recipe. Flags override it.")
 
 sources_argument = click.argument(
@@ -42,12 +49,20 @@ cluster_options = _together(
     click.option("--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Show Ray's own logs."),
 )
 
+source_options = _together(
+    click.option("--config", help="The config of each SOURCE that is a Hub data set."),
+    click.option("--split", help="The split of each SOURCE that is a Hub data set.  [default: train]"),
+    click.option("--where", metavar="EXPRESSION", help="Keep the rows for which it is true, as in 'score >= 4'."),
+    click.option("--system", help="The system prompt of chats that have none."),
+)
+
 sample_options = _together(
     recipe_option,
+    source_options,
     click.option("--model", help="A Hub name or a local folder, for the tokenizer and chat template."),
     click.option("--format", help="The records' format. By default it is detected for each file."),
     click.option("--preset", help="The settings of another system: open-llama or verdict-zh."),
-    click.option("--chat-template", type=click.Path(), help="A Jinja file, or chatml, plain, mistral or steerlm."),
+    click.option("--chat-template", type=click.Path(), help="A Jinja file, another model, or a built-in one's name."),
     click.option("--add-token", "add_tokens", multiple=True, callback=_list_or_none, help="A special token to add."),
     click.option("--max-length", type=int, help="The most tokens in a sample and in a pack.  [default: 4096]"),
     _choice("--overflow", "turns truncate drop segment", "What happens to a longer sample.  [default: turns]"),
@@ -59,7 +74,19 @@ sample_options = _together(
 selection_options = _together(
     click.option("--eval", multiple=True, type=click.Path(), callback=_list_or_none, help="An evaluation source."),
     click.option("--eval-fraction", type=float, help="The share of prompts to hold out.  [default: 0]"),
-    click.option("--dedup", is_flag=True, default=None, help="Remove exact duplicates."),
+    click.option("--dedup", flag_value=True, type=click.UNPROCESSED, default=None, help="Remove exact duplicates."),
+    click.option(
+        "--near-dedup",
+        "dedup",
+        flag_value="near",
+        type=click.UNPROCESSED,
+        default=None,
+        help="Remove near-duplicates too.",
+    ),
+    click.option(
+        "--decontaminate", multiple=True, type=click.Path(), callback=_list_or_none, help="A benchmark to keep out."
+    ),
+    click.option("--take", metavar="N|SHARE", callback=_number, help="Keep so many records of each SOURCE."),
     click.option("--max-rejects", type=float, help="Fail past this share of malformed records.  [default: 0.05]"),
     click.option("--seed", type=int, help="Seeds the evaluation split and the order of packs.  [default: 0]"),
 )

@@ -18,12 +18,14 @@ from raysft.console import printable
 def command(recipe: str | None, **flags: Any) -> None:
     """Tokenize, mask and pack raw data into a store.
 
-    A SOURCE is a file, folder, glob or object-store URL. Run it again to go on after a failure, or to add files.
+    A SOURCE is a file, folder, glob, object-store URL or Hub data set. Run it again to go on after a failure, or to
+    add files.
 
     \b
     Examples:
       raysft prepare chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out store
       raysft prepare chats/:3 code.parquet:1 --model ./model --out store --eval-fraction 0.01
+      raysft prepare HuggingFaceH4/no_robots --take 2000 --near-dedup --model ./model --out store
       raysft prepare --recipe recipe.yaml --layout tree
     """
     from raysft.files import redact

@@ -1,16 +1,19 @@
 """Steps: named functions that see a batch of rows or of records, and say what becomes of each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
+from raysft.curation.transform import load_transform
+from raysft.curation.where import parsed_where
 from raysft.errors import Reject
 from raysft.formats.entries import Edit
 from raysft.reading.excerpts import NumberedRow
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
-from raysft.types import Entry
+from raysft.types import Chat, Entry, Message
 
 BATCH = 64
 
@@ -29,7 +32,31 @@ class Step:
     """A JSON value that changes whenever `apply` might give other results. The splits that it saw are then redone."""
 
 
-STEPS: list[Callable[[Source, Recipe], Step | None]] = []
+def _transform(source: Source, recipe: Recipe) -> Step | None:
+    if source.transform is None:
+        return None
+    transform = load_transform(source.transform)
+    return Step("transform", transform, "rows", transform.fingerprint)
+
+
+def _where(source: Source, recipe: Recipe) -> Step | None:
+    return Step("where", parsed_where(source.where), "rows", source.where) if source.where else None
+
+
+def _system(source: Source, recipe: Recipe) -> Step | None:
+    return Step("system", partial(_with_system, source.system), fingerprint=source.system) if source.system else None
+
+
+def _with_system(prompt: str, entries: list[Entry]) -> list[Any]:
+    records = [entry.record for entry in entries]
+    for at, record in enumerate(records):
+        if isinstance(record, Chat) and record.messages[0].role != "system":
+            below = [replace(message, parent=message.parent + 1) for message in record.messages]
+            records[at] = replace(record, messages=[Message("system", prompt, -1), *below])
+    return records
+
+
+STEPS: list[Callable[[Source, Recipe], Step | None]] = [_transform, _where, _system]
 """Each gives its step for a source, or None where the recipe asks for none. They run in this order, rows first."""
 
 

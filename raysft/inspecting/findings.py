@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from raysft.inspecting.curation import with_funnels
 from raysft.loading import mixing
 from raysft.loading.mixing import SourceSize
 from raysft.recipe.schema import Recipe
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH, TrainOptions
 from raysft.store.summary import advice
-from raysft.store.tally import FATES, Tally, bucket_width, length_to_keep, lost_share
+from raysft.store.tally import FATES, UNLISTED, Tally, bucket_width, length_to_keep, lost_share
 from raysft.store.unread import unread
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def findings(account: "Account", warnings: list[str]) -> dict[str, Any]:
     recipe, whole, failure = account.job.recipe, account.whole, account.failure()
     sides, trained = {side: account.size(side) for side in ("train", "eval")}, account.size()["trained_tokens"]
     tokenized, held_out = recipe.model is not None, {source.name for source in recipe.eval}
-    removed = {"duplicates": recipe.dedup, "eval_prompts": not recipe.keep_eval_prompts}
+    removed = {"duplicates": bool(recipe.dedup), "eval_prompts": not recipe.keep_eval_prompts}
     return {
         "ok": failure is None,
         "failure": failure,
@@ -39,6 +40,8 @@ def findings(account: "Account", warnings: list[str]) -> dict[str, Any]:
             for name, tally in account.tallies.items()
         ],
         "problems": problems(whole),
+        "curated": recipe.curates,
+        **with_funnels(account.tallies, account.curation),
         "unread": unread(whole),
         **{
             kind: {
@@ -60,7 +63,10 @@ def findings(account: "Account", warnings: list[str]) -> dict[str, Any]:
 
 
 def problems(tally: Tally) -> list[dict[str, Any]]:
-    """Rejected records, skipped records and dropped turns by reason, the commonest of each kind first."""
+    """Rejected records, skipped records and dropped turns by reason, the commonest of each kind first.
+
+    What `where`, a transform or `take` left out on purpose is no problem, and shows in the funnels alone.
+    """
     found = [
         {
             "kind": key.partition(":")[0],
@@ -69,6 +75,7 @@ def problems(tally: Tally) -> list[dict[str, Any]]:
             "examples": [{name: one[name] for name in ("source", "line", "detail")} for one in tally.examples[key]],
         }
         for key, count in sorted(tally.reasons.items())
+        if key.partition(":")[2] not in UNLISTED
     ]
     return sorted(found, key=lambda one: (_KINDS.index(one["kind"]), -one["count"]))
 
@@ -106,7 +113,7 @@ def lengths(tally: Tally, trained_tokens: int, max_length: int) -> dict[str, Any
 
 def _sizes(account: "Account", recipe: Recipe) -> list[SourceSize]:
     sizes = [
-        SourceSize(source.name, size["packs"], size["tokens"], size["trained_tokens"], source.weight)
+        SourceSize(source.name, size["packs"], size["tokens"], size["trained_tokens"], source.weight, source.repeat)
         for source in recipe.sources
         if (size := account.size("train", source.name))["packs"]
     ]

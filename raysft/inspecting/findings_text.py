@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raysft.console import counted
+from raysft.inspecting.curation import curation_entries
 from raysft.inspecting.places import places_text
 
 _ROWS, _BAR = 8, 32
@@ -31,6 +32,8 @@ def _entries(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
     fates = "{records:,} = {kept:,} kept + {skipped:,} skipped + {rejected:,} rejected"
     yield "records", fates.format(**found["counts"])
+    if found["curated"]:
+        yield from curation_entries(found)
     yield from _problems(found)
     if found["lengths"] and found["lengths"]["histogram"]:
         yield "", ""

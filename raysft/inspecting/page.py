@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -12,12 +14,15 @@ from markupsafe import Markup
 
 from raysft import __version__, files
 from raysft.console import counted, printable
+from raysft.curation.words import UNSPACED, folded
+from raysft.inspecting.curation import curation_of, pair_title
 from raysft.inspecting.findings import lengths, mix, problems
 from raysft.inspecting.masks import Outline
 from raysft.inspecting.places import places_text
 from raysft.inspecting.survey import FILL_BUCKETS, browse, spread, survey
 from raysft.loading.mixing import epoch_packs
 from raysft.loading.plan import Plan
+from raysft.store.funnel import funnel, is_curated
 from raysft.store.reader import Store
 from raysft.store.summary import advice
 from raysft.store.tally import Tally
@@ -43,7 +48,7 @@ def page(store: Store, samples: int = 48) -> str:
     sized, sources = lengths(tally, counts["trained_tokens"], store.max_length), Plan(store, 1).sources
     width = sized["bucket"]
     by_length = {-(-bucket["up_to"] // width): bucket["samples"] for bucket in sized["histogram"]}
-    script = _asset("page.js")
+    script, curation = _asset("page.js"), curation_of(manifest)
     return (
         _environment()
         .from_string(_asset("page.html"))
@@ -59,9 +64,13 @@ def page(store: Store, samples: int = 48) -> str:
             counts=counts,
             tally=tally,
             notes=advice(tally, counts["trained_tokens"], manifest.recipe, counts),
-            record_path=list(_record_path(counts, tally)),
+            record_path=list(_record_path(counts["records"], funnel(tally))),
             token_path=list(_token_path(store, tally)),
             problems=problems(tally),
+            curated=is_curated(tally) or bool(curation["benchmarks"]),
+            funnels={one["name"]: list(_record_path(one["records"], one["steps"])) for one in curation["funnels"]},
+            benchmarks=curation["benchmarks"],
+            pairs=[(pair_title(pair), *_compared(pair["text"], pair["matches"]["text"])) for pair in curation["pairs"]],
             lengths=sized,
             length_bars=_histogram(by_length, width, store.max_length),
             trained_bars=_histogram(measured.trained, width, store.max_length),
@@ -103,14 +112,22 @@ def _clipped(text: str) -> tuple[str, int, str]:
     return text[:kept], len(text) - 2 * kept, text[-kept:]
 
 
-def _record_path(counts: dict[str, Any], tally: Tally) -> Iterator[Bar]:
-    whole = left = counts["records"]
+def _record_path(whole: int, steps: list[dict[str, Any]]) -> Iterator[Bar]:
     yield Bar("read", whole, whole)
-    for problem in problems(tally):
-        if problem["kind"] != "turn":
-            left -= problem["count"]
-            yield Bar(f"{problem['kind']} as {problem['reason']}", problem["count"], whole, left, problem["kind"])
-    yield Bar("kept", counts["kept"], whole, kind="trained")
+    for step in steps:
+        yield Bar(f"{step['kind']} as {step['reason']}", step["count"], whole, step["left"], step["kind"])
+    yield Bar("kept", steps[-1]["left"] if steps else whole, whole, kind="trained")
+
+
+def _compared(one: str, other: str) -> list[list[tuple[str, bool]]]:
+    """Each of two texts in pieces, with whether the other text lacks that piece."""
+    pieces = [re.findall(rf"{UNSPACED.pattern}\s*|(?:(?!{UNSPACED.pattern})\S)+\s*|\s+", text) for text in (one, other)]
+    plain = [[re.sub(r"\W", "", folded(piece)) for piece in own] for own in pieces]
+    sides: list[list[tuple[str, bool]]] = [[], []]
+    for change, *ends in SequenceMatcher(None, plain[0], plain[1], autojunk=False).get_opcodes():
+        for side, own, start, end in zip(sides, pieces, ends[::2], ends[1::2], strict=True):
+            side += [("".join(own[start:end]), change != "equal")] * (end > start)
+    return sides
 
 
 def _token_path(store: Store, tally: Tally) -> Iterator[Bar]:

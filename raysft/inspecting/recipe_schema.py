@@ -11,13 +11,14 @@ def recipe_schema() -> dict[str, Any]:
     schema, data = Recipe.model_json_schema(), DataBlock.model_json_schema()
     keys, parts = schema["properties"], schema["$defs"]
     parts |= data.pop("$defs") | {"DataBlock": data}
-    for block in (keys, parts["Source"]["properties"]):
+    for block in (keys, parts["Source"]["properties"], parts["Benchmark"]["properties"]):
         block["format"]["anyOf"][0]["enum"] = list(FORMATS)
     for key in keys.values():
         if "$ref" in key:  # an empty block in YAML reads as null
             key["anyOf"] = [{"$ref": key.pop("$ref")}, {"type": "null"}]
-    source = [{"type": "string", "minLength": 1, "description": "PATH or PATH:WEIGHT."}, {"$ref": "#/$defs/Source"}]
-    for side in ("sources", "eval"):
+    for side, kind in (("sources", "Source"), ("eval", "Source"), ("decontaminate", "Benchmark")):
+        short = "PATH or PATH:WEIGHT." if kind == "Source" else "PATH."
+        source = [{"type": "string", "minLength": 1, "description": short}, {"$ref": f"#/$defs/{kind}"}]
         forms = [{"type": "array", "items": {"anyOf": source}}, *source, {"type": "null"}]
         keys[side] = {"description": keys[side]["description"], "anyOf": forms}
     keys["data"] = {"$ref": "#/$defs/DataBlock"}

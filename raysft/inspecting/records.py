@@ -15,6 +15,7 @@ from raysft.reading.excerpts import Excerpt
 from raysft.reading.splits import Split, read_splits
 from raysft.reading.units import Unit, count_lines
 from raysft.recipe.schema import Recipe
+from raysft.recipe.source import Source
 from raysft.types import Entry
 
 
@@ -24,6 +25,9 @@ class Picked:
     format: str
     raw: str | None = None
     """The JSON of a refused record."""
+    source: Source | None = None
+    texts: tuple[str, str] | None = None
+    """For a near-duplicate or a leak: its text, and that of what it is like."""
 
 
 def first_records(units: Sequence[Unit], job: Job) -> Iterator[Picked]:
@@ -108,4 +112,4 @@ def _parsed(unit: Unit, split: Split, excerpt: Excerpt, job: Job, place: Place |
         if isinstance(entry.record, Reject) and excerpt.kind == "lines":
             lines = lines or excerpt.data.split(b"\n")
             raw = lines[entry.line - excerpt.first_line].rstrip(b"\r").decode(errors="backslashreplace")
-        yield Picked(entry, seen.formats.get(excerpt.name, "unknown"), raw)
+        yield Picked(entry, seen.formats.get(excerpt.name, "unknown"), raw, unit.source)

@@ -1,5 +1,6 @@
 """The packs of a training step, from the plan or from a run's own record."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,12 @@ import orjson
 from raysft import files
 from raysft.console import counted, say
 from raysft.errors import RaysftError, UsageError
+from raysft.loading.fetches import fetch_of, pack_ids, read_groups, take
 from raysft.loading.plan import Plan
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH, TrainOptions
+from raysft.store.export import sample_row
 from raysft.store.reader import Store
+from raysft.store.shards import from_table
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,16 @@ def planned_step(store: Store, step: int, options: TrainOptions) -> StepPacks:
         f"with global batch {size} and seed {plan.seed}"
     )
     return StepPacks(title, [plan.packs(step)])
+
+
+def trained_rows(plan: Plan, steps: int) -> Iterator[dict[str, Any]]:
+    """The samples of the first steps as `export` writes them, in the order of training, with `step` and `pack`."""
+    for stretch in plan.fetches(range(steps)):
+        fetch = fetch_of(plan, stretch)
+        table, held = read_groups(fetch), pack_ids(fetch)
+        for step, ids in zip(stretch, fetch.steps, strict=True):
+            for pack_id, pack in zip(ids.tolist(), from_table(take(table, held.searchsorted(ids))), strict=True):
+                yield from (sample_row(plan.store, one) | {"step": step, "pack": pack_id} for one in pack.samples())
 
 
 def logged_step(store: Store, step: int, run: str) -> StepPacks:

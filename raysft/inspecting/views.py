@@ -4,34 +4,34 @@ import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 from fnmatch import fnmatch
 from functools import lru_cache
 from itertools import islice
+from typing import Any
 
 from raysft import files
-from raysft.cluster.executor import SMALL_BYTES, Executors
 from raysft.console import counted, say
 from raysft.errors import RaysftError, Reject, Skip
+from raysft.inspecting.curation import curation_entries, curation_of, side_by_side
 from raysft.inspecting.lookup import find_lines
 from raysft.inspecting.masks import Stretch, outlines
 from raysft.inspecting.parsed import branches, show_parsed
 from raysft.inspecting.places import Place, places_text
 from raysft.inspecting.records import Picked, first_records, records_at
+from raysft.inspecting.searched import searched
 from raysft.inspecting.steps import StepPacks
 from raysft.inspecting.terminal import Terminal
 from raysft.inspecting.vocabulary import Vocabulary, load_vocabulary
 from raysft.packing.packs import flat_pack, trees_of
 from raysft.packing.trees import tree_pack
-from raysft.preparing.overlap import dropped_lines, removes_records
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
-from raysft.preparing.run import run_in_memory
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 from raysft.samples.notes import note_line
+from raysft.store.funnel import is_curated
 from raysft.store.manifest import MANIFEST
 from raysft.store.reader import Store
+from raysft.store.tally import Tally
 from raysft.store.work import INDEX
 from raysft.types import Chat, Pack, Sample, Side
 
@@ -58,13 +58,14 @@ def show_source(terminal: Terminal, recipe: Recipe, path: str | None, places: Se
     if path:
         recipe = recipe.model_copy(update={"sources": [_source_for(recipe, path)], "eval": []})
     units = file_units(recipe)
-    job = make_job(recipe, units)
+    job = make_job(recipe.model_copy(update={"decontaminate": []}), units)
     if places:
         picks = [picked for place in places for picked in records_at(units, job, place)]
     elif not (picks := list(islice(first_records(units, job), FIRST_RECORDS))):
         raise RaysftError(f"{recipe.sources[0].name} holds no records. Check the path.")
-    if whole.sources and removes_records(whole):
-        picks = _searched(picks, whole)
+    picks, curation = searched(picks, whole) if whole.sources else (picks, None)
+    if curation and not places:
+        show_curation(terminal, curation)
     if job.model is None:
         say("These are the records as parsed. With --model, you see their tokens and what is trained.")
         for picked in picks:
@@ -78,21 +79,9 @@ def show_source(terminal: Terminal, recipe: Recipe, path: str | None, places: Se
         _show_built(terminal, picked, job, vocabulary)
 
 
-def _searched(picks: list[Picked], recipe: Recipe) -> list[Picked]:
-    """The records, with a Skip in place of each that the recipe's search across all its sources leaves out."""
-    recipe = recipe.model_copy(update={"model": None, "address": None})
-    units = file_units(recipe)
-    if sum(unit.unpacked_size for unit in units) > SMALL_BYTES:
-        say("The input is too large to search for duplicates and evaluation prompts here. `raysft validate` does that.")
-        return picks
-    with ExitStack() as stack:
-        job = run_in_memory(make_job(recipe, units), units, Executors(stack, recipe, prefer_here=True)).settle()
-    dropped = {(files.locate(name), line): Skip(*why) for (name, line), why in dropped_lines(job).items()}
-    skips = (dropped.get((files.locate(picked.entry.source), picked.entry.line)) for picked in picks)
-    return [
-        replace(picked, entry=picked.entry._replace(record=skip)) if skip else picked
-        for picked, skip in zip(picks, skips, strict=True)
-    ]
+def show_curation(terminal: Terminal, curation: dict[str, Any]) -> None:
+    for label, text in curation_entries(curation):
+        terminal.line(f"{label:<9}{text}".rstrip())
 
 
 def _source_for(recipe: Recipe, path: str) -> Source:
@@ -100,8 +89,10 @@ def _source_for(recipe: Recipe, path: str) -> Source:
     place = files.locate(path)
     for source in (*recipe.sources, *recipe.eval):
         own = files.locate(source.path).rstrip("/")
-        if place == own or place.startswith(own + os.sep) or fnmatch(place, own):
-            return source.model_copy(update={"path": path})
+        if path == source.name or place == own:
+            return source
+        if place.startswith((own + os.sep, f"hf://datasets/{source.path}/")) or fnmatch(place, own):
+            return source.model_copy(update={"path": path, "config": None, "split": None, "revision": None})
     return Source.model_validate({"path": path})
 
 
@@ -123,7 +114,7 @@ def _show_built(terminal: Terminal, picked: Picked, job: Job, vocabulary: Vocabu
     if isinstance(record, Reject):
         _show_refusal(terminal, picked, record)
         return
-    outcome, recipe = builder_of(job).build([record])[0], job.recipe
+    outcome, recipe = builder_of(job, picked.source).build([record])[0], job.recipe
     if outcome.refusal:
         _show_refusal(terminal, picked, outcome.refusal)
         if terminal.detail != "brief":
@@ -154,6 +145,9 @@ def _show_built(terminal: Terminal, picked: Picked, job: Job, vocabulary: Vocabu
 def _show_refusal(terminal: Terminal, picked: Picked, refusal: Reject) -> None:
     fate = "skipped" if isinstance(refusal, Skip) else "rejected"
     terminal.line(f"{picked.entry.source}:{picked.entry.line}  {fate} as {refusal}", "bold red")
+    if picked.texts and terminal.detail != "brief":
+        for line in side_by_side(*picked.texts):
+            terminal.line(line)
     if picked.raw and terminal.detail != "brief":
         more = len(picked.raw) - _RAW_CHARACTERS
         rest = f" … and {counted(more, 'more character')}" if more > 0 else ""
@@ -190,6 +184,7 @@ def show_lines(terminal: Terminal, store: Store, places: Sequence[Place], layout
     for place in places:
         if not any(place.holds(*record) for record in records):
             joined = " `concat_docs` keeps only each window's first line." * store.manifest.recipe["concat_docs"]
+            joined += " What is filtered or not taken is not listed." * bool(store.counts.get("unlisted"))
             names = ", ".join(source.name for source in store.manifest.sources[:5])
             raise RaysftError(f"the store has no record from {place}.{joined} It was made from {names}.")
     vocabulary, read = load_vocabulary(store.tokenizer_files()), lru_cache(64)(store.pack)
@@ -204,6 +199,15 @@ def show_lines(terminal: Terminal, store: Store, places: Sequence[Place], layout
             terminal.line("in " + ", ".join(f"{side} pack {pack_id}" for side, pack_id in packs))
         for entry in left_out.get((source, line), ()):
             terminal.line(f"{source}:{line}  {_FATES[entry['kind']]} as {entry['reason']}: {entry['detail']}", "red")
+
+
+def show_store(terminal: Terminal, store: Store) -> None:
+    """What the steps took from each source, if the recipe has any, and then the first pack."""
+    curation = curation_of(store.manifest)
+    if curation["benchmarks"] or is_curated(Tally.from_json(store.manifest.statistics["total"])):
+        show_curation(terminal, curation)
+        terminal.write()
+    show_packs(terminal, store, [0], "train")
 
 
 def show_packs(terminal: Terminal, store: Store, ids: Sequence[int], side: Side) -> None:

@@ -21,6 +21,8 @@ class SourceSize:
     tokens: int
     trained_tokens: int
     weight: float | None = None
+    repeat: int = 1
+    """Its passes in an epoch, where no source has a positive weight."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def rates(sources: Sequence[SourceSize], by: MixBy = "packs") -> list[int]:
     if not any(source.packs and source.weight != 0 for source in sources):
         raise UsageError("every source has weight 0 or no packs. Give a positive weight to one that has some.")
     if not any(source.weight for source in sources):
-        return [source.packs if source.weight is None else 0 for source in sources]
+        return [source.packs * source.repeat if source.weight is None else 0 for source in sources]
     shares = [(1.0 if source.weight is None else source.weight) if source.packs else 0.0 for source in sources]
     shares = [share / max(shares) for share in shares]
     if by == "tokens":
@@ -66,7 +68,8 @@ def rates(sources: Sequence[SourceSize], by: MixBy = "packs") -> list[int]:
 
 
 def epoch_packs(sources: Sequence[SourceSize]) -> int:
-    return sum(source.packs for source in sources if source.weight != 0)
+    weighed = any(source.weight for source in sources)
+    return sum(source.packs * (1 if weighed else source.repeat) for source in sources if source.weight != 0)
 
 
 # The stream is dealt between two halves of the sources as a line is drawn on a grid, and so on within each half.

@@ -26,6 +26,7 @@ _STATE_NAMES = {
     "side": "side",
     "seed": "seed",
     "weights": "weights",
+    "repeat": "`repeat`",
     "mix_by": "mix_by",
     "global_batch": "global batch",
 }
@@ -57,11 +58,14 @@ class Plan:
         for at, shard in enumerate(self.shards):
             places.setdefault(shard.source, []).append(at)
         described = {source.name: source for source in reversed(store.manifest.sources)}
+        given = store.manifest.recipe.get("sources", ()) if side == "train" else ()
+        repeats = {source.get("name", source["path"]): source.get("repeat", 1) for source in given}
         sources, self._orders = [], []
         for name, held in places.items():
             size = totals(self.shards[at] for at in held)
             weight = described[name].weight if side == "train" else None
-            sources.append(SourceSize(name, size["packs"], size["tokens"], size["trained_tokens"], weight))
+            counts = size["packs"], size["tokens"], size["trained_tokens"]
+            sources.append(SourceSize(name, *counts, weight, repeats.get(name, 1)))
             # Not keyed by name: the same files give the same order wherever they lie.
             key = f"{self.seed}/{len(sources)}" if side == "train" and described[name].shuffle else None
             firsts, packs = [self.first_ids[at] for at in held], [self.shards[at].packs for at in held]
@@ -117,7 +121,9 @@ class Plan:
 
     def state(self, step: int) -> dict[str, Any]:
         """All that is needed to go on at `step`, as plain JSON values."""
+        repeats = {source.name: source.repeat for source in self.sources if source.repeat > 1}
         return {
+            **({"repeat": repeats} if repeats else {}),
             "version": STATE_VERSION,
             "step": step,
             "fingerprint": self.store.fingerprint,
@@ -131,5 +137,5 @@ class Plan:
     def changes(self, state: Mapping[str, Any]) -> list[str]:
         """How this plan differs from the one that a state was saved with."""
         now = self.state(0)
-        differing = [key for key in _STATE_NAMES if state.get(key) != now[key]]
-        return [f"the {_STATE_NAMES[key]} was {state.get(key)} and is now {now[key]}" for key in differing]
+        differing = [key for key in _STATE_NAMES if state.get(key) != now.get(key)]
+        return [f"the {_STATE_NAMES[key]} was {state.get(key)} and is now {now.get(key)}" for key in differing]

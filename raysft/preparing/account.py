@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from raysft.preparing.plan import Job
+from raysft.store.funnel import reaching_take
 from raysft.store.manifest import Shard, totals
 from raysft.store.summary import reason_lines
 from raysft.store.tally import Tally, length_to_keep, total
@@ -39,14 +40,28 @@ class Account:
     def whole(self) -> Tally:
         return total(self.tallies.values())
 
+    @property
+    def curation(self) -> dict[str, Any]:
+        """How much of each of the `benchmarks` was found, and some `pairs` of a record and what it is like."""
+        return dict(self.overlap.get("curation", {"benchmarks": [], "pairs": []}))
+
     def size(self, side: str | None = None, source: str | None = None) -> dict[str, int]:
         """The `samples`, `packs`, `tokens` and `trained_tokens` of a side, a source, both or all."""
         return totals(one for one in self.shards if side in (None, one.side) and source in (None, one.source))
 
     def warnings(self) -> list[str]:
-        fraction = self.job.recipe.eval_fraction
-        empty = self.job.model and fraction and not self.size("eval")["packs"]
-        return [f"--eval-fraction {fraction} holds out no record. Raise it, or give --eval."] if empty else []
+        recipe, lines = self.job.recipe, []
+        if self.job.model and recipe.eval_fraction and not self.size("eval")["packs"]:
+            lines.append(f"--eval-fraction {recipe.eval_fraction} holds out no record. Raise it, or give --eval.")
+        for source in recipe.all_sources:
+            tally = self.tallies[source.name]
+            if isinstance(source.take, int) and source.take > (reached := reaching_take(tally)):
+                lines.append(f"{source.name}: `take` asks for {source.take:,} records, and only {reached:,} reach it.")
+            if source.repeat > 1 and any(one.weight for one in recipe.sources):
+                lines.append(f"{source.name}: `repeat` has no effect, since weights are given. Use one or the other.")
+        if "near_duplicates" in self.job.options and recipe.dedup != "near":
+            lines.append("`near_duplicates` has no effect without `dedup: near`.")
+        return lines
 
     def failure(self) -> str | None:
         """Why the run fails, if it does."""

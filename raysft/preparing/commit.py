@@ -1,5 +1,7 @@
 """Before and after a store's tasks: whether its folder may be written, and its rejects and manifest."""
 
+from typing import Any
+
 import orjson
 
 from raysft import files
@@ -9,7 +11,7 @@ from raysft.preparing.plan import Job
 from raysft.recipe.recorded import recorded
 from raysft.store.manifest import MANIFEST, REJECTS, Manifest, SourceInfo, TokenizerInfo, digest, read_manifest
 from raysft.store.shards import group_packs
-from raysft.store.tally import FATES
+from raysft.store.tally import FATES, UNLISTED
 from raysft.store.work import INDEX, for_each
 
 
@@ -72,12 +74,21 @@ def make_manifest(account: Account, tokenizer: TokenizerInfo) -> Manifest:
             for name, tally in tallies.items()
         },
     }
+    if unlisted := sum(whole.reasons[f"skipped:{reason}"] for reason in UNLISTED):
+        counts["unlisted"] = unlisted
     resolved = recorded(recipe, {"out", "overwrite", "address", "train"})
-    for source in (*resolved["sources"], *resolved["eval"]):
-        source["path"] = files.redact(source["path"])
-    statistics = {"total": whole.to_json(), "sources": {name: tally.to_json() for name, tally in tallies.items()}}
+    for source in (*resolved["sources"], *resolved["eval"], *resolved.get("decontaminate", ())):
+        source |= {key: files.redact(source[key]) for key in ("path", "transform") if key in source}
+    statistics: dict[str, Any] = {
+        "total": whole.to_json(),
+        "sources": {name: tally.to_json() for name, tally in tallies.items()},
+    }
+    if any(account.curation.values()):
+        statistics["curation"] = account.curation
+    shards = [(shard.source, shard.side, shard.checksum) for shard in account.shards]
+    transforms = [step.fingerprint["source"] for own in job.steps.values() for step in own if step.name == "transform"]
     return Manifest(
-        fingerprint=digest([job.options, [(shard.source, shard.side, shard.checksum) for shard in account.shards]]),
+        fingerprint=digest([job.options, shards, *transforms]),
         recipe=resolved,
         tokenizer=tokenizer,
         sources=[SourceInfo(source.name, source.weight, source.shuffle) for source in recipe.all_sources],

@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from raysft.cluster.executor import Executor
-from raysft.curation.duplicates import KEY, Drops, Overlap, files_of, rows_of
+from raysft.curation.duplicates import KEY, Overlap, files_of, rows_of
 from raysft.preparing.plan import Job
+from raysft.preparing.shares import Sent, read_drops, receive, send, write_drops
 from raysft.recipe.schema import Recipe
-from raysft.store.manifest import checksum, digest
 from raysft.store.tally import EXAMPLES
-from raysft.store.work import for_each, read_json, work_file, write_json
+from raysft.store.work import for_each, work_file
 
 KINDS = ("duplicates", "eval_prompts")
 PART_RECORDS = 2_000_000
@@ -35,8 +34,7 @@ class Search:
     splits: list[tuple[str, bool]]
     """Each split's name, and whether it is evaluation data."""
     parts: int
-    sorted_keys: Sequence[tuple[str, NDArray]] = ()
-    """Work files of keys in the order of their parts, each with the offset at which every part starts."""
+    sorted_keys: Sequence[Sent] = ()
 
     def keys(self, split: int) -> bytes:
         return self.job.folder.read(work_file(self.splits[split][0], "keys"))
@@ -46,7 +44,8 @@ class Search:
 
 
 def removes_records(recipe: Recipe) -> bool:
-    return recipe.dedup or (bool(recipe.eval) and not recipe.keep_eval_prompts)
+    """Whether some search must see every record before any is tokenized."""
+    return bool(recipe.dedup or (recipe.eval and not recipe.keep_eval_prompts) or recipe.selects)
 
 
 def parts_for(key_bytes: int) -> int:
@@ -67,24 +66,16 @@ def find_overlap(search: Search, executor: Executor) -> dict[str, Any]:
     return {"drops": drops, "examples": examples, **{kind: sum(part[kind] for part in parts) for kind in KINDS}}
 
 
-def sort_keys(search: Search, share: int) -> tuple[str, NDArray]:
+def sort_keys(search: Search, share: int) -> Sent:
     count = len(search.splits)
     rows = search.rows(range(count * share // search.parts, count * (share + 1) // search.parts))
-    parts = (rows["prompt"] % search.parts).astype(np.int64)
-    data = rows[np.argsort(parts, kind="stable")].tobytes()
-    search.job.folder.write(file := work_file(checksum(data), "keys"), data)
-    return file, KEY.itemsize * np.cumsum([0, *np.bincount(parts, minlength=search.parts)])
+    return send(search.job.folder, rows, rows["prompt"] % search.parts, search.parts)
 
 
 def search_part(search: Search, part: int) -> dict[str, Any]:
     folder, recipe = search.job.folder, search.job.recipe
-
-    def read(file: tuple[str, NDArray]) -> bytes:
-        start, end = file[1][part : part + 2].tolist()
-        return folder.read(file[0], start, end - start) if end > start else b""
-
     if search.sorted_keys:
-        keys = np.frombuffer(b"".join(for_each(folder.location, read, search.sorted_keys)), KEY)
+        keys = receive(folder, search.sorted_keys, part, KEY)
     else:
         keys = search.rows(range(len(search.splits)))
     overlap = Overlap(keys, [is_eval for _, is_eval in search.splits], lambda split: files_of(search.keys(split)))
@@ -97,9 +88,7 @@ def search_part(search: Search, part: int) -> dict[str, Any]:
             drops[split][at] = (reason, DETAILS[reason].format(*other))
 
     def write(split: int) -> tuple[str, str]:
-        listed = sorted(drops[split].items())
-        write_json(folder, file := work_file(digest(listed), "drops"), listed)
-        return search.splits[split][0], file
+        return search.splits[split][0], write_drops(folder, drops[split])
 
     found = dict(zip(KINDS, (overlap.duplicates, overlap.eval_prompts), strict=True))
     return {
@@ -107,11 +96,6 @@ def search_part(search: Search, part: int) -> dict[str, Any]:
         "examples": {kind: list(islice(overlap.cases(rows), EXAMPLES)) for kind, rows in found.items()},
         **{kind: len(rows[0]) for kind, rows in found.items()},
     }
-
-
-def read_drops(job: Job, split: str) -> Drops:
-    listed = (read_json(job.folder, file) for file in job.drops.get(split, ()))
-    return {at: (reason, detail) for drops in listed for at, (reason, detail) in drops}
 
 
 def dropped_lines(job: Job) -> dict[tuple[str, int], tuple[str, str]]:

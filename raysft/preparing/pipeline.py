@@ -13,11 +13,13 @@ from raysft.cluster.executor import Executors
 from raysft.cluster.output import RELAY
 from raysft.console import say
 from raysft.errors import UsageError
-from raysft.preparing.overlap import read_drops, removes_records
+from raysft.preparing.overlap import removes_records
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.preparing.run import run_in_memory, with_datasets, with_line_numbers
+from raysft.preparing.shares import read_drops
 from raysft.preparing.sinks import to_dataset
 from raysft.preparing.split import process_split
+from raysft.preparing.where_keys import check_where_keys
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.recipe.load import load_recipe
@@ -30,6 +32,12 @@ if TYPE_CHECKING:
     import ray.data
 
 _session = ExitStack()
+
+
+def keep_connected(address: str | None) -> None:
+    """Join or start Ray for as long as the process lasts, since a lazy Dataset runs after its maker has returned."""
+    _session.enter_context(connect(address))
+    atexit.register(_session.close)
 
 
 def pipeline(
@@ -46,14 +54,13 @@ def pipeline(
     from raysft.cluster.ray_data import over_splits
 
     loaded = load_recipe(recipe, **overrides)
-    if any(source.weight is not None for source in loaded.sources):
-        raise UsageError("mixing by weight needs a store. Use raysft.prepare.")
+    if any(source.weight is not None or source.repeat > 1 for source in loaded.sources):
+        raise UsageError("mixing by weight or `repeat` needs a store. Use raysft.prepare.")
     units = file_units(loaded)
     job = make_job(loaded, units)
     for warning in builder_of(job).warnings():
         say(f"Warning: {warning}")
-    _session.enter_context(connect(loaded.address))
-    atexit.register(_session.close)
+    keep_connected(loaded.address)
 
     def packs(job: Job, at: int, unit: Unit, split: Split) -> Iterator[pa.Table]:
         drops = read_drops(job, job.name(unit.source, split.digest))
@@ -70,6 +77,8 @@ def pipeline(
         units = with_datasets(units, loaded, executors)
         if removes_records(loaded):
             job = run_in_memory(job, units, executors).settle()
+        else:
+            check_where_keys(job, units, executors)
         wanted = with_line_numbers(list(filter(has_side, units)), executors)
     if not wanted:
         raise UsageError(f"the recipe has no {side} data. Give it `eval` or `eval_fraction`.")

@@ -2,29 +2,36 @@
 
 import datetime
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
+from raysft.curation.benchmarks import read_questions
+from raysft.curation.leaks import Questions
 from raysft.curation.steps import Step, row_edit, steps_of
 from raysft.errors import RaysftError, UsageError
 from raysft.formats.entries import parse_split
 from raysft.preparing.revisions import revision_of
-from raysft.reading.listing import list_source
+from raysft.reading.hub import find_files
 from raysft.reading.splits import read_splits
 from raysft.reading.units import Unit, plan_units
 from raysft.recipe.recorded import recorded
 from raysft.recipe.schema import Recipe
-from raysft.recipe.source import Source
+from raysft.recipe.source import Input, Source
 from raysft.samples.builder import SampleBuilder
 from raysft.store.manifest import checksum, digest
-from raysft.store.work import Folder, MemoryFolder
+from raysft.store.work import Folder, MemoryFolder, work_file
 from raysft.tokenizing.finding import find_model, no_template
 from raysft.tokenizing.model_files import ModelFiles, load_model_files
 from raysft.types import Chat
 
+Given = TypeVar("Given", bound=Input)
+
 _NO_BEARING_ON_SHARDS = {"model", "out", "sources", "eval", "max_rejects", "overwrite", "address", "train", "date"}
+_NO_BEARING_ON_SHARDS |= {"decontaminate"}  # benchmarks are input, as sources are
+_NO_BEARING_ON_SPLITS = {"path", "weight", "repeat", "take", "revision"}
+"""Keys of a source. What `take` leaves out is part of the name of a split's receipt."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,9 @@ class Job:
     folder: Folder = field(default_factory=MemoryFolder)
     drops: Mapping[str, list[str]] = field(default_factory=dict)
     """For each split that loses records to a search across splits, the work files that list them."""
+    questions: Questions | None = None
+    """Those of the recipe's benchmarks."""
+    questions_digest: str = ""
 
     @cached_property
     def key(self) -> str:
@@ -49,9 +59,19 @@ class Job:
 
     def name(self, source: Source, content: Any) -> str:
         """A name for some content of a source, which changes with anything that bears on its result."""
-        own, steps = recorded(source, {"path", "weight"}), self.steps[source.name]
+        own, steps = recorded(source, _NO_BEARING_ON_SPLITS), self.steps[source.name]
         fingerprints = [[step.name, step.fingerprint] for step in steps]
+        fingerprints += [["curated"]] * self.recipe.curates  # its tally says more
         return digest([self.key, own, source.name, self.recipe.is_eval(source), content, *fingerprints])
+
+    def index_files(self, split: str) -> dict[str, str]:
+        """The work files, by kind, that the searches across splits need of a split."""
+        names = {"keys": split}
+        if self.recipe.dedup == "near":
+            names["signatures"] = split
+        if self.questions:
+            names["leaks"] = digest([split, self.questions_digest])
+        return {kind: work_file(name, kind) for kind, name in names.items()}
 
     def unit_name(self, unit: Unit) -> str | None:
         """Made without reading the files: it trusts their sizes and times. A Dataset's unit has none."""
@@ -65,8 +85,16 @@ def file_units(recipe: Recipe) -> list[Unit]:
         raise UsageError("no data is named. Give a SOURCE, or `sources:` in the recipe.")
     if both := {source.name for source in recipe.sources} & {source.name for source in recipe.eval}:
         raise UsageError(f"{min(both)} is both training and evaluation data. To hold part out, use --eval-fraction.")
-    sources = [source for source in recipe.all_sources if source.dataset is None]
-    return [unit for source in sources for unit in plan_units(source, list_source(source), recipe)]
+    units = []
+    for source in recipe.all_sources:
+        if source.dataset is None:
+            inputs, commit = find_files(source)
+            units += plan_units(_at_commit(source.for_tasks(), commit), inputs, recipe)
+    return units
+
+
+def _at_commit(given: Given, commit: str | None) -> Given:
+    return given.model_copy(update={"revision": commit}) if commit else given
 
 
 def make_job(recipe: Recipe, units: list[Unit], date: str | None = None, needs_model: bool = False) -> Job:
@@ -74,11 +102,20 @@ def make_job(recipe: Recipe, units: list[Unit], date: str | None = None, needs_m
     today = recipe.date or (datetime.date.fromisoformat(date) if date else datetime.date.today())
     steps, revision = {source.name: steps_of(source, recipe) for source in recipe.all_sources}, revision_of(recipe)
     # Tasks get the recipe, and must not get the user's Datasets with it.
-    bare = {side: [without_dataset(one) for one in getattr(recipe, side)] for side in ("sources", "eval")}
-    recipe = recipe.model_copy(update={"date": today, **bare})
+    commits = {unit.source.name: unit.source.revision for unit in units}
+    bare: dict[str, Any] = {
+        side: [_at_commit(one.for_tasks(), commits.get(one.name)) for one in getattr(recipe, side)]
+        for side in ("sources", "eval")
+    }
+    read = [read_questions(benchmark, recipe) for benchmark in recipe.decontaminate]
+    benchmarks = [_at_commit(one, commit) for one, (_, commit) in zip(recipe.decontaminate, read, strict=True)]
+    recipe = recipe.model_copy(update={"date": today, "decontaminate": benchmarks, **bare})
     options = recorded(recipe, _NO_BEARING_ON_SHARDS)
+    job = Job(recipe, None, options, steps, revision)
+    if questions := [question for own, _ in read for question in own]:
+        job = replace(job, questions=Questions(questions), questions_digest=checksum(ascii(questions).encode()))
     if recipe.model is None and not needs_model:
-        return Job(recipe, None, options, steps, revision)
+        return job
     found = find_model(recipe)
     if not found.renders_chats and _has_chats(units, recipe, steps):
         raise no_template(recipe.model)
@@ -87,11 +124,7 @@ def make_job(recipe: Recipe, units: list[Unit], date: str | None = None, needs_m
     options["chat_template"] = digest(model.templates) if model.templates else recipe.chat_template
     if any("strftime_now" in source for source in model.templates.values()):
         options["date"] = today.isoformat()
-    return Job(recipe, model, options, steps, revision)
-
-
-def without_dataset(source: Source) -> Source:
-    return source.model_copy(update={"dataset": None})
+    return replace(job, model=model, options=options)
 
 
 def _has_chats(units: list[Unit], recipe: Recipe, steps: Mapping[str, list[Step]]) -> bool:
@@ -103,14 +136,16 @@ def _has_chats(units: list[Unit], recipe: Recipe, steps: Mapping[str, list[Step]
     return False
 
 
-_builders: dict[str, SampleBuilder] = {}
+_builders: dict[str, dict[str, SampleBuilder]] = {}
 
 
-def builder_of(job: Job) -> SampleBuilder:
-    """Loading the tokenizer takes a second, so a process keeps the last job's."""
+def builder_of(job: Job, source: Source | None = None) -> SampleBuilder:
+    """The job's builder, with a source's own options. Making one takes a second, so a process keeps the last job's."""
     if job.model is None:
         raise RaysftError("this needs a tokenizer. Give --model.")
     if job.key not in _builders:
         _builders.clear()
-        _builders[job.key] = SampleBuilder(job.model, job.recipe)
-    return _builders[job.key]
+    made, recipe = _builders.setdefault(job.key, {}), job.recipe.with_options_of(source) if source else job.recipe
+    if (key := repr((recipe.train_on, recipe.template_variables))) not in made:
+        made[key] = SampleBuilder(job.model, recipe)
+    return made[key]

@@ -8,12 +8,17 @@ from typing import Any
 from raysft.cluster.executor import Executors
 from raysft.console import progress, say
 from raysft.preparing.account import Account
+from raysft.preparing.given_rows import memory_units
 from raysft.preparing.overlap import Search, find_overlap, parts_for, removes_records
-from raysft.preparing.plan import Job, without_dataset
+from raysft.preparing.plan import Job
+from raysft.preparing.selection import select
+from raysft.preparing.shares import Indexed, Shares
 from raysft.preparing.sinks import Sink
 from raysft.preparing.tasks import index_split, prepare_split, receipt_name
+from raysft.preparing.where_keys import check_where_keys
 from raysft.reading.units import Unit, count_lines, numbered
 from raysft.recipe.schema import Recipe
+from raysft.recipe.sources import is_ray_dataset
 from raysft.store.manifest import Shard, digest
 from raysft.store.work import INDEX, Receipt, for_each, read_json, read_receipt, work_file, write_json
 
@@ -23,16 +28,16 @@ _COUNTING_TASKS = 2_000
 
 def with_datasets(units: list[Unit], recipe: Recipe, executors: Executors) -> list[Unit]:
     """The units, with those of the user's own Datasets in their places. This runs them."""
-    if all(source.dataset is None for source in recipe.all_sources):
-        return units
-    from raysft.preparing.user_dataset import dataset_units
-
-    executors.on_ray(units)
     whole: list[Unit] = []
     for source in recipe.all_sources:
         whole += [unit for unit in units if unit.source.name == source.name]
-        if source.dataset is not None:
-            whole += dataset_units(source.dataset, without_dataset(source), recipe)
+        if is_ray_dataset(source.dataset):
+            from raysft.preparing.user_dataset import dataset_units
+
+            executors.on_ray(units)
+            whole += dataset_units(source.dataset, source.for_tasks(), recipe)
+        elif source.dataset is not None:
+            whole += memory_units(source.dataset, source.for_tasks(), recipe)
     return whole
 
 
@@ -77,16 +82,20 @@ class Run:
         """The names of each unit's splits, once they are known."""
         for at, unit in enumerate(self.units):
             names = self._index.get(self.job.unit_name(unit))
-            if names is not None and all(work_file(name, "keys") in self._sizes for name in names):
+            if names is not None and self._index_files(names) <= self._sizes.keys():
                 self._splits[at] = names
         self._overlap: dict[str, Any] = {}
-        self._overlap_file = ""
+        self._search_files: set[str] = set()
 
     def settle(self) -> Job:
         """Find the records that a search across splits leaves out. Gives the job that knows of them."""
+        check_where_keys(self.job, self.units, self.executors)
         if removes_records(self.job.recipe):
             self._splits |= self._map(self._splits, index_split, "Indexing")
             self._search()
+            self.job = replace(self.job, drops=self._overlap["drops"])
+        if self.job.recipe.selects:
+            self._select()
             self.job = replace(self.job, drops=self._overlap["drops"])
         return self.job
 
@@ -106,8 +115,7 @@ class Run:
         if names != self._index:
             write_json(job.folder, INDEX, names)
         ordered = [(unit.source.name, one) for at, unit in enumerate(self.units) for one in receipts[at]]
-        in_use = {self._overlap_file, *self._drops_files()}
-        in_use.update(work_file(name, "keys") for names in self._splits.values() for name in names)
+        in_use = self._search_files.union(*map(self._index_files, self._splits.values()))
         in_use.update(work_file(one.name, kind) for _, one in ordered for kind in ("receipt", "rejects"))
         return Account(job, ordered, self._overlap, fresh > 0, in_use)
 
@@ -140,18 +148,47 @@ class Run:
                 advance(done.size)
         return {at: [parts[index] for index in sorted(parts)] for at, parts in zip(todo, found, strict=True)}
 
-    def _search(self) -> None:
-        job, units = self.job, enumerate(self.units)
-        splits = [(name, job.recipe.is_eval(unit.source)) for at, unit in units for name in self._splits[at]]
-        self._overlap_file = work_file(digest(splits), "overlap")
-        self._overlap = read_json(job.folder, self._overlap_file) or {} if self._overlap_file in self._sizes else {}
-        if self._overlap and self._drops_files() <= self._sizes.keys():
-            return
-        sizes = job.folder.sizes()
-        size = sum(sizes[work_file(name, "keys")] for name, _ in splits)
-        search = Search(replace(job, model=None), splits, parts_for(size))
-        self._overlap = find_overlap(search, self.executors.for_work([], size))
-        write_json(job.folder, self._overlap_file, self._overlap)
+    def _index_files(self, splits: list[str]) -> set[str]:
+        return {file for name in splits for file in self.job.index_files(name).values()}
 
-    def _drops_files(self) -> set[str]:
-        return {file for listed in self._overlap["drops"].values() for file in listed}
+    def _indexed(self) -> list[Indexed]:
+        return [
+            Indexed(name, unit.source.name, self.job.recipe.is_eval(unit.source), at, index)
+            for at, unit in enumerate(self.units)
+            for index, name in enumerate(self._splits[at])
+        ]
+
+    def _search(self) -> None:
+        """Find exact duplicates, and the prompts that evaluation shares."""
+        job, splits = self.job, [(split.name, split.is_eval) for split in self._indexed()]
+
+        def search(sizes: dict[str, int]) -> dict[str, Any]:
+            size = sum(sizes[work_file(name, "keys")] for name, _ in splits)
+            parts = Search(replace(job, model=None, questions=None), splits, parts_for(size))
+            return find_overlap(parts, self.executors.for_work([], size))
+
+        self._overlap = self._searched(digest(splits), search)
+
+    def _select(self) -> None:
+        """Find leaks, near-duplicates, and the records that `take` does not pick."""
+        job, splits = self.job, self._indexed()
+        names, takes = [split.name for split in splits], [repr(source.take) for source in job.recipe.all_sources]
+
+        def search(sizes: dict[str, int]) -> dict[str, Any]:
+            executor = self.executors.for_work([], sum(sizes[file] for file in self._index_files(names)))
+            return select(Shares.of(replace(job, model=None), splits, sizes), self.units, sizes, executor)
+
+        self._overlap |= self._searched(digest([names, takes, job.questions_digest]), search)
+
+    def _searched(self, name: str, search: Callable[[dict[str, int]], dict[str, Any]]) -> dict[str, Any]:
+        """A search's result: that of an earlier run if all its files are there. `search` takes the files' sizes."""
+        folder, file = self.job.folder, work_file(name, "overlap")
+        found = read_json(folder, file) if file in self._sizes else None
+        if not found or not _drops_files(found) <= self._sizes.keys():
+            write_json(folder, file, found := search(folder.sizes()))
+        self._search_files |= {file, *_drops_files(found)}
+        return dict(found)
+
+
+def _drops_files(found: dict[str, Any]) -> set[str]:
+    return {file for listed in found["drops"].values() for file in listed}

@@ -24,7 +24,7 @@ from raysft.rendering.renderer import Outcome
 from raysft.samples.audit import audit
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.overflow import concatenate
-from raysft.store.tally import Tally, bucket_width
+from raysft.store.tally import UNLISTED, Tally, bucket_width
 from raysft.types import Entry, Pack, Record, Sample, Side
 
 _SHARD_TOKENS = 12_000_000
@@ -55,8 +55,8 @@ def curated(job: Job, source: Source, split: Split, *last: Step, seen: Seen | No
 
 def process_split(job: Job, source: Source, split: Split, drops: Drops, sink: Sink[Sunk]) -> Result[Sunk]:
     """Give the sink each shard's packs, and account for every record. A job with no model only parses."""
-    builder = builder_of(job) if job.model else None
-    with _without_collection():
+    builder = builder_of(job, source) if job.model else None
+    with without_collection():
         try:
             return _Pass(job, source, split, builder, sink).run(drops)
         except _Disagreement:
@@ -66,7 +66,7 @@ def process_split(job: Job, source: Source, split: Split, drops: Drops, sink: Si
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """A split makes millions of objects and few cycles, so the collector would scan and scan for nothing."""
     was_on = gc.isenabled()
     gc.disable()
@@ -124,6 +124,8 @@ class _Pass(Generic[Sunk]):
             if refusal is not None:
                 kind = "skipped" if isinstance(refusal, Skip) else "rejected"
                 self._leave_out(source, line, kind, refusal.reason, refusal.detail)
+                if refusal is not record and self.recipe.curates:
+                    self.result.tally.unbuilt[f"{kind}:{refusal.reason}"] += 1
         self.audit_credit += _AUDITED_SHARE * (self.waiting_tokens - tokens)
         if self.builder and records and self.audit_credit > 0:
             self._audit(self.builder, records, outcomes)
@@ -131,7 +133,8 @@ class _Pass(Generic[Sunk]):
     def _leave_out(self, source: str, line: int, kind: str, reason: str, detail: str) -> None:
         detail = detail.encode(errors="backslashreplace").decode()
         entry = {"source": source, "line": line, "reason": reason, "detail": detail, "kind": kind}
-        self.result.rejects.append(entry)
+        if reason not in UNLISTED:
+            self.result.rejects.append(entry)
         self.result.tally.add_reject(entry)
 
     def _account(self, source: str, line: int, record: Record, outcome: Outcome) -> Reject | None:

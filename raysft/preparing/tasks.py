@@ -1,12 +1,12 @@
 """What a task does with one split: nothing if it is finished, else its shards and then its receipt."""
 
-from raysft.curation.duplicates import Hashes
 from raysft.errors import RaysftError
-from raysft.preparing.overlap import read_drops
+from raysft.preparing.index import write_index
 from raysft.preparing.plan import Job
 from raysft.preparing.revisions import revision_of
+from raysft.preparing.shares import read_drops
 from raysft.preparing.sinks import Sink
-from raysft.preparing.split import curated, process_split
+from raysft.preparing.split import process_split
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.store.manifest import Shard, checksum, digest
@@ -22,14 +22,11 @@ def receipt_name(job: Job, split: str) -> str:
 
 
 def index_split(job: Job, unit: Unit, split: Split) -> str:
-    """Write the split's hashes, for the searches that must see every record before any is tokenized. Gives its name."""
+    """Write the split's index, for the searches that must see every record before any is tokenized. Gives its name."""
     name = job.name(unit.source, split.digest)
-    if not job.folder.size(work_file(name, "keys")):
+    if any(job.folder.size(file) is None for file in job.index_files(name).values()):
         _check_revision(job)
-        hashes = Hashes()
-        for _ in curated(job, unit.source, split, hashes.step({})):
-            pass
-        job.folder.write(work_file(name, "keys"), hashes.to_bytes())
+        write_index(job, unit.source, split, name)
     return name
 
 

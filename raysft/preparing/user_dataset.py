@@ -15,9 +15,10 @@ import ray
 
 from raysft.cluster.private import replaced
 from raysft.errors import Reject
+from raysft.preparing.given_rows import holds_flat_table, is_placed, placed_excerpts, with_json
 from raysft.reading.columns import batch_rows
 from raysft.reading.excerpts import HEAD_ROWS, Excerpt, outline
-from raysft.reading.forest import cut_forest, is_flat_table
+from raysft.reading.forest import cut_forest
 from raysft.reading.lines import cut_rows
 from raysft.reading.spellings import Spellings
 from raysft.reading.splits import Split, make_split, splits_of
@@ -42,9 +43,9 @@ def dataset_units(dataset: Any, source: Source, recipe: ReadOptions) -> list[Uni
         return []
     options = recipe.for_source(source)
     head, keys = ray.get(_head.remote(plans[0][0], recipe.limits)), Spellings(options.field_names)
-    if options.format == "openassistant-table" or (
-        options.format in (None, "openassistant") and is_flat_table(head, keys)
-    ):
+    if any(map(is_placed, orjson.loads(head))):
+        splits = [(_placed_split.remote(source, index, own, size), size) for index, (own, _, size) in enumerate(plans)]
+    elif holds_flat_table(head, options):
         ranges, size = [one for own, _, _ in plans for one in own], recipe.split_bytes
         made = list(_forest.remote(source.name, ranges, sum(plan[2] for plan in plans), keys, size, recipe.limits))
         splits = list(zip(made[::2], ray.get(made[1::2]), strict=True))
@@ -58,31 +59,8 @@ def _get(split: ray.ObjectRef) -> Any:
 
 
 def _as_rows(table: pa.Table, limits: Limits) -> pa.Table:
-    rows = [_with_json(row) for batch in table.to_batches() for row in batch_rows(batch, limits)]
+    rows = [with_json(row) for batch in table.to_batches() for row in batch_rows(batch, limits)]
     return pa.Table.from_arrays([[data for data, _ in rows], [pickle.dumps(row) for _, row in rows]], schema=_SCHEMA)
-
-
-def _with_json(row: dict[str, Any] | Reject) -> tuple[bytes, dict[str, Any] | Reject]:
-    if isinstance(row, Reject):
-        return row.detail.encode(), row
-    try:
-        return orjson.dumps(row), row
-    except orjson.JSONEncodeError:  # it holds arrays or other Python objects
-        row = _plain(row)
-    try:
-        return orjson.dumps(row), row
-    except orjson.JSONEncodeError as error:
-        return _with_json(Reject("invalid_row", f"a value is not JSON: {error}."))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    return value if isinstance(value, str | int | float | None) else [{"type": "binary"}]
 
 
 @ray.remote
@@ -137,6 +115,11 @@ def _split(name: str, index: int, ranges: Sequence[BlockRange], first: int, size
     texts, rows = zip(*_rows(ranges), strict=True)
     split = make_split(index, [replace(excerpt, head=head) for excerpt in cut_rows(name, texts, size, first)], size)
     return replace(split, excerpts=tuple(_with_rows(excerpt, rows, first) for excerpt in split.excerpts))
+
+
+@ray.remote
+def _placed_split(source: Source, index: int, ranges: Sequence[BlockRange], size: int) -> Split:
+    return make_split(index, list(placed_excerpts((row for _, row in _rows(ranges)), source, size)), size)
 
 
 @ray.remote

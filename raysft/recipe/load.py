@@ -13,15 +13,20 @@ from raysft.recipe.document import KeyPath, RecipeFile, read_recipe_file
 from raysft.recipe.mistral import DataBlock, recipe_keys
 from raysft.recipe.presets import PRESETS
 from raysft.recipe.schema import Recipe
-from raysft.recipe.sources import check_distinct, source_list
+from raysft.recipe.sources import check_distinct, name_parts, source_list
 
 Checked = TypeVar("Checked", bound=BaseModel)
+
+SOURCE_FLAGS = ("config", "split", "revision", "transform", "where", "take", "system")
+"""Overrides that apply to every training source."""
+_LISTS = ("sources", "eval", "decontaminate")
 
 
 def load_recipe(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | None = None, **overrides: Any) -> Recipe:
     """The recipe of a YAML file, a mapping or a Recipe, with `overrides` on top. An override of None is ignored.
 
-    A block such as `train={...}` merges key by key. A source is `"path:weight"`, a path, a mapping or a Ray Dataset.
+    A block such as `train={...}` merges key by key. A source is `"path:weight"`, a path, a mapping or a Dataset.
+    `where`, `take`, `system`, `transform`, `config`, `split` and `revision` apply to every training source.
 
     Example:
         recipe = raysft.load_recipe("recipe.yaml", max_length=8192, train={"epochs": 2})
@@ -35,15 +40,26 @@ def load_recipe(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | No
             f"a recipe is a YAML file or a mapping, not a {type(recipe).__name__}. Give data as `sources`."
         )
     flags = _given(overrides, drop_none=True)
+    for_sources = {key: flags.pop(key) for key in SOURCE_FLAGS if key in flags}
     keys = _merged(_own_keys(file), flags)
     if isinstance(keys.get("preset"), str):
         keys = _merged(PRESETS.get(keys["preset"], {}), keys)
-    for side in ("sources", "eval"):
+    for side in _LISTS:
         if side in keys:
             keys[side] = source_list([] if keys[side] is None else keys[side], side)
-    loaded = _checked(Recipe, keys, lambda path: "" if _holds(flags, path) else file.where(path))
-    check_distinct(loaded.sources)
-    check_distinct(loaded.eval)
+    for source in keys.get("sources", ()):
+        if isinstance(source, dict):
+            source |= for_sources
+    name_parts([*keys.get("sources", ()), *keys.get("eval", ())])
+    name_parts(keys.get("decontaminate", ()))
+
+    def place(path: KeyPath) -> str:
+        is_flag = _holds(flags, path) or (path[:1] == ("sources",) and path[-1] in for_sources)
+        return "" if is_flag else file.where(path)
+
+    loaded = _checked(Recipe, keys, place)
+    for side in _LISTS:
+        check_distinct(getattr(loaded, side))
     return loaded
 
 
@@ -62,7 +78,7 @@ def _given(keys: Mapping[str, Any] | BaseModel, drop_none: bool = False) -> dict
         keys = {key: getattr(keys, key) for key in type(keys).model_fields if key in keys.model_fields_set}
     given = {}
     for key, value in keys.items():
-        if isinstance(value, BaseModel | Mapping) and key not in ("sources", "eval", "template_variables"):
+        if isinstance(value, BaseModel | Mapping) and key not in (*_LISTS, "template_variables"):
             given[key] = _given(value, drop_none)
         elif value is not None or not drop_none:
             given[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -72,7 +88,7 @@ def _given(keys: Mapping[str, Any] | BaseModel, drop_none: bool = False) -> dict
 def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(under)
     for key, value in over.items():
-        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key not in ("sources", "eval")
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key not in _LISTS
         merged[key] = _merged(merged[key], value) if both else value
     return merged
 
@@ -119,7 +135,7 @@ def _suggestion(model: type[BaseModel], path: KeyPath) -> str:
     section, key = model, str(path[-1])
     for step in path[:-1]:
         section = _section(section, step) or section
-    siblings = [name for name in section.model_fields if name != "dataset"]
+    siblings = [field.alias or name for name, field in section.model_fields.items() if name != "dataset"]
     elsewhere = [dotted for dotted in _dotted(model) if dotted.rpartition(".")[2] == key.replace("-", "_")]
     if path == ("data",):
         return "Did you mean `sources`?"
@@ -145,5 +161,5 @@ def _section(model: type[BaseModel], key: str | int) -> type[BaseModel] | None:
 def _dotted(model: type[BaseModel]) -> Iterator[str]:
     yield from model.model_fields
     for key in model.model_fields:
-        if (section := _section(model, key)) and key not in ("sources", "eval"):
+        if (section := _section(model, key)) and key not in _LISTS:
             yield from (f"{key}.{inner}" for inner in _dotted(section))

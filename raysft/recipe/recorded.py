@@ -26,12 +26,12 @@ _FORMAT_1 = {
 def recorded(section: BaseModel, exclude: Collection[str] = ()) -> dict[str, Any]:
     """The keys of a recipe, or of one of its blocks, as JSON values."""
     always, keys = _FORMAT_1.get(type(section).__name__, "").split(), {}
-    for key, dumped in section.model_dump(mode="json", exclude=set(exclude)).items():
-        value = getattr(section, key)
-        if key in always or value != type(section).model_fields[key].get_default(call_default_factory=True):
+    for key, dumped in section.model_dump(mode="json", by_alias=False, exclude=set(exclude)).items():
+        value, field = getattr(section, key), type(section).model_fields[key]
+        if key in always or value != field.get_default(call_default_factory=True):
             if isinstance(value, BaseModel):
                 dumped = recorded(value)
             elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
                 dumped = [recorded(item) for item in value]
-            keys[key] = dumped
+            keys[field.alias or key] = dumped
     return keys

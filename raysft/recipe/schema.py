@@ -1,15 +1,25 @@
 """The recipe: everything that decides a store, and how to train on it."""
 
 import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError, WithJsonSchema, field_validator
 
 from raysft.recipe.reading import ReadOptions
-from raysft.recipe.source import Source
+from raysft.recipe.section import Section
+from raysft.recipe.source import Benchmark, Source
 from raysft.recipe.training import TrainOptions
 
 CONTENT_TOKENS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"]
+
+
+class NearDuplicateOptions(Section):
+    """What `dedup: near` takes for alike."""
+
+    threshold: float = Field(0.8, ge=0.5, le=1)
+    """The least Jaccard similarity of two records' 5-word shingles."""
+    by: Literal["record", "prompt"] = "record"
+    """Compare whole records, or only what comes before the first answer. Neither counts system prompts or tools."""
 
 
 class Recipe(ReadOptions):
@@ -61,8 +71,12 @@ class Recipe(ReadOptions):
     merge_records: bool = True
     """In the tree layout, also merge the prefixes that different records share."""
 
-    dedup: bool = False
-    """Remove exact duplicates, which are otherwise only counted."""
+    dedup: Annotated[bool | Literal["near"], WithJsonSchema({"enum": [False, True, "near"]})] = False
+    """Remove exact duplicates, which are otherwise only counted. `near` also removes near-duplicates, by MinHash."""
+    near_duplicates: NearDuplicateOptions = Field(default_factory=lambda: NearDuplicateOptions.model_validate({}))
+    """The settings of `dedup: near`."""
+    decontaminate: list[Benchmark] = Field(default_factory=list)
+    """Benchmarks. A training record whose user turns hold one of their questions is removed."""
     keep_eval_prompts: bool = False
     """Keep training records whose prompt is in the evaluation data, which are otherwise removed."""
     max_rejects: float = Field(0.05, ge=0, le=1)
@@ -75,10 +89,33 @@ class Recipe(ReadOptions):
     train: TrainOptions = Field(default_factory=lambda: TrainOptions.model_validate({}))
     """How `raysft train` runs."""
 
+    @field_validator("dedup", mode="plain")
+    @classmethod
+    def _flag_or_near(cls, given: Any) -> bool | str:
+        try:
+            return given if given == "near" else TypeAdapter(bool).validate_python(given)
+        except ValidationError:
+            raise ValueError("should be false, true for exact duplicates, or near") from None
+
+    def with_options_of(self, source: Source) -> "Recipe":
+        """The recipe with a source's own `train_on` and `template_variables`."""
+        variables = self.template_variables | source.template_variables
+        return self.model_copy(update={"train_on": source.train_on or self.train_on, "template_variables": variables})
+
     @property
     def all_sources(self) -> list[Source]:
         """The training sources, and then the evaluation sources."""
         return [*self.sources, *self.eval]
+
+    @property
+    def selects(self) -> bool:
+        """Whether it removes leaks or near-duplicates, or caps a source."""
+        return self.dedup == "near" or bool(self.decontaminate) or any(source.take for source in self.all_sources)
+
+    @property
+    def curates(self) -> bool:
+        """Whether it selects records, or filters or edits rows."""
+        return self.selects or any(source.transform or source.where for source in self.all_sources)
 
     def is_eval(self, source: Source) -> bool:
         return any(source.name == one.name for one in self.eval)

@@ -4,14 +4,17 @@ from typing import Any
 
 from raysft.console import counted
 from raysft.samples.notes import note_line
+from raysft.store.funnel import benchmark_lines, funnel_text, is_curated
 from raysft.store.manifest import Manifest
-from raysft.store.tally import Tally, length_to_keep, lost_share
+from raysft.store.tally import UNLISTED, Tally, length_to_keep, lost_share
 from raysft.store.unread import unread_lines
 
 
 def reason_lines(tally: Tally, most: int = 8, kind: str = "") -> list[str]:
-    """The commonest reasons, each with its first case."""
-    keys = sorted((key for key in tally.reasons if key.startswith(kind)), key=lambda key: (-tally.reasons[key], key))
+    """The commonest reasons, each with its first case. Filters are named only if nothing is kept."""
+    quiet = UNLISTED if tally.counts["kept"] else ()
+    listed = (key for key in tally.reasons if key.startswith(kind) and key.partition(":")[2] not in quiet)
+    keys = sorted(listed, key=lambda key: (-tally.reasons[key], key))
     lines = []
     for key in keys[:most]:
         first = tally.examples[key][0]
@@ -62,11 +65,18 @@ def summary(manifest: Manifest) -> str:
             if part["packs"]
         ),
     ]
-    if len(counts["sources"]) > 1:
+    if is_curated(tally):
+        for name, part in counts["sources"].items():
+            steps = funnel_text(Tally.from_json(manifest.statistics["sources"][name]))
+            lines.append(f"source   {name}: {steps}, {counted(part['packs'], 'pack')}")
+    elif len(counts["sources"]) > 1:
         lines += [
             f"source   {name}: {part['kept']:,} of {part['records']:,} records kept, {part['packs']:,} packs"
             for name, part in counts["sources"].items()
         ]
+    lines += [
+        f"leaks    {line}" for line in benchmark_lines(manifest.statistics.get("curation", {}).get("benchmarks", []))
+    ]
     lines += [f"left out {line}" for line in reason_lines(tally)]
     lines += [f"note     {line}" for line in advice(tally, counts["trained_tokens"], manifest.recipe, counts)]
     return "\n".join(lines)

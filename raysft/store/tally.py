@@ -8,6 +8,8 @@ from typing import Any
 EXAMPLES = 5
 LENGTH_BUCKETS = 64
 FATES = ("records", "kept", "skipped", "rejected", "dropped_turns")
+UNLISTED = ("filtered", "not_taken")
+"""Reasons that the recipe asked for. They are counted, and have no line in rejects.jsonl."""
 _FORMAT_1 = ("counts", "reasons", "notes", "formats", "lengths", "lost", "sample_fields", "notices", "examples")
 
 
@@ -29,8 +31,14 @@ class Tally:
     notices: Counter[str] = field(default_factory=Counter)
     keys: Counter[str] = field(default_factory=Counter)
     """`Seen.keys`, added up."""
+    unbuilt: Counter[str] = field(default_factory=Counter)
+    """The part of `reasons` that came after the steps, in rendering or tokenizing. Only for recipes that curate."""
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """The first lines of rejects.jsonl for each key of `reasons`."""
+
+    @property
+    def lists_any(self) -> bool:
+        return any(key.partition(":")[2] not in UNLISTED for key in self.reasons)
 
     def add_reject(self, line: dict[str, Any]) -> None:
         key = f"{line['kind']}:{line['reason']}"

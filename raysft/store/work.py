@@ -15,7 +15,7 @@ from raysft.store.tally import Tally
 FOLDER = "work"
 INDEX = f"{FOLDER}/index.json"
 """The splits of each unit of input. It is there from a run's start, and marks the folder as raysft's."""
-WORK_FILE = re.compile(rf"{FOLDER}/[0-9a-f]{{32}}\.(receipt|rejects|keys|drops|overlap)")
+WORK_FILE = re.compile(rf"{FOLDER}/[0-9a-f]{{32}}\.(receipt|rejects|keys|signatures|leaks|drops|overlap)")
 _THREADS = 32
 
 Item = TypeVar("Item")
@@ -113,7 +113,7 @@ class Receipt:
 
     @property
     def rejects(self) -> str | None:
-        return work_file(self.name, "rejects") if self.tally.reasons else None
+        return work_file(self.name, "rejects") if self.tally.lists_any else None
 
 
 def write_receipt(folder: Folder, receipt: Receipt, rejects: Iterable[dict[str, Any]]) -> None:

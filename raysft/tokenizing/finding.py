@@ -71,8 +71,8 @@ def no_template(model: str | None) -> RaysftError:
     )
 
 
-def _download(name: str) -> Path:
-    remedy = "Check the name; for a gated model run `hf auth login`; or give --model a local folder."
+def _download(name: str, flag: str = "--model") -> Path:
+    remedy = f"Check the name; for a gated model run `hf auth login`; or give {flag} a local folder."
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise RaysftError(f"model {name} is neither a folder nor a Hub name. {remedy}")
     from huggingface_hub import snapshot_download
@@ -121,7 +121,13 @@ def _chosen_templates(choice: str | None, own: dict[str, str]) -> dict[str, str]
     if choice in own:
         return {"default": own[choice]}
     file = _BUILT_IN / f"{choice}.jinja" if choice in ("chatml", "plain") else Path(os.path.expanduser(choice))
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", choice) and not file.parent.is_dir()
+    if os.path.isdir(file) or (is_hub_name and file.suffix not in (".jinja", ".jinja2", ".j2", ".txt")):
+        borrowed = _own_templates(file if os.path.isdir(file) else _download(choice, "--chat-template"))
+        if "default" not in borrowed:
+            raise RaysftError(f"{choice} has no chat template. Give --chat-template a chat model, or a Jinja file.")
+        return _chosen_templates(None, borrowed)
     if not os.path.isfile(file):
         names = ", ".join(["chatml", "plain", "mistral", "steerlm", *own])
-        raise RaysftError(f"chat template {choice} is not a file. Give a Jinja file, or one of: {names}.")
+        raise RaysftError(f"chat template {choice} is not a file. Give a Jinja file, a model, or one of: {names}.")
     return {"default": _text(file)}

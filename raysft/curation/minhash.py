@@ -1,0 +1,61 @@
+"""MinHash signatures of records, and the pairs among them that are worth comparing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raysft.curation.words import Hashes, ngrams, scrambled, words_left, words_of
+
+SHINGLE_WORDS = 5
+SIGNATURE_BYTES = 128
+"""One for each permutation: the low byte of its minimum. Unequal minima then agree by chance once in 256 times."""
+_FIRST_OF_BUCKET = 3
+"""A record is compared with this many of a bucket's earliest records, so that a large bucket costs linear time."""
+_BAND_RECALL = 0.9
+
+Signatures = NDArray[np.uint8]
+
+
+def signatures_of(texts: Sequence[str]) -> Signatures:
+    """A row for each text, over its 5-word shingles. A shorter text is one shingle, and one with no word gets zeros."""
+    from rensa import RMinHash
+
+    words = words_of(texts)
+    sizes, shingles = np.diff(words.starts), np.zeros(len(words.hashes), np.uint64)
+    *shorter, full = ngrams(words.hashes, SHINGLE_WORDS)
+    shingles[: len(full)], chosen = full, words_left(words.starts) >= SHINGLE_WORDS
+    for size, grams in enumerate(shorter, 1):
+        short = words.starts[:-1][sizes == size]
+        shingles[short], chosen[short] = grams[short], True
+    counts = np.where(sizes > 0, np.maximum(1, sizes - SHINGLE_WORDS + 1), 0)
+    offsets = np.concatenate([[0], np.cumsum(counts)]).astype(np.uint64)
+    minima = RMinHash.digest_matrix_from_flat_token_hashes(scrambled(shingles[chosen]), offsets, SIGNATURE_BYTES, 0)
+    rows = np.array(minima.to_rows(), np.uint32).reshape(len(texts), SIGNATURE_BYTES).astype(np.uint8)
+    rows[sizes == 0] = 0
+    return rows
+
+
+def similarity(one: Signatures, other: Signatures) -> NDArray[np.float64]:
+    """An estimate of the Jaccard similarity of each pair of rows."""
+    return ((one == other).mean(axis=1) - 1 / 256) / (1 - 1 / 256)
+
+
+def band_keys(signatures: Signatures, threshold: float) -> Hashes:
+    """A key for each band of each row. Two rows at the threshold share a key at least 9 times in 10."""
+    enough = (rows for rows in range(8, 2, -1) if (1 - threshold**rows) ** (SIGNATURE_BYTES // rows) < 1 - _BAND_RECALL)
+    rows = next(enough, 3)
+    bands = SIGNATURE_BYTES // rows
+    padded = np.zeros((len(signatures), bands, 8), np.uint8)
+    padded[:, :, :rows] = signatures[:, : bands * rows].reshape(-1, bands, rows)
+    return scrambled(padded.view("<u8")[:, :, 0] ^ scrambled(np.arange(1, bands + 1, dtype=np.uint64)))
+
+
+def candidates(keys: Hashes, records: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Pairs of an earlier and a later record that share a key. `records` must be in ascending order."""
+    order = np.argsort(keys, kind="stable")
+    keys, records, places = keys[order], records[order], np.arange(len(keys))
+    firsts = np.maximum.accumulate(np.where(keys != np.roll(keys, 1), places, 0))
+    later = [np.flatnonzero(places > firsts + rank) for rank in range(_FIRST_OF_BUCKET)]
+    earlier = [firsts[some] + rank for rank, some in enumerate(later)]
+    return records[np.concatenate(earlier)], records[np.concatenate(later)]

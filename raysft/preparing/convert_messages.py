@@ -1,0 +1,119 @@
+"""`convert messages`: the records that `prepare` would tokenize, as OpenAI messages."""
+
+import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from raysft.cluster.executor import Executors
+from raysft.curation.duplicates import Hashes
+from raysft.curation.identity import is_held_out, prompt_hash
+from raysft.errors import RaysftError, Reject
+from raysft.preparing.account import Account
+from raysft.preparing.plan import Job, file_units, make_job
+from raysft.preparing.run import run_in_memory, with_datasets
+from raysft.preparing.shares import read_drops
+from raysft.preparing.sinks import to_tally
+from raysft.preparing.split import curated
+from raysft.reading.splits import Split
+from raysft.reading.units import Unit
+from raysft.recipe.schema import Recipe
+from raysft.rendering.renderer import Outcome
+from raysft.samples.flatten import flatten
+from raysft.store.export import check_target, is_parquet, write_rows
+from raysft.types import Chat, Document, Message, Record, Side, leaf_paths
+
+_TEXT, _IDS = pa.string(), pa.list_(pa.int64())
+_CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
+_MESSAGE = dict.fromkeys(["role", "content", "reasoning_content", "name", "tool_call_id"], _TEXT)
+_AS_JSON = ("tools", "chat_template_kwargs")
+"""In Parquet these are JSON text, as no one schema fits them."""
+_COLUMNS = {
+    "messages": pa.list_(pa.struct(_MESSAGE | {"tool_calls": pa.list_(_CALL), "weight": pa.float64()})),
+    **dict.fromkeys([*_AS_JSON, "text", "prompt", "completion"], _TEXT),
+    **{"prompt_ids": _IDS, "completion_ids": _IDS, "source": _TEXT, "line": pa.int64()},
+}
+
+
+def convert(recipe: Recipe, to: str, side: Side, prefer_here: bool = False) -> tuple[Account, int]:
+    """Write one side's records in the order of the input. Gives the run's account and the number of rows."""
+    recipe = recipe.model_copy(update={"model": None})
+    units = file_units(recipe)
+    read = [file.location for unit in units for file in unit.files]
+    check_target(to, [*read, *(benchmark.path for benchmark in recipe.decontaminate)])
+    with ExitStack() as stack:
+        executors, spool = Executors(stack, recipe, None, prefer_here), stack.enter_context(tempfile.TemporaryFile())
+        run = run_in_memory(make_job(recipe, units), with_datasets(units, recipe, executors), executors)
+        account = run.finish(to_tally, "Checking")
+        if failure := account.failure():
+            raise RaysftError(failure)
+        offsets, keys, job = {}, set(), run.job
+        for unit, split, _, rows in executors.for_work(run.units).map_splits(_rows, (job, side), run.units, job.recipe):
+            offsets[unit, split] = spool.tell()
+            keys.update(*rows)
+            pickle.dump(rows, spool)
+        if not keys:
+            raise RaysftError(f"no record is on the {side} side. Check --side, --eval and --eval-fraction.")
+
+        def in_order() -> Iterator[dict[str, Any]]:
+            for place in sorted(offsets):
+                spool.seek(offsets[place])
+                for row in pickle.load(spool):
+                    as_json = [key for key in _AS_JSON if key in row] if is_parquet(to) else []
+                    yield row | {key: orjson.dumps(row[key]).decode() for key in as_json}
+
+        return account, write_rows(to, in_order(), pa.schema({key: _COLUMNS[key] for key in _COLUMNS if key in keys}))
+
+
+def _rows(given: tuple[Job, Side], unit: Unit, split: Split) -> list[dict[str, Any]]:
+    (job, side), rows = given, []
+    recipe, drops = job.recipe.with_options_of(unit.source), read_drops(job, job.name(unit.source, split.digest))
+    for batch in curated(job, unit.source, split, Hashes().step(drops)):
+        for source, line, record in batch:
+            if isinstance(record, Reject):
+                continue
+            held_out = recipe.is_eval(unit.source) or is_held_out(
+                prompt_hash(record), recipe.eval_fraction, recipe.seed
+            )
+            if held_out == (side == "eval"):
+                rows += [row | {"source": source, "line": line} for row in as_rows(record, recipe)]
+    return rows
+
+
+def as_rows(record: Record, recipe: Recipe) -> Iterator[dict[str, Any]]:
+    """A row for each branch of a chat, with weights that train what the record would. Text and ids stay such."""
+    if isinstance(record, Chat):
+        about = {key: value for key, value in zip(_AS_JSON, (record.tools, record.variables), strict=True) if value}
+        branches = [(one.messages, one.weights) for one in flatten(record, recipe, Outcome(), whole=True)]
+        untrained = (([record.messages[at] for at in path], [0.0] * len(path)) for path in leaf_paths(record.messages))
+        for messages, weights in branches or untrained:
+            yield {"messages": list(map(_message, messages, weights)), **about}
+    elif isinstance(record, Document):
+        for passage in record.passages:
+            first = next((at for at, span in enumerate(passage.spans) if span.weight), 0)
+            prompt, rest = (
+                "".join(span.text for span in part) for part in (passage.spans[:first], passage.spans[first:])
+            )
+            yield {"prompt": prompt, "completion": rest} if prompt else {"text": rest}
+    else:
+        yield {"prompt_ids": record.prompt, "completion_ids": record.completion}
+
+
+def _message(message: Message, weight: float) -> dict[str, Any]:
+    row: dict[str, Any] = {"role": message.role, "content": message.content, **(message.extra or {})}
+    if message.reasoning:
+        row["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        row["tool_calls"] = [call | {"function": _function(call["function"])} for call in message.tool_calls]
+    if message.role == "assistant" and weight != 1:
+        row["weight"] = weight or 0
+    return row
+
+
+def _function(function: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's format has the arguments as JSON text."""
+    return function | {"arguments": orjson.dumps(function.get("arguments")).decode()}

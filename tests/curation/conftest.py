@@ -1,0 +1,1 @@
+from tests.inspecting.conftest import prepared, raysft  # noqa: F401
