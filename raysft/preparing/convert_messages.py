@@ -88,7 +88,8 @@ def as_rows(record: Record, recipe: Recipe) -> Iterator[dict[str, Any]]:
     """A row for each branch of a chat, with weights that train what the record would. Text and ids stay such."""
     if isinstance(record, Chat):
         about = {key: value for key, value in zip(_AS_JSON, (record.tools, record.variables), strict=True) if value}
-        branches = [(one.messages, one.weights) for one in flatten(record, recipe, Outcome(), whole=True)]
+        is_plain = all(message.parent == at - 1 for at, message in enumerate(record.messages))
+        branches = [(one.messages, one.weights) for one in flatten(record, recipe, Outcome(), whole=is_plain)]
         untrained = (([record.messages[at] for at in path], [0.0] * len(path)) for path in leaf_paths(record.messages))
         for messages, weights in branches or untrained:
             yield {"messages": list(map(_message, messages, weights)), **about}

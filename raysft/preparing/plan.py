@@ -69,7 +69,7 @@ class Job:
         names = {"keys": split}
         if self.recipe.dedup == "near":
             names["signatures"] = split
-        if self.questions:
+        if self.questions_digest:
             names["leaks"] = digest([split, self.questions_digest])
         return {kind: work_file(name, kind) for kind, name in names.items()}
 

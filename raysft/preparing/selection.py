@@ -37,6 +37,7 @@ def select(shares: Shares, units: Sequence[Unit], sizes: dict[str, int], executo
         leaks = _first_of_each([pair for _, _, pairs in found for pair in pairs])
         shown["pairs"] += [{"reason": "contaminated", **pair} for pair in leaks[:_PAIRS_SHOWN]]
         shares = _with_drops(shares, {split: file for files, _, _ in found for split, file in files.items()})
+    shares = replace(shares, job=replace(shares.job, questions=None))  # they are large, and not needed again
     if job.recipe.dedup == "near":
         files, pairs = find_near_duplicates(shares, sizes, executor)
         shown["pairs"] += _with_texts(shares, units, pairs[:_PAIRS_SHOWN], executor)
