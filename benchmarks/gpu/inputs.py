@@ -38,7 +38,9 @@ class Setup:
 
     def length(self, data: str) -> int:
         """Tool-calling chats are long, and fill only long packs."""
-        return self.step_tokens // (1 if data == "tools" else 2 if self.tiny else 8)
+        if data == "tools":
+            return max(self.step_tokens, 8192 if self.tools else 0)
+        return self.step_tokens // (2 if self.tiny else 8)
 
     def store(self, data: str, layout: str) -> str:
         return str(self.folder / f"{data}-{layout}")

@@ -29,7 +29,7 @@ class Run:
 def train(setup: Setup, data: str, layout: str, *flags: str) -> Run:
     """An epoch of 3 to 12 full steps. `flags` come last, so they override."""
     store = raysft.open_store(setup.store(data, layout))
-    packs, began = setup.step_tokens // store.max_length, time.monotonic()
+    packs, began = max(1, setup.step_tokens // store.max_length), time.monotonic()
     steps = max(3, min(4 if setup.tiny else 12, store.counts["packs"] // packs))
     with tempfile.TemporaryDirectory(dir=setup.folder) as run:
         options = (
