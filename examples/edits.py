@@ -12,5 +12,5 @@ def tidy(row):
 
 
 def drop_other_identities(row):
-    """Drop a chat in which the assistant takes another model's name."""
+    """Drop a chat in which any turn claims another model's name."""
     return None if _OTHER_MODEL.search(str(row)) else row

@@ -1,7 +1,6 @@
 """The parts of a record that are compared with other records and with benchmarks."""
 
-import orjson
-
+from raysft.reading.decode import to_json
 from raysft.types import Chat, Document, Message, Record
 
 EXCERPT_CHARACTERS = 600
@@ -26,7 +25,7 @@ def own_text(record: Record, by: str = "record") -> str:
 
 
 def _with_calls(message: Message) -> str:
-    calls = (orjson.dumps(call["function"], default=str).decode() for call in message.tool_calls or ())
+    calls = (to_json(call["function"]).decode() for call in message.tool_calls or ())
     return "\n".join(filter(None, [message.reasoning, message.content, *calls]))
 
 

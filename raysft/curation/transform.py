@@ -15,11 +15,12 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-import orjson
 from xxhash import xxh3_128_hexdigest
 
 from raysft import files
 from raysft.errors import RaysftError, Reject, Skip, UsageError
+from raysft.reading.decode import from_json
+from raysft.reading.encode import as_written
 from raysft.types import Entry
 
 
@@ -52,8 +53,8 @@ class Transform:
             return Reject("transform_error", f"{self.name} gave a {wrong[0]}. Return a dict, a list of them, or None.")
         try:
             # Rows that share parts get their own copies, and tuples and arrays become lists.
-            return tuple(orjson.loads(orjson.dumps(rows, option=orjson.OPT_SERIALIZE_NUMPY)))
-        except orjson.JSONEncodeError as error:
+            return tuple(from_json(as_written(rows)))
+        except (TypeError, ValueError, RecursionError) as error:
             return Reject("transform_error", f"{self.name} gave a row that is not JSON: {error}. Convert that value.")
 
 

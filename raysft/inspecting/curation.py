@@ -4,14 +4,16 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from rich.cells import chop_cells, set_cell_size
+from rich.cells import set_cell_size
+from rich.console import Console
+from rich.text import Text
 
 from raysft.console import printable
 from raysft.store.funnel import benchmark_lines, funnel
 from raysft.store.manifest import Manifest
 from raysft.store.tally import Tally
 
-_COLUMN, _ROWS = 53, 5
+_COLUMN, _ROWS = 53, 6
 
 
 def curation_of(manifest: Manifest) -> dict[str, Any]:
@@ -56,5 +58,6 @@ def side_by_side(left: str, right: str) -> Iterator[str]:
 
 
 def _column(text: str) -> list[str]:
-    lines = chop_cells(printable(" ".join(text[: 4 * _ROWS * _COLUMN].split())).replace("│", "\\u2502"), _COLUMN - 1)
+    shown = Text(printable(" ".join(text[: 4 * _ROWS * _COLUMN].split())).replace("│", "\\u2502"))
+    lines = [line.plain.rstrip() for line in shown.wrap(Console(), _COLUMN - 1)]
     return [*lines[: _ROWS - 1], lines[_ROWS - 1] + "…"] if len(lines) > _ROWS else lines

@@ -4,6 +4,7 @@ import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import orjson
@@ -19,21 +20,27 @@ from raysft.preparing.run import run_in_memory, with_datasets
 from raysft.preparing.shares import read_drops
 from raysft.preparing.sinks import to_tally
 from raysft.preparing.split import curated
+from raysft.reading.encode import as_written
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
 from raysft.rendering.renderer import Outcome
 from raysft.samples.flatten import flatten
 from raysft.store.export import check_target, is_parquet, write_rows
-from raysft.types import Chat, Document, Message, Record, Side, leaf_paths
+from raysft.types import Chat, Document, Message, Passage, Record, Side, leaf_paths
 
-_TEXT, _IDS = pa.string(), pa.list_(pa.int64())
+_TEXT, _IDS, _NUMBER = pa.string(), pa.list_(pa.int64()), pa.float64()
+_STRETCH = pa.struct({"begin_offset": pa.int64(), "end_offset": pa.int64(), "weight": _NUMBER})
 _CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
 _MESSAGE = dict.fromkeys(["role", "content", "reasoning_content", "name", "tool_call_id"], _TEXT)
 _AS_JSON = ("tools", "chat_template_kwargs")
-"""In Parquet these are JSON text, as no one schema fits them."""
+"""These are JSON text until they are written, and stay so in Parquet, as no one schema fits them."""
 _COLUMNS = {
-    "messages": pa.list_(pa.struct(_MESSAGE | {"tool_calls": pa.list_(_CALL), "weight": pa.float64()})),
+    "messages": pa.list_(
+        pa.struct(_MESSAGE | {"tool_calls": pa.list_(_CALL), "weight": _NUMBER, "train_detail": pa.list_(_STRETCH)})
+    ),
+    "segments": pa.list_(pa.struct({"text": _TEXT, "label": pa.bool_()})),
+    **{"input_ids": _IDS, "loss_mask": pa.list_(_NUMBER)},
     **dict.fromkeys([*_AS_JSON, "text", "prompt", "completion"], _TEXT),
     **{"prompt_ids": _IDS, "completion_ids": _IDS, "source": _TEXT, "line": pa.int64()},
 }
@@ -63,8 +70,8 @@ def convert(recipe: Recipe, to: str, side: Side, prefer_here: bool = False) -> t
             for place in sorted(offsets):
                 spool.seek(offsets[place])
                 for row in pickle.load(spool):
-                    as_json = [key for key in _AS_JSON if key in row] if is_parquet(to) else []
-                    yield row | {key: orjson.dumps(row[key]).decode() for key in as_json}
+                    nested = [] if is_parquet(to) else [key for key in _AS_JSON if key in row]
+                    yield row | {key: orjson.Fragment(row[key]) for key in nested}
 
         return account, write_rows(to, in_order(), pa.schema({key: _COLUMNS[key] for key in _COLUMNS if key in keys}))
 
@@ -87,21 +94,31 @@ def _rows(given: tuple[Job, Side], unit: Unit, split: Split) -> list[dict[str, A
 def as_rows(record: Record, recipe: Recipe) -> Iterator[dict[str, Any]]:
     """A row for each branch of a chat, with weights that train what the record would. Text and ids stay such."""
     if isinstance(record, Chat):
-        about = {key: value for key, value in zip(_AS_JSON, (record.tools, record.variables), strict=True) if value}
+        given = zip(_AS_JSON, (record.tools, record.variables), strict=True)
+        about = {key: as_written(value).decode() for key, value in given if value}
         is_plain = all(message.parent == at - 1 for at, message in enumerate(record.messages))
         branches = [(one.messages, one.weights) for one in flatten(record, recipe, Outcome(), whole=is_plain)]
         untrained = (([record.messages[at] for at in path], [0.0] * len(path)) for path in leaf_paths(record.messages))
         for messages, weights in branches or untrained:
             yield {"messages": list(map(_message, messages, weights)), **about}
     elif isinstance(record, Document):
-        for passage in record.passages:
-            first = next((at for at, span in enumerate(passage.spans) if span.weight), 0)
-            prompt, rest = (
-                "".join(span.text for span in part) for part in (passage.spans[:first], passage.spans[first:])
-            )
-            yield {"prompt": prompt, "completion": rest} if prompt else {"text": rest}
+        yield from map(_passage, record.passages)
+    elif record.weights:
+        mask = [0.0] * len(record.prompt) + list(map(float, record.weights))
+        yield {"input_ids": record.prompt + record.completion, "loss_mask": mask}
     else:
         yield {"prompt_ids": record.prompt, "completion_ids": record.completion}
+
+
+def _passage(passage: Passage) -> dict[str, Any]:
+    runs = groupby((span for span in passage.spans if span.text), lambda span: span.weight > 0)
+    segments: Any = [{"text": "".join(span.text for span in run), "label": trained} for trained, run in runs]
+    match [segment["label"] for segment in segments]:
+        case [True]:
+            return {"text": segments[0]["text"]}
+        case [False, True]:
+            return {"prompt": segments[0]["text"], "completion": segments[1]["text"]}
+    return {"segments": segments}
 
 
 def _message(message: Message, weight: float) -> dict[str, Any]:
@@ -110,6 +127,14 @@ def _message(message: Message, weight: float) -> dict[str, Any]:
         row["reasoning_content"] = message.reasoning
     if message.tool_calls:
         row["tool_calls"] = [call | {"function": _function(call["function"])} for call in message.tool_calls]
+    if message.parts:
+        sizes = [size for size, _ in message.parts.text]
+        ends = accumulate(sizes, initial=len(message.content) - sum(sizes))
+        row["train_detail"] = [
+            {"begin_offset": start, "end_offset": end - 1, "weight": part}
+            for (start, end), (_, part) in zip(pairwise(ends), message.parts.text, strict=True)
+            if end > start
+        ]
     if message.role == "assistant" and weight != 1:
         row["weight"] = weight or 0
     return row
@@ -117,4 +142,5 @@ def _message(message: Message, weight: float) -> dict[str, Any]:
 
 def _function(function: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's format has the arguments as JSON text."""
-    return function | {"arguments": orjson.dumps(function.get("arguments")).decode()}
+    given = function.get("arguments")
+    return function | {"arguments": given if isinstance(given, str) else as_written(given).decode()}

@@ -11,6 +11,8 @@ import orjson
 
 from raysft.curation.where import parsed_where
 from raysft.errors import Reject
+from raysft.reading.decode import from_json
+from raysft.reading.encode import as_written
 from raysft.reading.excerpts import Excerpt, outline, refused
 from raysft.reading.forest import cut_forest, is_flat_table
 from raysft.reading.lines import cut_rows
@@ -65,11 +67,11 @@ def with_json(row: Any) -> tuple[bytes, Any]:
         return row.detail.encode(), row
     try:
         return orjson.dumps(row), row
-    except orjson.JSONEncodeError:  # it holds arrays or other Python objects
+    except orjson.JSONEncodeError:  # it holds arrays, other Python objects, or numbers that orjson does not take
         row = _plain(row)
     try:
-        return orjson.dumps(row), row
-    except orjson.JSONEncodeError as error:
+        return as_written(row), row
+    except (TypeError, ValueError) as error:
         return with_json(Reject("invalid_row", f"a value is not JSON: {error}."))
 
 
@@ -120,7 +122,7 @@ def _placed(row: Any, fallback: str, columns: Collection[str]) -> tuple[str, int
         if not added and UNREADABLE not in record[:32]:
             return name, line, record.replace("\n", " ").encode(errors="surrogatepass")
         try:
-            record = orjson.loads(record)
+            record = from_json(record)
         except orjson.JSONDecodeError as error:
             return name, line, Reject("invalid_json", f"its `record` is not JSON: {error}. Write it with json.dumps.")
     if isinstance(record, dict) and UNREADABLE in record:

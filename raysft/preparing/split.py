@@ -12,6 +12,7 @@ import numpy as np
 from raysft.curation.duplicates import Drops, Hashes
 from raysft.curation.identity import is_held_out, prompt_hash
 from raysft.curation.steps import Step, batches_through, row_edit
+from raysft.curation.where import parsed_where
 from raysft.errors import Reject, Skip
 from raysft.formats.entries import parse_split
 from raysft.formats.seen import Seen
@@ -67,7 +68,7 @@ def process_split(job: Job, source: Source, split: Split, drops: Drops, sink: Si
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """A split makes millions of objects and few cycles, so the collector would scan and scan for nothing."""
+    """Turn the garbage collector off: a split makes millions of objects and few cycles, so its scans are wasted."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -109,7 +110,7 @@ class _Pass(Generic[Sunk]):
         tally.counts["records"] = by_file.total()
         for name, count in by_file.items():
             tally.formats[seen.formats.get(name, "unknown")] += count
-        tally.keys.update(seen.keys)
+        tally.keys.update(_without_keys_of_where(seen.keys, self.source))
         if self.builder:
             tally.notices.update(self.builder.tokenizer.notices)
             tally.notes += Counter(reference_rows=self.builder.tokenizer.fallbacks - fallbacks)
@@ -196,6 +197,12 @@ class _Pass(Generic[Sunk]):
             merged = sum(tree.size for tree in trees_of(some, recipe.max_length, recipe.merge_records))
             tree = round(flat * merged / lengths[: len(some)].sum())
         tally.counts.update(flat_tokens=flat, tree_tokens=tree)
+
+
+def _without_keys_of_where(counts: Counter[str], source: Source) -> dict[str, int]:
+    """The ledger's counts of unread keys, less those of the keys that the source's `where` reads."""
+    read = tuple(f"\trecord\t{path[0]}" for path in parsed_where(source.where).paths) if source.where else ()
+    return {name: count for name, count in counts.items() if not name.endswith(read)}
 
 
 def _unbuilt(record: Record) -> Outcome:

@@ -1,5 +1,6 @@
 """What a task does with one split: nothing if it is finished, else its shards and then its receipt."""
 
+from raysft.curation.duplicates import Hashes, rows_of
 from raysft.errors import RaysftError
 from raysft.preparing.index import write_index
 from raysft.preparing.plan import Job
@@ -40,12 +41,23 @@ def prepare_split(sink: Sink[Shard], job: Job, unit: Unit, split: Split) -> tupl
         return name, receipt, False
     _check_revision(job)
     result = process_split(job, unit.source, split, read_drops(job, name), sink)
+    if unit.source.transform and name in job.drops:
+        _check_same_records(unit, result.hashes, folder.read(work_file(name, "keys")))
     if not has_hashes:
         folder.write(work_file(name, "keys"), result.hashes.to_bytes())
     receipt = Receipt(receipt_name(job, name), result.sunk, result.tally)
     if folder.location:  # nothing outlives a folder in memory
         write_receipt(folder, receipt, result.rejects)
     return name, receipt, True
+
+
+def _check_same_records(unit: Unit, hashes: Hashes, keys: bytes) -> None:
+    """Records are left out by their number in the split, so both passes over it must count them alike."""
+    if hashes.lines != rows_of([(0, keys)])["line"].tolist():
+        raise RaysftError(
+            f"{unit.source.name}: the transform {unit.source.transform} kept other rows when it ran a second time. "
+            "Make its result depend on the row alone; seed any random choice with the row's text."
+        )
 
 
 def _check_revision(job: Job) -> None:

@@ -63,7 +63,12 @@ def test_converted_messages_train_what_their_records_did(raysft, prepared, file)
         {"from": "gpt", "value": "a"},
     ]
     tools = [{"name": "look", "parameters": {"type": "object"}}]
-    rows = [{"conversations": turns, "tools": tools}, chat("q", "a", "r", "b", only_last=True), chat("q", "a")]
+    rows = [
+        {"conversations": turns, "tools": tools},
+        chat("q", "a", "r", "b", only_last=True),
+        chat("q", "in part, or not"),
+    ]
+    rows[2]["messages"][1]["train_detail"] = [{"begin_offset": 3, "end_offset": 6, "train": True}]
     write_jsonl(Path("a.jsonl"), [*rows, rows[1]])
     done = raysft("convert", "messages", "a.jsonl", "trees.jsonl", "--dedup", "--system", "Hi.", "--to", file)
     assert "a.jsonl: 4 read − 1 duplicate = 3 kept" in done.err

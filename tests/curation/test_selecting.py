@@ -113,7 +113,7 @@ def test_a_changed_transform_or_a_value_that_it_uses_redoes_the_store(prepared, 
         ("no_such_module:tidy", "cannot be imported"),
         ("edits.py", "should name a function"),
         (lambda row: "text", "gave a str"),
-        (lambda row: {"x": {1}}, "not JSON"),
+        (lambda row: {"x": object()}, "not JSON"),
     ],
 )
 def test_a_wrong_transform_is_explained(prepared, data, given, message):
@@ -121,6 +121,33 @@ def test_a_wrong_transform_is_explained(prepared, data, given, message):
     Path("broken.py").write_text("1 / 0")
     with pytest.raises(RaysftError, match=message):
         prepared(data, transform=given)
+
+
+def test_a_transform_that_drops_rows_at_random_fails_a_run_that_searches(prepared, data):
+    calls = []
+
+    def every_third(row):
+        calls.append(1)
+        return row if len(calls) % 3 else None
+
+    with pytest.raises(RaysftError, match="kept other rows when it ran a second time"):
+        prepared(data, transform=every_third, take=5)
+
+
+def test_a_transform_keeps_numbers_as_they_are_written(prepared):
+    Path("a.jsonl").write_text('{"prompt": "Which version?", "completion": 3.10, "id": 123456789012345678901234567890}')
+    stores = prepared("a.jsonl"), prepared("a.jsonl", transform=lambda row: row, out="b")
+    assert stores[0].shards() == stores[1].shards()
+
+
+def test_a_store_with_unlisted_records_verifies(raysft, prepared, data):
+    prepared(data, take=5, where="score > 0")
+    assert raysft("verify", "store").status == 0
+
+
+def test_a_key_that_where_reads_is_not_reported_as_unread(raysft, data):
+    found = json.loads(raysft("validate", data, "--where", "score > 0", "--json").out)
+    assert [one["key"] for one in found["unread"]] == ["meta"]
 
 
 def test_take_is_exact_seeded_and_nested_whatever_the_splits(prepared, data, capsys):
