@@ -81,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.curation", description=__doc__)
     add = parser.add_argument
     add("--size", type=float, default=1000, help="MB of chats; default: %(default)s")
-    add("--slice", type=float, default=60, help="MB for datatrove, or 0 to leave it out; default: %(default)s")
+    add("--slice", type=float, default=40, help="MB for datatrove, or 0 to leave it out; default: %(default)s")
     add("--datatrove", default="", metavar="FOLDER", help="where `pip install --target` put it")
     add("--cores", type=int, default=len(available_cores()), metavar="N", help="default: all")
     add("--chats", type=Path, metavar="FILE", help="take the chats from this file, and generate none")

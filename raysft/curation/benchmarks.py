@@ -25,7 +25,7 @@ _LIKELY_KEYS = ("prompt", "instruction", "query", "input", "turns", "text")
 def read_questions(benchmark: Benchmark, recipe: Recipe) -> tuple[list[Question], str | None]:
     """A benchmark's questions, and its commit if it is on the Hub. A row without a question is an error."""
     source = Source.model_validate(benchmark.model_dump(exclude={"key"}))
-    recipe = Recipe(limits=recipe.limits)  # the sources' format and names say nothing of a benchmark's
+    recipe = Recipe.model_validate({"limits": recipe.limits})  # without the format and names meant for the sources
     inputs, commit = find_files(source, usual_split="test")
     rows: list[tuple[str, int, Any]] = []
     for file in inputs:

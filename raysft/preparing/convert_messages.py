@@ -58,7 +58,7 @@ def convert(recipe: Recipe, to: str, side: Side, prefer_here: bool = False) -> t
         account = run.finish(to_tally, "Checking")
         if failure := account.failure():
             raise RaysftError(failure)
-        offsets, keys, job = {}, set(), run.job
+        offsets, keys, job = {}, set[str](), run.job
         for unit, split, _, rows in executors.for_work(run.units).map_splits(_rows, (job, side), run.units, job.recipe):
             offsets[unit, split] = spool.tell()
             keys.update(*rows)

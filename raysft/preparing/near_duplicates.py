@@ -116,7 +116,7 @@ def _send_signatures(search: _Search, share: int) -> Sent:
 
 def _compare(search: _Search, share: int) -> Sent:
     pairs, signatures = search.receive(share, _SIGNED), search.signatures(search.shares.of_share(share))
-    rows, placed = np.empty(len(pairs), _ALIKE), [name for name, _ in _PLACED]
+    rows, placed = np.empty(len(pairs), _ALIKE), [column[0] for column in _PLACED]
     rows[placed] = pairs[placed]
     for start in range(0, len(pairs), _COMPARED_AT_ONCE):
         some = pairs[start : start + _COMPARED_AT_ONCE]

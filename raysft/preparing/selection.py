@@ -112,7 +112,7 @@ def _with_texts(shares: Shares, units: Sequence[Unit], pairs: list[Any], executo
 
 def _read_records(shares: Shares, item: tuple[int, Unit, set[int]]) -> dict[tuple[int, int], dict[str, Any]]:
     (number, unit, wanted), job = item, shares.job
-    split = next(islice(read_splits(unit, job.recipe), shares.splits[number].index, None))
+    split = next(islice(read_splits(unit, job.recipe), shares.splits[number].place, None))
     entries = (entry for batch in curated(job, unit.source, split) for entry in batch)
     records: Any = (entry for entry in entries if not isinstance(entry.record, Reject))
     ((_, keys, _),) = shares.keys([number])  # they have the true lines, which a byte range may not know

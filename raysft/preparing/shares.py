@@ -58,8 +58,8 @@ class Indexed(NamedTuple):
     source: str
     is_eval: bool
     unit: int
-    index: int
-    """Its place in that unit."""
+    place: int
+    """Its index in that unit."""
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,15 @@ def test_the_record_that_is_named_stays_and_a_chain_does_not_run_on(prepared):
     assert named <= set(lines(store)) and 1 in named and 3 <= store.counts["kept"] <= 6
 
 
+def test_a_lower_threshold_finds_looser_copies(prepared):
+    dice = random.Random(7)
+    originals = [some_words(dice, 100) for _ in range(30)]
+    write_jsonl(Path("a.jsonl"), [as_chat(one) for one in originals + [edited(dice, one, 0.67) for one in originals]])
+    for threshold, kept in ((0.5, 30), (0.8, 60)):
+        keys = {"near_duplicates": {"threshold": threshold}, "max_length": 1024, "overwrite": True}
+        assert prepared("a.jsonl", dedup="near", **keys).counts["kept"] == kept
+
+
 def test_evaluation_keeps_its_own_copy(prepared):
     words = some_words(random.Random(5), 80)
     write_jsonl(Path("a.jsonl"), [as_chat(words)])

@@ -98,10 +98,12 @@ def test_the_lazy_pipeline_on_ray_leaves_out_what_prepare_does(recipe, request, 
     write_jsonl(Path("held.jsonl"), [chat("question 5", "other")])
     names = {name: str(Path(f"{name}.jsonl").absolute()) for name in ("a", "b", "held")}
     recipe |= {"sources": [names["a"], names["b"]], "eval": [names["held"]], "dedup": True}
+    recipe["sources"][0] = {"path": names["a"], "take": 4}
     packs = [
         pack for block in raysft.pipeline(recipe).iter_batches(batch_format="pyarrow") for pack in from_table(block)
     ]
     store = prepare(recipe)
+    assert store.counts["unlisted"] == 1
     assert {"duplicate", "eval_prompt", "thinned"} == {one["reason"] for one in store.rejects()}
     assert sorted(pack.ids.tolist() for pack in packs) == sorted(pack.ids.tolist() for pack in store.packs())
 
