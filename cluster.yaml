@@ -43,29 +43,33 @@ available_node_types:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 48, GPU: 4}
+    # `prepare` neither starts nor uses a node with this label.
+    labels: {raysft/only: train}
     node_config:
       InstanceType: g6e.12xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
       IamInstanceProfile: *profile
 
-# Nodes get the pinned libraries. raysft itself comes with each job.
+# Nodes get the pinned libraries, with those for LoRA and Mistral. raysft itself comes with each job.
 file_mounts:
   ~/requirements.txt: requirements.txt
+  ~/requirements-dev.txt: requirements-dev.txt
 
 setup_commands:
   - test -e ~/venv/bin/pip || (sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv && python3 -m venv ~/venv)
   - grep -q venv/bin/activate ~/.bashrc || echo 'source ~/venv/bin/activate' >> ~/.bashrc
-  - ~/venv/bin/pip install --quiet -r ~/requirements.txt
+  - ~/venv/bin/pip install --quiet -r ~/requirements.txt -c ~/requirements-dev.txt peft 'mistral-common[sentencepiece]'
 head_setup_commands:
   - ~/venv/bin/pip install --quiet boto3==1.45.8
 worker_setup_commands: []
 
 # The dashboard runs any code that it is sent, so it listens on loopback only: `ray dashboard` tunnels to it.
+# `ray job stop` gives a job that many seconds after SIGTERM, in which `train` writes a checkpoint.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
+    ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=300 ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
     --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

@@ -27,7 +27,11 @@ if torch.cuda.is_available():
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 store = raysft.open_store(given.store)
-model = AutoModelForCausalLM.from_pretrained(store.manifest.recipe["model"], dtype=torch.float32).to(device).train()
+model = (
+    AutoModelForCausalLM.from_pretrained(store.model, revision=store.model_revision, dtype=torch.float32)
+    .to(device)
+    .train()
+)
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
 batches = raysft.Batches(store, given.global_batch, model=model, micro_batch=1, steps=given.steps)
 

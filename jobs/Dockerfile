@@ -3,8 +3,8 @@ FROM python:3.11-slim-bookworm
 # KubeRay's health checks call wget, and torch.compile calls a C compiler.
 RUN apt-get update && apt-get install -y --no-install-recommends wget g++ && rm -rf /var/lib/apt/lists/*
 WORKDIR /app
-COPY requirements.txt .
-RUN pip install --no-cache-dir -r requirements.txt
+COPY requirements.txt requirements-dev.txt ./
+RUN pip install --no-cache-dir -r requirements.txt -c requirements-dev.txt peft 'mistral-common[sentencepiece]'
 COPY raysft raysft
 COPY jobs jobs
 ENV PYTHONPATH=/app

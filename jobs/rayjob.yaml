@@ -15,6 +15,8 @@ spec:
   ttlSecondsAfterFinished: 300
   rayClusterSpec:
     rayVersion: 2.61.0
+    # Ray's head does not start without a token. With this, KubeRay makes one and gives it to every pod.
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
     autoscalerOptions:
       idleTimeoutSeconds: 120
@@ -52,6 +54,8 @@ spec:
         replicas: 0
         minReplicas: 0
         maxReplicas: 4
+        # `prepare` neither starts nor uses a pod with this label.
+        labels: {raysft/only: train}
         rayStartParams: {}
         template:
           spec:

@@ -53,9 +53,10 @@ def command(
     """
     from raysft.loading.fetches import rank_packs
     from raysft.loading.plan import Plan
-    from raysft.store.reader import open_store
+    from raysft.store.reader import check_counts, open_store
 
-    plan = Plan(open_store(store), global_batch, **{key: value for key, value in order.items() if value is not None})
+    check_counts(opened := open_store(store))
+    plan = Plan(opened, global_batch, **{key: value for key, value in order.items() if value is not None})
     wanted = range(start_step, start_step + (plan.steps_per_epoch if steps is None else steps))
     for step, ranks in enumerate(rank_packs(plan, wanted, world_size, uneven), start_step):
         click.echo(json.dumps({"step": step, "ranks": ranks}))

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,11 +11,15 @@ from importlib import import_module
 import click
 
 from raysft import __version__
+from raysft.cluster.signals import TERMINATED, handling
 from raysft.console import say
 from raysft.errors import RaysftError, UsageError
 
 # Each is the `command` of the module of that name in this package.
-COMMANDS = ["prepare", "train", "export", "batches", "convert", "validate", "inspect", "report", "verify", "schema"]
+COMMANDS = [
+    *("prepare", "train", "evaluate", "export", "batches", "convert"),
+    *("validate", "inspect", "report", "verify", "schema"),
+]
 
 
 class _Commands(click.Group):
@@ -46,14 +51,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Collecting among the objects that imports make, and again at exit, would cost a short run over a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    status = 128 + signal.SIGINT
+
+    def terminate(*given: object) -> None:
+        nonlocal status
+        if status != TERMINATED:  # a second one must not cut the cleaning short
+            status = TERMINATED
+            raise KeyboardInterrupt
+
     try:
-        cli.main(arguments, prog_name="raysft", standalone_mode=False)
+        with handling(signal.SIGTERM, terminate):
+            cli.main(arguments, prog_name="raysft", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
         say("Interrupted. Finished work is kept: run the same command again to go on.")
-        sys.exit(130)
+        sys.exit(status)
     except (RaysftError, OSError) as error:
         from raysft.files import redact
 

@@ -29,11 +29,12 @@ from raysft.cli.options import cluster_options, recipe_option
 @click.option("--compile", type=click.Choice(["auto", "true", "false"]), help="torch.compile. auto does so on GPUs.")
 @click.option("--gradient-checkpointing", is_flag=True, default=None, help="Save memory, at the cost of time.")
 @click.option("--log-every", type=int, metavar="STEPS", help="Between lines on the terminal.  [default: 10]")
+@click.option("--report-to", multiple=True, type=click.Choice(["wandb", "mlflow"]), help="A tracker to report to.")
 @click.option("--eval-every", type=int, metavar="STEPS", help="0 for no evaluation at all.  [default: 500]")
-@click.option("--checkpoint-every", type=int, metavar="STEPS", help="0 for no checkpoints at all.  [default: 500]")
+@click.option("--checkpoint-every", type=int, metavar="STEPS", help="0 for none but after SIGTERM.  [default: 500]")
 @click.option("--allow-changes", is_flag=True, default=None, help="Resume with another store, seed, mix or batch.")
 @cluster_options
-def command(store: str | None, recipe: str | None, **options: Any) -> None:
+def command(store: str | None, recipe: str | None, report_to: tuple[str, ...], **options: Any) -> None:
     """Fine-tune a transformers model on a store, with Ray Train, and print the folder of the result.
 
     Run it again to go on from the newest checkpoint, on any number of workers. With no STORE, the recipe's store is
@@ -49,4 +50,4 @@ def command(store: str | None, recipe: str | None, **options: Any) -> None:
     from raysft.files import redact
     from raysft.training.launch import train
 
-    click.echo(redact(train(store, recipe, **options)))
+    click.echo(redact(train(store, recipe, report_to=list(report_to) or None, **options)))

@@ -50,13 +50,14 @@ def check_resources(bundles: list[Resources], what: str) -> None:
     `what` names the work, as in "training on 4 workers".
     """
     import ray
+    from ray.data import DataContext
     from ray.util import placement_group, remove_placement_group
 
     wanted = [kept for bundle in bundles if (kept := {name: amount for name, amount in bundle.items() if amount})]
     if not wanted:
         return
     names = {name for bundle in wanted for name in bundle}
-    needed = described(wanted, names)
+    needed, cpu_only = described(wanted, names), "GPU" not in names
     now = LargestCluster([node["Resources"] for node in alive_nodes()])
     if placed(wanted, now) < len(wanted) and (largest := largest_cluster()) and placed(wanted, largest) < len(wanted):
         limit = f"can grow to {largest.most_workers} workers, from" if largest.most_workers is not None else "has"
@@ -71,7 +72,8 @@ def check_resources(bundles: list[Resources], what: str) -> None:
         return f"{needed} for {what}: the cluster has {state} free"
 
     # A trial reservation starts the nodes, and shows that other work does not hold them.
-    group = placement_group(wanted)
+    selector = DataContext.get_current().execution_options.label_selector  # that of the tasks which will follow
+    group = placement_group(wanted, bundle_label_selector=[selector] * len(wanted) if selector and cpu_only else None)
     try:
         with waiting(shortfall):
             while not group.wait(1):

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any
 
 from raysft.cluster import output
 from raysft.cluster.local import local_ray
-from raysft.cluster.private import FIND_HEAD
+from raysft.cluster.private import FIND_HEAD, NO_STACK_DUMP, SET_SIGTERM
+from raysft.cluster.signals import handling
 from raysft.console import say
 from raysft.errors import RaysftError, UsageError
 from raysft.files import redact
@@ -43,8 +43,10 @@ def connect(address: str | None = None) -> Iterator[None]:
     named = address or os.environ.get("RAY_ADDRESS") or "local"
     options = {"logging_level": logging.INFO, "log_to_driver": True}
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        stack.enter_context(handling(signal.SIGTERM))
+        if callable(signal.getsignal(signal.SIGTERM)):
+            stack.enter_context(SET_SIGTERM.replaced(lambda own: lambda handler: None))
+            stack.enter_context(NO_STACK_DUMP.replaced(lambda own: True))
         stack.enter_context(output.relayed_output())
         stack.enter_context(output.quiet("ray"))
         stack.enter_context(local_ray(**options) if named == "local" else _joined(named, **options))

@@ -3,7 +3,6 @@
 import os
 import secrets
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ import psutil
 
 from raysft.cluster import private
 from raysft.cluster.output import waiting
+from raysft.cluster.signals import handling
 from raysft.errors import RaysftError
 
 # Ray's default is 30% of memory, and every page it has once used stays resident.
@@ -88,10 +88,10 @@ def _private_token() -> Iterator[None]:
 
 
 def _stop(nodes: list[Any]) -> None:
-    """Shut Ray down, and end whatever processes of these nodes that leaves."""
+    """Shut Ray down, and end whatever processes of these nodes that leaves. No second Ctrl-C cuts this short."""
     import ray
 
-    with _uninterrupted():
+    with handling(signal.SIGINT, signal.SIG_IGN), handling(signal.SIGTERM, signal.SIG_IGN):
         started: list[psutil.Process] = []
         for node in nodes:
             for entry in (entry for entries in node.all_processes.values() for entry in entries):
@@ -104,16 +104,3 @@ def _stop(nodes: list[Any]) -> None:
             for process in started:
                 with suppress(psutil.Error):
                     process.kill()
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not cut the cleaning short."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -61,8 +61,12 @@ PRINT_LOGS = Private("ray._private.worker", "print_to_stdstream", "keep the work
 TOKENS = Private("ray._raylet", "AuthenticationTokenLoader", "forget a local Ray's token when it ends")
 MEMORY = Private("ray._common.utils", "get_system_memory", "fit a local Ray's object store to the container")
 FIND_HEAD = Private("ray._private.services", "canonicalize_bootstrap_address", "check `auto` before joining it")
+# Ray's handler exits with 15, and the native one prints a stack dump first.
+SET_SIGTERM = Private("ray._private.utils", "set_sigterm_handler", "keep its own answer to SIGTERM while Ray starts")
+NO_STACK_DUMP = Private("ray._private.ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "end quietly on SIGTERM")
+# A cluster has one standing request for nodes, and this actor sets it to the sum of those that it has been sent.
 COORDINATOR = Private(
     "ray.data._internal.cluster_autoscaler",
     "get_or_create_autoscaling_coordinator",
-    "have its request for nodes lapse if it is killed",
+    "ask for all its nodes at once",
 )

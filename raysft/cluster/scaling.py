@@ -1,63 +1,63 @@
 """Asking an autoscaler for CPU nodes."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from raysft.cluster import output
 from raysft.cluster.capacity import LargestCluster, largest_cluster
 from raysft.cluster.private import COORDINATOR, replaced
 from raysft.console import say
 
+NOT_FOR_TRAINING = {"raysft/only": "!train"}
+"""Selects every node but those with the label `raysft/only: train`."""
+_LAPSES_SECONDS = 30
+
 
 @contextmanager
 def more_nodes(cpus: int) -> Iterator[None]:
     """Ask the autoscaler for this many CPUs in all, and let them go when the block ends.
 
-    Ray Data alone would double the cluster step by step, waiting for machines to boot each time.
+    Ray Data alone would double the cluster step by step, waiting for machines to boot each time. Within the block,
+    its tasks neither start nor use a node that is labelled for training.
     """
     import ray
-
-    most, now = _most_cpus(largest_cluster()), ray.cluster_resources().get("CPU", 0)
-    with ExitStack() as stack:
-        if most:
-            stack.enter_context(_at_most(max(most, now)))
-        if (cpus if most is None else min(cpus, most)) > now:
-            stack.enter_context(_requested(cpus, most))
-        yield
-
-
-@contextmanager
-def _at_most(cpus: float) -> Iterator[None]:
-    """Once the CPU nodes are all up, Ray Data would go on asking, and be given GPU nodes for their CPUs."""
     from ray.data import DataContext
 
+    most, now = _most_cpus(largest_cluster()), ray.cluster_resources().get("CPU", 0)
     options = DataContext.get_current().execution_options
-    limits = options.resource_limits
-    with replaced(options, "resource_limits", limits.copy(cpu=min(limits.cpu, cpus))):
+    selector, limits = NOT_FOR_TRAINING | (options.label_selector or {}), options.resource_limits
+    with ExitStack() as stack:
+        stack.enter_context(replaced(options, "label_selector", selector))
+        if most:  # else, once the CPU nodes are all up, Ray Data goes on asking, and gets GPU nodes that have no label
+            stack.enter_context(replaced(options, "resource_limits", limits.copy(cpu=min(limits.cpu, max(most, now)))))
+        if (cpus if most is None else min(cpus, most)) > now and (start := COORDINATOR.get()):
+            stack.enter_context(_requested(start(), cpus, most, selector))
         yield
 
 
 @contextmanager
-def _requested(cpus: int, most: int | None) -> Iterator[None]:
+def _requested(coordinator: Any, cpus: int, most: int | None, selector: dict[str, str]) -> Iterator[None]:
+    """Keep up a request beside those of other jobs. It lapses by itself if this process is killed."""
     import ray
-    from ray.autoscaler.sdk import request_resources
+
+    me = f"raysft-{uuid.uuid4().hex}"
 
     def ask() -> None:
         # The autoscaler ignores a request that it cannot meet in full, so an unknown limit is approached in steps.
         with suppress(ray.exceptions.RayError):
-            request_resources(num_cpus=min(cpus, most or 2 * int(ray.cluster_resources().get("CPU", 0)) + 1))
+            count = min(cpus, most or 2 * int(ray.cluster_resources().get("CPU", 0)) + 1)
+            bundles, selectors = [{"CPU": 1}] * count, [selector] * count
+            ray.get(coordinator.request_resources.remote(me, bundles, _LAPSES_SECONDS, label_selectors=selectors))
 
-    # A cluster has one standing request, which this actor of Ray Data's overwrites every few seconds. So ours must
-    # be repeated, and it lapses by itself if this process is killed.
-    if start := COORDINATOR.get():
-        start()
     say(f"Asking the autoscaler for {min(cpus, most or cpus):,} CPUs.")
     try:
-        with output.repeating(ask, first=0, every=1):
+        with output.repeating(ask, first=0, every=2):
             yield
     finally:
         with suppress(ray.exceptions.RayError):
-            request_resources(bundles=[])
+            ray.get(coordinator.cancel_request.remote(me), timeout=10)
 
 
 def _most_cpus(cluster: LargestCluster | None) -> int | None:

@@ -4,15 +4,16 @@ A missing file raises FileNotFoundError. Any other failure is a StorageError, wh
 an OSError for damaged data cannot mistake a server that is away for one.
 """
 
-from raysft.files.failures import StorageError
+from raysft.files.failures import StorageError, attempt
 from raysft.files.locations import is_url, join, locate, redact
 from raysft.files.reads import FileInfo, info, list_files, open_read, read_bytes
 from raysft.files.systems import resolve
-from raysft.files.writes import delete, is_partial, open_write, write_bytes
+from raysft.files.writes import delete, is_partial, move, open_stream, open_write, write_bytes
 
 __all__ = [
     "FileInfo",
     "StorageError",
+    "attempt",
     "delete",
     "info",
     "is_partial",
@@ -20,7 +21,9 @@ __all__ = [
     "join",
     "list_files",
     "locate",
+    "move",
     "open_read",
+    "open_stream",
     "open_write",
     "read_bytes",
     "redact",

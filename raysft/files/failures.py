@@ -34,9 +34,12 @@ class StorageError(RaysftError):
 
 
 def attempt(verb: str, location: str, action: Callable[[], T]) -> T:
-    """Run `action`, again and again while a remote server is away. `verb` is what it does to `location`."""
+    """Run `action`, again and again while a remote server is away. `verb` is what it does to `location`.
+
+    The time that it keeps trying counts from the first failure, however long the action had run by then.
+    """
     server = None if is_local(location) else split_url(location)._replace(path="")
-    began, said, pause = time.monotonic(), -_SAY_EVERY_SECONDS, 0.2
+    failed_at, said, pause = None, -_SAY_EVERY_SECONDS, 0.2
     while True:
         try:
             result = action()
@@ -45,7 +48,8 @@ def attempt(verb: str, location: str, action: Callable[[], T]) -> T:
         except Exception as error:
             if server is None or not _may_pass(error):
                 raise explained(verb, location, error) from None
-            waited, patience = time.monotonic() - began, _patience(server)
+            failed_at = failed_at or time.monotonic()
+            waited, patience = time.monotonic() - failed_at, _patience(server)
             if waited >= patience:
                 raise StorageError(
                     f"cannot {verb} {redact(location)}: its server did not answer for {waited:.0f} s "

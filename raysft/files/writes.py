@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, cast
 
 from raysft.files.failures import NO_ROOM, attempt, explained
 from raysft.files.locations import locate
@@ -18,6 +18,7 @@ from raysft.files.systems import is_local, is_object_store, resolve
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial$")
 _IN_MEMORY = 64 << 20
+_MOST_UNSENT = 256 << 20
 
 
 def is_partial(name: str) -> bool:
@@ -95,14 +96,28 @@ def _send(location: str, source: IO[bytes]) -> None:
 
 
 def _upload(location: str, source: IO[bytes]) -> None:
+    source.seek(0)
+    with open_stream(location) as file:
+        shutil.copyfileobj(source, file, 16 << 20)
+
+
+@contextmanager
+def open_stream(location: str) -> Iterator[IO[bytes]]:
+    """Like `open_write`, but a remote file is sent as it is written, and no copy is kept.
+
+    So the caller must `attempt` the whole block, and an object store may be left with a part of the file.
+    """
+    if is_local(location):
+        with open_write(location) as file:
+            yield file
+        return
     system, path = resolve(location)
     target = path if is_object_store(location) else _partial(path)
     if target != path:
         system.create_dir(posixpath.dirname(path))
-    source.seek(0)
     try:
-        with system.open_output_stream(target, compression=None) as file:
-            shutil.copyfileobj(source, file, 16 << 20)
+        with system.open_output_stream(target, compression=None) as stream:
+            yield cast(IO[bytes], _Paced(stream))
         if target != path:
             system.move(target, path)
     except Exception:
@@ -110,6 +125,31 @@ def _upload(location: str, source: IO[bytes]) -> None:
             with suppress(Exception):
                 system.delete_file(target)
         raise
+
+
+class _Paced:
+    """Waits for the upload now and then. pyarrow would hold in memory all that is written faster than it is sent."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._unsent = stream, 0
+
+    def write(self, data: bytes) -> int:
+        self._unsent += (size := self._stream.write(data))
+        if self._unsent > _MOST_UNSENT:
+            self._stream.flush()
+            self._unsent = 0
+        return size
+
+
+def move(path: str, location: str) -> None:
+    """Move a local file to a remote location, or to another local one."""
+    if is_local(location):
+        attempt("write", location, lambda: os.makedirs(os.path.dirname(locate(location)), exist_ok=True))
+        attempt("write", location, lambda: shutil.move(path, locate(location)))
+        return
+    with open(path, "rb") as file:
+        _send(location, file)
+    os.unlink(path)
 
 
 def delete(location: str) -> None:

@@ -1,7 +1,9 @@
 """One rank's batches, as a torch iterable whose whole state is the step."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +19,8 @@ from raysft.loading.exchange import exchanged_tables
 from raysft.loading.fetches import Fetch, Share, ahead, dealt_to, fetch_of, read_groups, shares
 from raysft.loading.mixing import MixBy
 from raysft.loading.plan import Plan
-from raysft.store.reader import Store, open_store
+from raysft.store.lock import reading
+from raysft.store.reader import Store, check_counts, open_store
 from raysft.types import Side
 
 _STEPS_AHEAD = 2
@@ -61,6 +64,7 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         world_size: int | None = None,
     ) -> None:
         store = store if isinstance(store, Store) else open_store(store)
+        check_counts(store)
         self.plan = Plan(store, global_batch, seed=seed, weights=weights, mix_by=mix_by, side=side)
         self._together = rank is None and world_size is None and dist.is_initialized()
         self.rank, self.world_size = _place(rank, world_size)
@@ -75,6 +79,7 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         self.device = torch.device(device)
         self.step, self.last_step = 0, steps
         self._begun: dict[range, Iterator[pa.Table]] = {}
+        self._claimed = False
 
     def state_dict(self) -> dict[str, Any]:
         """The first step that has not been yielded whole, whatever was prefetched. It is the same on every rank."""
@@ -125,6 +130,10 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
 
     def _tables(self, steps: range) -> Iterator[pa.Table]:
         """This rank's rows of each fetch."""
+        if self.rank == 0 and not self._claimed:  # for as long as this object lives, so also between epochs
+            self._claimed, claim = True, ExitStack()
+            claim.enter_context(reading(self.plan.store.path))
+            weakref.finalize(self, claim.close)
         if self._together and self.world_size > 1:
             return exchanged_tables(self.plan, steps, self._read)
 

@@ -16,7 +16,7 @@ from raysft.loading.dealing import check_divides, deal_steps, measure
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
 from raysft.store.manifest import Shard
-from raysft.store.reader import read_shard
+from raysft.store.reader import read_shard, wrong_manifest
 from raysft.store.shards import SCHEMA, from_table
 from raysft.types import Pack
 
@@ -87,6 +87,10 @@ def read_groups(fetch: Fetch) -> pa.Table:
         by_shard.setdefault(first, (shard, []))[1].append(at)
     with ThreadPoolExecutor(_READERS) as pool:
         tables = list(pool.map(lambda part: read_shard(fetch.store, *part), by_shard.values()))
+    if sum(map(len, tables)) != len(pack_ids(fetch)):
+        raise wrong_manifest(
+            fetch.store, f"{fetch.group_packs} packs in a row group, and its shards have another number"
+        )
     return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
 
 

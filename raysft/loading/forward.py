@@ -57,6 +57,8 @@ def model_inputs(batch: Batch, config: Any, dtype: torch.dtype = torch.float32) 
         torch._dynamo.maybe_mark_dynamic(inputs[key], 0)
     kinds, config = layer_kinds(config), config.get_text_config()
     backend = config._attn_implementation
+    if getattr(config, "output_router_logits", False):  # its own router loss cannot take a packed batch's mask
+        inputs["output_router_logits"] = False
     if "subtree_end" not in batch:
         if "key_index" in batch and backend != "varlen":
             raise UsageError(f"the batch was made for varlen, and the model uses {backend}. Pass model= to the loader.")

@@ -13,6 +13,7 @@ from raysft.console import say
 from raysft.errors import RaysftError, UsageError
 from raysft.preparing.account import Account
 from raysft.preparing.commit import existing_manifest, make_manifest, refuse_other_options, write_rejects
+from raysft.preparing.input_checks import refuse_changed_input, without_stores
 from raysft.preparing.plan import Job, file_units, make_job
 from raysft.preparing.revisions import changes_since
 from raysft.preparing.run import Run, with_datasets
@@ -47,7 +48,8 @@ def prepare_store(recipe: Recipe, prefer_here: bool = False) -> Store:
     """`prefer_here` does a small input in this process even while a cluster is running."""
     if not recipe.out:
         raise UsageError("no place for the store is named. Give --out, or `out:` in the recipe.")
-    store, units = files.locate(recipe.out), file_units(recipe)
+    store = files.locate(recipe.out)
+    units = without_stores(file_units(recipe), recipe, store)
     check_writable(store)
     old = existing_manifest(store)
     job = make_job(recipe, units, old.recipe["date"] if old else None, needs_model=True)
@@ -67,6 +69,8 @@ def prepare_store(recipe: Recipe, prefer_here: bool = False) -> Store:
                 account = _across_revisions(job, units, executors, old)
             else:
                 account = Run(job, units, executors).finish(to_store, "Preparing")
+        if account.worked:
+            refuse_changed_input(units, job.folder)
         return Store(store, _commit(account, builder, old, lock))
 
 
@@ -96,6 +100,17 @@ def _across_revisions(job: Job, units: list[Unit], executors: Executors, old: Ma
     return account
 
 
+def _with_old_stops(tokenizer: TokenizerInfo, old: Manifest | None, job: Job) -> TokenizerInfo:
+    """A store that an earlier raysft gave other stop tokens stays as it is, with a notice."""
+    if not old or job.recipe.overwrite or old.tokenizer.stop_ids == tokenizer.stop_ids:
+        return tokenizer
+    say(
+        f"Warning: the store's stop tokens are {old.tokenizer.stop_ids}, and those that end a turn are "
+        f"{tokenizer.stop_ids}. --overwrite corrects them, and runs on the store still resume."
+    )
+    return replace(tokenizer, stop_ids=old.tokenizer.stop_ids)
+
+
 def _commit(account: Account, builder: SampleBuilder, old: Manifest | None, lock: Lock) -> Manifest:
     job, store = account.job, account.job.folder.location
     lock.check()
@@ -112,11 +127,13 @@ def _commit(account: Account, builder: SampleBuilder, old: Manifest | None, lock
         stop_ids=builder.stop_ids(),
         added_ids=list(builder.model.added_ids),
     )
-    manifest = make_manifest(account, tokenizer)
+    manifest = make_manifest(account, _with_old_stops(tokenizer, old, job))
     # Other rules that gave the very same packs leave a store's account as it is, too.
     kept = old if old and old.revision != job.revision and not job.recipe.overwrite else None
     if kept and kept.fingerprint == manifest.fingerprint:
         manifest = replace(kept, recipe=manifest.recipe, sources=manifest.sources)
+    if not old or job.recipe.overwrite or "model" in old.statistics or old.recipe["model"] != job.recipe.model:
+        manifest = replace(manifest, statistics={**manifest.statistics, "model": builder.model.origin})
     if manifest != old or (account.worked and not kept) or job.folder.size(REJECTS) is None:
         write_rejects(account, REJECTS)
         lock.check()

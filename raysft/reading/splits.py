@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -78,7 +79,7 @@ def _whole_files(
 ) -> Iterator[tuple[Excerpt, float]]:
     done = 0
     for file, raw in zip(unit.files, _opened(unit.files), strict=True):
-        with raw:
+        with raw, _unchanged(file):
             stream = open_stream(file.name, raw, options.encoding)
             for excerpt, share in cut_file(file.name, raw, stream, keys, recipe.split_bytes, recipe.limits):
                 yield excerpt, (done + share * file.size) / max(1, unit.size)
@@ -87,10 +88,10 @@ def _whole_files(
 
 def _part_of_file(unit: Unit, recipe: ReadOptions) -> Iterator[tuple[Excerpt, float]]:
     file, limits = unit.files[0], recipe.limits
-    with _open(file) as raw:
+    with _unchanged(file), _open(file) as raw:
         if unit.ranged:
             if raw.size() != file.size:
-                raise RaysftError(f"{file.name} changed while it was read. Run again once it is written.")
+                raise changed_error(file)
             opening = raw.read(HEAD_BYTES)
             head = outline(Excerpt(file.name, "lines", opening[: opening.rfind(b"\n") + 1], 1), limits)
             excerpts = (
@@ -104,9 +105,26 @@ def _part_of_file(unit: Unit, recipe: ReadOptions) -> Iterator[tuple[Excerpt, fl
             yield from cut_parquet(file.name, raw, recipe.split_bytes, range(unit.start, unit.end), unit.first_line)
 
 
+def changed_error(file: InputFile) -> RaysftError:
+    return RaysftError(f"{file.name} changed while it was read. Run again once it is written.")
+
+
+@contextmanager
+def _unchanged(file: InputFile) -> Iterator[None]:
+    """Raise if the file changes during the block. Both looks are this node's: another's copy may have another time."""
+    before = None if _is_fetched_whole(file) else files.info(file.location)
+    yield
+    if before and files.info(file.location) != before:
+        raise changed_error(file)
+
+
+def _is_fetched_whole(file: InputFile) -> bool:
+    return file.size <= _FETCHED_WHOLE and files.is_url(file.location)
+
+
 def _open(file: InputFile) -> pa.NativeFile:
     try:
-        if file.size <= _FETCHED_WHOLE and files.is_url(file.location):
+        if _is_fetched_whole(file):
             return pa.BufferReader(files.read_bytes(file.location))
         return files.open_read(file.location)
     except OSError as error:

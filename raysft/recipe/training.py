@@ -40,8 +40,12 @@ class TrainOptions(Section):
     """AdamW's peak rate. By default 2e-5, or 2e-4 with LoRA."""
     warmup: float = Field(0.03, ge=0, le=1)
     """The share of the steps over which the rate rises."""
+    warmup_steps: int | None = Field(None, ge=0)
+    """The number of steps over which the rate rises. It overrides `warmup`."""
     decay: Literal["cosine", "linear", "none"] = "cosine"
-    """How the rate then falls to a tenth of its peak."""
+    """How the rate then falls to `final_rate`."""
+    final_rate: float = Field(0.1, ge=0, le=1)
+    """The last step's rate, as a share of the peak."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's decay of matrices. Norms and biases have none."""
     clip: float = Field(1.0, ge=0)
@@ -51,7 +55,11 @@ class TrainOptions(Section):
     lora_alpha: int | None = Field(None, ge=1)
     """LoRA's scale. By default twice the rank."""
     lora_targets: list[str] = Field(default_factory=list)
-    """The modules that LoRA adapts. By default every linear layer but the output."""
+    """The modules that LoRA adapts. By default the language model's matrices, but not its routers or output."""
+    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    """The dropout on an adapter's input. With any, a mixture's experts get no adapter."""
+    router_loss: float = Field(0.0, ge=0)
+    """For a mixture of experts, the coefficient of its load-balancing loss. 0 leaves that out."""
 
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """`fsdp` shards weights, gradients and optimizer over the workers, with FSDP2."""
@@ -66,6 +74,8 @@ class TrainOptions(Section):
 
     log_every: int = Field(10, ge=1)
     """Steps between lines on the terminal. TensorBoard and metrics.jsonl get every step."""
+    report_to: list[Literal["wandb", "mlflow"]] = Field(default_factory=list)
+    """The trackers that get every figure too. Each needs the extra of its name."""
     peak_tflops: float | None = Field(None, gt=0)
     """A device's dense TFLOP/s, which MFU is a share of. By default the maker's figure, for the GPUs that are known."""
     eval_every: int = Field(500, ge=0)

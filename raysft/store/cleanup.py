@@ -2,16 +2,33 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from raysft import files
-from raysft.store.manifest import Manifest, checksum
-from raysft.store.work import FOLDER, WORK_FILE, for_each
+from raysft.console import say
+from raysft.store.lock import is_lock_file, living_reader
+from raysft.store.manifest import MANIFEST, REJECTS, Manifest, checksum
+from raysft.store.work import FOLDER, INDEX, WORK_FILE, for_each
 
 FAILED_REJECTS = f"{FOLDER}/rejects.jsonl"
 """The rejects of a run that failed, where an older store's must stay."""
 _SHARD = re.compile(r"(?:train|eval)/([0-9a-f]{32})\.parquet")
+_WRITTEN = re.compile(
+    rf"(.*?)/({_SHARD.pattern}|{WORK_FILE.pattern}|tokenizer-[0-9a-f]{{12}}/.*|{INDEX}|{FAILED_REJECTS}|{REJECTS}|{MANIFEST})"
+)
+
+
+def store_holding(location: str, is_store: Callable[[str], bool]) -> str | None:
+    """The store that wrote this file, if one did. `is_store` is asked about the folder that would be the store."""
+    path, mark, query = location.partition("?") if files.is_url(location) else (location, "", "")
+    found = _WRITTEN.fullmatch(re.sub(r"\.\w{32}\.partial$", "", path))
+    return found[1] + mark + query if found and is_store(found[1] + mark + query) else None
+
+
+def is_store(folder: str) -> bool:
+    """Whether `prepare` has written in this folder, to the end or not."""
+    return any(all(files.info(files.join(folder, name)) for name in names) for names in ([INDEX], [MANIFEST, REJECTS]))
 
 
 def _files_of(manifest: Manifest | None) -> set[str]:
@@ -22,7 +39,7 @@ def _files_of(manifest: Manifest | None) -> set[str]:
 
 
 def delete_unused(store: str, new: Manifest, old: Manifest | None, work_in_use: Collection[str]) -> None:
-    """Call this under the writer's lock, once the new manifest is written."""
+    """Call this under the writer's lock, once the new manifest is written. Shards stay while the store has readers."""
     needed, superseded = _files_of(new), _files_of(old)
 
     def delete_if_ours(name: str) -> None:
@@ -33,6 +50,11 @@ def delete_unused(store: str, new: Manifest, old: Manifest | None, work_in_use: 
             files.delete(location)
 
     unneeded = [name for name in files.list_files(store) if name not in needed and name not in work_in_use]
+    unneeded = [name for name in unneeded if not is_lock_file(name)]
+    read = {name for name in unneeded if name in superseded or _SHARD.fullmatch(name)}
+    if read and (reader := living_reader(store)):
+        say(f"The shards that were replaced stay, since {reader} reads them. A later `raysft prepare` deletes them.")
+        unneeded = [name for name in unneeded if name not in read]
     for _ in for_each(store, delete_if_ours, unneeded):
         pass
     if old and old.tokenizer.folder != new.tokenizer.folder and not files.is_url(store):

@@ -1,8 +1,10 @@
-"""One writer at a time, on any file system that can list what was just written.
+"""One writer at a time for a store or a run, on any file system that can list what was just written.
 
-A writer puts a claim in the store, then lists the claims: it holds the lock if its own is the only one. While it
+A writer puts a claim in the folder, then lists the claims: it holds the lock if its own is the only one. While it
 works it rewrites a second file, its pulse. A claim is void when its process is gone or its pulse has stopped, and
 whoever finds it so deletes it. A claim is never written twice, so a writer that was only slow finds its own gone.
+
+A store's readers make claims too. Those bar no writer, and only keep it from deleting shards.
 """
 
 import os
@@ -12,8 +14,8 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +28,7 @@ from raysft.errors import RaysftError
 
 PULSE_SECONDS = 3.0
 VOID_SECONDS = 30.0
-_NAME = re.compile(r"\.writer-[0-9a-f]{32}(\.pulse)?")
+_NAME = re.compile(r"\.(writer|reader)-[0-9a-f]{32}(\.pulse)?")
 
 
 def is_lock_file(name: str) -> bool:
@@ -55,51 +57,80 @@ class Lock:
 
 @contextmanager
 def writer_lock(store: str) -> Iterator[Lock]:
-    """Be the store's only writer, or raise an error that names the one it has."""
+    """Be the folder's only writer, or raise an error that names the one it has."""
     lock = Lock(store, f".writer-{uuid.uuid4().hex}")
-    over = threading.Event()
+    with _held(lock, _acquire):
+        yield lock
 
-    def keep_beating() -> None:
+
+@contextmanager
+def reading(store: str) -> Iterator[None]:
+    """Keep `prepare` from deleting the store's shards while the block lasts. It needs the right to write there."""
+    with ExitStack() as stack:
+        with suppress(files.StorageError):
+            stack.enter_context(_held(Lock(store, f".reader-{uuid.uuid4().hex}"), _claim))
+        yield
+
+
+def living_reader(store: str) -> str | None:
+    """The process of a reader of the store, if it has any. Void claims are deleted."""
+    for name in _claims(store, "reader"):
+        if who := _living_owner(store, name):
+            return who
+        _remove(store, name)
+    return None
+
+
+@contextmanager
+def _held(lock: Lock, take: Callable[[Lock], None]) -> Iterator[None]:
+    """Make a claim with `take`, keep its pulse going, and delete it afterwards."""
+    over, made = threading.Event(), threading.Event()
+
+    def hold() -> None:
         while not over.wait(PULSE_SECONDS):
             with suppress(RaysftError, OSError):
-                lock._beat()
+                if made.is_set() and files.info(files.join(lock.store, lock.name)):
+                    lock._beat()
+        with suppress(RaysftError, OSError):
+            _remove(lock.store, lock.name)
 
-    pulse = threading.Thread(target=keep_beating, daemon=True)
+    holder = threading.Thread(target=hold, daemon=True)
+    holder.start()
     try:
-        _acquire(lock)
-        pulse.start()
-        yield lock
+        take(lock)
+        made.set()
+        yield
     finally:
         over.set()
-
-        def release() -> None:
-            if pulse.is_alive():
-                pulse.join()
-            with suppress(RaysftError, OSError):
-                _remove(store, lock.name)
-
         # A server that is away must not hold up the exit: a claim that stays behind is void anyway.
-        releasing = threading.Thread(target=release, daemon=True)
-        releasing.start()
-        releasing.join(10)
+        if holder is not threading.current_thread():
+            holder.join(10)
+
+
+def _claim(lock: Lock) -> None:
+    me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
+    files.write_bytes(files.join(lock.store, lock.name), orjson.dumps(me))
 
 
 def _acquire(lock: Lock) -> None:
-    me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _born(os.getpid())}
     while True:
-        for name in _claims(lock.store):
-            _refuse_if_alive(lock.store, name)
+        for name in _claims(lock.store, "writer"):
+            if who := _living_owner(lock.store, name):
+                raise RaysftError(
+                    f"{files.redact(lock.store)} is being written by {who}. "
+                    "Wait for that run or stop it, or name another --out."
+                )
             _remove(lock.store, name)
-        files.write_bytes(files.join(lock.store, lock.name), orjson.dumps(me))
-        if _claims(lock.store) == [lock.name]:
+        _claim(lock)
+        if _claims(lock.store, "writer") == [lock.name]:
             return
         _remove(lock.store, lock.name)
         time.sleep(random.uniform(0.05, 0.5))
 
 
-def _claims(store: str) -> list[str]:
+def _claims(store: str, kind: str) -> list[str]:
     names = files.list_files(store, recursive=False)
-    return [name for name in names if (found := _NAME.fullmatch(name)) and not found[1]]
+    return [name for name in names if (found := _NAME.fullmatch(name)) and found[1] == kind and not found[2]]
 
 
 def _remove(store: str, name: str) -> None:
@@ -114,22 +145,21 @@ def _read(store: str, name: str) -> bytes | None:
         return None
 
 
-def _refuse_if_alive(store: str, name: str) -> None:
+def _living_owner(store: str, name: str) -> str | None:
+    """The process that holds a claim, or None if the claim is void."""
     try:
         owner: dict[str, Any] = orjson.loads(_read(store, name) or b"")
     except ValueError:
-        return
+        return None
     who = f"process {owner['pid']} on {owner['host']}"
     here = owner["machine"] == _machine()
-    if _born(owner["pid"]) == owner["born"] if here else _has_pulse(store, name, who):
-        raise RaysftError(
-            f"{files.redact(store)} is being written by {who}. Wait for that run or stop it, or name another --out."
-        )
+    alive = _born(owner["pid"]) == owner["born"] if here else _has_pulse(store, name, who)
+    return who if alive else None
 
 
 def _has_pulse(store: str, name: str, who: str) -> bool:
     """Watch the pulse for a change, since two machines' clocks cannot be compared."""
-    say(f"Waiting for up to {VOID_SECONDS:.0f} s to learn whether {who} still writes {files.redact(store)}.")
+    say(f"Waiting for up to {VOID_SECONDS:.0f} s to learn whether {who} still uses {files.redact(store)}.")
     first = _read(store, f"{name}.pulse")
     for _ in range(30):
         time.sleep(VOID_SECONDS / 30)

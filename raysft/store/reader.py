@@ -11,9 +11,16 @@ import pyarrow.parquet as pq
 
 from raysft import files
 from raysft.errors import RaysftError
-from raysft.store.manifest import REJECTS, Manifest, Shard, read_manifest
+from raysft.store.manifest import REJECTS, Manifest, Shard, read_manifest, totals
 from raysft.store.shards import from_table
 from raysft.types import Pack, Sample, Side
+
+
+def wrong_manifest(store: str, counts: str) -> RaysftError:
+    return RaysftError(
+        f"the manifest of {files.redact(store)} is damaged: it counts {counts}. "
+        "Repeat the store's `raysft prepare` command, which writes it again."
+    )
 
 
 def read_shard(store: str, shard: Shard, groups: Sequence[int] | None = None) -> pa.Table:
@@ -22,6 +29,10 @@ def read_shard(store: str, shard: Shard, groups: Sequence[int] | None = None) ->
     try:
         footer = files.read_bytes(location, shard.size - shard.footer, shard.footer)
         metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
+        if metadata.num_rows != shard.packs:
+            raise wrong_manifest(store, f"{shard.packs:,} packs in {shard.file}, which has {metadata.num_rows:,}")
+        if groups and max(groups) >= metadata.num_row_groups:
+            raise wrong_manifest(store, f"more row groups in {shard.file} than its {metadata.num_row_groups:,}")
         with files.open_read(location) as file:
             parquet = pq.ParquetFile(file, metadata=metadata, pre_buffer=True, page_checksum_verification=True)
             return parquet.read_row_groups(range(metadata.num_row_groups) if groups is None else groups)
@@ -50,6 +61,17 @@ class Store:
     @property
     def fingerprint(self) -> str:
         return self.manifest.fingerprint
+
+    @property
+    def model(self) -> str:
+        """The model that it was prepared for: a Hub name, or a folder that is valid from any working directory."""
+        folder = self.manifest.statistics.get("model", {}).get("folder")
+        return str(folder if folder and os.path.isdir(folder) else self.manifest.recipe["model"])
+
+    @property
+    def model_revision(self) -> str | None:
+        """The Hub's commit that the tokenizer came from."""
+        return self.manifest.statistics.get("model", {}).get("revision")
 
     @property
     def layout(self) -> str:
@@ -100,6 +122,13 @@ class Store:
         """The tokenizer and template by file name. Written to a folder, they load with `from_pretrained`."""
         tokenizer = self.manifest.tokenizer
         return {name: files.read_bytes(files.join(self.path, tokenizer.folder, name)) for name in tokenizer.files}
+
+
+def check_counts(store: Store) -> None:
+    """Raise if the manifest's shards do not add up to its count of packs. `read_shard` checks each against its file."""
+    listed = totals(store.manifest.shards)["packs"]
+    if store.counts.get("packs", listed) != listed:
+        raise wrong_manifest(store.path, f"{store.counts['packs']:,} packs in all, and {listed:,} in its shards")
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -31,10 +31,19 @@ class ModelFiles:
     """The key in `files` of the tokenizer itself."""
     renderer: str = "jinja"
     notices: tuple[str, ...] = ()
+    origin: dict[str, str] = field(default_factory=dict)
+    """The absolute `folder` of a local model, or the `revision` of one on the Hub."""
 
 
 def load_model_files(recipe: Recipe, found: Found | None = None) -> ModelFiles:
     found = found or find_model(recipe)
+    local = Path(found.name).expanduser().exists()
+    # The Hub's cache names a snapshot's folder after its commit.
+    origin = {"folder": os.path.abspath(found.folder)} if local else {"revision": found.folder.name}
+    return replace(_model_files(recipe, found), origin=origin)
+
+
+def _model_files(recipe: Recipe, found: Found) -> ModelFiles:
     if found.mistral_file:
         if recipe.add_tokens:
             raise UsageError("mistral-common's tokenizers take no added tokens. Drop add_tokens.")

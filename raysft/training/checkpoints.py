@@ -1,24 +1,31 @@
-"""Checkpoints that load on any number of workers, with either strategy. state.json is written last."""
+"""Checkpoints that load on any number of workers, with either strategy.
 
-import io
+state.json is written last, and holds the checksum of every other file.
+"""
+
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
 
 import orjson
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from raysft import files
+from raysft.console import counted, say
 from raysft.errors import RaysftError
+from raysft.training.checkpoint_files import Reader, Writer, file_checksum
 
 STATE = "state.json"
+State = dict[str, Any]
 _FILE = re.compile(r"step-(\d+)/(state\.json|\.metadata(?:\.tmp)?|__\d+_\d+\.distcp)(\.\w+\.partial)?")
+_AT_ONCE = 8
 
 
 def folder_of(run: str, step: int) -> str:
@@ -32,129 +39,125 @@ def _files(run: str) -> list[tuple[int, str, str]]:
     return [(int(match[1]), match[2] + (match[3] or ""), found.location) for match, found in matched if match]
 
 
-def latest_state(run: str) -> dict[str, Any] | None:
-    """The state of the newest whole checkpoint."""
-    whole = [(step, location) for step, name, location in _files(run) if name == STATE]
-    if not whole:
-        return None
-    step, location = max(whole)
-    try:
-        state = orjson.loads(files.read_bytes(location))
+def saved_steps(run: str) -> list[int]:
+    """The steps of the checkpoints that were written to their end, newest first."""
+    return sorted((step for step, name, _ in _files(run) if name == STATE), reverse=True)
+
+
+def read_state(run: str, step: int) -> State | None:
+    """None where the checkpoint's state.json is damaged."""
+    with suppress(ValueError, KeyError, TypeError):
+        state = orjson.loads(files.read_bytes(files.join(folder_of(run, step), STATE)))
         if state["data"]["step"] == step and state.keys() >= {"model", "schedule"}:
             return dict(state)
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise RaysftError(f"{files.redact(location)} is damaged. Delete its folder to go on from the checkpoint before.")
+    return None
 
 
-class _KeptOpen(io.RawIOBase):
-    """Torch closes what it writes to, and `files.open_write` has yet to publish it."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        return self._file.write(data)
-
-    def tell(self) -> int:
-        return self._file.tell()
+def latest_state(run: str) -> State | None:
+    """The newest state that can be read. The checkpoint's tensors are not checked."""
+    return next(filter(None, (read_state(run, step) for step in saved_steps(run))), None)
 
 
-@dataclass(frozen=True)
-class _Folder:
-    """The file system that torch's checkpoints call. Torch sees bare names: it would record a URL's credentials."""
+def damage(run: str, step: int) -> str | None:
+    """What is wrong with a checkpoint, found by reading all of it. Those of raysft 0.1.0 have no checksums."""
+    if (state := read_state(run, step)) is None:
+        return f"{STATE} cannot be read"
 
-    location: str
+    def fault(name: str) -> str | None:
+        try:
+            same = file_checksum(files.join(folder_of(run, step), name)) == state["checksums"][name]
+        except FileNotFoundError:
+            return f"{name} is missing"
+        return None if same else f"{name} does not have its checksum"
 
-    def concat_path(self, folder: Any, name: str) -> str:
-        return name
-
-    @contextmanager
-    def create_stream(self, name: str, mode: str) -> Iterator[Any]:
-        path = files.join(self.location, name)
-        with files.open_write(path) if "w" in mode else io.BufferedReader(files.open_read(path)) as file:
-            yield _KeptOpen(file) if "w" in mode else file
-
-    def rename(self, name: str, new_name: str) -> None:
-        files.write_bytes(files.join(self.location, new_name), files.read_bytes(files.join(self.location, name)))
-        self.rm_file(name)
-
-    def mkdir(self, folder: Any) -> None:
-        """Folders are made with their first file."""
-
-    def exists(self, name: str) -> bool:
-        return files.info(files.join(self.location, name)) is not None
-
-    def rm_file(self, name: str) -> None:
-        files.delete(files.join(self.location, name))
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return next(filter(None, pool.map(fault, state.get("checksums", ()))), None)
 
 
-def _transfer(function: Any, tensors: dict[str, Any], folder: str, **ends: Any) -> None:
-    for end in ends.values():
-        end.fs = _Folder(folder)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is|Detected an existing checkpoint")
-        function(tensors, no_dist=not dist.is_initialized(), **ends)
+def sound_state(run: str) -> State | None:
+    """The state of the newest checkpoint that is not damaged, with a notice of each that is. None if there are none."""
+    steps = saved_steps(run)
+    for step in steps:
+        if (fault := damage(run, step)) is None:
+            return read_state(run, step)
+        say(f"Warning: the checkpoint after {counted(step, 'step')} is damaged, and is passed over: {fault}.")
+    if steps:
+        raise RaysftError(
+            f"every checkpoint in {files.redact(files.join(run, 'checkpoints'))} is damaged. "
+            "Restore one, or delete that folder to train from the start."
+        )
+    return None
 
 
-def _tensors(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Everything that training changes, by name. Frozen weights are loaded from the model again."""
+def _tensors(model: Any, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    """Everything that training changes, by name, and not copied. Frozen weights are loaded from the model again."""
     kept = model.state_dict().keys()
     tensors = {f"model/{name}": buffer for name, buffer in model.named_buffers() if name in kept}
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
-        if not optimizer.state[parameter]:  # AdamW would make these at the first gradient
-            step = torch.zeros((), device=parameter.device if optimizer.defaults["fused"] else "cpu")
-            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-            optimizer.state[parameter] = {"step": step, **moments}
-        tensors[f"model/{name}"] = parameter.detach()
-        tensors.update({f"{key}/{name}": value for key, value in optimizer.state[parameter].items()})
-    return tensors
+    tensors |= {f"model/{name}": one.detach() for name, one in model.named_parameters() if one.requires_grad}
+    states: Any = get_optimizer_state_dict(model, optimizer)["state"] if optimizer else {}
+    return tensors | {f"{key}/{name}": value for name, state in states.items() for key, value in state.items()}
 
 
-def save(run: str, state: dict[str, Any], model: Any, optimizer: torch.optim.Optimizer, keep: int) -> None:
+def save(run: str, state: State, model: Any, optimizer: torch.optim.Optimizer, keep: int) -> None:
     """Every rank calls this, and writes its part."""
-    folder = folder_of(run, state["data"]["step"])
-    try:
-        _transfer(
-            dcp.save, _tensors(model, optimizer), folder, storage_writer=dcp.FileSystemWriter("", sync_files=False)
-        )
-    except dcp.CheckpointException as error:
-        raise RaysftError(files.redact(f"cannot write the checkpoint {folder}: {_cause(error)}")) from None
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    step, first = state["data"]["step"], not dist.is_initialized() or dist.get_rank() == 0
+    if first:  # what a damaged or unfinished checkpoint of this step left. The others write only once this rank joins
+        _delete(run, lambda other: other == step)
+    writer = Writer(folder := folder_of(run, step))
+    _transfer(
+        dcp.save, _tensors(model, optimizer), f"cannot write the checkpoint {folder}: {{}}", storage_writer=writer
+    )
+    parts: list[Any] = [writer.checksums] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(parts, writer.checksums)
+    if first:
+        state = {**state, "checksums": {name: value for part in parts for name, value in part.items()}}
         files.write_bytes(files.join(folder, STATE), orjson.dumps(state, option=orjson.OPT_INDENT_2))
-        _prune(run, keep)
+        oldest = [other for other in saved_steps(run) if other <= step][:keep][-1]
+        _delete(run, lambda other: other < oldest)
 
 
-def load(run: str, step: int, model: Any, optimizer: torch.optim.Optimizer) -> None:
-    folder = folder_of(run, step)
+def load(run: str, step: int, model: Any, optimizer: torch.optim.Optimizer | None = None) -> None:
+    """Set the trained weights, and the optimizer if it is given, to a checkpoint's."""
+    reader, tensors = Reader(folder := folder_of(run, step)), _tensors(model, optimizer)
+    failure = f"cannot load the checkpoint {folder}: {{}}. If it is damaged, delete that folder to use the one before."
+    if optimizer:
+        for name, parameter in _never_updated(model, reader, failure):
+            for key in optimizer.state.pop(parameter, ()):
+                del tensors[f"{key}/{name}"]
+    _transfer(dcp.load, tensors, failure, storage_reader=reader)
+
+
+def _never_updated(model: Any, reader: Reader, failure: str) -> Iterator[tuple[str, torch.nn.Parameter]]:
+    """The parameters that have had no gradient, and so have no optimizer state in a checkpoint."""
     try:
-        _transfer(dcp.load, _tensors(model, optimizer), folder, storage_reader=dcp.FileSystemReader(""))
+        held = reader.read_metadata().state_dict_metadata
+    except RaysftError:
+        raise
+    except Exception as error:  # unpickling damaged bytes raises any kind
+        raise RaysftError(files.redact(failure.replace("{}", _cause(error)))) from None
+    return ((name, parameter) for name, parameter in model.named_parameters() if f"step/{name}" not in held)
+
+
+def _transfer(function: Any, tensors: dict[str, Any], failure: str, **storage: Any) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is|Detected an existing checkpoint")
+            function(tensors, no_dist=not dist.is_initialized(), **storage)
     except dcp.CheckpointException as error:
-        raise RaysftError(
-            files.redact(
-                f"cannot load the checkpoint {folder}: {_cause(error)}. "
-                "If it is damaged, delete that folder to go on from the checkpoint before."
-            )
-        ) from None
+        cause = _cause(next(iter(error.failures.values()))[0])
+        raise RaysftError(files.redact(failure.replace("{}", cause))) from None
 
 
-def _cause(error: Any) -> str:
-    first = next(iter(error.failures.values()))[0]
-    return str(first).strip().partition("\n")[0].rstrip(".") or type(first).__name__
+def _cause(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def _prune(run: str, keep: int) -> None:
-    written = _files(run)
-    oldest = sorted(step for step, name, _ in written if name == STATE)[-keep:][0]
+def _delete(run: str, chosen: Callable[[int], bool]) -> None:
+    written = [file for file in _files(run) if chosen(file[0])]
     # state.json goes first, so that a checkpoint that is half deleted is never taken for a whole one.
-    for step, _, location in sorted(written, key=lambda file: file[1] != STATE):
-        if step < oldest:
-            files.delete(location)
-    for step in {step for step, _, _ in written if step < oldest and not files.is_url(run)}:
+    for _, _, location in sorted(written, key=lambda file: file[1] != STATE):
+        files.delete(location)
+    for step in {step for step, _, _ in written if not files.is_url(run)}:
         with suppress(OSError):
             os.rmdir(folder_of(run, step))

@@ -3,11 +3,11 @@
 import os
 import re
 import tempfile
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from raysft import files
 from raysft.errors import RaysftError
@@ -15,25 +15,32 @@ from raysft.loading.dealing import measure
 from raysft.loading.forward import MASKED_LAYERS, layer_kinds
 from raysft.recipe.load import load_recipe
 from raysft.store.manifest import checksum
-from raysft.store.reader import Store, read_shard
+from raysft.store.reader import Store, check_counts, read_shard
 from raysft.store.shards import from_table
-from raysft.tokenizing.finding import find_model
+from raysft.tokenizing.finding import TOKENIZER_FILES, find_model
+from raysft.training.pretrained import Pretrained, first_line
+from raysft.training.serving import write_files
 
 _PROBE = "The 3 quick foxes' jumps:\n\n  naïve café, 12345 + x_y == 'Z' 你好"
 _TOKENIZER_FILE = re.compile(r"tokenizer|tekken|vocab|\.model")
 _MISTRAL_FILE = re.compile(r"tekken\.json|tokenizer\.model\.v\w+")
 
 
-def check_model(store: Store, model: str) -> list[int]:
+def starting_model(store: Store, name: str | None, state: dict[str, Any] | None = None) -> Pretrained:
+    """The model that is named, or else the store's, at the revision that the checkpoint or else the store records."""
+    name = name or store.model
+    resumed = state or {}
+    revision = resumed.get("revision") if resumed.get("model", {}).get("model") == name else None
+    found = Pretrained.find(name, revision or (store.model_revision if name == store.model else None))
+    return replace(found, text_only=resumed.get("text_only", True) if state else False)
+
+
+def check_model(store: Store, pretrained: Pretrained | str) -> list[int]:
     """Refuse a model that does not fit the store. Gives the added tokens that are new to it."""
-    try:
-        config = AutoConfig.from_pretrained(model)
-    except (OSError, ValueError) as error:
-        raise RaysftError(
-            f"cannot load the model {model}: {_first_line(error)} Give --model a Hub name, or a folder with weights."
-        ) from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise RaysftError(f"{model} is a {config.model_type} model, not a causal language model. Name another --model.")
+    pretrained = Pretrained.find(pretrained) if isinstance(pretrained, str) else pretrained
+    model, config = pretrained.name, pretrained.config()
+    pretrained.quantisation()
+    pretrained.model_class(config)
     if store.layout == "tree" and (others := set(layer_kinds(config)) - set(MASKED_LAYERS)):
         raise RaysftError(
             f"{model} cannot train on token trees: its {', '.join(sorted(others))} layers take no attention mask. "
@@ -41,13 +48,14 @@ def check_model(store: Store, model: str) -> list[int]:
         )
     config = config.get_text_config()
     check = _check_mistral if any(map(_MISTRAL_FILE.fullmatch, store.manifest.tokenizer.files)) else _check_tokenizer
-    new_ids = check(store, model, config.vocab_size)
+    new_ids = check(store, pretrained, config.vocab_size)
     _check_context(store, model, getattr(config, "max_position_embeddings", None))
     return new_ids
 
 
 def check_shards(store: Store) -> None:
     """Refuse a store with a shard that is missing or cut short. Other damage shows when its page is read."""
+    check_counts(store)
     found = files.list_files(store.path)
     for shard in store.manifest.shards:
         if shard.file not in found or found[shard.file].size != shard.size:
@@ -56,15 +64,9 @@ def check_shards(store: Store) -> None:
             raise RaysftError(f"the store is damaged: {where} {fault}. Restore it, or run `raysft prepare` again.")
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") + "."
-
-
-def _check_tokenizer(store: Store, model: str, rows: int) -> list[int]:
+def _check_tokenizer(store: Store, model: Pretrained, rows: int) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, data in store.tokenizer_files().items():
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(data)
+        write_files(folder, store.tokenizer_files())
         ours = AutoTokenizer.from_pretrained(folder)
         vocabulary, probe = ours.get_vocab(), ours.encode(_PROBE, add_special_tokens=False)
     added = set(store.manifest.tokenizer.added_ids)
@@ -88,37 +90,37 @@ def _check_tokenizer(store: Store, model: str, rows: int) -> list[int]:
     return sorted(new)
 
 
-def _check_mistral(store: Store, model: str, rows: int) -> list[int]:
+def _check_mistral(store: Store, model: Pretrained, rows: int) -> list[int]:
     """mistral-common's tokenizers are one file each, and take no added tokens."""
     ours = store.manifest.tokenizer
     if ours.vocab_size > rows:
         raise _other_tokenizer(store, model, f"it has {ours.vocab_size} tokens, and the model only {rows} embeddings")
     if not _has_no_tokenizer(model):
-        theirs = find_model(load_recipe(model=model)).mistral_file
+        theirs = find_model(load_recipe(model=str(model.folder(*TOKENIZER_FILES)))).mistral_file
         if theirs is None or checksum(theirs.read_bytes()) not in ours.files.values():
             raise _other_tokenizer(store, model, f"the model does not have the same {next(iter(ours.files))}")
     return []
 
 
-def _other_tokenizer(store: Store, model: str, difference: str) -> RaysftError:
+def _other_tokenizer(store: Store, model: Pretrained, difference: str) -> RaysftError:
     return RaysftError(
-        f"the store was prepared with another tokenizer ({store.manifest.recipe['model']}) than that of {model}: "
-        f"{difference}. Prepare it with --model {model}."
+        f"the store was prepared with another tokenizer ({store.manifest.recipe['model']}) than that of {model.name}: "
+        f"{difference}. Prepare it with --model {model.name}."
     )
 
 
-def _has_no_tokenizer(model: str) -> bool:
-    return os.path.isdir(model) and not any(_TOKENIZER_FILE.search(name) for name in os.listdir(model))
+def _has_no_tokenizer(model: Pretrained) -> bool:
+    return os.path.isdir(model.name) and not any(_TOKENIZER_FILE.search(name) for name in os.listdir(model.name))
 
 
-def _own_tokenizer(model: str) -> Any:
+def _own_tokenizer(model: Pretrained) -> Any:
     if _has_no_tokenizer(model):
         return None
     try:
-        return AutoTokenizer.from_pretrained(model)
+        return AutoTokenizer.from_pretrained(model.name, revision=model.revision)
     except (OSError, ValueError) as error:
         raise RaysftError(
-            f"cannot load the tokenizer of {model} to compare with the store's: {_first_line(error)}"
+            f"cannot load the tokenizer of {model.name} to compare with the store's: {first_line(error)}"
         ) from None
 
 

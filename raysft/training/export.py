@@ -1,5 +1,7 @@
-"""The finished model, with the store's tokenizer, template and stop tokens."""
+"""Saving the trained model, and finding out before the first step whether that will work."""
 
+import copy
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -7,27 +9,47 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import orjson
 import torch
 import torch.distributed as dist
+from huggingface_hub import save_torch_state_dict
 from torch.distributed.tensor import DTensor
 
 from raysft import files
+from raysft.errors import RaysftError
+from raysft.training import finishing
 from raysft.training.model import is_sharded, load_model
+from raysft.training.pretrained import first_line
+from raysft.training.serving import generation_file, serving_files, write_files
 from raysft.training.spec import RunSpec
+from raysft.training.weights import released_form, saved_tensors
 
-FINISHED = "finished.json"
-
-
-def is_finished(spec: RunSpec) -> bool:
-    """Whether the run's folder holds the model that this run would end with."""
-    location = files.join(spec.run, FINISHED)
-    return files.info(location) is not None and files.read_bytes(location) == _record(spec)
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def _record(spec: RunSpec) -> bytes:
-    unsaved = {key: getattr(spec.options, key) for key in ("weight_decay", "clip", "precision")}
-    return orjson.dumps({**spec.state(spec.steps), **unsaved}, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)
+def check_saveable(spec: RunSpec, skeleton: Any) -> None:
+    """Go through saving with a model that has no weights, and raise whatever that raises."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            _write_settings(folder, spec, skeleton, torch.float32)
+        released_form(skeleton, skeleton.state_dict())
+    except RaysftError:
+        raise
+    except Exception as error:  # a model's own checks raise any kind
+        raise RaysftError(
+            f"{spec.model} could not be saved after training: {first_line(error)} Correct its config.json."
+        ) from None
+
+
+def check_room(spec: RunSpec, model: Any, bf16: bool) -> None:
+    """Raise unless this machine has room to write the model."""
+    folder = Path(_staging(spec.run) or tempfile.gettempdir())
+    free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
+    if (size := sum(one.numel() for one in model.parameters()) * (2 if bf16 else 4)) > free:
+        other = "set TMPDIR to a larger disk" if files.is_url(spec.run) else "name another --out"
+        raise RaysftError(
+            f"the trained model will take {size / 1e6:,.1f} MB in {folder}, which has {free / 1e6:,.1f} MB free. "
+            f"Free some space, or {other}."
+        )
 
 
 def save_model(spec: RunSpec, model: Any, bf16: bool) -> None:
@@ -37,19 +59,33 @@ def save_model(spec: RunSpec, model: Any, bf16: bool) -> None:
         model = _gathered(spec, model, bf16, first)
     if not first:
         return
-    files.delete(files.join(spec.run, FINISHED))
+    files.delete(files.join(spec.run, finishing.FINISHED))
     if spec.options.lora_rank:
-        with _written(spec, "adapter") as folder:
+        with _written(spec.run, files.join(spec.run, "adapter")) as folder:
             model.save_pretrained(folder, save_embedding_layers=False)
-        model = model.merge_and_unload()
-    stored = spec.store.manifest.tokenizer
-    known = model.generation_config.eos_token_id
-    stops = list(dict.fromkeys([*stored.stop_ids, *([known] if isinstance(known, int) else known or [])]))
-    model.generation_config.eos_token_id = stops or None
-    model.generation_config.pad_token_id = stored.pad_id
-    with _written(spec, "model") as folder:
-        model.to(torch.bfloat16 if bf16 else torch.float32).save_pretrained(folder)
-    files.write_bytes(files.join(spec.run, FINISHED), _record(spec))
+            write_files(folder, serving_files(spec.store, spec.pretrained))
+    write_model(spec, model, bf16, files.join(spec.run, "model"), spec.run)
+    finishing.mark_finished(spec)
+
+
+def write_model(spec: RunSpec, model: Any, bf16: bool, target: str, beside: str) -> None:
+    """Write the model, with any adapter merged, to `target`. A local one is first made in the folder `beside`."""
+    model = model.merge_and_unload() if spec.options.lora_rank else model
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    with _written(beside, target) as folder:
+        save_torch_state_dict(saved_tensors(model, spec.pretrained, dtype), folder, metadata={"format": "pt"})
+        _write_settings(folder, spec, model, dtype)
+
+
+def _write_settings(folder: str, spec: RunSpec, model: Any, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+            vars(part).pop("quantization_config", None)
+    config.save_pretrained(folder)
+    write_files(folder, serving_files(spec.store, spec.pretrained) | generation_file(spec.store, model))
 
 
 def _gathered(spec: RunSpec, sharded: Any, bf16: bool, first: bool) -> Any:
@@ -67,18 +103,20 @@ def _gathered(spec: RunSpec, sharded: Any, bf16: bool, first: bool) -> Any:
     return model
 
 
+def _staging(location: str) -> str | None:
+    return None if files.is_url(location) else location
+
+
 @contextmanager
-def _written(spec: RunSpec, name: str) -> Iterator[str]:
-    """A local folder to fill, which becomes a folder of the run, with the tokenizer."""
-    target = files.join(spec.run, name)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=None if files.is_url(spec.run) else spec.run) as folder:
+def _written(beside: str, target: str) -> Iterator[str]:
+    """A local folder to fill. Its files then replace those of `target`, whose other weights are deleted."""
+    if staging := _staging(beside):
+        Path(staging).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=staging) as folder:
         yield folder
-        for path in Path(folder).iterdir():
-            if files.is_url(target):
-                with path.open("rb") as source, files.open_write(files.join(target, path.name)) as file:
-                    shutil.copyfileobj(source, file, 1 << 24)
-            else:
-                Path(target).mkdir(exist_ok=True)
-                path.replace(Path(target, path.name))
-    for file_name, data in spec.store.tokenizer_files().items():
-        files.write_bytes(files.join(target, file_name), data)
+        made = files.list_files(folder)
+        for name, found in files.list_files(target).items():
+            if _WEIGHTS.fullmatch(name) and name not in made:
+                files.delete(found.location)
+        for name, found in made.items():
+            files.move(found.location, files.join(target, name))

@@ -12,10 +12,13 @@ from transformers.trainer_utils import get_last_checkpoint
 from raysft.errors import UsageError
 from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch
+from raysft.loading.forward import unwrapped
 from raysft.loading.head import summed_loss
 from raysft.loading.mixing import MixBy
 from raysft.store.reader import Store, open_store
 from raysft.training.loss import loss
+from raysft.training.model import add_rows
+from raysft.training.serving import generation_file, tokenizer_files, write_files
 
 _STATE = "raysft_state.json"
 
@@ -64,6 +67,7 @@ class StoreTrainer(Trainer):
             raise UsageError(
                 "StoreTrainer takes one GPU for each process. Start it with torchrun or accelerate launch."
             )
+        self._add_tokens()
         self.loss_is_scaled_for_ga = True
         micro = given.per_device_train_batch_size
         size = micro * given.gradient_accumulation_steps * given.world_size
@@ -71,6 +75,25 @@ class StoreTrainer(Trainer):
         with self.accelerator.autocast():
             self.batches = _Epochs(self.store, size, model=self.model, micro_batch=micro, device=given.device, **mix)
         self.add_callback(_SavePosition(self.batches))
+
+    def _add_tokens(self) -> None:
+        """Give the model rows for those of the store's added tokens that it has none for."""
+        embeddings = unwrapped(self.model).get_input_embeddings().weight
+        if not (ids := [token for token in self.store.manifest.tokenizer.added_ids if token >= len(embeddings)]):
+            return
+        if not embeddings.requires_grad or self.optimizer is not None:
+            raise UsageError(
+                f"the model has no rows for the store's added tokens. Before making the adapter or the optimizer, "
+                f"call model.resize_token_embeddings({max(ids) + 1}) and give LoraConfig trainable_token_indices={ids}."
+            )
+        add_rows(unwrapped(self.model), ids)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **options: Any) -> None:
+        """Save the store's tokenizer, template and stop tokens with the model."""
+        super().save_model(output_dir, *args, **options)
+        if self.args.should_save:
+            contents = tokenizer_files(self.store) | generation_file(self.store, unwrapped(self.model))
+            write_files(output_dir or self.args.output_dir, contents)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any) -> Any:
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint

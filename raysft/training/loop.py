@@ -1,6 +1,7 @@
 """The training loop of one worker. It needs no Ray, and no process group where it is alone."""
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,9 +17,10 @@ from raysft.loading.batches import Batches
 from raysft.loading.checking import choose_paths
 from raysft.loading.collate import Batch, Collator
 from raysft.loading.device import to_device
-from raysft.loading.head import summed_loss
+from raysft.store.lock import Lock
 from raysft.training import checkpoints
-from raysft.training.export import save_model
+from raysft.training.evaluation import evaluation_sources, loss_and_weight
+from raysft.training.export import check_room, save_model
 from raysft.training.flops import cost_of, peak_flops
 from raysft.training.loss import loss
 from raysft.training.memory import explaining_out_of_memory, peak_memory
@@ -31,6 +33,7 @@ from raysft.training.model import (
     replicated,
     uses_bf16,
 )
+from raysft.training.router import router_loss
 from raysft.training.spec import RunSpec
 
 Event = dict[str, Any]
@@ -43,7 +46,12 @@ class Worker:
         self, spec: RunSpec, device: torch.device, report: Callable[[Event], None], loader: type[Batches] = Batches
     ) -> None:
         self.spec, self.device, self.report, options = spec, device, report, spec.options
-        self.bf16, self._loader = uses_bf16(spec, device), loader
+        self.bf16, self._loader = uses_bf16(options, device), loader
+        self.stop = threading.Event()
+        """Set it on any rank, and all write a checkpoint and return once a step is done."""
+        self.lock: Lock | None = None
+        """The driver's lock on the run's folder. Nothing is written there once it is lost."""
+        self._stopping = False
         self._loading: dict[str, Any] = {"micro_batch": options.micro_batch, "device": device}
         mix: dict[str, Any] = {"seed": options.seed, "weights": options.weights, "mix_by": options.mix_by}
         self.batches = loader(
@@ -55,11 +63,14 @@ class Worker:
         spec, options, device = self.spec, self.spec.options, self.device
         self.batches.step = step
         self.batches.read_ahead()
-        self.model = place(spec, load_model(spec, self.bf16), device, self.bf16)
+        model = load_model(spec, self.bf16)
+        if self.batches.rank == 0:
+            check_room(spec, model, self.bf16)
+        self.model = place(spec, model, device, self.bf16)
         self.optimizer = make_optimizer(spec, self.model, device)
         self.cost, self.peak = cost_of(self.model), peak_flops(device, self.bf16, options.peak_tflops)
         collator = Collator.for_store(spec.store, "padded", options.micro_batch, fields=[])
-        backends = attention_backends(spec, self.model, device, self.bf16)
+        backends = attention_backends(spec.store, options, self.model, device, self.bf16)
         compiled = device.type == "cuda" if options.compile == "auto" else options.compile
         with self._precision():
             collator = choose_paths(
@@ -76,10 +87,12 @@ class Worker:
         """Train to the end, from the checkpoint that has done `start` steps, and save the model."""
         with explaining_out_of_memory(self.spec):
             self.start(start)
-            self._train(start)
-            save_model(self.spec, self.model, self.bf16)
+            if self._train(start):
+                self._check_lock()
+                save_model(self.spec, self.model, self.bf16)
 
-    def _train(self, start: int) -> None:
+    def _train(self, start: int) -> bool:
+        """False if it was stopped before the last step."""
         spec, options = self.spec, self.spec.options
         if not start and options.eval_every:
             self.evaluate(0)
@@ -87,12 +100,21 @@ class Worker:
         for batches in self.batches.by_step():
             self.train_step(batches, asked)
             done = self.batches.step
-            if _due(done, options.eval_every, spec.steps):
+            if _due(done, options.eval_every, spec.steps) and not self._stopping:
                 self.evaluate(done)
-            if _due(done, options.checkpoint_every, spec.steps):
-                checkpoints.save(spec.run, spec.state(done), self.model, self.optimizer, options.keep_checkpoints)
+            if _due(done, options.checkpoint_every, spec.steps) or self._stopping:
+                self._check_lock()
+                state = {**spec.state(done), "bf16": self.bf16}
+                checkpoints.save(spec.run, state, self.model, self.optimizer, options.keep_checkpoints)
                 self.report({"checkpoint": done})
+            if self._stopping and done < spec.steps:
+                return False
             asked = time.perf_counter()
+        return True
+
+    def _check_lock(self) -> None:
+        if self.lock and self.batches.rank == 0:
+            self.lock.check()
 
     def train_step(self, batches: list[Batch], asked: float) -> None:
         """One update. `asked` is when the loop began to wait for these batches."""
@@ -108,8 +130,10 @@ class Worker:
         self.optimizer.zero_grad()
         gaps = [-1] * (self.batches.accumulation * self.batches.micro_batch - len(ids))
         own = [*total.tolist(), sum(batch["tokens"] for batch in batches), waited, peak_memory(self.device)]
+        own.append(self.stop.is_set())
         ranks = self._gather([*own, *ids, *gaps])
-        losses, flops, tokens, waits, memory = ranks[:, : len(own)].T
+        losses, flops, tokens, waits, memory, stops = ranks[:, : len(own)].T
+        self._stopping = bool(stops.any())
         seconds = time.perf_counter() - asked
         event = {
             "step": step,
@@ -139,26 +163,25 @@ class Worker:
             local = self.replica is not self.model and batch is not batches[-1]
             with self.replica.no_sync() if local else nullcontext():
                 with self._precision():
-                    part = loss(self.replica, batch)
+                    part = self._loss(batch)
                 part.backward()
             total += torch.stack([part.detach().double(), self.cost.flops(batch)])
         return total
 
+    def _loss(self, batch: Batch) -> torch.Tensor:
+        if not (coefficient := self.spec.options.router_loss):
+            return loss(self.replica, batch)
+        with router_loss(self.model, batch) as balancing:
+            return loss(self.replica, batch) + coefficient * balancing()
+
     def evaluate(self, step: int) -> None:
-        """The weighted mean loss over every evaluation token, for each source and for all."""
+        """Report the weighted mean loss over every evaluation token, for each source and for all."""
         store, sums = self.spec.store, {}
-        names = list(dict.fromkeys(shard.source for shard in store.shards("eval")))
         collator = replace(self.batches.collator, fixed_shape=False)  # nothing compiled runs here
-        self.model.eval()
-        for name in names:
-            others = {other: 0.0 for other in names if other != name}
-            size = self.batches.world_size * self.batches.micro_batch
-            total = torch.zeros(2, dtype=torch.float64, device=self.device)
-            loader = self._loader(store, size, side="eval", weights=others, collator=collator, **self._loading)
-            for batches in loader.by_step():
-                for batch in self._levelled(batches):
-                    with torch.no_grad(), self._precision():
-                        total += torch.stack([summed_loss(self.model, batch), batch["target_weights"].sum()])
+        size = self.batches.world_size * self.batches.micro_batch
+        for name, alone in evaluation_sources(store).items():
+            loader = self._loader(store, size, side="eval", weights=alone, collator=collator, **self._loading)
+            total = loss_and_weight(self.model, map(self._levelled, loader.by_step()), self.device, self.bf16)
             sums[name] = self._gather(total.tolist()).sum(0)
         if sums:
             summed, weight = torch.stack(list(sums.values())).sum(0)

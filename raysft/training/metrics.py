@@ -1,4 +1,4 @@
-"""The workers' events, shown on the terminal and kept in metrics.jsonl and for TensorBoard."""
+"""The workers' events, shown on the terminal and kept in metrics.jsonl and for TensorBoard and the trackers."""
 
 import re
 import tempfile
@@ -8,13 +8,16 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import median_low
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 from tensorboardX import SummaryWriter
 
 from raysft import files
 from raysft.console import counted, say
+
+if TYPE_CHECKING:  # `raysft inspect` reads this module, and must not wait for transformers
+    from raysft.training.trackers import Log
 
 METRICS = "metrics.jsonl"
 _UPLOAD_EVERY_SECONDS = 60.0
@@ -23,7 +26,8 @@ _UPLOAD_EVERY_SECONDS = 60.0
 class Metrics:
     """The driver's record of one attempt at a run. A remote run gets a copy of the files every minute."""
 
-    def __init__(self, run: str, start: int, steps: int, log_every: int) -> None:
+    def __init__(self, run: str, start: int, steps: int, log_every: int, log: "Log | None" = None) -> None:
+        self._log = log
         self._run, self._steps, self._log_every = run, steps, log_every
         self._staging = tempfile.TemporaryDirectory() if files.is_url(run) else None
         self._folder = Path(self._staging.name if self._staging else run)
@@ -71,9 +75,7 @@ class Metrics:
             tokens_per_second=event["tokens"] / event["seconds"], data_wait=event["waited"] / event["seconds"]
         )
         scalars.update(peak_memory_gb=event["peak_memory"] / 1e9, mfu=event["mfu"])
-        for name, value in scalars.items():
-            if value is not None:
-                self._board.add_scalar(f"train/{name}", value, step)
+        self._figures({f"train/{name}": value for name, value in scalars.items() if value is not None}, step)
         self._unshown.append(event)
         self._recent.append(event["seconds"])
         if step % self._log_every == 0 or step in (self._first, self._steps - 1):
@@ -99,12 +101,18 @@ class Metrics:
 
     def _evaluation(self, event: dict[str, Any]) -> None:
         step, sources = event["evaluated"], event["sources"]
-        self._board.add_scalar("eval/loss", event["eval_loss"], step)
+        tags = {name: f"eval_by_source/{re.sub(r'[^-.0-9A-Za-z]', '_', name)[-200:].strip('._')}" for name in sources}
+        self._figures({"eval/loss": event["eval_loss"], **{tags[name]: sources[name] for name in sources}}, step)
         say(f"evaluation after {counted(step, 'step')}: loss {event['eval_loss']:.4f}")
         for name, loss in sources.items():
-            self._board.add_scalar(f"eval_by_source/{re.sub(r'[^-./0-9A-Za-z]', '_', name).lstrip('/')}", loss, step)
             if len(sources) > 1:
                 say(f"  {loss:.4f}  {name}")
+
+    def _figures(self, figures: dict[str, float], step: int) -> None:
+        for name, value in figures.items():
+            self._board.add_scalar(name, value, step)
+        if self._log:
+            self._log(figures, step)
 
     def _upload(self) -> None:
         self._uploaded = time.monotonic()

@@ -1,47 +1,52 @@
 """The model: loaded, grown for added tokens, given adapters, and spread over the workers."""
 
 import inspect
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM
 from transformers.utils import is_flash_attn_2_available
 
 from raysft.errors import RaysftError
 from raysft.loading.forward import blocks, unwrapped
+from raysft.recipe.training import TrainOptions
+from raysft.store.reader import Store
+from raysft.training.lora import with_adapter
 from raysft.training.precision import with_bf16_compute
+from raysft.training.router import balancing_function
 from raysft.training.spec import RunSpec
 
 
-def uses_bf16(spec: RunSpec, device: torch.device) -> bool:
-    if spec.options.precision != "auto":
-        return spec.options.precision == "bf16"
+def uses_bf16(options: TrainOptions, device: torch.device) -> bool:
+    if options.precision != "auto":
+        return options.precision == "bf16"
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def load_model(spec: RunSpec, bf16: bool) -> Any:
     """The model before its first step, on the CPU. It is the same on every rank and in every attempt."""
-    options = spec.options
     # Trained weights stay in float32: bfloat16 has too few digits to take an update of 1e-5.
-    dtype = torch.bfloat16 if bf16 and options.lora_rank else torch.float32
+    dtype = torch.bfloat16 if bf16 and spec.options.lora_rank else torch.float32
     torch.manual_seed(spec.plan().seed)
-    try:
-        model = AutoModelForCausalLM.from_pretrained(spec.model, dtype=dtype)
-    except OSError as error:
-        raise RaysftError(f"cannot load the weights of {spec.model}: {error}") from None
+    return with_options(spec.pretrained.load(dtype), spec)
+
+
+def with_options(model: Any, spec: RunSpec) -> Any:
+    """The model with the run's new tokens, gradient checkpointing and adapter. It may be on the meta device."""
+    options = spec.options
     if spec.new_ids:
-        _add_rows(model, spec.new_ids)
+        add_rows(model, spec.new_ids)
+    if options.router_loss:
+        balancing_function(model)
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise RaysftError(f"{type(model).__name__} has no gradient checkpointing. Turn that option off.")
         model.activation_checkpointing_enable({"use_reentrant": False})
-    return _with_adapter(model, spec) if options.lora_rank else model
+    return with_adapter(model, spec) if options.lora_rank else model
 
 
-def _add_rows(model: Any, ids: list[int]) -> None:
+def add_rows(model: Any, ids: list[int]) -> None:
     """Start each new token near the mean of the others, so that it does not disturb what the model predicts."""
     known = model.get_input_embeddings().weight.shape[0]
     if max(ids) >= known:
@@ -49,41 +54,13 @@ def _add_rows(model: Any, ids: list[int]) -> None:
     with torch.no_grad():
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             old = layer.weight[: min(known, *ids)].float()
-            noise = torch.randn(len(ids), old.shape[1]) * old.std(0) * 0.1
+            noise = torch.randn(len(ids), old.shape[1]).to(old.device) * old.std(0) * 0.1
             layer.weight[ids] = (old.mean(0) + noise).to(layer.weight.dtype)
 
 
-def check_peft(spec: RunSpec) -> None:
-    if spec.options.lora_rank and find_spec("peft") is None:
-        raise RaysftError("LoRA needs the peft package. Install it on every node: pip install 'raysft[lora]'.")
-
-
-def _with_adapter(model: Any, spec: RunSpec) -> Any:
-    from peft import LoraConfig, get_peft_model
-
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [inputs] if outputs.weight is inputs.weight else [inputs, outputs]  # peft ties the rows of tied layers
-    rows = {name: spec.new_ids for name, module in model.named_modules() if module in layers}
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=spec.options.lora_rank,
-        lora_alpha=spec.trained["lora_alpha"],
-        target_modules=spec.options.lora_targets or "all-linear",
-        trainable_token_indices=rows if spec.new_ids else None,
-    )
-    try:
-        model = get_peft_model(model, config)
-    except ValueError as error:
-        raise RaysftError(f"cannot add LoRA to {spec.model}: {error} Set `train.lora_targets`.") from None
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    return model
-
-
-def attention_backends(spec: RunSpec, model: Any, device: torch.device, bf16: bool) -> list[str]:
+def attention_backends(store: Store, options: TrainOptions, model: Any, device: torch.device, bf16: bool) -> list[str]:
     """The back ends to try, fastest first. With none, batches are padded."""
-    inner, asked = unwrapped(model), spec.options.attention
+    inner, asked = unwrapped(model), options.attention
     config = inner.config.get_text_config()
     if asked == "flex_attention" and device.type == "cpu":
         raise RaysftError("FlexAttention cannot train on a CPU. Use --attention sdpa.")
@@ -93,8 +70,8 @@ def attention_backends(spec: RunSpec, model: Any, device: torch.device, bf16: bo
     if device.type == "cuda" and not getattr(config, "attention_dropout", 0):
         varlen = ["varlen"] if bf16 and inner._supports_flash_attn else []
         flex = ["flex_attention"] if inner._supports_flex_attn else []
-        backends = flex + varlen if spec.store.layout == "tree" else varlen + flex
-    flash = device.type == "cuda" and bf16 and spec.store.layout == "flat" and inner._supports_flash_attn
+        backends = flex + varlen if store.layout == "tree" else varlen + flex
+    flash = device.type == "cuda" and bf16 and store.layout == "flat" and inner._supports_flash_attn
     if flash and is_flash_attn_2_available():  # the same kernel as varlen, but with dropout and soft-capping
         backends.insert(min(1, len(backends)), "flash_attention_2")
     return [*backends, config._attn_implementation]
@@ -125,7 +102,7 @@ def replicated(spec: RunSpec, model: Any) -> Any:
         return model
     newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     unsynced: dict[str, Any] = {"forward_sync_buffers" if newer else "broadcast_buffers": False}
-    # An expert that no token chose, or a vision tower, has no gradient.
+    # An expert that no token chose has no gradient.
     return DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True, **unsynced)
 
 

@@ -16,7 +16,7 @@ def with_bf16_compute(model: Any) -> Any:
         module.register_forward_hook(_narrow_result)
     if getattr(inner.config.get_text_config(), "_experts_implementation", None) not in (None, "eager"):
         for module in filter(is_experts, inner.modules()):
-            names = tuple(name for name, _ in module.named_parameters(recurse=False))
+            names = tuple(name for name, one in module.named_parameters(recurse=False) if one.dtype != torch.bfloat16)
             kind: Any = type(module)
             module.__class__ = _reading_narrowed(kind, names)
     return model

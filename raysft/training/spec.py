@@ -12,20 +12,23 @@ from raysft.loading.mixing import forecast
 from raysft.loading.plan import Plan
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH, TrainOptions
 from raysft.store.reader import Store
-
-_FINAL_RATE = 0.1
+from raysft.training.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
 class RunSpec:
     store: Store
     run: str
-    model: str
+    pretrained: Pretrained
     new_ids: list[int]
     """The store's added tokens that this model has never seen."""
     options: TrainOptions
     global_batch: int
     steps: int
+
+    @property
+    def model(self) -> str:
+        return self.pretrained.name
 
     def plan(self) -> Plan:
         options = self.options
@@ -36,19 +39,29 @@ class RunSpec:
         """With the step, this is the whole state of the learning rate."""
         options = self.options
         peak = options.learning_rate or (2e-4 if options.lora_rank else 2e-5)
-        return {"learning_rate": peak, "steps": self.steps, "warmup": options.warmup, "decay": options.decay}
+        shape = options.model_dump(include={"warmup", "warmup_steps", "decay", "final_rate"})
+        return {"learning_rate": peak, "steps": self.steps, **shape}
 
     def rate(self, step: int) -> float:
-        peak, rising = float(self.schedule["learning_rate"]), math.ceil(self.options.warmup * self.steps)
+        options, peak = self.options, float(self.schedule["learning_rate"])
+        rising = math.ceil(options.warmup * self.steps) if options.warmup_steps is None else options.warmup_steps
         if step < rising:
             return peak * (step + 1) / rising
         done = (step - rising) / max(1, self.steps - 1 - rising)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1.0}[self.options.decay]
-        return peak * (_FINAL_RATE + (1 - _FINAL_RATE) * left)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1.0}[options.decay]
+        return peak * (options.final_rate + (1 - options.final_rate) * left)
 
     def state(self, step: int) -> dict[str, Any]:
         """What a checkpoint records beside its tensors."""
-        return {"data": self.plan().state(step), "model": self.trained, "schedule": self.schedule}
+        return {
+            "data": self.plan().state(step),
+            "model": self.trained,
+            "schedule": self.schedule,
+            **self.options.model_dump(include={"weight_decay", "clip", "precision", "lora_dropout", "router_loss"}),
+            "store": files.redact(self.store.path),
+            "revision": self.pretrained.revision,
+            "text_only": self.pretrained.text_only,
+        }
 
     @property
     def trained(self) -> dict[str, Any]:
@@ -59,7 +72,7 @@ class RunSpec:
 
 
 def make_spec(
-    store: Store, run: str, model: str, new_ids: list[int], options: TrainOptions, workers: int, state: Any
+    store: Store, run: str, model: Pretrained, new_ids: list[int], options: TrainOptions, workers: int, state: Any
 ) -> RunSpec:
     """The run's settings for this many workers. `state` is the newest checkpoint's, if there is one."""
     unit = workers * options.micro_batch
@@ -80,6 +93,8 @@ def _check_resumable(spec: RunSpec, plan: Plan, state: dict[str, Any]) -> None:
         f"{key} was {saved.get(key)} and is now {now}" for key, now in spec.trained.items() if saved.get(key) != now
     ]:
         raise RaysftError(f"{where} is of another model: {'; '.join(changes)}. Restore that, or name a new --out.")
+    if spec.options.lora_rank and bool(was := state.get("lora_dropout", 0)) != bool(spec.options.lora_dropout):
+        raise RaysftError(f"{where} has a lora_dropout of {was}. Restore that, or name a new --out.")
     if (changes := plan.changes(state["data"])) and not spec.options.allow_changes:
         raise RaysftError(
             f"{where} belongs to other batches: {'; '.join(changes)}. Restore those settings, name a new --out, "

@@ -90,15 +90,26 @@ def one_machine(config, gcs_address):
     return config | {"head_node_type": "ray.head.default"}
 
 
+def kuberay_token(rayjob):
+    """The variables that KubeRay sets in every container for a RayJob's `authOptions`."""
+    asked = rayjob["spec"]["rayClusterSpec"].get("authOptions", {}).get("mode") == "token"
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)} if asked else {}
+
+
 class Autoscaling:
+    """A head with no token but the one that jobs/rayjob.yaml asks for, under the autoscaler that `ray up` starts."""
+
     def __init__(self):
         # Ray's sockets need a short path.
         self.folder = Path(tempfile.mkdtemp(dir="/tmp"))
         gcs, dashboard, client, metrics, dashboard_metrics = free_ports(5)
         self.address, self.dashboard = f"127.0.0.1:{gcs}", f"http://127.0.0.1:{dashboard}"
-        self.environment = os.environ | {
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # see tests/conftest.py
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")} | {
+            "HOME": str(self.folder),
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "RAY_TMPDIR": str(self.folder),
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            **kuberay_token(yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())),
             "PATH": f"{Path(RAY).parent}:{os.environ['PATH']}",
             # With statistics off, a head still reports that they are off.
             "RAY_USAGE_STATS_REPORT_URL": "off",
@@ -116,7 +127,8 @@ class Autoscaling:
         command += ["--max-worker-port=0", f"--autoscaling-config={self.folder}/cluster.yaml"]
         settings = {
             "RAY_FAKE_CLUSTER": "1",
-            "RAY_enable_autoscaler_v2": "0",
+            "RAY_enable_autoscaler_v2": "1",
+            "RAY_CLOUD_INSTANCE_ID": "f" * 51 + "00000",
             "RAY_OVERRIDE_NODE_ID_FOR_TESTING": "f" * 51 + "00000",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "AUTOSCALER_METRIC_PORT": str(metrics),

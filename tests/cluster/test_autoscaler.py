@@ -76,7 +76,8 @@ def test_jobs_grow_the_cluster_from_zero_outlive_faults_and_give_the_nodes_back(
         output = run.finish()
     assert checksums(store) == unbroken
     assert "Asking the autoscaler for 2 CPUs" in output
-    assert re.search(r"Adding \d+ node\(s\) of type (\w+)", output)[1] == "cpu"
+    assert set(re.findall(r"Adding \d+ node\(s\) of type (\w+)", output)) == {"cpu"}, output
+    assert not [resources for resources in scaling.workers().values() if "GPU" in resources]
     assert not re.search(r"Traceback|\r|\x1b\[\d*[AK]|streaming_executor", output), output
     (upload,) = scaling.folder.glob("ray/session_latest/runtime_resources/working_dir_files/*/")
     assert sum(path.stat().st_size for path in upload.rglob("*") if "__pycache__" not in path.parts) < 5_000_000
@@ -95,6 +96,7 @@ def test_jobs_grow_the_cluster_from_zero_outlive_faults_and_give_the_nodes_back(
     assert [path for path in scaling.logs() if SECRET.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.ray
 def test_what_the_cluster_can_never_do_fails_first_and_with_the_numbers(scaling, tmp_path):
     environment = scaling.environment | {"RAY_ADDRESS": scaling.address}
     with running([sys.executable, "-c", CHECKS], tmp_path, environment) as run:

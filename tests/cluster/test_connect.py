@@ -16,7 +16,8 @@ from raysft.cluster import output
 from raysft.cluster.capacity import LargestCluster, placed
 from raysft.cluster.checks import check_resources
 from raysft.cluster.connecting import connect
-from raysft.cluster.scaling import more_nodes
+from raysft.cluster.private import COORDINATOR
+from raysft.cluster.scaling import NOT_FOR_TRAINING, more_nodes
 from raysft.errors import RaysftError, UsageError
 from tests.cluster.servers import free_ports, living, until
 
@@ -156,13 +157,29 @@ def test_the_cause_of_a_failed_task_is_its_own_error_and_not_rays_advice(cluster
     assert output.cause_of(caught.value) == "ValueError: no such s3://thing"
 
 
-def test_neither_raysft_nor_ray_data_asks_for_the_cpus_of_gpu_nodes(cluster, monkeypatch):
+def test_a_request_for_cpus_spares_gpu_nodes_and_leaves_the_requests_of_others(cluster, monkeypatch):
+    from ray.autoscaler.sdk import request_resources
+    from ray.autoscaler.v2.sdk import get_cluster_status
     from ray.data import DataContext
 
-    asked, largest = [], LargestCluster([{}, {"CPU": 8}, {"CPU": 48, "GPU": 4}, {"CPU": 8}], most_workers=3)
+    def standing():
+        demands = get_cluster_status(cluster).resource_demands.cluster_constraint_demand
+        return {name: one.count for demand in demands for one in demand.bundles_by_count for name in one.bundle}
+
+    # Ray Data itself replaces a request that was not made through its coordinator, with no raysft involved.
+    request_resources(bundles=[{"direct": 1}])
+    assert standing() == {"direct": 1}
+    coordinator = COORDINATOR.get()()
+    ray.get(coordinator.request_resources.remote("another job", [{"other": 1}], 600))
+    assert "direct" not in standing()
+
+    largest = LargestCluster([{}, {"CPU": 8}, {"CPU": 48, "GPU": 4}, {"CPU": 8}], most_workers=3)
     monkeypatch.setattr("raysft.cluster.scaling.largest_cluster", lambda: largest)
-    monkeypatch.setattr("ray.autoscaler.sdk.request_resources", lambda **request: asked.append(request))
-    with more_nodes(1000):
-        assert until(lambda: asked, "a request")[0] == {"num_cpus": 16}
-        assert DataContext.get_current().execution_options.resource_limits.cpu == 16
-    assert asked[-1] == {"bundles": []}
+    options = DataContext.get_current().execution_options
+    try:
+        with more_nodes(1000):
+            until(lambda: standing() == {"CPU": 16, "other": 1}, "both requests")
+            assert options.resource_limits.cpu == 16 and options.label_selector == NOT_FOR_TRAINING
+        assert standing() == {"other": 1} and not options.label_selector
+    finally:
+        ray.get(coordinator.cancel_request.remote("another job"))

@@ -10,6 +10,7 @@ import pytest
 import raysft
 from raysft import files
 from raysft.errors import RaysftError
+from raysft.store.lock import is_lock_file
 from raysft.store.verify import faults
 from tests.cluster.runs import RAYSFT, checksums, running, shards_in
 from tests.cluster.servers import family, living, until
@@ -49,18 +50,23 @@ def test_a_killed_driver_keeps_its_finished_splits(recipe, unbroken, cluster, s3
     assert len(before.items() - shards_in(store).items()) <= 4
 
 
-@pytest.mark.parametrize("moment", ["while Ray starts", "at work"])
-def test_ctrl_c_leaves_no_ray_process_and_says_how_to_go_on(recipe, unbroken, cluster, tmp_path, moment):
+@pytest.mark.parametrize(
+    ("moment", "number"), [("while Ray starts", signal.SIGINT), ("at work", signal.SIGINT), ("at work", signal.SIGTERM)]
+)
+def test_ctrl_c_and_sigterm_leave_no_ray_process_and_say_how_to_go_on(
+    recipe, unbroken, cluster, tmp_path, moment, number
+):
     store = str(tmp_path / "store")
     with running([*RAYSFT, "prepare", "--recipe", recipe, "--out", store, "--address", "local"], tmp_path) as run:
         run.until(lambda: shards_in(store) if moment == "at work" else len(family(run.process.pid)) > 4, moment)
         processes = family(run.process.pid)
-        os.killpg(run.process.pid, signal.SIGINT)
-        output = run.finish(130)
+        (os.killpg if number == signal.SIGINT else os.kill)(run.process.pid, number)
+        output = run.finish(128 + number)
     until(lambda: not living(processes), "Ray's processes to end", seconds=10)
     assert "run the same command again" in output
-    assert "Traceback" not in output
-    if moment == "at work":
+    assert "Traceback" not in output and "***" not in output
+    assert not [name for name in files.list_files(store) if is_lock_file(name)]
+    if moment == "at work" and number == signal.SIGINT:
         assert_a_second_run_ends_it(recipe, store, unbroken)
 
 

@@ -2,14 +2,18 @@
 
 import re
 import shlex
-from importlib import import_module
+import tomllib
+from importlib import import_module, metadata
 
 import pytest
 import ray
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import prepare_config, validate_config
 
+from raysft.cluster.scaling import NOT_FOR_TRAINING
 from tests.support import ROOT
 
 
@@ -28,6 +32,11 @@ def commands(config):
     return [command for key, listed in config.items() if key.endswith("_commands") for command in listed]
 
 
+def assert_only_gpu_nodes_are_for_training(kinds):
+    ((label, excluded),) = NOT_FOR_TRAINING.items()
+    assert [name for name, kind in kinds.items() if f"!{kind.get('labels', {}).get(label)}" == excluded] == ["gpu"]
+
+
 def test_rays_validator_accepts_the_cluster_file(config):
     validate_config(config)
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())
@@ -39,13 +48,46 @@ def test_the_head_runs_no_tasks_and_workers_scale_from_zero(config):
     assert kinds["cpu"]["min_workers"] == kinds["gpu"]["min_workers"] == 0
     assert kinds["cpu"]["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
     assert kinds["gpu"]["resources"]["GPU"] > 0
+    assert_only_gpu_nodes_are_for_training(kinds)
 
 
-def test_the_dashboard_stays_on_loopback_and_every_install_is_pinned(config):
+def test_the_dashboard_stays_on_loopback(config):
     assert re.findall(r"--dashboard-host=(\S+)", " ".join(commands(config))) == ["127.0.0.1"]
-    installs = [command.partition("pip install")[2] for command in commands(config) if "pip install" in command]
-    assert installs
-    assert all(re.fullmatch(r" --quiet (-r ~/requirements.txt|\S+==\S+)", install) for install in installs)
+
+
+def pins(file):
+    lines = (ROOT / file).read_text().splitlines()
+    return {canonicalize_name(line.partition("==")[0]) for line in lines if "==" in line}
+
+
+def with_dependencies(requirements):
+    """The names of these packages and of all that they need, by the installed packages' own metadata."""
+    seen, waiting = set(), list(map(Requirement, requirements))
+    while waiting:
+        one = waiting.pop()
+        for extra in {"", *one.extras}:
+            if (key := (canonicalize_name(one.name), extra)) not in seen:
+                seen.add(key)
+                needed = map(Requirement, metadata.requires(one.name) or ())
+                waiting += [other for other in needed if not other.marker or other.marker.evaluate({"extra": extra})]
+    return {name for name, _ in seen if not re.match("nvidia-|cuda-|triton|setuptools", name)}
+
+
+@pytest.mark.parametrize("file", ["cluster.yaml", "jobs/Dockerfile"])
+def test_a_cluster_installs_all_that_lora_and_mistral_need_and_all_of_it_pinned(file):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    text, installed, pinned = (ROOT / file).read_text(), set(), set()
+    for line in re.findall(r"pip install (.*)", text):
+        words = iter(word for word in shlex.split(line) if not word.startswith("--"))
+        for word in words:
+            if word in ("-r", "-c"):
+                assert text.count(name := next(words).removeprefix("~/")) > 1, "the file is not sent to the nodes"
+                pinned |= pins(name)
+                installed |= pins(name) if word == "-r" else set()
+            elif "==" not in word:
+                installed |= with_dependencies([word])
+    assert with_dependencies([*extras["lora"], *extras["mistral"]]) <= installed <= pinned
+    assert "accelerate" in installed
 
 
 def test_rays_autoscaler_reads_the_rayjobs_cluster(rayjob):
@@ -55,6 +97,7 @@ def test_rays_autoscaler_reads_the_rayjobs_cluster(rayjob):
     assert kinds[config["head_node_type"]]["resources"]["CPU"] == 0
     assert kinds["cpu"]["min_workers"] == kinds["gpu"]["min_workers"] == 0
     assert kinds["gpu"]["resources"]["GPU"] == 4
+    assert_only_gpu_nodes_are_for_training(kinds)
     assert cluster["rayVersion"] == ray.__version__
 
 

@@ -5,8 +5,8 @@ from safetensors.torch import load_file
 
 from raysft import files
 from raysft.recipe.training import TrainOptions
-from raysft.training.checkpoints import latest_state
-from raysft.training.compatibility import check_model
+from raysft.training.checkpoints import sound_state
+from raysft.training.compatibility import check_model, starting_model
 from raysft.training.loop import Worker
 from raysft.training.spec import make_spec
 from tests import support
@@ -24,8 +24,9 @@ def model_folder(folder, kind, **changes):
 
 def spec_for(store, run, workers=1, **options):
     options = TrainOptions(**{"global_batch": 6, "learning_rate": 3e-3, **options})
-    model, run = options.model or store.manifest.recipe["model"], files.locate(run)
-    return make_spec(store, run, model, check_model(store, model), options, workers, latest_state(run))
+    state = sound_state(run := files.locate(run))
+    model = starting_model(store, options.model, state)
+    return make_spec(store, run, model, check_model(store, model), options, workers, state)
 
 
 def run_here(store, run, stop_at=None, **options):
@@ -37,7 +38,7 @@ def run_here(store, run, stop_at=None, **options):
         if stop_at is not None and event.get("step") == stop_at:
             raise Stopped
 
-    state = latest_state(spec.run)
+    state = sound_state(spec.run)
     try:
         Worker(spec, torch.device("cpu"), report).run(state["data"]["step"] if state else 0)
     except Stopped:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raysft import files
 from raysft.errors import RaysftError
-from raysft.training.export import is_finished
+from raysft.training.finishing import is_finished
 from raysft.training.metrics import Metrics
 from raysft.types import Sample
 from tests import support
@@ -151,7 +151,7 @@ def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused(store, tmp_path
             spec_for(store, run, **options)
     assert run_here(other, run, steps=3, checkpoint_every=0, allow_changes=True)[0]["started"] == 2
     Path(run, "checkpoints/step-00000002/__0_0.distcp").write_bytes(b"short")
-    with pytest.raises(RaysftError, match=r"cannot load the checkpoint .*step-00000002"):
+    with pytest.raises(RaysftError, match=r"every checkpoint in .* is damaged"):
         run_here(store, run, steps=3)
 
 

@@ -15,7 +15,7 @@ from raysft.errors import RaysftError
 from raysft.loading.fetches import fetch_of, pack_ids, part_of
 from raysft.loading.plan import Plan
 from raysft.store.shards import from_table
-from raysft.training import launch
+from raysft.training import attempt, launch
 from raysft.training.loop import Worker
 from raysft.training.ray_batches import read_on_this_node
 from tests.loading.stores import random_samples, write_store
@@ -38,9 +38,28 @@ def kill_a_worker_once(monkeypatch, step, marker):
             train_step(self, batches, asked)
 
         Worker.train_step = fatal
-        launch.work(*arguments)
+        attempt.work(*arguments)
 
-    monkeypatch.setattr(launch, "work", work)
+    monkeypatch.setattr(attempt, "work", work)
+
+
+def terminate_the_driver(monkeypatch, step):
+    """This process gets SIGTERM during a step, which lasts until the workers have heard of it."""
+    driver = os.getpid()
+
+    def work(*arguments):
+        train_step = Worker.train_step
+
+        def preempted(self, batches, asked):
+            if batches[0]["step"] == step and self.batches.rank == 0:
+                os.kill(driver, signal.SIGTERM)
+                assert self.stop.wait(120)
+            train_step(self, batches, asked)
+
+        Worker.train_step = preempted
+        attempt.work(*arguments)
+
+    monkeypatch.setattr(attempt, "work", work)
 
 
 def printed_plan(store, world_size, capsys):
@@ -49,7 +68,7 @@ def printed_plan(store, world_size, capsys):
     return [json.loads(line)["ranks"] for line in capsys.readouterr().out.splitlines()]
 
 
-def test_a_run_killed_again_and_again_on_two_three_and_one_workers_ends_as_an_unbroken_one(
+def test_a_run_killed_and_preempted_on_two_three_and_one_workers_ends_as_an_unbroken_one(
     cluster, store, tmp_path, tiny_model, monkeypatch, capsys
 ):
     run, unbroken = tmp_path / "run", run_here(store, tmp_path / "unbroken", **SETTINGS)
@@ -57,14 +76,15 @@ def test_a_run_killed_again_and_again_on_two_three_and_one_workers_ends_as_an_un
     kill_a_worker_once(monkeypatch, 3, tmp_path / "mid-epoch")
     with pytest.raises(RaysftError, match="The same command goes on from step 2"):
         raysft.train(store, out=run, workers=2, checkpoint_every=2, max_failures=0, **SETTINGS)
-    kill_a_worker_once(monkeypatch, 5, tmp_path / "at the epoch's end")
-    with pytest.raises(RaysftError, match="The same command goes on from step 5"):
-        raysft.train(store, out=run, workers=3, strategy="fsdp", checkpoint_every=5, max_failures=0, **SETTINGS)
+    terminate_the_driver(monkeypatch, 4)  # the epoch's last
+    with pytest.raises(SystemExit, match="143"):
+        raysft.train(store, out=run, workers=3, strategy="fsdp", checkpoint_every=100, **SETTINGS)
     kill_a_worker_once(monkeypatch, 9, tmp_path / "retried")
     saved = raysft.train(store, out=run, workers=1, micro_batch=2, checkpoint_every=4, **SETTINGS)
 
     said = capsys.readouterr().err
     assert "12 steps of 6 packs; an epoch is 5 steps" in said and "Traceback" not in said
+    assert "Stopped by SIGTERM. The same command goes on from step 5" in said
     assert "its process or its node died. Starting again from step 8" in said
     assert_same_training(saved, tmp_path / "unbroken/model", tiny_model)
     events = read_jsonl(run / "metrics.jsonl")

@@ -14,6 +14,7 @@ from raysft.rendering.jinja.sandbox import Jinja
 from raysft.rendering.renderer import Branch
 
 _LOOKS_LIKE_A_MARKER = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]"
+_TWO_CALLS = "ABCDEFGH"[int(CALL)]
 
 
 def shared_length(one: str, other: str) -> int:
@@ -107,9 +108,14 @@ class Template:
         return text, end
 
     def stop_markers(self) -> list[str]:
-        """The markers that end an answer and a tool call."""
+        """The markers that end an answer and a turn of tool calls.
+
+        That turn has two calls where the template takes them, since what ends a lone call may only part it from a next.
+        """
         stops = [self.ending.stop]
-        with suppress(Reject):
-            text, end = self.close(self.render(self.sample_chat(f"u{CALL}", tools=True)), calls=True)
-            stops += [found[0] for found in self.marker.finditer(text) if found.end() == end]
+        for calls in (_TWO_CALLS, CALL):
+            with suppress(Reject):
+                text, end = self.close(self.render(self.sample_chat(f"u{calls}", tools=True)), calls=True)
+                stops += [found[0] for found in self.marker.finditer(text) if found.end() == end]
+                break
         return [stop for stop in dict.fromkeys(stops) if stop]

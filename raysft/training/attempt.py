@@ -1,0 +1,169 @@
+"""One start of the Ray Train workers: their events, their failures, Ctrl-C and SIGTERM."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import ray.train
+import torch
+import transformers
+from ray.train.torch import TorchTrainer, get_device
+from ray.train.v2.api.exceptions import TrainingFailedError
+from ray.util.queue import Empty, Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raysft import files
+from raysft.cluster.signals import TERMINATED, handling
+from raysft.console import say
+from raysft.errors import RaysftError
+from raysft.store.lock import Lock
+from raysft.training.checkpoints import saved_steps
+from raysft.training.finishing import is_finished
+from raysft.training.loop import Worker
+from raysft.training.metrics import Metrics
+from raysft.training.placement import Placement
+from raysft.training.ray_batches import RayBatches
+from raysft.training.spec import RunSpec
+from raysft.training.trackers import Log
+
+_SILENCE_SECONDS = 30.0
+
+
+@dataclass
+class _Progress:
+    """What the driver's threads know of an attempt."""
+
+    started: bool = False
+    terminated: bool = False
+    refusals: list[RaysftError] = field(default_factory=list)
+
+
+def attempt(spec: RunSpec, placement: Placement, start: int, lock: Lock, log: Log) -> str | None:
+    """Run the workers once. Gives the cause of a failure that is worth another try, and raises any other.
+
+    After SIGTERM the workers finish their step and write a checkpoint, and this raises SystemExit(143).
+    """
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    # ray.train.report would hold every worker until the controller's next poll.
+    events, stops = (Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here}) for _ in range(2))
+    system, path = files.resolve(spec.run, retrying=True)
+    trainer = TorchTrainer(
+        lambda: work(spec, start, lock, events, stops),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=placement.resources
+        ),
+        run_config=ray.train.RunConfig(name="ray", storage_path=path, storage_filesystem=system),
+    )
+    progress, cause = _Progress(), None
+    metrics = Metrics(spec.run, start, spec.steps, spec.options.log_every, log)
+    with closing(metrics), _followed(events, stops, metrics, progress), _interruptible(progress):
+        try:
+            trainer.fit()
+        except TrainingFailedError as error:
+            cause = _cause(error)
+    if progress.refusals:
+        raise progress.refusals[0]
+    if progress.terminated and not is_finished(spec):
+        say(f"Stopped by SIGTERM. The same command goes on from step {max(saved_steps(spec.run), default=0):,}.")
+        raise SystemExit(TERMINATED)
+    return cause
+
+
+def work(spec: RunSpec, start: int, lock: Lock, events: Queue, stops: Queue) -> None:
+    """What each Ray Train worker runs."""
+    context, device = ray.train.get_context(), get_device()
+    if device.type == "cpu":  # Ray gives a worker one thread for each CPU that it reserves
+        here = ray.get_runtime_context().get_node_id()
+        cores = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
+        torch.set_num_threads(max(1, int(cores) // context.get_local_world_size()))
+    transformers.logging.disable_progress_bar()
+    first = context.get_world_rank() == 0
+
+    def await_stop() -> None:
+        with suppress(ray.exceptions.RayError):
+            stops.get()
+            worker.stop.set()
+
+    try:
+        worker = Worker(spec, device, events.put if first else lambda event: None, RayBatches)
+        worker.lock = lock
+        if first:
+            threading.Thread(target=await_stop, daemon=True).start()
+        worker.run(start)
+    except RaysftError as error:  # the driver may hear first of another rank, which only lost this one
+        events.put(error)
+        raise
+
+
+def _cause(error: Exception) -> str:
+    failures = list(getattr(error, "worker_failures", {}).values()) or [error]
+    texts = [str(failure).strip() for failure in failures]
+    if any("died" in text or "health check failed" in text for text in texts):
+        return "its process or its node died"
+    return files.redact(texts[0].splitlines()[-1].rstrip(".")) if texts[0] else type(failures[0]).__name__
+
+
+@contextmanager
+def _followed(events: Queue, stops: Queue, metrics: Metrics, progress: _Progress) -> Iterator[None]:
+    """While the block lasts, record the workers' events, and pass a SIGTERM on to them."""
+    over, began = threading.Event(), time.monotonic()
+
+    def follow() -> None:
+        heard, awaited = time.monotonic(), "the workers to start, and to load, check and compile the model"
+        passed_on = False
+        while True:
+            ending = over.is_set()
+            if progress.terminated and progress.started and not passed_on:
+                passed_on = True
+                stops.put(True)
+                say("SIGTERM: stopping after this step, with a checkpoint.")
+            try:
+                event = events.get(timeout=0.2)
+            except Empty:
+                if ending:
+                    return
+                if time.monotonic() - heard > _SILENCE_SECONDS:
+                    heard = time.monotonic()
+                    say(f"Waiting for {awaited} ({heard - began:.0f} s in all).")
+                continue
+            if isinstance(event, RaysftError):
+                progress.refusals.append(event)
+                continue
+            progress.started |= "started" in event
+            metrics.record(event)
+            heard, awaited = time.monotonic(), "the workers' next step, evaluation or checkpoint"
+
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(follow)
+        try:
+            yield
+        finally:
+            over.set()
+    for queue in (events, stops):
+        queue.shutdown(force=True)
+    following.result()
+
+
+@contextmanager
+def _interruptible(progress: _Progress) -> Iterator[None]:
+    """Note a SIGTERM, and turn Ctrl-C into KeyboardInterrupt: Ray Train answers it with exit status 0."""
+
+    def terminate(*given: Any) -> None:
+        first, progress.terminated = not progress.terminated, True
+        if first and not progress.started:  # there is nothing to save yet, so Ray Train may abort
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        with handling(signal.SIGINT), handling(signal.SIGTERM, terminate):
+            yield
+    except (SystemExit, KeyboardInterrupt) as stop:
+        if isinstance(stop, SystemExit) and stop.code:
+            raise
+        if not progress.terminated:
+            raise KeyboardInterrupt from None

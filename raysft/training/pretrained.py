@@ -1,0 +1,165 @@
+"""The model that a run starts from: its class, its files and its weights, in a folder or at one Hub revision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import orjson
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+from transformers.utils import cached_file
+
+from raysft.cluster.output import verbose
+from raysft.errors import RaysftError
+
+_DEQUANTISED = ("mxfp4", "fp8")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    """A Hub name, or an absolute folder."""
+    revision: str | None = None
+    """The Hub's commit. None for a folder."""
+    text_only: bool = False
+    """Load the language model alone, where transformers has a class for that. Runs of raysft 0.1.0 did."""
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "Pretrained":
+        """The model of this name, pinned to `revision`, or else to the Hub's newest commit."""
+        if os.path.isdir(folder := os.path.abspath(os.path.expanduser(name))):
+            return cls(folder)
+        return cls(name, cls(name, revision).folder().name)
+
+    def folder(self, *patterns: str) -> Path:
+        """Where its files lie on this machine. Those that match `patterns` are downloaded first."""
+        if os.path.isdir(self.name):
+            return Path(self.name)
+        with self._explained():
+            if patterns:
+                snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns))
+            return Path(cached_file(self.name, "config.json", revision=self.revision)).parent
+
+    def config(self) -> Any:
+        with self._explained():
+            return AutoConfig.from_pretrained(self.name, revision=self.revision)
+
+    def quantisation(self) -> str | None:
+        """The method that its weights are quantised by. Raises for one that cannot be undone."""
+        settings = _quantisation_settings(self.config())
+        if settings is None:
+            return None
+        method = settings.get("quant_method", "bitsandbytes")
+        if method not in _DEQUANTISED:
+            raise RaysftError(
+                f"{self.name} is quantised with {method}, and only {' and '.join(_DEQUANTISED)} weights are "
+                "dequantised. Give --model the unquantised model, or train an adapter on it with raysft.StoreTrainer."
+            )
+        if method == "fp8" and find_spec("accelerate") is None:
+            raise RaysftError(f"{self.name} has fp8 weights, which need accelerate. Run: pip install accelerate.")
+        return str(method)
+
+    def skeleton(self) -> Any:
+        """The model with no weights, on the meta device."""
+        config = self.config()
+        with self._explained(), torch.device("meta"):
+            return self.model_class(config)._from_config(config)
+
+    def load(self, dtype: torch.dtype) -> Any:
+        """The model on the CPU, dequantised, with any vision or audio tower frozen."""
+        config = self.config()
+        if self.quantisation():
+            _quantisation_settings(config)["dequantize"] = True
+        given = {} if self.text_only else {"config": config}
+        with self._explained():
+            model, found = self.model_class(config).from_pretrained(
+                self.name, revision=self.revision, dtype=dtype, output_loading_info=True, **given
+            )
+        if missing := sorted(found["missing_keys"]):
+            raise RaysftError(
+                f"{self.name} lacks {len(missing):,} weights of a {type(model).__name__}, such as {missing[0]}, so "
+                "they would be random. Download it again, or give --model one that has them."
+            )
+        for tower in towers(model).values():
+            tower.requires_grad_(False)
+        return model
+
+    def weight_files(self) -> list[Path]:
+        """Its safetensors files, once it has been loaded on this machine."""
+        folder = self.folder()
+        if (whole := folder / "model.safetensors").exists():
+            return [whole]
+        index = folder / "model.safetensors.index.json"
+        names = orjson.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
+        return [folder / name for name in sorted(set(names))]
+
+    def model_class(self, config: Any) -> Any:
+        """The class that it was released as, which is the one that serves it."""
+        mappings = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * (not self.text_only) + [MODEL_FOR_CAUSAL_LM_MAPPING]
+        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+        if not classes or config.is_encoder_decoder:
+            raise RaysftError(
+                f"{self.name} is a {config.model_type} model, not a causal language model. Name another --model."
+            )
+        return next((one for one in classes if one.__name__ in (config.architectures or ())), classes[0])
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError as error:
+            cause = " ".join(str(error).split()).partition(". ")[0]
+            raise RaysftError(
+                f"{self.name} needs a package that is not installed: {cause}. Install it on every node."
+            ) from None
+        except (OSError, ValueError) as error:
+            raise RaysftError(
+                f"cannot load the model {self.name}: {first_line(error)} "
+                "Give --model a Hub name, or a folder with weights."
+            ) from None
+
+
+def towers(model: Any) -> dict[str, torch.nn.Module]:
+    """By name, the modules beside a model's language model: vision and audio towers, and their projectors."""
+    if model.config.get_text_config() is model.config:
+        return {}
+    text = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+
+    def beside(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.nn.Module]]:
+        for name, child in module.named_children():
+            if not any(one in text for one in child.modules()):
+                yield prefix + name, child
+            elif child not in text:
+                yield from beside(child, f"{prefix}{name}.")
+
+    return dict(beside(model, ""))
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep transformers' warnings and progress bars off the terminal, unless --verbose is given."""
+    logging = transformers.logging
+    with ExitStack() as stack:
+        if not verbose():
+            stack.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+        if not verbose() and logging.is_progress_bar_enabled():
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") + "."
+
+
+def _quantisation_settings(config: Any) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
