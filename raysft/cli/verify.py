@@ -2,7 +2,7 @@
 
 import click
 
-from raysft.console import printable, progress
+from raysft.console import counted, printable, progress
 from raysft.errors import RaysftError
 
 
@@ -35,4 +35,5 @@ def command(store: str) -> None:
             "and repeat the store's `raysft prepare` command: it makes only what is missing."
         )
     packs = sum(shard.packs for shard in shards)
-    click.echo(printable(f"{redact(store)} is sound: {len(shards):,} shards, {packs:,} packs, {size / 1e6:,.1f} MB."))
+    held = f"{counted(len(shards), 'shard')}, {counted(packs, 'pack')}, {size / 1e6:,.1f} MB"
+    click.echo(printable(f"{redact(store)} is sound: {held}."))

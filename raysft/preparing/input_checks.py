@@ -1,6 +1,7 @@
 """What `prepare` asks of its input files: that no store wrote them, and that they stay as they are until it ends."""
 
 from functools import cache
+from itertools import groupby
 
 from raysft import files
 from raysft.console import counted, say
@@ -13,21 +14,27 @@ from raysft.store.cleanup import is_store, store_holding
 from raysft.store.work import INDEX, Folder, for_each, write_json
 
 
-def without_stores(units: list[Unit], recipe: Recipe, out: str) -> list[Unit]:
-    """The units without the files of any store that a folder or a glob covers, such as the one at `out`."""
+def not_of_stores(name: str, inputs: list[InputFile], out: str | None) -> list[InputFile]:
+    """A source's files without those of any store that its folder or glob covers, such as the one at `out`."""
     known = cache(lambda folder: folder == out or is_store(folder))
+    stores = {file: store_holding(file.location, known) for file in inputs}
+    data = [file for file, store in stores.items() if store is None]
+    if store := next(filter(None, stores.values()), None):
+        if not data:
+            raise UsageError(f"{name} names only files of the store {files.redact(store)}. Name the raw data.")
+        left_out = counted(len(stores) - len(data), "file")
+        say(f"{name}: not read, as part of the store {files.redact(store)}: {left_out}.")
+    return data
+
+
+def without_stores(units: list[Unit], recipe: Recipe, out: str) -> list[Unit]:
+    """The units, planned again for each source that has files of a store."""
     kept: list[Unit] = []
-    for name in dict.fromkeys(unit.source.name for unit in units):
-        own = [unit for unit in units if unit.source.name == name]
-        stores = {file: store_holding(file.location, known) for unit in own for file in unit.files}
-        data = [file for file, store in stores.items() if store is None]
-        if store := next(filter(None, stores.values()), None):
-            if not data:
-                raise UsageError(f"{name} names only files of the store {files.redact(store)}. Name the raw data.")
-            left_out = counted(len(stores) - len(data), "file")
-            say(f"{name}: not read, as part of the store {files.redact(store)}: {left_out}.")
-            own = plan_units(own[0].source, data, recipe)
-        kept += own
+    for name, group in groupby(units, lambda unit: unit.source.name):
+        own = list(group)
+        inputs = list(dict.fromkeys(file for unit in own for file in unit.files))
+        data = not_of_stores(name, inputs, out)
+        kept += own if data == inputs else plan_units(own[0].source, data, recipe)
     return kept
 
 

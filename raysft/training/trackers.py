@@ -51,7 +51,7 @@ def _mlflow(name: str, settings: dict[str, Any], known: str | None) -> Iterator[
         try:
             yield run_id, log
         finally:
-            client.flush_async_logging()
+            mlflow.flush_async_logging()
 
 
 _TRACKERS: dict[str, Callable[..., AbstractContextManager[tuple[str, Log]]]] = {"wandb": _wandb, "mlflow": _mlflow}

@@ -81,7 +81,8 @@ def test_a_cluster_installs_all_that_lora_and_mistral_need_and_all_of_it_pinned(
         words = iter(word for word in shlex.split(line) if not word.startswith("--"))
         for word in words:
             if word in ("-r", "-c"):
-                assert text.count(name := next(words).removeprefix("~/")) > 1, "the file is not sent to the nodes"
+                name = next(words).removeprefix("~/")
+                assert text.count(name) > 1, "the file is not sent to the nodes"
                 pinned |= pins(name)
                 installed |= pins(name) if word == "-r" else set()
             elif "==" not in word:

@@ -8,12 +8,14 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from raysft import files
 from raysft.cluster.checks import check_writable
 from raysft.errors import RaysftError, UsageError
+from raysft.files import failures
 from tests.cluster.servers import KEY, SECRET, free_ports, until
 
 DATA = random.Random(0).randbytes(3_000_000)
@@ -193,6 +195,23 @@ def test_reads_and_writes_outlast_a_stopped_server_and_say_so(s3, capsys):
     assert files.read_bytes(s3.url("outage/new")) == DATA
     assert "old" in listed.result()
     assert "Waiting for the server of s3://bucket" in "".join(said)
+
+
+def test_patience_counts_from_the_first_failure_and_not_from_the_start_of_an_upload(monkeypatch):
+    from fsspec.implementations.memory import MemoryFile
+
+    clock, write = [1.0], MemoryFile.write
+
+    def failing_late(file, data):
+        if clock[0] < 2:
+            clock[0] += 3600
+            raise ConnectionResetError("after an hour")
+        return write(file, data)
+
+    monkeypatch.setattr(MemoryFile, "write", failing_late)
+    monkeypatch.setattr(failures, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda seconds: None))
+    files.write_bytes("memory://slow/file", DATA)
+    assert clock[0] > 3600 and files.read_bytes("memory://slow/file") == DATA
 
 
 def test_a_server_that_never_answers_is_an_error_without_credentials(monkeypatch):

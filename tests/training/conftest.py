@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import closing, nullcontext
 
 import pytest
 
@@ -18,3 +19,31 @@ def store(tmp_path_factory, tiny_model):
     made = write_store(tmp_path_factory.mktemp("store"), train, held_out, model=tiny_model)
     assert 24 < sum(shard.packs for shard in made.shards()) < 30
     return made
+
+
+@pytest.fixture
+def train(monkeypatch):
+    """`raysft.train` with its one worker in this process. `train.during(event)` is called for each event."""
+    import torch
+
+    from raysft.training import launch
+    from raysft.training.loop import Worker
+    from raysft.training.metrics import Metrics
+    from raysft.training.placement import Placement
+
+    def attempt(spec, placement, start, lock, log):
+        with closing(Metrics(spec.run, start, spec.steps, 10, log)) as metrics:
+            worker = Worker(spec, torch.device("cpu"), lambda event: (metrics.record(event), run.during(event)))
+            worker.lock = lock
+            worker.run(start)
+
+    def run(store, out, **options):
+        settings = {"global_batch": 2, "steps": 2, "learning_rate": 3e-3, "eval_every": 0, "checkpoint_every": 1}
+        return launch.train(store, out=str(out), **settings | options)
+
+    run.during = lambda event: None
+    monkeypatch.setattr(launch, "attempt", attempt)
+    monkeypatch.setattr(launch, "connect", nullcontext)
+    monkeypatch.setattr(launch, "place_workers", lambda options: Placement(1, False, {}))
+    monkeypatch.setattr(launch, "_check_cluster", lambda spec, placement: None)
+    return run

@@ -1,0 +1,149 @@
+"""`evaluate`, `convert checkpoint`, the trackers, and the options of the loss and the rate."""
+
+import json
+import runpy
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from raysft.cli.main import main
+from raysft.training import trackers
+from raysft.training.loop import Worker
+from raysft.training.lora import adapter_summary
+from tests import support
+from tests.loading.stores import slow_loss
+from tests.training.runs import assert_same_training, model_folder, run_here, spec_for, weights
+
+
+def test_evaluate_gives_each_source_s_loss_for_any_model(store, tmp_path, capsys):
+    other, held_out = model_folder(tmp_path, "qwen3"), list(store.samples("eval"))
+    main(["evaluate", store.path, "--model", other, "--json", "--micro-batch", "2"])
+    found, model = json.loads(capsys.readouterr().out), AutoModelForCausalLM.from_pretrained(other)
+    for figures, samples in ((found, held_out), (found["sources"]["other"], held_out[-3:])):
+        assert figures["loss"] == pytest.approx(slow_loss(model, samples).item(), rel=1e-5)
+        assert figures["trained_tokens"] == sum((sample.weights() > 0).sum() for sample in samples)
+    main(["evaluate", store.path])
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["source", "a", "other", "(all)"]
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "precision": "bf16"}])
+def test_a_checkpoint_converts_to_the_model_of_its_step(store, tmp_path, train, options, capsys):
+    def convert(to, *flags):
+        main(["convert", "checkpoint", str(tmp_path / "run"), "--to", str(tmp_path / to), *flags])
+        return {file.name: file.read_bytes() for file in (tmp_path / to).iterdir()}
+
+    saved = []
+    for steps in (1, 2):
+        train(store, tmp_path / "run", steps=steps, **options)
+        saved.append({file.name: file.read_bytes() for file in (tmp_path / "run/model").iterdir()})
+    assert [convert("first", "--step", "1"), convert("newest")] == saved and saved[0] != saved[1]
+    for arguments, cause in ((["first"], "is not empty"), (["third", "--step", "3"], "one of: 1, 2")):
+        with pytest.raises(SystemExit):
+            convert(*arguments)
+        assert cause in capsys.readouterr().err
+
+
+def test_a_released_checkpoint_converts_to_its_finished_model(tmp_path):
+    released = support.ROOT / "tests/release/format-1"
+    for file in (released / "finished/checkpoints/step-00000004").iterdir():
+        (copy := tmp_path / "checkpoints/step-00000004" / file.name).parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(file.read_bytes().replace(b"FOLDER", bytes(released)))
+    main(["convert", "checkpoint", str(tmp_path), "--to", str(tmp_path / "model"), "--store", str(released / "tree")])
+    assert torch.equal(weights(tmp_path / "model"), weights(released / "finished/model"))
+
+
+def test_warm_up_in_steps_and_the_final_rate(store, tmp_path):
+    spec = spec_for(store, tmp_path, steps=5, warmup_steps=2, final_rate=0.0, learning_rate=1.0, decay="linear")
+    assert [spec.rate(step) for step in range(5)] == [0.5, 1, 1, 0.5, 0]
+
+
+def started(store, run, **options):
+    worker = Worker(spec_for(store, run, **options), torch.device("cpu"), id)
+    worker.start(0)
+    return worker
+
+
+def test_lora_dropout_drops_and_the_run_says_that_experts_get_no_adapter(store, tmp_path):
+    worker = started(store, tmp_path, model=model_folder(tmp_path / "moe", "qwen3_moe"), lora_rank=2, lora_dropout=0.5)
+    assert "LoRA adapts q_proj, k_proj, v_proj, o_proj: " in (said := adapter_summary(worker.model, worker.spec))
+    assert "The experts stay frozen" in said
+    batches, gradients = next(worker.batches.by_step()), []
+    for _ in range(2):
+        worker.optimizer.zero_grad()
+        worker.accumulate(batches)
+        gradients.append(torch.cat([one.grad.flatten() for one in worker.model.parameters() if one.requires_grad]))
+    assert not torch.allclose(*gradients)
+
+
+@pytest.mark.parametrize("options", [{}, {"attention": "padded", "gradient_checkpointing": True}])
+def test_the_router_loss_is_the_model_s_own_on_the_real_tokens(store, tmp_path, options):
+    source = model_folder(tmp_path / "moe", "qwen3_moe", output_router_logits=True)
+    worker = started(store, tmp_path, model=source, router_loss=0.5, global_batch=1, **options)
+    batches = next(worker.batches.by_step())
+    samples = list(store.pack(batches[0]["pack_ids"][0]).samples())
+    padded = worker.batches.collator.pad(samples)
+    assert worker.batches.collator.attention == options.get("attention", "sdpa") and len(samples) > 1
+    batches = [padded] if options else batches  # padded samples may be regrouped, and each batch has its own loss
+    model = AutoModelForCausalLM.from_pretrained(source)
+    balance = model(input_ids=padded["input_ids"], attention_mask=padded["attention_mask"]).aux_loss
+    (wanted := slow_loss(model, samples) + 0.5 * balance).backward()
+    assert worker.accumulate(batches)[0].item() == pytest.approx(wanted.item(), rel=1e-5)
+    router = "model.layers.0.mlp.gate.weight"
+    torch.testing.assert_close(worker.model.get_parameter(router).grad, model.get_parameter(router).grad)
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    settings = {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_SILENT": "true",
+        "DO_NOT_TRACK": "true",
+    }
+    settings |= {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")}
+    settings |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_TRACKING_URI": f"file://{tmp_path}/mlflow"}
+    for name, value in (settings | {"MLFLOW_ALLOW_FILE_STORE": "true", "WANDB_CONSOLE": "off"}).items():
+        monkeypatch.setenv(name, value)
+    import wandb
+
+    yield
+    wandb.teardown()
+
+
+def test_a_run_and_its_resumption_report_to_one_run_of_each_tracker(store, tmp_path, train, offline):
+    import mlflow
+
+    for steps in (1, 2):
+        train(store, tmp_path / "run", steps=steps, eval_every=5 * (steps - 1), report_to=["wandb", "mlflow"])
+    ids, events = (
+        json.loads((tmp_path / "run/trackers.json").read_text()),
+        support.read_jsonl(tmp_path / "run/metrics.jsonl"),
+    )
+    losses, client = [event["loss"] for event in events if "step" in event], mlflow.MlflowClient()
+    history = client.get_metric_history(ids["mlflow"], "train/loss")
+    assert [(one.step, one.value) for one in history] == list(enumerate(losses)) and len(losses) == 2
+    run = client.get_run(ids["mlflow"])
+    assert run.data.params["fingerprint"] == store.fingerprint and "eval_by_source/other" in run.data.metrics
+    logged = b"".join(file.read_bytes() for file in tmp_path.glob(f"wandb/offline-run-*/run-{ids['wandb']}.wandb"))
+    assert all(repr(loss)[:12].encode() in logged for loss in losses) and b"eval_by_source/other" in logged
+
+
+def test_a_tracker_that_fails_does_not_end_the_run(store, tmp_path, train, monkeypatch, capsys):
+    @contextmanager
+    def failing(*given):
+        yield "id", lambda figures, step: 1 / 0
+
+    monkeypatch.setitem(trackers._TRACKERS, "mlflow", failing)
+    assert weights(train(store, tmp_path, report_to=["mlflow"])).any()
+    assert capsys.readouterr().err.count("mlflow failed, and training goes on without it") == 1
+
+
+def test_the_lightning_example_trains_as_raysft_train_does(store, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["example", store.path, str(tmp_path / "theirs"), "--steps", "3"])
+    runpy.run_path(str(support.ROOT / "examples/lightning_loop.py"), run_name="__main__")
+    same = {"learning_rate": 2e-5, "warmup": 0, "decay": "none", "clip": 0, "weight_decay": 0.01}
+    run_here(store, tmp_path / "ours", steps=3, global_batch=4, eval_every=0, **same)
+    assert_same_training(tmp_path / "theirs", tmp_path / "ours/model", tiny_model, 0.02)
