@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -158,13 +159,13 @@ def test_the_cause_of_a_failed_task_is_its_own_error_and_not_rays_advice(cluster
 
 
 def test_a_request_for_cpus_spares_gpu_nodes_and_leaves_the_requests_of_others(cluster, monkeypatch):
+    from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL as CHANNEL
     from ray.autoscaler.sdk import request_resources
-    from ray.autoscaler.v2.sdk import get_cluster_status
     from ray.data import DataContext
+    from ray.experimental.internal_kv import _internal_kv_get
 
     def standing():
-        demands = get_cluster_status(cluster).resource_demands.cluster_constraint_demand
-        return {name: one.count for demand in demands for one in demand.bundles_by_count for name in one.bundle}
+        return Counter(name for bundle in json.loads(_internal_kv_get(CHANNEL) or "[]") for name in bundle)
 
     # Ray Data itself replaces a request that was not made through its coordinator, with no raysft involved.
     request_resources(bundles=[{"direct": 1}])
