@@ -83,7 +83,8 @@ def command(
                 f"{'is not one' if target else 'has no `out`'}. Run `raysft prepare` first, or pick by --line."
             )
         loaded = load_recipe(recipe, **flags)
-        if target and not loaded.sources:
+        if target and views.source_for(loaded, target) is None:
+            # It takes the place of the recipe's sources, so that a source's flags apply to it.
             loaded = load_recipe(recipe, sources=[{"path": target}], **flags)
         views.show_source(terminal, loaded, target, places)
         return

@@ -56,7 +56,9 @@ def show_source(terminal: Terminal, recipe: Recipe, path: str | None, places: Se
     """Records of the source at `path`, or of the recipe's own."""
     whole = recipe
     if path:
-        recipe = recipe.model_copy(update={"sources": [_source_for(recipe, path)], "eval": []})
+        recipe = recipe.model_copy(
+            update={"sources": [source_for(recipe, path) or Source.model_validate({"path": path})], "eval": []}
+        )
     units = file_units(recipe)
     job = make_job(recipe.model_copy(update={"decontaminate": []}), units)
     if places:
@@ -84,8 +86,8 @@ def show_curation(terminal: Terminal, curation: dict[str, Any]) -> None:
         terminal.line(f"{label:<9}{text}".rstrip())
 
 
-def _source_for(recipe: Recipe, path: str) -> Source:
-    """With the options of the recipe's source that it is, or lies in."""
+def source_for(recipe: Recipe, path: str) -> Source | None:
+    """A source at this path, with the options of the recipe's source that it is or lies in. None if there is none."""
     place = files.locate(path)
     for source in (*recipe.sources, *recipe.eval):
         own = files.locate(source.path).rstrip("/")
@@ -93,7 +95,7 @@ def _source_for(recipe: Recipe, path: str) -> Source:
             return source
         if place.startswith((own + os.sep, f"hf://datasets/{source.path}/")) or fnmatch(place, own):
             return source.model_copy(update={"path": path, "config": None, "split": None, "revision": None})
-    return Source.model_validate({"path": path})
+    return None
 
 
 def _show_unbuilt(terminal: Terminal, picked: Picked) -> None:

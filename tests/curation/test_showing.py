@@ -50,6 +50,8 @@ def test_terminals_and_the_page_show_pairs_side_by_side_as_text(raysft, flags):
     assert all(f"skipped as {reason}" in shown for reason in ("near_duplicate", "contaminated", "filtered"))
     opening = json.loads(Path("a.jsonl").read_text().splitlines()[0])["messages"][0]["content"][:20]
     assert any(line.count(opening) == 2 for line in shown.splitlines())
+    write_jsonl(Path("b.jsonl"), [chat("q", "a", n=1), chat("q", "b", n=2)])
+    assert "b.jsonl:1  skipped as filtered" in raysft("inspect", "b.jsonl", *flags, "--where", "n > 1").out
     page = raysft("report", "store", "--out", "-").out
     assert "skipped as not_taken" in page and "1 of 2 questions found" in page and "<mark>Quiz: </mark>" in page
     assert page.count("&lt;script&gt;How") == 2 and page.count("<script>") == 1 and "\x1b" not in page

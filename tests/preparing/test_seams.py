@@ -98,7 +98,7 @@ def test_the_lazy_pipeline_on_ray_leaves_out_what_prepare_does(recipe, request, 
     write_jsonl(Path("held.jsonl"), [chat("question 5", "other")])
     names = {name: str(Path(f"{name}.jsonl").absolute()) for name in ("a", "b", "held")}
     recipe |= {"sources": [names["a"], names["b"]], "eval": [names["held"]], "dedup": True}
-    recipe["sources"][0] = {"path": names["a"], "take": 4}
+    recipe["sources"][0] = {"path": names["a"], "take": 3}
     packs = [
         pack for block in raysft.pipeline(recipe).iter_batches(batch_format="pyarrow") for pack in from_table(block)
     ]
