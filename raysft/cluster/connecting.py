@@ -23,6 +23,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _PASSED_ON = (
     "RAYSFT_VERBOSE",
     "RAYSFT_RETRY_SECONDS",
+    "HF_ENDPOINT",
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
     "AWS_REGION",

@@ -1,7 +1,7 @@
 """From a split to its records, each parsed or refused."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import orjson
@@ -153,10 +153,19 @@ def _with_format(excerpt: Excerpt, context: Context, edit: Edit | None) -> tuple
         return FORMATS["openassistant-table"], rows
     if context.format or shard_dataset(excerpt.name):
         return FORMATS[context.format or "open-llama"], rows
-    first = list(islice(rows, HEAD_ROWS if outlined is None else 0))
+    first = _first_rows(rows) if outlined is None else []
     head = [row for _, row in first] if outlined is None else orjson.loads(outlined)
     records = [row for row in head if isinstance(row, dict) or (isinstance(row, list) and row and type(row[0]) is dict)]
     return _under_preset(commonest_format(as_row(row, context) for row in records), context), chain(first, rows)
+
+
+def _first_rows(rows: Iterator[NumberedRow]) -> list[NumberedRow]:
+    """The rows that decide a file's format, and the filtered ones among them, which do not count."""
+    first, counted = [], 0
+    while counted < HEAD_ROWS and (numbered := next(rows, None)):
+        first.append(numbered)
+        counted += not (isinstance(numbered[1], Skip) and numbered[1].reason == "filtered")
+    return first
 
 
 def _under_preset(found: Format | None, context: Context) -> Format | None:

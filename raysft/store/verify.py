@@ -91,5 +91,5 @@ def _rejects_fault(store: Store) -> str | None:
         return "is missing"
     except orjson.JSONDecodeError:
         return "has a line that is not JSON"
-    lost = store.counts.get("skipped", 0) + store.counts.get("rejected", 0)
+    lost = store.counts.get("skipped", 0) + store.counts.get("rejected", 0) - store.counts.get("unlisted", 0)
     return f"has {lines:,} lines for {lost:,} skipped and rejected records" if lines < lost else None

@@ -62,9 +62,9 @@ def test_a_wrong_where_is_an_error(prepared, data, text, message):
 
 def test_a_key_of_one_late_row_is_no_error(prepared):
     write_jsonl(Path("a.jsonl"), [chat("q", "a")] * 200 + [chat("q", "a", rare=1)])
-    store = prepared("a.jsonl", where="rare == 1", split_bytes=4000)
+    store = prepared("a.jsonl", where="rare == 1", split_bytes=12_000)
     assert lines(store) == [201] and store.counts["skipped"] == store.counts["unlisted"] == 200
-    assert list(store.rejects()) == []
+    assert list(store.rejects()) == [] and store.manifest.statistics["total"]["formats"].get("messages") > 32
 
 
 EDITS = """
