@@ -39,7 +39,6 @@ def check_model(store: Store, pretrained: Pretrained | str) -> list[int]:
     """Refuse a model that does not fit the store. Gives the added tokens that are new to it."""
     pretrained = Pretrained.find(pretrained) if isinstance(pretrained, str) else pretrained
     model, config = pretrained.name, pretrained.config()
-    pretrained.quantisation()
     pretrained.model_class(config)
     if store.layout == "tree" and (others := set(layer_kinds(config)) - set(MASKED_LAYERS)):
         raise RaysftError(

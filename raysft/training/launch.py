@@ -81,10 +81,10 @@ def _train(store: Store, run: str, recipe: Recipe) -> None:
 
 def _check_trainable(spec: RunSpec) -> None:
     """Try the run's options and its save on a model that has no weights, and say what will be trained."""
+    if method := spec.pretrained.quantisation:
+        say(f"{spec.model} has {method} weights. It is dequantised, and trained and saved so.")
     check_saveable(spec, skeleton := spec.pretrained.skeleton())
     model = with_options(skeleton, spec)
-    if method := spec.pretrained.quantisation():
-        say(f"{spec.model} has {method} weights. It is dequantised, and trained and saved so.")
     if spec.options.lora_rank:
         say(adapter_summary(model, spec))
 

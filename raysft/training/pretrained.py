@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ class Pretrained:
         with self._explained():
             return AutoConfig.from_pretrained(self.name, revision=self.revision)
 
+    @cached_property
     def quantisation(self) -> str | None:
         """The method that its weights are quantised by. Raises for one that cannot be undone."""
         settings = _quantisation_settings(self.config())
@@ -67,19 +69,16 @@ class Pretrained:
 
     def skeleton(self) -> Any:
         """The model with no weights, on the meta device."""
-        config = self.config()
+        kind, config = self._class_and_config()
         with self._explained(), torch.device("meta"):
-            return self.model_class(config)._from_config(config)
+            return kind._from_config(config)
 
     def load(self, dtype: torch.dtype) -> Any:
         """The model on the CPU, dequantised, with any vision or audio tower frozen."""
-        config = self.config()
-        if self.quantisation():
-            _quantisation_settings(config)["dequantize"] = True
-        given = {} if self.text_only else {"config": config}
+        kind, config = self._class_and_config()
         with self._explained():
-            model, found = self.model_class(config).from_pretrained(
-                self.name, revision=self.revision, dtype=dtype, output_loading_info=True, **given
+            model, found = kind.from_pretrained(
+                self.name, revision=self.revision, config=config, dtype=dtype, output_loading_info=True
             )
         if missing := sorted(found["missing_keys"]):
             raise RaysftError(
@@ -108,6 +107,13 @@ class Pretrained:
                 f"{self.name} is a {config.model_type} model, not a causal language model. Name another --model."
             )
         return next((one for one in classes if one.__name__ in (config.architectures or ())), classes[0])
+
+    def _class_and_config(self) -> tuple[Any, Any]:
+        kind = self.model_class(whole := self.config())
+        config = whole if isinstance(whole, kind.config_class) else whole.get_text_config()
+        if self.quantisation:
+            config.quantization_config = {**_quantisation_settings(whole), "dequantize": True}
+        return kind, config
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -24,6 +24,9 @@ def serving_files(store: Store, pretrained: Pretrained) -> dict[str, bytes]:
     patterns = _ALWAYS + (_WITH_MISTRAL if mistral else [] if added else _SAME_VOCABULARY)
     folder = pretrained.folder(*patterns)
     theirs = {file.name: file.read_bytes() for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    pieces = next((data for name, data in own.items() if name.startswith("tokenizer.model.v")), None)
+    if pieces and not theirs.keys() & {"tokenizer.json", "tokenizer.model"}:  # the same file, by a name that it knows
+        theirs["tokenizer.model"] = pieces
     return theirs | own
 
 

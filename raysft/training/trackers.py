@@ -38,6 +38,7 @@ def _mlflow(name: str, settings: dict[str, Any], known: str | None) -> Iterator[
     import mlflow
     from mlflow.entities import Metric
 
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # stdout has only the model's folder
     with mlflow.start_run(run_id=known, run_name=name) as run:
         client, run_id = mlflow.MlflowClient(), run.info.run_id
         if known is None:  # MLflow lets no parameter change

@@ -38,7 +38,7 @@ def saved_tensors(model: Any, pretrained: Pretrained, dtype: torch.dtype) -> dic
             kind = torch.float32 if name in wide or strict.search(name) else dtype
             tensors[name] = tensor.to(kind if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
         # Under other names, or quantised, a tensor that looks unused may be the old value of one that was trained.
-        if tensors.keys() <= source.keys() and not pretrained.quantisation():
+        if tensors.keys() <= source.keys() and not pretrained.quantisation:
             tied = revert_weight_conversion(model, {name: torch.empty(0) for name in model.all_tied_weights_keys})
             tensors |= {name: source[name].get_tensor(name) for name in source.keys() - tensors.keys() - tied.keys()}
     return tensors

@@ -78,7 +78,12 @@ def one_machine(config, gcs_address):
     config = config | {key: [] for key in config if key.endswith("_commands")} | {"file_mounts": {}, "auth": {}}
     config |= {"idle_timeout_minutes": 0.25, "docker": {}, "cluster_synced_files": [], "initialization_commands": []}
     config |= {"file_mounts_sync_continuously": False, "rsync_exclude": [], "rsync_filter": []}
-    config["provider"] = {"type": "fake_multinode", "gcs_address": gcs_address, "use_node_id_as_ip": True}
+    config["provider"] = {
+        "type": "external",
+        "module": "one_machine.Provider",
+        "gcs_address": gcs_address,
+        "use_node_id_as_ip": True,
+    }
     config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
     kinds = config["available_node_types"]
     for kind in kinds.values():

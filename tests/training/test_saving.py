@@ -75,6 +75,15 @@ def test_a_mistral_store_is_saved_with_the_files_that_transformers_reads(tmp_pat
     assert AutoTokenizer.from_pretrained(saved).encode("a fox") == AutoTokenizer.from_pretrained(source).encode("a fox")
 
 
+def test_a_model_with_only_mistral_s_own_tokenizer_file_is_saved_so_that_transformers_reads_it(tmp_path, train):
+    tiny("mistral", vocabulary=32768, hidden_size=8).save_pretrained(source := tmp_path / "source")
+    shipped = Path(find_spec("mistral_common").origin).parent / "data/mistral_instruct_tokenizer_240323.model.v3"
+    shutil.copy(shipped, source / "tokenizer.model.v3")
+    store = prepared(tmp_path, source)
+    saved, ids = train(store, tmp_path / "run", steps=1, global_batch=1), next(store.samples()).ids.tolist()
+    assert "<think>a</think>b" in AutoTokenizer.from_pretrained(saved).decode(ids)
+
+
 def test_what_cannot_be_trained_or_saved_is_refused_before_ray_starts(store, tmp_path, train, monkeypatch):
     def refusal(config=None, **options):
         file = Path(options.get("model", ""), "config.json")

@@ -18,6 +18,7 @@ from raysft.loading.fetches import rank_packs
 from raysft.loading.plan import Plan
 from tests import support
 from tests.loading.stores import random_samples, slow_loss, tiny, tree_samples, write_store
+from tests.training.families import release
 from tests.training.runs import assert_same_training, model_folder, run_here, weights
 
 
@@ -42,7 +43,10 @@ def two_ranks(tmp_path_factory, store, tiny_model):
     recurrent = support.write_tokenizer(folder / "lfm2")
     tiny("lfm2", vocabulary=512).save_pretrained(recurrent)
     capped = model_folder(folder / "gemma3", "gemma3_text", final_logit_softcapping=1.5)
+    experts, tower = (release(name, folder / name, tiny_model) for name in ("Qwen3 MoE", "Mistral 3"))
     jobs = {
+        "fsdp experts": (store, {"strategy": "fsdp", "model": experts, "lora_rank": 2, "router_loss": 0.5}),
+        "fsdp tower": (store, {"strategy": "fsdp", "model": tower}),
         "ddp padded": (store, {"attention": "padded"}),
         "fsdp recurrent": (store, {"strategy": "fsdp", "model": recurrent}),
         "fsdp trees": (trees, {"strategy": "fsdp", "gradient_checkpointing": True}),
@@ -64,7 +68,7 @@ def two_ranks(tmp_path_factory, store, tiny_model):
     "name",
     [
         *("ddp padded", "ddp capped", "ddp lora head", "fsdp recurrent", "fsdp trees", "fsdp varlen", "fsdp uneven"),
-        *("fsdp lora", "fsdp lora head", "fsdp lora bf16"),
+        *("fsdp lora", "fsdp lora head", "fsdp lora bf16", "fsdp experts", "fsdp tower"),
     ],
 )
 def test_two_ranks_train_the_model_that_one_does(two_ranks, name, tmp_path, tiny_model):
