@@ -17,7 +17,9 @@ RELAY = "raysft: "
 """A line that a worker prints with this prefix is shown by the driver, without it."""
 _FIRST_WORD_SECONDS = 5.0
 _AGAIN_SECONDS = 20.0
-_SCALING = re.compile(r"(?:Adding|Removing|Failed to launch) \d+ node[^\"]*|No available node types can fulfill[^\"]*")
+_SCALING = re.compile(
+    r"(?:Adding|Removing|Failed to launch) \d+ node[^\"]*|No available node types can fulfill (?!cluster)[^\"]*"
+)
 _LOST = re.compile(r"has been marked dead|worker died or was killed|killed due to memory pressure")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _last_said: dict[str, float] = {}

@@ -47,7 +47,9 @@ def _requested(coordinator: Any, cpus: int, most: int | None, selector: dict[str
     def ask() -> None:
         # The autoscaler ignores a request that it cannot meet in full, so an unknown limit is approached in steps.
         with suppress(ray.exceptions.RayError):
-            count = min(cpus, most or 2 * int(ray.cluster_resources().get("CPU", 0)) + 1)
+            now = int(ray.cluster_resources().get("CPU", 0))
+            count = min(cpus, most or 2 * now + 1)
+            count = count if count > now else 0  # once it is met, it would only make Ray Data's own too large
             bundles, selectors = [{"CPU": 1}] * count, [selector] * count
             ray.get(coordinator.request_resources.remote(me, bundles, _LAPSES_SECONDS, label_selectors=selectors))
 
