@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "cluster" in item.fixturenames:
+        if {"cluster", "scaling"} & set(item.fixturenames):
             item.add_marker(pytest.mark.ray)
 
 

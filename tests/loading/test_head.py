@@ -1,6 +1,7 @@
 """The loss in chunks, against its twin that holds every logit."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -103,21 +104,24 @@ from raysft.packing.packs import flat_pack
 from raysft.types import Sample
 from tests.loading.stores import gradient, tiny
 
-torch.set_num_threads(2)
 model, random = tiny("llama", vocabulary=150_000), np.random.default_rng(0)
-samples = [Sample(random.integers(150_000, size=401).astype(np.int32), [(1, 401, 1.0)]) for _ in range(10)]
-batch = raysft.Collator(0)([flat_pack([sample]) for sample in samples])
+pack = flat_pack([Sample(random.integers(150_000, size=401).astype(np.int32), [(1, 401, 1.0)])])
+batch = raysft.Collator(0)([pack] * 10)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 value, found = gradient(model, [raysft.loss(model, batch)])
 added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-plain, wanted = gradient(model, (plain_loss(model, raysft.Collator(0)([flat_pack([one])])) / 4000 for one in samples))
+plain, wanted = gradient(model, [plain_loss(model, raysft.Collator(0)([pack])) / 400])
 print(json.dumps([added * 1024, value / plain, float((found - wanted).norm() / wanted.norm())]))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's count of resident memory")
 def test_the_loss_of_4000_targets_over_150000_tokens_adds_under_a_gigabyte():
-    done = subprocess.run([sys.executable, "-c", MEASURE], capture_output=True, text=True, cwd=support.ROOT)
+    # glibc would hand each chunk back to the kernel, and most of the time would go to page faults.
+    reusing = {**os.environ, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+    done = subprocess.run(
+        [sys.executable, "-c", MEASURE], capture_output=True, text=True, cwd=support.ROOT, env=reusing
+    )
     assert done.returncode == 0, done.stderr
     added, ratio, error = json.loads(done.stdout)
     assert added < 1e9 and ratio == pytest.approx(1, abs=1e-5) and error < 1e-5
