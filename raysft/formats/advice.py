@@ -30,10 +30,12 @@ def meaning_of(key: str) -> str | None:
     return next((meaning for meaning, names in _WORDS.items() if found & names), None)
 
 
-def mapping_for(format_name: str, level: str, key: str) -> str | None:
-    """How to have an unread key read, where its name says what it holds."""
+def mapping_for(format_name: str, level: str, key: str, is_text: bool) -> str | None:
+    """How to have an unread key read, where its name says what it holds. `is_text` says that it holds strings."""
     meaning, name = meaning_of(key), yaml_key(key)
-    if level == "record" and looks_like_mask(key) and meaning is None and key not in ("weight", "attention_mask"):
+    if not is_text and meaning not in (None, "tools", "options"):
+        return None
+    if level == "record" and looks_like_mask(key) and meaning is None and not is_text and key not in ("weight", "attention_mask"):
         return f"If it is a loss weight, or a list of one for each message, give `field_names: {{{name}: weight}}`"
     if level == "record" and format_name == "text" and meaning == "completion":
         return f"To train it as the answer to `text`, give `field_names: {{text: prompt, {name}: completion}}`"

@@ -44,7 +44,7 @@ def take_exchange(row: Row, context: Context, use_prompt: bool = True) -> tuple[
 def _one_answer(key: str, given: Any, options: dict[str, str], context: Context) -> Any:
     """The answer that a list of texts stands for: the options that it picks, or the first of several `answers`."""
     if key == "answers" and isinstance(given, dict) and isinstance(given.get("text"), list):  # SQuAD
-        context.ledger.unread("record", {name: value for name, value in given.items() if name != "text"})
+        context.ledger.unread("response", {name: value for name, value in given.items() if name != "text"})
         given = given["text"]
     if not isinstance(given, list) or not all(isinstance(one, str) and not one.startswith('{"') for one in given):
         return given

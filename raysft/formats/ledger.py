@@ -15,13 +15,15 @@ from raysft.reading.decode import to_json
 from raysft.reading.spellings import squeezed, words
 from raysft.types import Chat, Document, Record
 
-Level = Literal["record", "message", "part", "call", "tool"]
+Level = Literal["record", "message", "part", "call", "tool", "response"]
 
 TEXT = "text"
 """The counter of all characters, read or not. The other counters' names are fields joined by tabs:
 
-`count`, `size` or `prose`, a format, a level and a key; `remark` and its kind; `first`, a kind and a place.
+one of `MEASURES`, a format, a level and a key; `remark` and its kind; `first`, a kind and a place.
 """
+MEASURES = ("count", "size", "prose", "strings")
+"""The records that have a key, its characters, those of them that read as words, and its values that are strings."""
 OTHER_KEYS = "(other keys)"
 _MOST_KEYS = 200
 _MASK_WORD = re.compile("(un|no)?(loss|mask|train|weight)")
@@ -63,7 +65,7 @@ class Ledger:
             return None
         held = {str(key): value for key, value in rest.items() if _holds(value) and not self.ignores(str(key))}
         for key, value in held.items():
-            if level not in ("record", "tool") and looks_like_mask(key):
+            if level in ("message", "part", "call") and looks_like_mask(key):
                 raise _unknown_mask(level, key)
             self._unread.append((level, key, value))
         return held or None
@@ -72,13 +74,15 @@ class Ledger:
         """Count the record in hand. A key counts once for a record, however many of its messages have it."""
         total, counted = _characters(record), set()
         for level, key, value in self._unread:
-            count, size, prose = self._counters_of(format_name, level, key)
+            count, size, prose, strings = self._counters_of(format_name, level, key)
             if count not in counted:
                 counted.add(count)
                 counts[count] += 1
             text = value if type(value) is str else to_json(value).decode()
             total += len(text)
             counts[size] += len(text)
+            if text is value:
+                counts[strings] += 1
             if " " in text or not text.isascii() or (text is value and len(text) > 64):
                 counts[prose] += len(text)
         counts[TEXT] += total
@@ -93,7 +97,7 @@ class Ledger:
             key = OTHER_KEYS
         if (format_name, level, key) not in self._counters:
             name = f"{format_name}\t{level}\t{_encodable(key[:200])}"
-            self._counters[format_name, level, key] = [f"{measure}\t{name}" for measure in ("count", "size", "prose")]
+            self._counters[format_name, level, key] = [f"{measure}\t{name}" for measure in MEASURES]
         return self._counters[format_name, level, key]
 
 

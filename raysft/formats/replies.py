@@ -35,7 +35,7 @@ def _turns(key: str, value: Any, context: Context) -> list[Any]:
     """The turns within a response's envelopes. Of several choices the first is read, and the others are noted."""
     while True:
         if key in ("choices", "candidates") and isinstance(value, list) and value:
-            context.ledger.unread("record", {key: value[1:]})
+            context.ledger.unread("response", {key: value[1:]})
             value = value[0]
         if not isinstance(value, dict) or holds_messages([value]):
             return value if isinstance(value, list) else [value]
@@ -45,5 +45,5 @@ def _turns(key: str, value: Any, context: Context) -> list[Any]:
             key, inner = "content", {"role": "model"} | body.pop("content")
         if not key:
             return [{"role": "assistant"} | value]
-        context.ledger.unread("record", body)
+        context.ledger.unread("response", body)
         value = inner

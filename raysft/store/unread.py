@@ -1,10 +1,11 @@
 """What parsing left unread or noticed, from a tally's `keys`, as JSON values and in words."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
 from raysft.console import counted
 from raysft.formats.advice import mapping_for, meaning_of
-from raysft.formats.ledger import OTHER_KEYS, TEXT, looks_like_mask, yaml_key
+from raysft.formats.ledger import MEASURES, OTHER_KEYS, TEXT, looks_like_mask, yaml_key
 from raysft.formats.remarks import REMARKS
 from raysft.samples.notes import TEMPLATE_READS
 from raysft.store.tally import Tally
@@ -13,28 +14,28 @@ _SHORT = 40
 """The most characters of prose in a record's metadata, on average."""
 _MOST_LINES, _MOST_NAMES = 12, 30
 _MANY_UNDESIRABLE = 0.1
+_MOVE_IT = "If it belongs in the samples, move it into a prompt or an answer"
 
 
 def unread(tally: Tally) -> list[dict[str, Any]]:
     """Each unread key, the largest first: where it is, in how many records, its share of the text, and the remedy."""
-    found: dict[tuple[str, str], dict[str, Any]] = {}
+    sums: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    formats: dict[tuple[str, str], str] = {}
     for name, amount in sorted(tally.keys.items()):
         measure, *rest = name.split("\t", 3)
-        if measure in ("count", "size", "prose") and f"{TEMPLATE_READS}:{rest[1]}:{rest[2]}" not in tally.notes:
-            format_name, level, key = rest
-            sums = found.setdefault((level, key), {"count": 0, "size": 0, "prose": 0, "mapping": None})
-            sums[measure] += amount
-            sums["mapping"] = sums["mapping"] or mapping_for(format_name, level, key)
-    entries = [_entry(level, key, sums, max(1, tally.keys[TEXT])) for (level, key), sums in found.items()]
+        if measure in MEASURES and f"{TEMPLATE_READS}:{rest[1]}:{rest[2]}" not in tally.notes:
+            sums[rest[1], rest[2]][measure] += amount
+            formats.setdefault((rest[1], rest[2]), rest[0])
+    entries = [_entry(formats[place], *place, sums[place], max(1, tally.keys[TEXT])) for place in sums]
     return sorted(entries, key=lambda one: (one["metadata"], -one["characters"], one["key"]))
 
 
-def _entry(level: str, key: str, sums: dict[str, Any], total: int) -> dict[str, Any]:
+def _entry(format_name: str, level: str, key: str, sums: Counter[str], total: int) -> dict[str, Any]:
+    meaning, mapping = meaning_of(key), mapping_for(format_name, level, key, sums["strings"] > 0)
     slight = sums["prose"] <= _SHORT * sums["count"] and sums["prose"] < 0.1 * total
-    is_label = meaning_of(key) == "metadata" and sums["prose"] <= 2 * _SHORT * sums["count"]
-    matters = sums["mapping"] or meaning_of(key) not in (None, "metadata") or looks_like_mask(key)
-    ask = "If it belongs in the samples, rename it in `field_names` to a key that the format reads"
-    remedy = f"{sums['mapping'] or ask}. `ignore_keys: [{yaml_key(key)}]` silences this."
+    is_label = meaning == "metadata" and sums["prose"] <= 2 * _SHORT * sums["count"]
+    matters = mapping or looks_like_mask(key) or (meaning not in (None, "metadata") and sums["strings"])
+    remedy = f"{mapping or _MOVE_IT}. `ignore_keys: [{yaml_key(key)}]` silences this."
     return {
         "key": key,
         "on": level,
