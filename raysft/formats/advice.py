@@ -35,7 +35,13 @@ def mapping_for(format_name: str, level: str, key: str, is_text: bool) -> str | 
     meaning, name = meaning_of(key), yaml_key(key)
     if not is_text and meaning not in (None, "tools", "options"):
         return None
-    if level == "record" and looks_like_mask(key) and meaning is None and not is_text and key not in ("weight", "attention_mask"):
+    if (
+        level == "record"
+        and looks_like_mask(key)
+        and meaning is None
+        and not is_text
+        and key not in ("weight", "attention_mask")
+    ):
         return f"If it is a loss weight, or a list of one for each message, give `field_names: {{{name}: weight}}`"
     if level == "record" and format_name == "text" and meaning == "completion":
         return f"To train it as the answer to `text`, give `field_names: {{text: prompt, {name}: completion}}`"

@@ -17,7 +17,7 @@ from raysft.formats.preference import RATING_KEYS, is_preference, take_rating
 from raysft.formats.registry import FORMATS, Format, commonest_format, format_of
 from raysft.formats.remarks import REMARKS, remarks_on
 from raysft.formats.seen import Seen
-from raysft.formats.turns import thread
+from raysft.formats.turns import plain_thread, thread
 from raysft.formats.values import Row, wrong_type
 from raysft.formats.weights import MASK_KEYS, weigh
 from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, rows_of
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _RARE_KEYS = MEDIA_KEYS | RATING_KEYS | {"dataset", "input_ids", REMARK_KEY}
 """Keys that can change what a record is, whatever its file's format."""
 _THREAD_KEYS = {"messages": "messages", "sharegpt": "conversations"}
+_FORMAT_OF_KEY = {key: name for name, key in _THREAD_KEYS.items()}
 _UNRATED = ("preference", "text", "verdict")
 _IN_PRESET = ("sharegpt", "alpaca", "prompt-completion")
 
@@ -84,9 +85,13 @@ def _plain_shape(row: Row, key: str, context: Context) -> frozenset[str]:
 def _plain_chat(row: Row, key: str, context: Context) -> Record:
     """The fast twin of `parse_record`, for a row whose only known key is its list of messages."""
     _start(context)
+    if len(row) == 1 and (messages := plain_thread(row[key], context)):
+        if messages[-1].role == "assistant" and messages[0].role == "user" and messages[0].content[:1].isalpha():
+            return Chat(messages)  # no key is left, and no remark can apply
+        return _accounted(Chat(messages), {}, _FORMAT_OF_KEY[key], context)
     rest = dict(row)
     chat = chat_of(thread(key, rest.pop(key), context), rest, context)
-    return _accounted(chat, rest, "messages" if key == "messages" else "sharegpt", context)
+    return _accounted(chat, rest, _FORMAT_OF_KEY[key], context)
 
 
 def parse_record(given: Any, found: Format | None, context: Context) -> Record:

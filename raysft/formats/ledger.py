@@ -72,7 +72,11 @@ class Ledger:
 
     def add_to(self, counts: Counter[str], record: Record, format_name: str, file: str, line: int) -> None:
         """Count the record in hand. A key counts once for a record, however many of its messages have it."""
-        total, counted = _characters(record), set()
+        total = _characters(record)
+        if not self._unread and not self.remarks:
+            counts[TEXT] += total
+            return
+        counted = set()
         for level, key, value in self._unread:
             count, size, prose, strings = self._counters_of(format_name, level, key)
             if count not in counted:
@@ -111,7 +115,10 @@ def _encodable(text: str) -> str:
 
 def _characters(record: Record) -> int:
     if isinstance(record, Chat):
-        return sum([len(one.content) + len(one.reasoning or "") for one in record.messages])
+        total = 0
+        for one in record.messages:
+            total += len(one.content) + len(one.reasoning) if one.reasoning else len(one.content)
+        return total
     if isinstance(record, Document):
         return sum([len(span.text) for passage in record.passages for span in passage.spans])
     return 4 * (len(record.prompt) + len(record.completion))  # a token is about four characters

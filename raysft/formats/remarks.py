@@ -54,6 +54,7 @@ def remarks_on(record: Record, format_name: str, train_all: bool) -> list[str]:
         unanswered = any(one.role != "assistant" and at not in answered for at, one in enumerate(messages))
     if unanswered and not train_all and any(message.role == "assistant" for message in messages):
         found.append("unanswered")
-    if _RENDERED_PROMPT.match(messages[messages[0].role == "system" and len(messages) > 1].content):
+    prompt = messages[messages[0].role == "system" and len(messages) > 1].content
+    if not prompt[:1].isalpha() and _RENDERED_PROMPT.match(prompt):
         found.append("rendered_prompt")
     return found

@@ -18,6 +18,19 @@ def check_depth(turns: int, context: Context) -> None:
         raise Reject("too_deep", f"it has more than {most:,} turns in a row. `limits.depth` allows more.")
 
 
+def plain_thread(turns: list[Any], context: Context) -> list[Message] | None:
+    """The fast twin of `thread`, where each turn is a `role` and a string of `content`. None for any other list."""
+    roles, messages = context.plain_roles, []
+    try:
+        for parent, turn in enumerate(turns, -1):
+            if len(turn) != 2 or type(content := turn["content"]) is not str:
+                return None
+            messages.append(Message(roles[turn["role"]], content, parent))
+    except (KeyError, TypeError):
+        return None
+    return messages if len(turns) <= context.recipe.limits.depth else None
+
+
 def thread(key: str, given: Any, context: Context, weights: list[float] | None = None) -> list[Message]:
     """The messages of the list under `key`. `weights` has one for each entry of it, where the record lists them."""
     turns = given if type(given) is list else items(key, given)

@@ -92,7 +92,12 @@ class SampleBuilder:
             spans = [span for passage in record.passages for span in passage.spans if not span.markup]
             escape = self._must_escape("\n".join(s.text.removesuffix(eos) if s.eos else s.text for s in spans), outcome)
             return [(passage, passage_drafts(passage, self.tokenizer, escape)) for passage in record.passages]
-        if record.unread or record.variables or any(one.unread or one.extra for one in record.messages):
+        has_keys, in_part = bool(record.unread or record.variables), False
+        for message in record.messages:
+            if message.unread or message.extra or message.parts:
+                has_keys, in_part = True, in_part or message.parts is not None
+        drafts_of = self._drafts if in_part else self.renderer.drafts
+        if has_keys:
             record = with_template_keys(record, self._read_keys, outcome)
         if self.recipe.reasoning != "template":
             record = replace(record, messages=[self._with_reasoning(message) for message in record.messages])
@@ -103,7 +108,7 @@ class SampleBuilder:
         most = _SURELY_TOO_LONG * self.recipe.max_length
         check = self._makes_windows and len(text) + 24 * len(record.messages) > most
         parts: list[Part] = [
-            (branch, None if check and _characters(branch) > most else self._drafts(branch, outcome))
+            (branch, None if check and _characters(branch) > most else drafts_of(branch, outcome))
             for branch in branches
         ]
         if len(parts) > 1 or (parts and len(parts[0][1] or ()) > 1):

@@ -21,7 +21,7 @@ def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
             skip = Skip("empty_turn", "this assistant turn is empty. Fill it in, or remove it.")
         elif message.parent < 0 and not train_all:
             skip = Skip("no_prompt", "this assistant turn opens the chat. To train it, put a prompt before it.")
-        elif not train_all and _answers_nothing(chat.messages, message):
+        elif not chat.messages[message.parent].content.strip() and not train_all and _answers_nothing(chat, message):
             skip = Skip("empty_prompt", "the user turn before this one is empty. Fill it in, or remove both.")
         if skip and weight:
             outcome.dropped.append((skip.reason, f"message {at + 1}: {skip.detail}"))
@@ -29,10 +29,11 @@ def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
     return weights
 
 
-def _answers_nothing(messages: list[Message], answer: Message) -> bool:
-    """Whether it follows an empty user turn, with no other user turn or tool result right before that."""
+def _answers_nothing(chat: Chat, answer: Message) -> bool:
+    """Whether the empty message before it is a user's, with no other user turn or tool result right before that."""
+    messages = chat.messages
     ask = messages[answer.parent]
-    if ask.role != "user" or (ask.content and not ask.content.isspace()) or "label" in (answer.extra or ()):
+    if ask.role != "user" or "label" in (answer.extra or ()):
         return False
     return ask.parent < 0 or messages[ask.parent].role not in ("user", "tool")
 

@@ -125,9 +125,10 @@ def contents(sample):
     return sample.line, sample.ids.tolist(), sample.targets
 
 
-def test_the_fast_path_of_plain_chats_agrees_with_parsing_each_record_alone():
+@pytest.mark.parametrize("others", [{}, {"id": 1}])
+def test_the_fast_path_of_plain_chats_agrees_with_parsing_each_record_alone(others):
     draw, recipe = random.Random(1), load_recipe(sources=["a"], format="messages")
-    plain = {"id": 1, "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
+    plain = others | {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
     rows = [plain, plain | {"label": False}, plain | {"system": "s"}, *(broken(plain, draw) for _ in range(300))]
     lines = list(map(to_json, rows))
     together = [Excerpt("a", "lines", b"\n".join(lines), 0)]
@@ -138,4 +139,4 @@ def test_the_fast_path_of_plain_chats_agrees_with_parsing_each_record_alone():
         for excerpts, seen in ((together, fast), (alone, slow))
     )
     assert list(map(repr, first)) == list(map(repr, second))
-    assert fast.keys == slow.keys and fast.keys["count\tmessages\trecord\tid"] > 1
+    assert fast.keys == slow.keys and (fast.keys["count\tmessages\trecord\tid"] > 1) == bool(others)

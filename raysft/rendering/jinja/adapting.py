@@ -28,11 +28,12 @@ class Adapted(NamedTuple):
 
 def is_plain(branch: Branch) -> bool:
     """Whether it is a system prompt and exchanges of text with no tags, which need no adapting."""
-    for at, message in enumerate(branch.messages):
+    for message in branch.messages:
         if message.role == "assistant":
-            if message.tool_calls or "<think>" in message.content[:16] or "tool_call>" in message.content[-16:]:
+            text = message.content
+            if message.tool_calls or (">" in text and ("<think>" in text[:16] or "tool_call>" in text[-16:])):
                 return False
-        elif message.role != "user" and (at or message.role != "system"):
+        elif message.role != "user" and (message.role != "system" or message is not branch.messages[0]):
             return False
     return True
 

@@ -53,9 +53,11 @@ class TemplateDrafter:
         letters, regular, edged, find = [], True, False, self._triggers.find
         for message in branch.messages:
             content = message.content
-            if message.structured or (message.extra and not _PROBED_KEYS.issuperset(message.extra)):
+            if message.extra and not _PROBED_KEYS.issuperset(message.extra):
                 regular = False
             if message.role != "assistant":
+                if message.structured:
+                    regular = False
                 letters.append(probes.LETTERS.get(message.role, "o"))
             elif content and not (message.reasoning or message.tool_calls):
                 letters.append(probes.ANSWER)
