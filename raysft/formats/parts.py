@@ -70,8 +70,8 @@ def _read(given: Any, context: Context) -> Iterator[Part]:
     if _MEDIA_PART.search(kind):
         raise _media(f"a part of type {named!r:.40}")
     if kind in _WRAPPERS or (isinstance(part.get(own), dict | list) and kind in (*_TEXTS, *_THOUGHTS)):
-        said = "reasoning" if kind.startswith(("reasoning", "thinking")) else "text"
-        yield Part(said, text_of(named, part.pop(own, []), context), weight)
+        said = text_of(named, part.pop(own, []), context)
+        yield Part("reasoning" if kind.startswith(("reasoning", "thinking")) else "text", said, weight)
     elif kind in _TEXTS or kind in _THOUGHTS:
         if not {"text", "value", "content", own} & part.keys():
             raise Reject("missing_field", f"a part of type {named!r} has no `text`.")

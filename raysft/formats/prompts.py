@@ -12,8 +12,10 @@ from raysft.types import Message
 ASKS = ("instruction", "question")
 """Beside these, a `prompt` is often the whole record rendered, with its answer."""
 OTHER_ASKS = ("query", "problem", "inputs", "request", "user", "human")
-ANSWERS = ("completion", "output", "response", "assistant", "solution", "answer", "target", "targets", "outputs")
-ANSWERS += ("answers", "answer_key", "reply", "gpt", "bot")
+ANSWERS = (
+    *("completion", "output", "response", "assistant", "solution", "answer", "target", "targets", "outputs"),
+    *("answers", "answer_key", "reply", "gpt", "bot"),
+)
 """In the order in which they are preferred. A worked `solution` holds more than its final `answer`."""
 
 

@@ -60,7 +60,7 @@ class Abilities:
     def takes_text_arguments(self) -> bool:
         """Whether it writes a call whose arguments are a string."""
         chat = self.template.sample_chat("u4t", tools=True)
-        [call] = chat.messages[-2].tool_calls or ()
+        [call] = chat.messages[-2].tool_calls or []
         call["function"] = call["function"] | {"arguments": "Probe broken"}
         return "Probe broken" in (self._text(chat) or "")
 
