@@ -98,10 +98,21 @@ def _judge(bench, source, row, outcome):
     if outcome.refusal and outcome.refusal.reason == "template_error":
         assert any(refuses(at, True) or refuses(at + 1, False) for at in turns)
         return
+    if "calls_in_turn" in outcome.notes and messages == CHATS["parallel-tool"]:
+        assert refuses(4, True) or not all(city in render(4, True) for city in ("Oslo", "Rome")), "split without cause"
+        ask, _, first, second, answer = messages
+        successive = [ask, calls("Oslo"), first, calls("Rome"), second, answer]
+        _judge(bench, source, row | {"messages": successive}, outcome)
+        return
+    if outcome.refusal and outcome.refusal.reason == "tool_call_dropped":  # the first turn's, and so all are lost
+        assert not all(text in render(turns[0] + 1) for text in _texts(messages[turns[0]])), "dropped without cause"
+        return
     assert outcome.refusal is None, outcome.refusal
     dropped = [at for at in turns if any(detail.startswith(f"message {at + 1}:") for _, detail in outcome.dropped)]
     for at in dropped:
-        assert not all(text in render(at + 1) for text in _texts(messages[at])), "dropped without cause"
+        whole = all(text in render(at + 1) for text in _texts(messages[at]))
+        history = all(text in render(at, prompt=True) for message in messages[:at] for text in _texts(message))
+        assert not (whole and history), "dropped without cause"
     marked = "endgeneration" in source
     found = bench.turns(outcome)
     for at in (at for at in turns if at not in dropped):
