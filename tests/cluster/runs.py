@@ -84,7 +84,7 @@ def one_machine(config, gcs_address):
         "gcs_address": gcs_address,
         "use_node_id_as_ip": True,
     }
-    config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
+    config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True, "launch_multiple": True}
     kinds = config["available_node_types"]
     for kind in kinds.values():
         kind["resources"] = {name: min(amount, 1) for name, amount in kind["resources"].items()}

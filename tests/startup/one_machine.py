@@ -11,8 +11,7 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeP
 class Provider(FakeMultiNodeProvider):
     """Nodes are local processes. Each unpacks jobs in a folder of its own, or it would delete what another imports."""
 
-    def _create_node_with_resources_and_labels(self, config, tags, count, resources, labels):
-        for _ in range(count):  # Ray's makes one node, whatever the count
-            own = partial(parameter.RayParams, runtime_env_dir_name=f"runtime_resources_{uuid.uuid4().hex[:8]}")
-            with self.lock, patch.object(parameter, "RayParams", own):
-                super()._create_node_with_resources_and_labels(config, tags, 1, resources, labels)
+    def _create_node_with_resources_and_labels(self, *given):
+        own = partial(parameter.RayParams, runtime_env_dir_name=f"runtime_resources_{uuid.uuid4().hex[:8]}")
+        with self.lock, patch.object(parameter, "RayParams", own):
+            return super()._create_node_with_resources_and_labels(*given)
