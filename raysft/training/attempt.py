@@ -152,18 +152,16 @@ def _followed(events: Queue, stops: Queue, metrics: Metrics, progress: _Progress
 
 @contextmanager
 def _interruptible(progress: _Progress) -> Iterator[None]:
-    """Note a SIGTERM, and turn Ctrl-C into KeyboardInterrupt: Ray Train answers it with exit status 0."""
+    """Note a SIGTERM, and turn Ctrl-C into KeyboardInterrupt: Ray Train answers it with a silent exit."""
 
     def terminate(*given: Any) -> None:
         first, progress.terminated = not progress.terminated, True
-        if first and not progress.started:  # there is nothing to save yet, so Ray Train may abort
-            signal.raise_signal(signal.SIGINT)
+        if first and not progress.started:  # there is nothing to save yet. The workers end with their queues
+            raise KeyboardInterrupt
 
     try:
         with handling(signal.SIGINT), handling(signal.SIGTERM, terminate):
             yield
-    except (SystemExit, KeyboardInterrupt) as stop:
-        if isinstance(stop, SystemExit) and stop.code:
-            raise
+    except (SystemExit, KeyboardInterrupt):
         if not progress.terminated:
             raise KeyboardInterrupt from None
