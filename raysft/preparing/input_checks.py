@@ -1,15 +1,13 @@
 """What `prepare` asks of its input files: that no store wrote them, and that they stay as they are until it ends."""
 
 from functools import cache
-from itertools import groupby
 
 from raysft import files
 from raysft.console import counted, say
 from raysft.errors import UsageError
 from raysft.reading.listing import InputFile
 from raysft.reading.splits import changed_error
-from raysft.reading.units import Unit, plan_units
-from raysft.recipe.schema import Recipe
+from raysft.reading.units import Unit
 from raysft.store.cleanup import is_store, store_holding
 from raysft.store.work import INDEX, Folder, for_each, write_json
 
@@ -25,17 +23,6 @@ def not_of_stores(name: str, inputs: list[InputFile], out: str | None) -> list[I
         left_out = counted(len(stores) - len(data), "file")
         say(f"{name}: not read, as part of the store {files.redact(store)}: {left_out}.")
     return data
-
-
-def without_stores(units: list[Unit], recipe: Recipe, out: str) -> list[Unit]:
-    """The units, planned again for each source that has files of a store."""
-    kept: list[Unit] = []
-    for name, group in groupby(units, lambda unit: unit.source.name):
-        own = list(group)
-        inputs = list(dict.fromkeys(file for unit in own for file in unit.files))
-        data = not_of_stores(name, inputs, out)
-        kept += own if data == inputs else plan_units(own[0].source, data, recipe)
-    return kept
 
 
 def refuse_changed_input(units: list[Unit], folder: Folder) -> None:

@@ -7,11 +7,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
+from raysft import files
 from raysft.curation.benchmarks import read_questions
 from raysft.curation.leaks import Questions
 from raysft.curation.steps import Step, row_edit, steps_of
 from raysft.errors import RaysftError, UsageError
 from raysft.formats.entries import parse_split
+from raysft.preparing.input_checks import not_of_stores
 from raysft.preparing.revisions import revision_of
 from raysft.reading.hub import find_files
 from raysft.reading.splits import read_splits
@@ -89,6 +91,7 @@ def file_units(recipe: Recipe) -> list[Unit]:
     for source in recipe.all_sources:
         if source.dataset is None:
             inputs, commit = find_files(source)
+            inputs = not_of_stores(source.name, inputs, recipe.out and files.locate(recipe.out))
             units += plan_units(_at_commit(source.for_tasks(), commit), inputs, recipe)
     return units
 

@@ -13,7 +13,7 @@ from raysft.console import say
 from raysft.errors import RaysftError, UsageError
 from raysft.preparing.account import Account
 from raysft.preparing.commit import existing_manifest, make_manifest, refuse_other_options, write_rejects
-from raysft.preparing.input_checks import refuse_changed_input, without_stores
+from raysft.preparing.input_checks import refuse_changed_input
 from raysft.preparing.plan import Job, file_units, make_job
 from raysft.preparing.revisions import changes_since
 from raysft.preparing.run import Run, with_datasets
@@ -49,7 +49,7 @@ def prepare_store(recipe: Recipe, prefer_here: bool = False) -> Store:
     if not recipe.out:
         raise UsageError("no place for the store is named. Give --out, or `out:` in the recipe.")
     store = files.locate(recipe.out)
-    units = without_stores(file_units(recipe), recipe, store)
+    units = file_units(recipe)
     check_writable(store)
     old = existing_manifest(store)
     job = make_job(recipe, units, old.recipe["date"] if old else None, needs_model=True)
