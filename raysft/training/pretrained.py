@@ -77,8 +77,14 @@ class Pretrained:
         """The model on the CPU, dequantised, with any vision or audio tower frozen."""
         kind, config = self._class_and_config()
         with self._explained():
+            # Where `kernels` is installed, transformers would fetch code from the Hub at the first step on a GPU.
             model, found = kind.from_pretrained(
-                self.name, revision=self.revision, config=config, dtype=dtype, output_loading_info=True
+                self.name,
+                revision=self.revision,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                use_kernels=False,
             )
         if missing := sorted(found["missing_keys"]):
             raise RaysftError(

@@ -9,7 +9,7 @@ from raysft.store.reader import open_store
 
 def record(question, answer):
     turns = [{"role": "customer", "content": question}, {"role": "agent", "content": answer}]
-    return json.dumps({"dialog": turns}, ensure_ascii=False)
+    return json.dumps({"thread": turns}, ensure_ascii=False)
 
 
 def messy_lines():

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
@@ -120,3 +121,13 @@ def test_missing_weights_and_a_full_disk_are_found_before_the_first_step(
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=100_000))
     with pytest.raises(RaysftError, match=r"will take 0\.2 MB in .* which has 0\.1 MB free"):
         train(store, tmp_path / "run")
+
+
+def test_a_model_is_loaded_without_kernels_from_the_hub(tmp_path, monkeypatch):
+    tiny("llama").save_pretrained(tmp_path)
+    asked = []
+    monkeypatch.setattr(transformers.modeling_utils, "_kernels_enabled", lambda: True)
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *rest: asked.append(use))
+    AutoModelForCausalLM.from_pretrained(tmp_path)
+    Pretrained(str(tmp_path), None).load(torch.float32)
+    assert asked == [True, False]
