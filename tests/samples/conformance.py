@@ -5,6 +5,7 @@ The judge renders with transformers and reads decoded bytes. `python -m tests.sa
 
 import json
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -99,6 +100,7 @@ def _judge(bench, source, row, outcome):
     messages, tools = row["messages"], row.get("tools")
     views = bench.builder.renderer.drafters["default"].template.dialect.views(bench.parse(row).messages)
 
+    @cache
     def render(count, prompt=False):
         options = {"tools": tools, "chat_template": source, "add_generation_prompt": prompt, **VARIABLES}
         return render_jinja_template([views[:count]], **options)[0][0]

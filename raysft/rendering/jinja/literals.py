@@ -27,7 +27,8 @@ class Literals:
 
 def literals_of(syntax: nodes.Template, variables: Mapping[str, Any]) -> Literals:
     values = {name: set(_strings_in(value)) for name, value in variables.items()}
-    for assignment in syntax.find_all(nodes.Assign):
+    every = list(syntax.find_all(nodes.Node))  # a walk takes half as long as parsing
+    for assignment in (one for one in every if isinstance(one, nodes.Assign)):
         if isinstance(assignment.node, nodes.Const | nodes.List | nodes.Tuple):
             name = getattr(assignment.target, "name", "")
             values.setdefault(name, set()).update(_constants(assignment.node))
@@ -36,11 +37,12 @@ def literals_of(syntax: nodes.Template, variables: Mapping[str, Any]) -> Literal
         names = [one for operand in operands for one in (operand, *operand.find_all(nodes.Name))]
         return frozenset(text for one in names if isinstance(one, nodes.Name) for text in values.get(one.name, ()))
 
-    sought = list(_sought(syntax))
-    tests = list(syntax.find_all((nodes.Compare, nodes.Test, nodes.Filter)))
-    numbers = [one.value for one in syntax.find_all(nodes.Const)] + list(variables.values())
+    sought = list(_sought(every))
+    tests = [one for one in every if isinstance(one, (nodes.Compare, nodes.Test, nodes.Filter))]
+    constants = [one.value for one in every if isinstance(one, nodes.Const)]
+    numbers = constants + list(variables.values())
     return Literals(
-        frozenset(_constants(syntax)),
+        frozenset(_strings_in(constants)),
         frozenset(text for operand in sought for text in _constants(operand) if text.strip()),
         frozenset(text for text in named(sought) if text.strip()),
         frozenset(text for test in tests for text in _constants(test) if len(text) <= 64) | named(tests),
@@ -57,8 +59,8 @@ def _constants(node: nodes.Node) -> list[str]:
     return [one.value for one in found if isinstance(one, nodes.Const) and isinstance(one.value, str)]
 
 
-def _sought(syntax: nodes.Template) -> Iterator[nodes.Expr]:
-    for node in syntax.find_all((nodes.Compare, nodes.Call, nodes.Filter)):
+def _sought(every: Sequence[nodes.Node]) -> Iterator[nodes.Expr]:
+    for node in every:
         if isinstance(node, nodes.Compare) and node.ops[0].op in ("in", "notin"):
             # `'content' in message` asks for a key; `'word' in message.content` searches a text.
             is_key = isinstance(node.expr, nodes.Const) and str(node.expr.value).isidentifier()

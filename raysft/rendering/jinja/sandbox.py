@@ -4,13 +4,14 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Mapping
-from types import BuiltinMethodType
+from functools import lru_cache
+from types import BuiltinMethodType, CodeType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -20,6 +21,8 @@ from raysft.tokenizing.specials import MARK_CLOSE, MARK_OPEN
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _STRING_METHODS = frozenset({*SEARCHES, "strip", "lstrip", "rstrip", "lower", "upper"})
+_DICT_METHODS = frozenset({"get", "items", "keys", "values"})
+_SAFE_METHODS: dict[type, frozenset[str]] = {str: _STRING_METHODS, dict: _DICT_METHODS}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -30,6 +33,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if kind is dict:
             if attribute not in _DICT_ATTRIBUTES:
                 return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+            if attribute in _DICT_METHODS:
+                return getattr(obj, attribute)
         elif kind is LoopContext or kind is Namespace:
             if attribute[0] != "_":
                 try:
@@ -41,10 +46,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(__self, __context: Any, __obj: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(__obj) is BuiltinMethodType and type(__obj.__self__) is str and __obj.__name__ in _STRING_METHODS:
+        if type(__obj) is BuiltinMethodType and __obj.__name__ in _SAFE_METHODS.get(type(__obj.__self__), ()):
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)
             return __obj(*args, **kwargs)
+        if type(__obj) is Macro:
+            return __context.call(__obj, *args, **kwargs)
         return super().call(__context, __obj, *args, **kwargs)
 
 
@@ -67,23 +74,45 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+def _environment(to_json: Callable[..., str]) -> _Sandbox:
+    # Folding constants is a third of generating the code, and alters the syntax, which is read afterwards.
+    environment = _Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False
+    )
+    environment.filters["tojson"] = to_json
+    return environment
+
+
+def _json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str) -> tuple[nodes.Template, CodeType]:
+    """It takes tens of milliseconds, and each source or recipe with options of its own would do it again."""
+    environment = _environment(_json)
+    try:
+        syntax = environment.parse(source)
+        return syntax, environment.compile(syntax)
+    except TemplateSyntaxError as error:
+        raise RaysftError(f"the chat template, line {error.lineno}: {error.message} Mend the template.") from None
+
+
 class Jinja:
     """One compiled template."""
 
     def __init__(self, source: str, variables: Mapping[str, Any], today: datetime.date) -> None:
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        environment.filters["tojson"] = self._to_json
+        environment = _environment(self._to_json)
         self.source = source
         self.has_marks = re.search(r"{%[-+]?\s*generation\s*[-+]?%}", source) is not None
         self._generation: Any = environment.extensions[_Generation.identifier]
         self._tools: Any = None
         self._tool_json: dict[int, str | None] = {}
-        try:
-            self.syntax, syntax = environment.parse(source), environment.parse(source)  # compiling alters it
-            self.literals = literals_of(syntax, variables)
-            self._template = environment.from_string(syntax)
-        except TemplateSyntaxError as error:
-            raise RaysftError(f"the chat template, line {error.lineno}: {error.message} Mend the template.") from None
+        self.syntax, code = _compiled(source)
+        self.literals = literals_of(self.syntax, variables)
+        self._template = environment.template_class.from_code(environment, code, environment.make_globals(None))
         self._variables = {
             **environment.globals,
             "raise_exception": _raise_exception,
@@ -104,7 +133,7 @@ class Jinja:
         if id(value) in self._tool_json and not (ensure_ascii or indent is not None or separators or sort_keys):
             text = self._tool_json[id(value)] = self._tool_json[id(value)] or json.dumps(value, ensure_ascii=False)
             return text
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+        return _json(value, ensure_ascii, indent, separators, sort_keys)
 
     def render(self, messages: list[dict], tools: list | None, variables: Mapping | None, prompt: bool = False) -> str:
         """The template's text, with the generation prompt if `prompt`. Whatever it raises rejects the record."""
