@@ -72,14 +72,7 @@ def tiny_tokenizer(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The same tokenizer beside a two-layer Llama with random weights."""
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    folder = support.write_tokenizer(tmp_path_factory.mktemp("model"))
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=512, bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(folder)
-    return folder
+    return support.write_model(tmp_path_factory.mktemp("model"), layers=2)
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 from tests.support import ROOT
@@ -41,10 +42,18 @@ def run_forked(function, *arguments):
         return Path(folder, "out").read_text()
 
 
-def torchrun(ranks, script, *arguments):
-    """What a script prints under torchrun, on loopback."""
+def _launch(arguments):
+    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
     from torch.distributed.run import main
 
+    # To name itself in a log that is off, it would search every imported module for each frame of pytest's stack.
+    dynamic_rendezvous.get_method_name = lambda: "rendezvous"
+    main(arguments)
+
+
+def torchrun(ranks, script, *arguments):
+    """What a script prints under torchrun, on loopback."""
+    import_module("transformers.integrations.mistral.tokenizer")  # AutoTokenizer would, in every rank
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     forked = ["--start-method=fork", "--run-path", f"--nproc-per-node={ranks}"]
-    return run_forked(main, [*local, *forked, str(ROOT / script), *map(str, arguments)])
+    return run_forked(_launch, [*local, *forked, str(ROOT / script), *map(str, arguments)])

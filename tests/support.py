@@ -40,6 +40,17 @@ def write_tokenizer(folder, template=CHATML, specials=("<|endoftext|>", "<|im_st
     return str(folder)
 
 
+def write_model(folder, layers):
+    """That tokenizer beside a Llama with random weights."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=512, bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(folder)
+    return write_tokenizer(folder)
+
+
 def stock_template(name):
     """The path of a model's own chat template, as the trl package ships it."""
     from importlib.util import find_spec

@@ -142,7 +142,11 @@ def _entropy(raw: Tensor, ids: Tensor, weights: Tensor, head: Head) -> tuple[Ten
     """Each row's weighted cross-entropy, and its gradient for `raw`."""
     logits, ids, weights = head.logits(raw), ids[:, None], weights[:, None]
     spread = logits.logsumexp(1, keepdim=True)
-    slope = (logits - spread).exp_().add_(torch.arange(raw.shape[1], device=raw.device) == ids, alpha=-1)
+    slope = (logits - spread).exp_()
+    if head.compiled:  # a comparison is fused with the rest. Uncompiled, it costs three more passes over the logits
+        slope.add_(torch.arange(raw.shape[1], device=raw.device) == ids, alpha=-1)
+    else:
+        slope.scatter_(1, ids, slope.gather(1, ids) - 1)
     slope *= weights * head.scale
     if head.cap is not None:
         slope *= 1 - (logits / head.cap) ** 2

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,8 +26,14 @@ def layer_kinds(config: Any) -> list[str]:
     if getattr(config, "layer_types", None):
         return sorted(set(config.layer_types))
     # A config.json may carry a window that its architecture never reads.
-    declared = "sliding_window" in inspect.signature(type(config).__init__).parameters
+    declared = _takes(type(config).__init__, "sliding_window")
     return ["sliding_attention" if declared and config.sliding_window else "full_attention"]
+
+
+@cache
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    """Every batch asks, and a config's signature takes as long to read as a small layer does to run."""
+    return name in inspect.signature(function).parameters
 
 
 def unwrapped(model: Any) -> Any:

@@ -63,10 +63,11 @@ def _targets(model: Any, spec: RunSpec) -> dict[str, Any]:
     if options.lora_targets:
         excluded = f"({'|'.join(map(re.escape, apart))}).*" if apart else None
         return {"target_modules": options.lora_targets, "exclude_modules": excluded}
+    head = output_layer(model)
     modules = {
         name: module
         for name, module in model.named_modules()
-        if module is not output_layer(model) and not f"{name}.".startswith(apart) and not _ROUTER.search(name)
+        if module is not head and not f"{name}.".startswith(apart) and not _ROUTER.search(name)
     }
     stacked = [
         f"{name}.{own}"

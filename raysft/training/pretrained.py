@@ -140,8 +140,8 @@ class Pretrained:
     def _class_and_config(self) -> tuple[Any, Any]:
         kind = self.model_class(whole := self.config())
         config = whole if isinstance(whole, kind.config_class) else whole.get_text_config()
-        if self.quantisation:
-            config.quantization_config = {**_quantisation_settings(whole), "dequantize": True}
+        if (settings := _quantisation_settings(whole)) is not None and self.quantisation:
+            config.quantization_config = {**settings, "dequantize": True}
         if self.classifier:
             config.num_labels = 1
         return kind, config

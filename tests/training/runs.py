@@ -26,7 +26,9 @@ def model_folder(folder, kind, **changes):
 
 
 def spec_for(store, run, workers=1, **options):
-    options = TrainOptions(**{"global_batch": 6, "learning_rate": 3e-3, **options})
+    # A lone worker takes six packs in two passes, since a tiny model's pass costs the same for one pack as for three.
+    batch = {"global_batch": 6, "micro_batch": 3 if workers == 1 and "global_batch" not in options else 1}
+    options = TrainOptions(**{**batch, "learning_rate": 3e-3, **options})
     state = sound_state(run := files.locate(run))
     model = starting_model(store, options.model, state)
     return make_spec(store, run, model, check_model(store, model), options, workers, state)

@@ -141,9 +141,9 @@ def test_a_tracker_that_fails_does_not_end_the_run(store, tmp_path, train, monke
     assert capsys.readouterr().err.count("mlflow failed, and training goes on without it") == 1
 
 
-def test_the_lightning_example_trains_as_raysft_train_does(store, tmp_path, tiny_model, monkeypatch):
+def test_the_lightning_example_trains_as_raysft_train_does(store, tmp_path, shallow_model, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example", store.path, str(tmp_path / "theirs"), "--steps", "3"])
     runpy.run_path(str(support.ROOT / "examples/lightning_loop.py"), run_name="__main__")
     same = {"learning_rate": 2e-5, "warmup": 0, "decay": "none", "clip": 0, "weight_decay": 0.01}
     run_here(store, tmp_path / "ours", steps=3, global_batch=4, eval_every=0, **same)
-    assert_same_training(tmp_path / "theirs", tmp_path / "ours/model", tiny_model, 0.02)
+    assert_same_training(tmp_path / "theirs", tmp_path / "ours/model", shallow_model, 0.02)

@@ -24,18 +24,18 @@ from tests.training.runs import Stopped, assert_same_training, run_here, weights
 
 
 @pytest.fixture(scope="module")
-def stores(tmp_path_factory, tiny_model):
+def stores(tmp_path_factory, shallow_model):
     folder = tmp_path_factory.mktemp("groups")
     return {
-        "preference": rated_store(folder / "preference", tiny_model, most=4),
-        "binary": rated_store(folder / "binary", tiny_model, "binary", count=30),
+        "preference": rated_store(folder / "preference", shallow_model, most=4),
+        "binary": rated_store(folder / "binary", shallow_model, "binary", count=30),
     }
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory, stores, tiny_model):
+def jobs(tmp_path_factory, stores, shallow_model):
     """Those without `steps` give the first step's gradient."""
-    other = {"reference": nearby_model(tiny_model, tmp_path_factory.mktemp("other"))}
+    other = {"reference": nearby_model(shallow_model, tmp_path_factory.mktemp("other"))}
     ranked, labelled = stores.values()
     return {
         "dpo": (ranked, {**other, "sft_weight": 0.5}),
@@ -107,21 +107,21 @@ def test_each_pack_goes_through_the_reference_once_across_a_restart(stores, tmp_
 
     monkeypatch.setattr(reference, "_logprobs", counting)
     monkeypatch.setattr(reference, "_PASSES_IN_A_PART", 2)
-    assert not [one for one in run_here(store, tmp_path, epochs=2) if "step" in one]
-    run_here(store, tmp_path, epochs=2)
+    assert not [one for one in run_here(store, tmp_path, micro_batch=1, epochs=2) if "step" in one]
+    run_here(store, tmp_path, micro_batch=1, epochs=2)
     assert len(computed) == len(set(computed)) == store.counts["packs"]
     damaged = max(Path(tmp_path, "reference").glob("*.parquet"), key=lambda path: path.stat().st_size)
     damaged.write_bytes(damaged.read_bytes()[:-9])
-    run_here(store, tmp_path, epochs=3)
+    run_here(store, tmp_path, micro_batch=1, epochs=3)
     assert 0 < len(computed) - store.counts["packs"] <= 2
 
 
-def test_the_reference_of_another_store_or_model_is_refused(stores, jobs, tiny_model, tmp_path):
+def test_the_reference_of_another_store_or_model_is_refused(stores, jobs, shallow_model, tmp_path):
     run_here(stores["preference"], tmp_path / "run", stop_at=0)
     with pytest.raises(RaysftError, match=r"of another model. Restore"):
         run_here(stores["preference"], tmp_path / "run", reference=jobs["kto"][1]["reference"])
     with pytest.raises(RaysftError, match=r"of another store. .* delete that folder"):
-        run_here(other := rated_store(tmp_path, tiny_model), tmp_path / "run")
+        run_here(other := rated_store(tmp_path, shallow_model), tmp_path / "run")
     shutil.rmtree(tmp_path / "run/reference")
     assert run_here(other, tmp_path / "run", steps=1)
 
@@ -144,9 +144,9 @@ def test_a_store_of_groups_has_a_format_that_the_first_reader_refuses(stores, st
     assert [one.manifest.format_version for one in (store, *stores.values())] == [1, 2, 2]
 
 
-def test_sources_of_groups_are_mixed_by_weight(tiny_model, tmp_path):
+def test_sources_of_groups_are_mixed_by_weight(shallow_model, tmp_path):
     files = [support.write_jsonl(tmp_path / f"{seed}.jsonl", rated_rows(12, 3, seed)) for seed in (0, 1)]
-    store = prepared(tmp_path / "store", [files[0] + ":3", files[1] + ":1"], tiny_model, max_length=160)
+    store = prepared(tmp_path / "store", [files[0] + ":3", files[1] + ":1"], shallow_model, max_length=160)
     steps = [one for one in run_here(store, tmp_path / "run", steps=4, learning_rate=1e-12) if "step" in one]
     drawn = [store.pack(pack).members[0].source for one in steps for pack in one["ranks"][0]]
     assert drawn.count(files[0]) == 0.75 * len(drawn)
@@ -172,15 +172,15 @@ def test_a_reward_model_loads_as_a_classifier_and_scores_as_it_was_evaluated(
 
 
 @pytest.mark.parametrize("objective, keys", [("preference", {"loss": "ipo", "beta": 0.5}), ("binary", {})])
-def test_store_trainer_and_evaluate_agree_with_train(stores, tiny_model, tmp_path, objective, keys):
+def test_store_trainer_and_evaluate_agree_with_train(stores, shallow_model, tmp_path, objective, keys):
     store = stores[objective]
     events = run_here(store, tmp_path / "ours", steps=3, warmup=0, decay="none", **keys)
     batch = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "logging_steps": 1}
     rate = {"learning_rate": 3e-3, "lr_scheduler_type": "constant"}
     arguments = TrainingArguments(tmp_path / "theirs", max_steps=3, use_cpu=True, **batch, **rate)
-    trainer = raysft.StoreTrainer(AutoModelForCausalLM.from_pretrained(tiny_model), arguments, store=store, **keys)
+    trainer = raysft.StoreTrainer(AutoModelForCausalLM.from_pretrained(shallow_model), arguments, store=store, **keys)
     trainer.train()
-    assert_same_training(tmp_path / "theirs/checkpoint-3", tmp_path / "ours/model", tiny_model)
+    assert_same_training(tmp_path / "theirs/checkpoint-3", tmp_path / "ours/model", shallow_model)
     margins = [[one["margin"] for one in log if "margin" in one] for log in (trainer.state.log_history, events)]
     assert margins[0] == pytest.approx(margins[1], abs=1e-4)
     last = [one for one in events if "evaluated" in one][-1]["eval_margin"]

@@ -16,17 +16,17 @@ from tests import support
 from tests.training.runs import run_here, weights
 
 
-def zero_part_of(file):
+def damage_part_of(file):
     data = bytearray(file.read_bytes())
     middle = len(data) // 2
-    data[middle : middle + 512] = bytes(512)
+    data[middle : middle + 512] = bytes(byte ^ 1 for byte in data[middle : middle + 512])
     file.write_bytes(data)
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(store, tmp_path, train, capsys):
     whole, run = train(store, tmp_path / "whole", steps=3, keep_checkpoints=3), tmp_path / "run"
     shutil.copytree(tmp_path / "whole/checkpoints", run / "checkpoints")
-    zero_part_of(run / "checkpoints/step-00000003/__0_0.distcp")
+    damage_part_of(run / "checkpoints/step-00000003/__0_0.distcp")
     (run / "checkpoints/step-00000002/state.json").write_text("{")
     assert torch.equal(weights(train(store, run, steps=3, keep_checkpoints=1)), weights(whole))
     said = capsys.readouterr().err
@@ -71,10 +71,10 @@ def test_a_finished_run_is_never_relabelled_and_a_lost_model_is_saved_again(stor
     assert not torch.equal(weights(train(store, tmp_path, steps=3, learning_rate=0.5)), trained)
 
 
-def test_a_store_that_is_prepared_again_keeps_its_shards_while_they_are_read(tiny_model, tmp_path, train, capsys):
+def test_a_store_that_is_prepared_again_keeps_its_shards_while_they_are_read(shallow_model, tmp_path, train, capsys):
     def prepare(word):
         source = support.write_jsonl(tmp_path / "a.jsonl", [support.chat(f"{word} {at}", word) for at in range(9)])
-        return raysft.prepare(sources=[source], model=tiny_model, out=tmp_path / "store", max_length=64)
+        return raysft.prepare(sources=[source], model=shallow_model, out=tmp_path / "store", max_length=64)
 
     def there(store):
         return all(Path(store.path, shard.file).exists() for shard in store.shards())
@@ -115,8 +115,8 @@ def test_a_remote_checkpoint_is_streamed_and_written_again_after_a_failure(store
     assert not any(map(files.is_partial, files.list_files(run)))
 
 
-def test_the_model_s_folder_is_recorded_so_that_a_store_trains_from_anywhere(tiny_model, tmp_path, train, monkeypatch):
-    shutil.copytree(tiny_model, tmp_path / "here/tiny")
+def test_the_model_s_folder_is_recorded_so_that_a_store_trains_from_anywhere(shallow_model, tmp_path, train, monkeypatch):
+    shutil.copytree(shallow_model, tmp_path / "here/tiny")
     monkeypatch.chdir(tmp_path / "here")
     raysft.prepare(sources=[str(support.ROOT / "examples/chats.jsonl")], model="./tiny", out="store", max_length=256)
     monkeypatch.chdir(tmp_path)
@@ -124,12 +124,12 @@ def test_the_model_s_folder_is_recorded_so_that_a_store_trains_from_anywhere(tin
     assert json.loads(Path("run/finished.json").read_text())["model"]["model"] == str(tmp_path / "here/tiny")
 
 
-def test_a_hub_model_s_revision_is_recorded_and_kept_on_resume(tiny_model, tmp_path, train, monkeypatch):
+def test_a_hub_model_s_revision_is_recorded_and_kept_on_resume(shallow_model, tmp_path, train, monkeypatch):
     from huggingface_hub import constants
 
     def publish(commit):
         repository = tmp_path / "hub/models--made--up"
-        shutil.copytree(tiny_model, repository / "snapshots" / commit)
+        shutil.copytree(shallow_model, repository / "snapshots" / commit)
         files.write_bytes(str(repository / "refs/main"), commit.encode())
         return repository / "snapshots" / commit
 

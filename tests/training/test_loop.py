@@ -31,11 +31,11 @@ def test_training_lowers_an_exact_evaluation_loss_and_saves_a_usable_model(store
     assert is_finished(spec_for(store, tmp_path, steps=12)) and not is_finished(spec_for(store, tmp_path, steps=13))
 
 
-def test_fractional_weights_reach_the_loss(store, tmp_path, tiny_model):
+def test_fractional_weights_reach_the_loss(store, tmp_path, shallow_model):
     first = next(event for event in run_here(store, tmp_path, steps=1, **BARE) if "step" in event)
     samples = [sample for pack in first["ranks"][0] for sample in store.pack(pack).samples()]
     plain = [replace(sample, targets=[(*sample.targets[0][:2], 1.0)]) for sample in samples]
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    model = AutoModelForCausalLM.from_pretrained(shallow_model)
     assert first["loss"] == pytest.approx(slow_loss(model, samples).item(), rel=1e-6)
     assert first["loss"] != pytest.approx(slow_loss(model, plain).item(), rel=1e-5)
 
@@ -47,11 +47,11 @@ def plainly_trained(store, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "options", [{"micro_batch": 3}, {"attention": "padded"}, {"attention": "eager"}, {"gradient_checkpointing": True}]
+    "options", [{"micro_batch": 1}, {"attention": "padded"}, {"attention": "eager"}, {"gradient_checkpointing": True}]
 )
-def test_how_a_step_is_computed_does_not_change_the_model(store, plainly_trained, tmp_path, tiny_model, options):
+def test_how_a_step_is_computed_does_not_change_the_model(store, plainly_trained, tmp_path, shallow_model, options):
     run_here(store, tmp_path, steps=5, **BARE, **options)
-    assert_same_training(tmp_path / "model", plainly_trained, tiny_model)
+    assert_same_training(tmp_path / "model", plainly_trained, shallow_model)
 
 
 def test_tree_and_flat_stores_train_the_same_model(tmp_path, tiny_model):
@@ -129,11 +129,11 @@ def test_the_rate_warms_up_and_decays_to_a_tenth(store, tmp_path):
     assert spec_for(store, tmp_path, steps=5, warmup=0, learning_rate=1.0).rate(1) == pytest.approx(0.868, abs=1e-3)
 
 
-def test_gradients_are_clipped(store, tmp_path, tiny_model):
+def test_gradients_are_clipped(store, tmp_path, shallow_model):
     # So far below Adam's epsilon, a gradient hardly moves the weights.
     for name, clip in (("clipped", 1e-12), ("free", 0)):
         run_here(store, tmp_path / name, steps=1, clip=clip, **BARE)
-    clipped, free = ((weights(tmp_path / name / "model") - weights(tiny_model)).norm() for name in ("clipped", "free"))
+    clipped, free = ((weights(tmp_path / name / "model") - weights(shallow_model)).norm() for name in ("clipped", "free"))
     assert clipped < free / 1000
 
 
@@ -142,16 +142,16 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_packs(store, tmp_
         run_here(store, tmp_path, steps=5, learning_rate=1e30, checkpoint_every=0)
 
 
-def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused(store, tmp_path, tiny_model):
+def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused(store, tmp_path, shallow_model):
     run = tmp_path / "run"
     run_here(store, run, steps=2, eval_every=0)
-    other = write_store(tmp_path / "other", {"a": random_samples(30, 9)}, model=tiny_model)
+    other = write_store(tmp_path / "other", {"a": random_samples(30, 9)}, model=shallow_model)
     with pytest.raises(RaysftError, match=f"the store was {store.fingerprint} and is now.*--allow-changes"):
         spec_for(other, run)
     for options, cause in (
         ({"global_batch": 4}, "global batch was 6 and is now 4"),
         ({"lora_rank": 4, "allow_changes": True}, "another model: lora_rank was 0"),
-        ({"model": shutil.copytree(tiny_model, str(tmp_path / "copy"))}, "another model"),
+        ({"model": shutil.copytree(shallow_model, str(tmp_path / "copy"))}, "another model"),
         ({"steps": 1}, "has done 2 steps"),
         ({"global_batch": None, "workers": 4}, "6 packs cannot be divided among 4 workers"),
     ):

@@ -72,7 +72,7 @@ def printed_plan(store, world_size, capsys):
 
 
 def test_a_run_killed_and_preempted_on_two_three_and_one_workers_ends_as_an_unbroken_one(
-    cluster, store, tmp_path, tiny_model, monkeypatch, capsys
+    cluster, store, tmp_path, monkeypatch, capsys
 ):
     run, unbroken = tmp_path / "run", run_here(store, tmp_path / "unbroken", **SETTINGS)
 
@@ -89,7 +89,7 @@ def test_a_run_killed_and_preempted_on_two_three_and_one_workers_ends_as_an_unbr
     assert "12 steps of 6 packs; an epoch is 5 steps" in said and "Traceback" not in said
     assert "Stopped by SIGTERM. The same command goes on from step 5" in said
     assert "its process or its node died. Starting again from step 8" in said
-    assert_same_training(saved, tmp_path / "unbroken/model", tiny_model)
+    assert_same_training(saved, tmp_path / "unbroken/model", store.model)
     events = read_jsonl(run / "metrics.jsonl")
     steps, plans = (
         [event for event in events if "step" in event],
@@ -110,12 +110,12 @@ def run_example(name, monkeypatch, *arguments):
 
 
 def test_the_own_loop_example_is_fed_although_its_workers_hold_every_cpu(
-    cluster, store, tmp_path, tiny_model, monkeypatch
+    cluster, store, tmp_path, monkeypatch
 ):
     run_example("ray_train_loop.py", monkeypatch, store.path, tmp_path / "own", "--workers", 2, "--steps", 16)
     same = {"learning_rate": 2e-5, "warmup": 0, "decay": "none", "clip": 0, "weight_decay": 0.01}
     run_here(store, tmp_path / "ours", steps=16, global_batch=2, **same)
-    assert_same_training(tmp_path / "own/model", tmp_path / "ours/model", tiny_model, 0.02)
+    assert_same_training(tmp_path / "own/model", tmp_path / "ours/model", store.model, 0.02)
 
 
 def test_the_raw_files_example_trains_with_no_store(cluster, tmp_path, tiny_model, monkeypatch):

@@ -120,7 +120,7 @@ def test_missing_weights_and_a_full_disk_are_found_before_the_first_step(
         train(store, tmp_path / "run", model=str(file.parent))
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=100_000))
     with pytest.raises(RaysftError, match=r"will take 0\.2 MB in .* which has 0\.1 MB free"):
-        train(store, tmp_path / "run")
+        train(store, tmp_path / "run", model=tiny_model)
 
 
 def test_a_model_is_loaded_without_kernels_from_the_hub(tmp_path, monkeypatch):

@@ -59,12 +59,12 @@ def test_twenty_different_batches_cause_no_second_compile(compiler, tmp_path, ti
 
 
 @pytest.mark.parametrize("change", [lambda outputs: [one * 1.1 for one in outputs], lambda outputs: 1 / 0])
-def test_a_compiler_that_fails_or_differs_is_dropped_with_a_notice(compiler, store, tmp_path, tiny_model, change):
+def test_a_compiler_that_fails_or_differs_is_dropped_with_a_notice(compiler, store, tmp_path, change):
     compiler.change = change
     notice, started = run_here(store, tmp_path / "compiled", compile=True, steps=2)[:2]
     assert notice["notice"].startswith("The model is not compiled") and not started["compiled"]
     run_here(store, tmp_path / "plain", steps=2, **BARE)
-    assert_same_training(tmp_path / "compiled/model", tmp_path / "plain/model", tiny_model)
+    assert_same_training(tmp_path / "compiled/model", tmp_path / "plain/model", store.model)
 
 
 class Recorded(TorchDispatchMode):
@@ -144,7 +144,7 @@ def test_the_log_gives_mfu_peak_memory_and_the_time_left(store, tmp_path, capsys
     ("options", "named", "unnamed"),
     [
         ({"micro_batch": 3}, "lower --micro-batch (now 3), or use --gradient-checkpointing", "more --workers"),
-        ({"gradient_checkpointing": True, "lora_rank": 2}, "lower --max-length (now 64)", "--micro-batch"),
+        ({"micro_batch": 1, "gradient_checkpointing": True, "lora_rank": 2}, "lower --max-length (now 64)", "--micro-batch"),
     ],
 )
 def test_out_of_memory_names_what_can_still_be_lowered(store, tmp_path, monkeypatch, options, named, unnamed):

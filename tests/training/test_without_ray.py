@@ -51,7 +51,8 @@ def two_ranks(tmp_path_factory, store, tiny_model):
         "fsdp lora bf16": (store, {"strategy": "fsdp", "lora_rank": 2, "precision": "bf16"}),
     }
     for name, (_, options) in jobs.items():  # the fifth step ends the epoch, and is short
-        options["steps"] = 5 if name in ("ddp padded", "ddp capped", "fsdp recurrent", "fsdp uneven") else 2
+        whole = name in ("ddp padded", "ddp capped", "fsdp recurrent", "fsdp uneven")
+        options |= {"steps": 5} if whole else {"steps": 2, "global_batch": 4}
     listed = [(data.path, str(folder / name), options) for name, (data, options) in jobs.items()]
     order = {"jobs": listed, "large": large.path, "damaged": str(folder / "damaged"), "out": str(folder)}
     torchrun(2, "tests/training/sharded.py", json.dumps(order))
@@ -65,11 +66,11 @@ def two_ranks(tmp_path_factory, store, tiny_model):
         *("fsdp lora", "fsdp lora head", "fsdp lora bf16", "fsdp experts", "fsdp tower"),
     ],
 )
-def test_two_ranks_train_the_model_that_one_does(two_ranks, name, tmp_path, tiny_model):
+def test_two_ranks_train_the_model_that_one_does(two_ranks, name, tmp_path):
     folder, (data, options) = two_ranks[0], two_ranks[1][name]
     run_here(data, tmp_path, **options | BARE)
     tolerance = 0.2 if "bf16" in name else 1e-3
-    assert_same_training(folder / name / "model", tmp_path / "model", options.get("model", tiny_model), tolerance)
+    assert_same_training(folder / name / "model", tmp_path / "model", options.get("model", data.model), tolerance)
 
 
 def test_ranks_share_the_reading_and_all_hear_of_a_damaged_shard(two_ranks):
