@@ -3,6 +3,7 @@ import inspect
 import pickle
 import re
 import textwrap
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,13 @@ LAYERS = [
 ALLOWED = {"ray": {"cluster", "preparing", "training"}, "torch": {"loading", "training"}}
 
 
+@cache
+def nodes(file):
+    return list(ast.walk(ast.parse(file.read_text())))
+
+
 def imports(file):
-    for statement in ast.walk(ast.parse(file.read_text())):
+    for statement in nodes(file):
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom):
@@ -76,7 +82,7 @@ def test_raysft_uses_no_reader_writer_or_shuffle_of_ray_data_s():
     of_ray |= {"random_shuffle", "repartition", "groupby", "streaming_split"}
     for file in (ROOT / "raysft").rglob("*.py"):
         if any(name.split(".")[0] == "ray" for name in imports(file)):
-            called = {node.attr for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Attribute)}
+            called = {node.attr for node in nodes(file) if isinstance(node, ast.Attribute)}
             assert not called & of_ray, file
 
 

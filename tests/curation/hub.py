@@ -21,7 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.busy = set()
         """Words. The first request that has one gets a 429."""
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
 class _Handler(BaseHTTPRequestHandler):

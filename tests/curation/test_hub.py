@@ -64,12 +64,13 @@ def test_a_folder_without_a_card_has_the_splits_that_its_files_are_named_for(pre
 
 # The Hub's address is read when its libraries are imported, so the calls are made in one process of their own.
 CALLS = """
-import json, os, sys
+import json, os, sys, time
 def only_loopback(event, arguments):
     if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
         print("refused a look-up of", arguments[0], file=sys.stderr)
         os._exit(3)
 sys.addaudithook(only_loopback)
+time.sleep = lambda seconds: None  # before each retry
 import raysft
 for name, keys in json.loads(sys.argv[1]).items():
     os.environ.update(keys.pop("environment", {}))

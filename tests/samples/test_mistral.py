@@ -4,8 +4,9 @@ from pathlib import Path
 
 import mistral_common
 import pytest
+from mistral_common.protocol.instruct.normalize import get_normalizer
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
-from mistral_common.protocol.instruct.validator import ValidationMode
+from mistral_common.protocol.instruct.validator import ValidationMode, get_validator
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from tests.samples.building import TOOLS, Bench, calls, result, say
@@ -42,10 +43,10 @@ def reference(tokenizer, turns, tools):
 @pytest.mark.parametrize("version", FILES)
 def test_each_turn_has_the_context_and_tokens_that_mistral_common_gives(version):
     bench = Bench(str(DATA / FILES[version]))
-    serving, tuning = (
-        MistralTokenizer.from_file(DATA / FILES[version], mode)
-        for mode in (ValidationMode.test, ValidationMode.finetuning)
-    )
+    serving = MistralTokenizer.from_file(DATA / FILES[version], ValidationMode.test)
+    # Reading Tekken's file again would take a second.
+    validator = get_validator(serving.version, ValidationMode.finetuning)
+    tuning = MistralTokenizer(serving.instruct_tokenizer, validator, get_normalizer(serving.version))
     for turns, tools in [(PLAIN, None), (WITH_TOOLS, TOOLS)][: 1 if version == "v1" else 2]:
         outcome = bench({"messages": turns, "tools": tools})
         found = [

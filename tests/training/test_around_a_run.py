@@ -105,6 +105,7 @@ def offline(tmp_path, monkeypatch):
     }
     settings |= {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")}
     settings |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_TRACKING_URI": f"file://{tmp_path}/mlflow"}
+    settings["MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS"] = "60"  # unbuffered, each flush waits out a poll of a second
     for name, value in (settings | {"MLFLOW_ALLOW_FILE_STORE": "true", "WANDB_CONSOLE": "off"}).items():
         monkeypatch.setenv(name, value)
     import wandb

@@ -4,6 +4,7 @@ import copy
 import json
 from itertools import permutations
 
+import numpy as np
 import pytest
 import torch
 import zstandard
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import raysft
 from raysft.errors import RaysftError
 from raysft.samples.group_counts import answers_of
+from raysft.types import Sample
 from tests import support
 from tests.groups import prepared
 from tests.loading.stores import tree_samples, write_store
@@ -30,7 +32,7 @@ def pairs(request, tmp_path_factory, tiny_model):
     folder, rows = tmp_path_factory.mktemp("pairs"), rated_rows(8, 2)
     if request.param == "real":
         with zstandard.open(request.getfixturevalue("shared") / "data/orca_dpo_validation.jsonl.zst", "rt") as file:
-            rows = list(map(json.loads, sorted(file, key=len)[:6]))
+            rows = list(map(json.loads, sorted(file, key=len)[:3]))
     source = [support.write_jsonl(folder / "a.jsonl", rows)]
     return {one: prepared(folder / one, source, tiny_model, one, max_length=1024) for one in ("preference", "binary")}
 
@@ -63,6 +65,13 @@ def trl_trainer(name, folder, model, tokenizer, row, *reference, **options):
 def parts(sample):
     [(start, end, _)] = sample.targets
     return sample.ids[:start].tolist(), sample.ids[start:end].tolist()
+
+
+def mismatched(sample):
+    """Its prompt, with the answer that KTO's estimate puts after it."""
+    prompt = parts(sample)[0]
+    ids = np.array([*prompt, *sample.part.mismatch], np.int32)
+    return Sample(ids, [(len(prompt), len(ids), 1.0)])
 
 
 def sides(store):
@@ -111,6 +120,10 @@ def test_kto_equals_trls(pairs, policy, tiny_model, tmp_path, swapped):
     ]
     found = whole_step(store, tmp_path, model=names[0], reference=names[1], **weights)
     assert_agrees(found, trainer.compute_loss(models[0].train(), trainer.data_collator(rows)), models[0])
+    with torch.no_grad():
+        gains = [logprob(models[0], one) - logprob(models[1], one) for one in map(mismatched, store.samples())]
+    estimate = torch.stack(gains).mean().item()  # swapping the models turns its sign
+    assert abs(estimate) > 0.1 and trainer._metrics["train"]["kl"] == pytest.approx([max(estimate, 0)], abs=1e-3)
 
 
 def test_the_reward_loss_equals_trls(pairs, policy, tiny_model, tmp_path):

@@ -115,7 +115,9 @@ def test_a_remote_checkpoint_is_streamed_and_written_again_after_a_failure(store
     assert not any(map(files.is_partial, files.list_files(run)))
 
 
-def test_the_model_s_folder_is_recorded_so_that_a_store_trains_from_anywhere(shallow_model, tmp_path, train, monkeypatch):
+def test_the_model_s_folder_is_recorded_so_that_a_store_trains_from_anywhere(
+    shallow_model, tmp_path, train, monkeypatch
+):
     shutil.copytree(shallow_model, tmp_path / "here/tiny")
     monkeypatch.chdir(tmp_path / "here")
     raysft.prepare(sources=[str(support.ROOT / "examples/chats.jsonl")], model="./tiny", out="store", max_length=256)

@@ -91,7 +91,7 @@ def test_a_run_resumes_and_saves_on_a_remote_file_system(store, tmp_path):
 def test_added_tokens_get_rows_that_are_trained(tmp_path, tied, lora_rank):
     tokenizer = AutoTokenizer.from_pretrained(support.write_tokenizer(tmp_path / "base"))
     new = len(tokenizer)
-    tiny("llama", vocabulary=new, tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    tiny("llama", vocabulary=new, num_hidden_layers=1, tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
     tokenizer.add_tokens(["<extra_id_1>", "<extra_id_2>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path / "grown")
     samples = [Sample(np.array([5, at, new, new + 1, 9], np.int32), [(2, 5, 1.0)]) for at in range(10, 40)]
@@ -133,7 +133,9 @@ def test_gradients_are_clipped(store, tmp_path, shallow_model):
     # So far below Adam's epsilon, a gradient hardly moves the weights.
     for name, clip in (("clipped", 1e-12), ("free", 0)):
         run_here(store, tmp_path / name, steps=1, clip=clip, **BARE)
-    clipped, free = ((weights(tmp_path / name / "model") - weights(shallow_model)).norm() for name in ("clipped", "free"))
+    clipped, free = (
+        (weights(tmp_path / name / "model") - weights(shallow_model)).norm() for name in ("clipped", "free")
+    )
     assert clipped < free / 1000
 
 

@@ -109,9 +109,7 @@ def run_example(name, monkeypatch, *arguments):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
-def test_the_own_loop_example_is_fed_although_its_workers_hold_every_cpu(
-    cluster, store, tmp_path, monkeypatch
-):
+def test_the_own_loop_example_is_fed_although_its_workers_hold_every_cpu(cluster, store, tmp_path, monkeypatch):
     run_example("ray_train_loop.py", monkeypatch, store.path, tmp_path / "own", "--workers", 2, "--steps", 16)
     same = {"learning_rate": 2e-5, "warmup": 0, "decay": "none", "clip": 0, "weight_decay": 0.01}
     run_here(store, tmp_path / "ours", steps=16, global_batch=2, **same)

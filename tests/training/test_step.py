@@ -144,7 +144,11 @@ def test_the_log_gives_mfu_peak_memory_and_the_time_left(store, tmp_path, capsys
     ("options", "named", "unnamed"),
     [
         ({"micro_batch": 3}, "lower --micro-batch (now 3), or use --gradient-checkpointing", "more --workers"),
-        ({"micro_batch": 1, "gradient_checkpointing": True, "lora_rank": 2}, "lower --max-length (now 64)", "--micro-batch"),
+        (
+            {"micro_batch": 1, "gradient_checkpointing": True, "lora_rank": 2},
+            "lower --max-length (now 64)",
+            "--micro-batch",
+        ),
     ],
 )
 def test_out_of_memory_names_what_can_still_be_lowered(store, tmp_path, monkeypatch, options, named, unnamed):
