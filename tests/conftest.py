@@ -26,6 +26,11 @@ if not (_bootstrap := Path.home() / "ray_bootstrap_config.yaml").exists():
 gc.set_threshold(100_000)  # as the command does: each collection visits all of torch and transformers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+_SLOW = ("tests/test_docs.py", "tests/training", "tests/samples", "tests/loading", "tests/preparing")
+
+
+def _forks(module):
+    return bool({"run_forked", "torchrun"} & vars(module).keys())
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,15 +38,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"cluster", "scaling"} & set(item.fixturenames):
             item.add_marker(pytest.mark.ray)
-    # Files that fork go first, while the process has no threads. They are also too slow to be left for last.
-    items.sort(key=lambda item: not {"run_forked", "torchrun"} & vars(item.module).keys())
+    # Files that fork go first, while the process has no threads. Then the slow ones, so that both workers end together.
+    items.sort(key=lambda item: (not _forks(item.module), not item.nodeid.startswith(_SLOW)))
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _cheaper_libraries():
     gc.freeze()  # what has been imported stays out of every later collection
-    if "torch" in sys.modules:  # oneDNN builds a bf16 kernel for each new shape, which outlasts a tiny model's pass
-        sys.modules["torch"].backends.mkldnn.enabled = False
+    if torch := sys.modules.get("torch"):
+        # oneDNN builds a bf16 kernel for each new shape, which outlasts a tiny model's pass.
+        torch.backends.mkldnn.enabled = False
+        if not torch.accelerator.is_available():  # for each kind that is absent, a seed would format the whole stack
+            torch.manual_seed = torch.default_generator.manual_seed
 
 
 @pytest.fixture(scope="session", autouse=True)
