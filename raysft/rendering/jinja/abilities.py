@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 
-from jinja2 import meta, nodes
+from jinja2 import nodes
 
 from raysft.errors import Reject
 from raysft.rendering.jinja.probes import ANSWER
@@ -77,8 +77,8 @@ class Abilities:
 
     @cached_property
     def keys(self) -> ReadKeys:
-        syntax = self.template.jinja.syntax
-        return ReadKeys(frozenset(meta.find_undeclared_variables(syntax)), frozenset(_message_keys(syntax)))
+        jinja = self.template.jinja
+        return ReadKeys(jinja.undeclared, frozenset(_message_keys(jinja.syntax)))
 
 
 def _message_keys(syntax: nodes.Template) -> Iterator[str]:

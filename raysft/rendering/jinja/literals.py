@@ -1,7 +1,7 @@
 """The constants in a template's syntax, by which it may tell one text from another."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,29 +25,39 @@ class Literals:
     """No length that it tests or cuts at is larger."""
 
 
-def literals_of(syntax: nodes.Template, variables: Mapping[str, Any]) -> Literals:
-    values = {name: set(_strings_in(value)) for name, value in variables.items()}
+def literals_of(syntax: nodes.Template) -> Callable[[Mapping[str, Any]], Literals]:
+    """What gives the literals under some variables. The syntax is read at once, since compiling alters it."""
     every = list(syntax.find_all(nodes.Node))  # a walk takes half as long as parsing
-    for assignment in (one for one in every if isinstance(one, nodes.Assign)):
-        if isinstance(assignment.node, nodes.Const | nodes.List | nodes.Tuple):
-            name = getattr(assignment.target, "name", "")
-            values.setdefault(name, set()).update(_constants(assignment.node))
-
-    def named(operands: Sequence[nodes.Node]) -> frozenset[str]:
-        names = [one for operand in operands for one in (operand, *operand.find_all(nodes.Name))]
-        return frozenset(text for one in names if isinstance(one, nodes.Name) for text in values.get(one.name, ()))
-
-    sought = list(_sought(every))
-    tests = [one for one in every if isinstance(one, (nodes.Compare, nodes.Test, nodes.Filter))]
+    assigned: dict[str, set[str]] = {}
+    for one in every:
+        if isinstance(one, nodes.Assign) and isinstance(one.node, nodes.Const | nodes.List | nodes.Tuple):
+            assigned.setdefault(getattr(one.target, "name", ""), set()).update(_constants(one.node))
     constants = [one.value for one in every if isinstance(one, nodes.Const)]
-    numbers = constants + list(variables.values())
-    return Literals(
-        frozenset(_strings_in(constants)),
-        frozenset(text for operand in sought for text in _constants(operand) if text.strip()),
-        frozenset(text for text in named(sought) if text.strip()),
-        frozenset(text for test in tests for text in _constants(test) if len(text) <= 64) | named(tests),
-        max([_DEFAULT_WIDTH, *(abs(number) for number in numbers if type(number) is int)]),
-    )
+    sought = list(_sought(every))
+    tests = [one for one in every if isinstance(one, nodes.Compare | nodes.Test | nodes.Filter)]
+    searched = frozenset(text for operand in sought for text in _constants(operand) if text.strip())
+    compared = frozenset(text for test in tests for text in _constants(test) if len(text) <= 64)
+    sought_names, tested_names = _names(sought), _names(tests)
+
+    def under(variables: Mapping[str, Any]) -> Literals:
+        def values(names: set[str]) -> set[str]:
+            return {text for name in names for text in (*_strings_in(variables.get(name)), *assigned.get(name, ()))}
+
+        numbers = [number for number in (*constants, *variables.values()) if type(number) is int]
+        return Literals(
+            frozenset(_strings_in(constants)),
+            searched,
+            frozenset(text for text in values(sought_names) if text.strip()),
+            compared | values(tested_names),
+            max([_DEFAULT_WIDTH, *map(abs, numbers)]),
+        )
+
+    return under
+
+
+def _names(operands: Sequence[nodes.Node]) -> set[str]:
+    found = (one for operand in operands for one in (operand, *operand.find_all(nodes.Name)))
+    return {one.name for one in found if isinstance(one, nodes.Name)}
 
 
 def _strings_in(value: Any) -> list[str]:

@@ -1,22 +1,25 @@
 """Chat templates, run in Jinja's sandbox with the settings and helpers that transformers gives them."""
 
 import datetime
+import io
 import json
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import BuiltinMethodType, CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.compiler import CodeGenerator
 from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import TrackingCodeGenerator
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from raysft.errors import RaysftError, Reject
-from raysft.rendering.jinja.literals import SEARCHES, literals_of
+from raysft.rendering.jinja.literals import SEARCHES, Literals, literals_of
 from raysft.tokenizing.specials import MARK_CLOSE, MARK_OPEN
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -75,10 +78,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _environment(to_json: Callable[..., str]) -> _Sandbox:
-    # Folding constants is a third of generating the code, and alters the syntax, which is read afterwards.
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     environment.filters["tojson"] = to_json
     return environment
 
@@ -89,15 +89,31 @@ def _json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+class _Generator(TrackingCodeGenerator):
+    """Writes a template's code in the pass that finds its undeclared variables, which takes as long by itself."""
+
+    write = CodeGenerator.write
+
+
+class _Compiled(NamedTuple):
+    syntax: nodes.Template
+    code: CodeType
+    undeclared: frozenset[str]
+    literals: Callable[[Mapping[str, Any]], Literals]
+
+
 @lru_cache(maxsize=16)
-def _compiled(source: str) -> tuple[nodes.Template, CodeType]:
+def _compiled(source: str) -> _Compiled:
     """It takes tens of milliseconds, and each source or recipe with options of its own would do it again."""
-    environment = _environment(_json)
+    generator = _Generator(environment := _environment(_json))
+    generator.name, generator.stream = None, (python := io.StringIO())
     try:
-        syntax = environment.parse(source)
-        return syntax, environment.compile(syntax)
+        literals = literals_of(syntax := environment.parse(source))
+        generator.visit(syntax)
     except TemplateSyntaxError as error:
         raise RaysftError(f"the chat template, line {error.lineno}: {error.message} Mend the template.") from None
+    code = compile(python.getvalue(), "<template>", "exec")
+    return _Compiled(syntax, code, frozenset(generator.undeclared_identifiers), literals)
 
 
 class Jinja:
@@ -110,8 +126,8 @@ class Jinja:
         self._generation: Any = environment.extensions[_Generation.identifier]
         self._tools: Any = None
         self._tool_json: dict[int, str | None] = {}
-        self.syntax, code = _compiled(source)
-        self.literals = literals_of(self.syntax, variables)
+        self.syntax, code, self.undeclared, literals = _compiled(source)
+        self.literals = literals(variables)
         self._template = environment.template_class.from_code(environment, code, environment.make_globals(None))
         self._variables = {
             **environment.globals,
