@@ -26,7 +26,8 @@ if not (_bootstrap := Path.home() / "ray_bootstrap_config.yaml").exists():
 gc.set_threshold(100_000)  # as the command does: each collection visits all of torch and transformers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-_SLOW = ("tests/test_docs.py", "tests/training", "tests/samples", "tests/loading", "tests/preparing")
+_SLOW_WITHOUT_RAY = ("tests/test_docs.py", "tests/training", "tests/samples", "tests/loading", "tests/preparing")
+"""These go early, so that both workers end together on short files."""
 
 
 def _forks(module):
@@ -34,12 +35,13 @@ def _forks(module):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"cluster", "scaling"} & set(item.fixturenames):
             item.add_marker(pytest.mark.ray)
-    # Files that fork go first, while the process has no threads. Then the slow ones, so that both workers end together.
-    items.sort(key=lambda item: (not _forks(item.module), not item.nodeid.startswith(_SLOW)))
+    # Files that fork go first, while the process has no threads. They are also too slow to be left for last.
+    slow = _SLOW_WITHOUT_RAY if config.option.markexpr == "not ray" else ()
+    items.sort(key=lambda item: (not _forks(item.module), not item.nodeid.startswith(slow)))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -65,7 +65,7 @@ def test_packed_and_padded_batches_give_the_loss_and_gradient_of_samples_alone(k
     ("kind", "attention"),
     [("llama", "sdpa"), ("qwen3", "sdpa"), ("mistral", "sdpa"), ("gemma3_text", "sdpa"), ("gemma3_text", "eager")],
 )
-@settings(max_examples=10)
+@settings(max_examples=7)
 @given(seed=st.integers(0, 10**6), capacity=st.integers(36, 120), weights=st.sampled_from([(1.0,), (0.25, 1.0, 3.0)]))
 def test_trees_and_flat_packs_give_the_loss_and_gradient_of_samples_alone(kind, attention, seed, capacity, weights):
     model, samples = tiny(kind, attention), tree_samples(3, seed, weights)

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from raysft.formats.context import context_of
@@ -68,7 +69,7 @@ class Bench:
         return _tokenizer(self.builder.model.files["tokenizer.json"])
 
     def text(self, ids):
-        return self.tokenizer.decode(list(map(int, ids)), skip_special_tokens=False)
+        return self.tokenizer.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
 
     def turns(self, outcome):
         """The context and the target of everything that is trained."""

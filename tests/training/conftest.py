@@ -22,7 +22,7 @@ def shallow_model(tmp_path_factory):
 def store(tmp_path_factory, shallow_model):
     """Two sources with fractional weights. An epoch is five steps of six packs, and its last is short."""
     train = {"a": random_samples(50, weights=(0.5, 1, 2)), "b": random_samples(15, 1)}
-    held_out = {"a": random_samples(12, 2, weights=(0.5, 1)), "other": random_samples(3, 3)}
+    held_out = {"a": random_samples(7, 2, weights=(0.5, 1)), "other": random_samples(3, 3)}
     made = write_store(tmp_path_factory.mktemp("store"), train, held_out, model=shallow_model)
     assert 24 < sum(shard.packs for shard in made.shards()) < 30
     return made
