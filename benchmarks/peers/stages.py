@@ -7,13 +7,13 @@ from benchmarks.peers import MAX_LENGTH, PeerInput
 from benchmarks.text import MODEL
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split
-from raysft.packing.packs import pack_samples
+from raysft.packing.packs import flat_bins
 from raysft.reading.listing import list_source
 from raysft.reading.splits import read_splits
 from raysft.reading.units import plan_units
 from raysft.recipe.load import load_recipe
 from raysft.samples.builder import SampleBuilder
-from raysft.store.shards import group_packs
+from raysft.store.shards import flat_table, group_packs
 from raysft.store.writer import write_shard
 from raysft.tokenizing.model_files import load_model_files
 from raysft.types import Record
@@ -36,4 +36,5 @@ def _builder() -> SampleBuilder:
 def prepare(job: PeerInput, scratch: str) -> None:
     for records in records_by_split(job.input):
         samples = [sample for outcome in _builder().build(records) for sample in outcome.samples]
-        write_shard(scratch, pack_samples(samples, MAX_LENGTH), job.input, "train", group_packs(MAX_LENGTH))
+        packs = flat_table(flat_bins(samples, MAX_LENGTH, False))
+        write_shard(scratch, packs, job.input, "train", group_packs(MAX_LENGTH))

@@ -57,18 +57,27 @@ def pack_samples(
 
     A group's samples come one after another, and must fit one pack.
     """
-    plan = in_order if ordered else best_fit_decreasing
-    loose = [sample for sample in samples if sample.group is None]
-    grouped = (sample for sample in samples if sample.group is not None)
-    groups = [list(group) for _, group in groupby(grouped, lambda one: (one.source, one.line, one.group))]
     if layout == "flat":
-        lengths = [one.length for one in loose] + [sum(one.length for one in group) for group in groups]
-        return [flat_pack(part) for part in _binned(loose, groups, plan(lengths, capacity))]
+        return list(map(flat_pack, flat_bins(samples, capacity, ordered)))
+    plan, (loose, groups) = in_order if ordered else best_fit_decreasing, _loose_and_groups(samples)
     trees = trees_of(loose, capacity, merge_records and not ordered)
     records = groupby(groups, lambda group: (group[0].source, group[0].line))
     forests = [forest for _, record in records for forest in _forests(list(record), capacity)]
     lengths = [tree.size for tree in trees] + [sum(tree.size for tree in forest) for forest in forests]
     return [tree_pack(part) for part in _binned(trees, forests, plan(lengths, capacity))]
+
+
+def flat_bins(samples: Sequence[Sample], capacity: int, ordered: bool) -> list[list[Sample]]:
+    """The samples of each flat pack."""
+    plan, (loose, groups) = in_order if ordered else best_fit_decreasing, _loose_and_groups(samples)
+    lengths = [one.length for one in loose] + [sum(one.length for one in group) for group in groups]
+    return list(_binned(loose, groups, plan(lengths, capacity)))
+
+
+def _loose_and_groups(samples: Sequence[Sample]) -> tuple[list[Sample], list[list[Sample]]]:
+    grouped = [sample for sample in samples if sample.group is not None]
+    groups = [list(group) for _, group in groupby(grouped, lambda one: (one.source, one.line, one.group))]
+    return [sample for sample in samples if sample.group is None], groups
 
 
 def _forests(groups: list[list[Sample]], capacity: int) -> list[list[Tree]]:
@@ -83,4 +92,7 @@ def _forests(groups: list[list[Sample]], capacity: int) -> list[list[Tree]]:
 def _binned(loose: list[Item], groups: list[list[Item]], bins: list[list[int]]) -> Iterator[list[Item]]:
     """The items of each bin. Its numbers count through the loose items, and then through the groups."""
     for numbers in bins:
-        yield [item for at in numbers for item in ([loose[at]] if at < len(loose) else groups[at - len(loose)])]
+        if groups:
+            yield [item for at in numbers for item in ([loose[at]] if at < len(loose) else groups[at - len(loose)])]
+        else:
+            yield [loose[at] for at in numbers]

@@ -7,22 +7,22 @@ import pyarrow as pa
 
 from raysft.preparing.plan import Job
 from raysft.store.manifest import Shard
-from raysft.store.shards import group_packs, to_table
+from raysft.store.shards import group_packs
 from raysft.store.writer import count_shard, write_shard
-from raysft.types import Pack, Side
+from raysft.types import Side
 
 Sunk = TypeVar("Sunk")
-Sink = Callable[[Job, str, Side, list[Pack]], Sunk]
+Sink = Callable[[Job, str, Side, pa.Table], Sunk]
 """Takes the job, a source's name, a side, and a shard's worth of packs. It runs in the task that made them."""
 
 
-def to_store(job: Job, source: str, side: Side, packs: list[Pack]) -> Shard:
+def to_store(job: Job, source: str, side: Side, packs: pa.Table) -> Shard:
     return write_shard(job.folder.location, packs, source, side, group_packs(job.recipe.pack_tokens))
 
 
-def to_tally(job: Job, source: str, side: Side, packs: list[Pack]) -> Shard:
+def to_tally(job: Job, source: str, side: Side, packs: pa.Table) -> Shard:
     return count_shard(packs, source, side)
 
 
-def to_dataset(job: Job, source: str, side: Side, packs: list[Pack]) -> tuple[Side, pa.Table]:
-    return side, to_table(packs)
+def to_dataset(job: Job, source: str, side: Side, packs: pa.Table) -> tuple[Side, pa.Table]:
+    return side, packs

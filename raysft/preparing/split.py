@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 from typing import Any, Generic
 
 import numpy as np
+import pyarrow as pa
 
 from raysft.curation.duplicates import Drops, Hashes
 from raysft.curation.identity import is_held_out, prompt_hash
@@ -17,7 +18,7 @@ from raysft.curation.where import parsed_where
 from raysft.errors import Reject, Skip
 from raysft.formats.entries import parse_split
 from raysft.formats.seen import Seen
-from raysft.packing.packs import pack_samples, trees_of
+from raysft.packing.packs import flat_bins, pack_samples, trees_of
 from raysft.preparing.plan import Job, builder_of
 from raysft.preparing.sinks import Sink, Sunk
 from raysft.reading.splits import Split
@@ -28,8 +29,9 @@ from raysft.samples.builder import SampleBuilder
 from raysft.samples.group_counts import count_groups
 from raysft.samples.mismatches import add_mismatches
 from raysft.samples.overflow import concatenate
+from raysft.store.shards import flat_table, to_table
 from raysft.store.tally import UNLISTED, Tally, bucket_width
-from raysft.types import Entry, Pack, Record, Sample, Side
+from raysft.types import Entry, Record, Sample, Side
 
 _SHARD_TOKENS = 12_000_000
 """Samples are packed once this many tokens wait. It bounds memory where a template multiplies a split's tokens."""
@@ -201,22 +203,28 @@ class _Pass(Generic[Sunk]):
 
     def _pack(self, samples: list[Sample], side: Side) -> None:
         recipe, ordered = self.recipe, not self.source.shuffle
-        packs = pack_samples(samples, recipe.pack_tokens, recipe.layout, recipe.merge_records, ordered)
-        if not ordered:  # best fit leaves them sorted by length
-            packs = [packs[at] for at in self.random.permutation(len(packs))]
+        if recipe.layout == "flat":
+            packs = flat_table(self._shuffled(flat_bins(samples, recipe.pack_tokens, ordered)))
+        else:
+            trees = pack_samples(samples, recipe.pack_tokens, recipe.layout, recipe.merge_records, ordered)
+            packs = to_table(self._shuffled(trees))
         self._measure(samples, packs)
         self.result.sunk.append(self.sink(self.job, self.source.name, side, packs))
 
-    def _measure(self, samples: list[Sample], packs: list[Pack]) -> None:
+    def _shuffled(self, packs: list[Any]) -> list[Any]:
+        """Best fit leaves them sorted by length."""
+        return [packs[at] for at in self.random.permutation(len(packs)).tolist()] if self.source.shuffle else packs
+
+    def _measure(self, samples: list[Sample], packs: pa.Table) -> None:
         tally, recipe = self.result.tally, self.recipe
         lengths, width = np.array([sample.length for sample in samples]), bucket_width(recipe.max_length)
         for bucket, count in zip(*np.unique(-(-lengths // width), return_counts=True), strict=True):
             tally.lengths[str(bucket * width)] += int(count)
-        tally.counts["weighted"] += sum(weight != 1 for sample in samples for _, _, weight in sample.targets)
+        tally.counts["weighted"] += len([one for sample in samples for one in sample.targets if one[2] != 1])
         tally.sample_fields.update([name for sample in samples if sample.fields for name in sample.fields])
         flat = int(lengths.sum())
         if recipe.layout == "tree":
-            tree = sum(len(pack.ids) for pack in packs)
+            tree = len(packs["input_ids"].chunk(0).values)
         else:
             some = samples[:_TREE_ESTIMATE_SAMPLES]
             merged = sum(tree.size for tree in trees_of(some, recipe.pack_tokens, recipe.merge_records))

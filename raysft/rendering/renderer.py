@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from raysft.errors import Reject, Skip
+from raysft.tokenizing.joint import Joint
 from raysft.tokenizing.tokenizer import Draft, Tokenizer
 from raysft.types import Message, Sample
 
@@ -100,6 +101,14 @@ class ReadsKeys(Protocol):
     """A renderer that reads variables, or keys of messages, beyond what `Message` has a field for."""
 
     def read_keys(self) -> ReadKeys: ...
+
+
+@runtime_checkable
+class WritesJointly(Protocol):
+    """A renderer that can write all the samples of a short branch as one draft."""
+
+    def joint_draft(self, branch: Branch) -> tuple[Joint, Sequence[str]] | None:
+        """The draft and its notes. None where it cannot, and for a branch whose texts hold a special token."""
 
 
 Form = Literal["turn", "current", "past"]

@@ -14,13 +14,14 @@ from raysft.errors import RaysftError, Reject, Skip, unexpected
 from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
 from raysft.rendering.registry import RENDERERS
-from raysft.rendering.renderer import Branch, Outcome, ReadKeys, ReadsKeys
+from raysft.rendering.renderer import Branch, Outcome, ReadKeys, ReadsKeys, WritesJointly
 from raysft.samples.branches import BranchSampler, Drafted
 from raysft.samples.flatten import flatten
-from raysft.samples.notes import PER_RECORD
+from raysft.samples.notes import once_for_a_record
 from raysft.samples.overflow import keep
 from raysft.samples.passages import passage_drafts, passage_sample
 from raysft.samples.sharing import compacted
+from raysft.samples.short_chats import ShortChats
 from raysft.samples.template_keys import passed_keys, with_template_keys
 from raysft.samples.windows import characters
 from raysft.tokenizing.model_files import ModelFiles
@@ -35,7 +36,7 @@ Part = Drafted | tuple[Passage, list[Draft]]
 
 class SampleBuilder:
     def __init__(self, model: ModelFiles, recipe: Recipe, fast: bool = True) -> None:
-        self.model, self.recipe = model, recipe
+        self.model, self.recipe, self._fast = model, recipe, fast
         self.renderer = RENDERERS[model.renderer](model, recipe, fast)
         self._branches = BranchSampler(self.renderer, recipe)
 
@@ -48,7 +49,7 @@ class SampleBuilder:
         """The same by the definition and the reference tokenizer alone."""
         twin = copy(self)
         twin.renderer = self.renderer.slow_twin()
-        twin._branches = BranchSampler(twin.renderer, self.recipe)
+        twin._branches, twin._short_chats = BranchSampler(twin.renderer, self.recipe), None
         return twin
 
     def stop_ids(self) -> list[int]:
@@ -62,6 +63,21 @@ class SampleBuilder:
 
     def build(self, records: Sequence[Record]) -> list[Outcome]:
         """An outcome for each record. The caller gives the samples their source and line."""
+        if not (any(type(record) is Chat for record in records) and self._short_chats):
+            return self._build(records)
+        short = self._short_chats.build(records)
+        others = iter(self._build([record for record, made in zip(records, short, strict=True) if made is None]))
+        return [made or next(others) for made in short]
+
+    @cached_property
+    def _short_chats(self) -> ShortChats | None:
+        recipe, renderer = self.recipe, self.renderer
+        plain = self._fast and recipe.train_on == "assistant" and recipe.reasoning == "template"
+        if not (plain and isinstance(renderer, WritesJointly)):
+            return None
+        return ShortChats(renderer, self.tokenizer, self._read_keys, recipe.max_length)
+
+    def _build(self, records: Sequence[Record]) -> list[Outcome]:
         outcomes, plans = [], []
         chats: list[Draft] = []
         others: list[Draft] = []
@@ -179,8 +195,7 @@ class SampleBuilder:
             for sample in outcome.samples:
                 sample.fields = record.fields
         if outcome.notes:
-            once = PER_RECORD.intersection(outcome.notes)
-            outcome.notes = [note for note in outcome.notes if note not in once] + sorted(once)
+            outcome.notes = once_for_a_record(outcome.notes)
         if len(outcome.dropped) > 1 and isinstance(record, Chat):
             outcome.dropped = list(dict.fromkeys(outcome.dropped))  # `per_path` meets a shared turn on each path
         if not outcome.samples:

@@ -1,15 +1,19 @@
 """Packs as Arrow rows, and shards as Parquet files."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import ArrayLike, NDArray
 
+from raysft.packing.packs import flat_pack
+from raysft.packing.runs import flat_runs
 from raysft.samples.group_counts import answers_of, best_answers
-from raysft.types import AnswerPart, Member, Objective, Pack
+from raysft.store.arrays import end_to_end, lists, numbers, strings
+from raysft.types import AnswerPart, Member, Objective, Pack, Sample
 
 _TARGET = pa.struct([("start", pa.int32()), ("end", pa.int32()), ("weight", pa.float32())])
 _FIELDS = pa.map_(pa.string(), pa.float64())
@@ -50,14 +54,6 @@ def group_packs(pack_length: int) -> int:
     return max(1, min(64, _GROUP_TOKENS // pack_length))
 
 
-def _lists(lengths: Sequence[int], values: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
-
-
-def _arrays(arrays: Sequence[Any]) -> pa.Array:
-    return _lists([len(array) for array in arrays], pa.array(np.concatenate(arrays)))
-
-
 def empty_table(objective: Objective) -> pa.Table:
     return (SCHEMA if objective == "sft" else pa.schema([*SCHEMA, *GROUP_COLUMNS])).empty_table()
 
@@ -66,23 +62,13 @@ def to_table(packs: Sequence[Pack]) -> pa.Table:
     if not packs:
         return SCHEMA.empty_table()
     members = [member for pack in packs for member in pack.members]
-    targets = pa.array([target for member in members for target in member.targets], _TARGET)
-    samples = pa.StructArray.from_arrays(
-        [
-            pa.array([member.source for member in members], pa.string()),
-            pa.array([member.line for member in members], pa.int64()),
-            pa.array([member.run for member in members], pa.int32()),
-            _lists([len(member.targets) for member in members], targets),
-            pa.array([member.fields for member in members], _FIELDS),
-        ],
-        fields=list(_SAMPLE),
-    )
+    runs = [np.concatenate([getattr(pack, name) for pack in packs]) for name in SCHEMA.names[1:4]]
     columns = [
-        _arrays([pack.ids for pack in packs]),
-        _arrays([pack.run_length for pack in packs]),
-        _arrays([pack.run_parent for pack in packs]),
-        _arrays([pack.run_weight for pack in packs]),
-        _lists([len(pack.members) for pack in packs], samples),
+        lists([len(pack.ids) for pack in packs], end_to_end([pack.ids for pack in packs])),
+        *(lists([len(pack.run_length) for pack in packs], numbers(values)) for values in runs),
+        lists(
+            [len(pack.members) for pack in packs], _samples(members, [one.run for one in members], *_targets(members))
+        ),
     ]
     if members[0].part is None:
         return pa.Table.from_arrays(columns, schema=SCHEMA)
@@ -90,12 +76,51 @@ def to_table(packs: Sequence[Pack]) -> pa.Table:
     return pa.Table.from_arrays([*columns, *more.columns], schema=pa.schema([*SCHEMA, *GROUP_COLUMNS]))
 
 
+def flat_table(bins: Sequence[Sequence[Sample]]) -> pa.Table:
+    """The fast twin of `to_table`, for the flat packs of these samples. It lays out the runs of all at once."""
+    samples = list(chain.from_iterable(bins))
+    if not samples or samples[0].part is not None:
+        return to_table(list(map(flat_pack, bins)))
+    ids, (counts, targets) = [sample.ids for sample in samples], _targets(samples)
+    lengths, sizes = np.array(list(map(len, ids))), np.array(list(map(len, bins)))
+    runs = flat_runs(lengths, counts, targets, sizes)
+    columns = [
+        lists(np.add.reduceat(lengths, np.cumsum(sizes) - sizes), end_to_end(ids)),
+        *(lists(runs.counts, numbers(values)) for values in (runs.lengths, runs.parents, runs.weights)),
+        lists(sizes, _samples(samples, runs.lasts, counts, targets)),
+    ]
+    return pa.Table.from_arrays(columns, schema=SCHEMA)
+
+
+def _targets(samples: Sequence[Sample] | Sequence[Member]) -> tuple[NDArray, NDArray]:
+    """How many targets each has, and a row for each target."""
+    targets = [one.targets for one in samples]
+    values = np.fromiter(chain.from_iterable(chain.from_iterable(targets)), np.float64)
+    return np.array(list(map(len, targets))), values.reshape(-1, 3)
+
+
+def _samples(
+    samples: Sequence[Sample] | Sequence[Member], runs: ArrayLike, counts: NDArray, targets: NDArray
+) -> pa.Array:
+    starts, ends, weights = targets.T
+    cells = [numbers(starts, np.int32), numbers(ends, np.int32), numbers(weights, np.float32)]
+    fields = [one.fields for one in samples]
+    columns = [
+        strings([one.source for one in samples]),
+        numbers([one.line for one in samples], np.int64),
+        numbers(runs, np.int32),
+        lists(counts, pa.StructArray.from_arrays(cells, fields=list(_TARGET))),
+        pa.nulls(len(fields), _FIELDS) if fields.count(None) == len(fields) else pa.array(fields, _FIELDS),
+    ]
+    return pa.StructArray.from_arrays(columns, fields=list(_SAMPLE))
+
+
 def _group_cells(members: list[Member]) -> dict[str, Any]:
     """A pack's groups are numbered from 0."""
-    numbers = {group: at for at, group in enumerate(dict.fromkeys(one.group for one in members))}
-    parts = [{"group": numbers[one.group], "score": one.score, **one.part._asdict()} for one in members if one.part]
+    places = {group: at for at, group in enumerate(dict.fromkeys(one.group for one in members))}
+    parts = [{"group": places[one.group], "score": one.score, **one.part._asdict()} for one in members if one.part]
     best = sum(answer.tokens for group in answers_of(members) for answer in best_answers(group))
-    return {"parts": parts, "groups": len(numbers), "best_tokens": best}
+    return {"parts": parts, "groups": len(places), "best_tokens": best}
 
 
 class _Members(Sequence[Member]):
@@ -143,10 +168,10 @@ def from_table(table: pa.Table) -> list[Pack]:
     return packs
 
 
-def to_parquet(packs: Sequence[Pack], group: int) -> bytes:
+def to_parquet(packs: pa.Table, group: int) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(
-        to_table(packs),
+        packs,
         sink,
         row_group_size=group,
         compression="zstd",

@@ -1,15 +1,18 @@
 """Writing the parts of a store. Each is named by its content, so that writing one never harms another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
 
 from raysft import files
 from raysft.store.manifest import Shard, checksum, digest
 from raysft.store.shards import to_parquet
-from raysft.types import Pack, Side
+from raysft.types import Side
 
 
-def write_shard(store: str, packs: Sequence[Pack], source: str, side: Side, group: int) -> Shard:
+def write_shard(store: str, packs: pa.Table, source: str, side: Side, group: int) -> Shard:
     data = to_parquet(packs, group)
     name = checksum(data)
     file = f"{side}/{name}.parquet"
@@ -18,8 +21,10 @@ def write_shard(store: str, packs: Sequence[Pack], source: str, side: Side, grou
     return replace(count_shard(packs, source, side), file=file, size=len(data), footer=footer, checksum=name)
 
 
-def count_shard(packs: Sequence[Pack], source: str, side: Side) -> Shard:
-    """The shard that these packs would be, with no file."""
+def count_shard(packs: pa.Table, source: str, side: Side) -> Shard:
+    """The shard that this table of packs would be, with no file."""
+    samples = packs["samples"].chunk(0).values
+    starts, ends = (np.from_dlpack(samples.field("targets").values.field(name)) for name in ("start", "end"))
     return Shard(
         file="",
         source=source,
@@ -27,10 +32,10 @@ def count_shard(packs: Sequence[Pack], source: str, side: Side) -> Shard:
         size=0,
         footer=0,
         checksum="",
-        samples=sum(len(pack.members) for pack in packs),
+        samples=len(samples),
         packs=len(packs),
-        tokens=sum(len(pack.ids) for pack in packs),
-        trained_tokens=sum(end - start for pack in packs for one in pack.members for start, end, _ in one.targets),
+        tokens=len(packs["input_ids"].chunk(0).values),
+        trained_tokens=int((ends - starts).sum()),
     )
 
 

@@ -5,7 +5,10 @@ Unicode noncharacter. The text keeps its length, and any special token in the re
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from raysft.errors import Reject
@@ -30,6 +33,19 @@ class Finder:
                 found = self.pattern.search(text)
                 return found[0] if found else None
         return None
+
+    def is_in(self, texts: Sequence[str]) -> bool:
+        for first, search in self._searches:
+            for text in texts:
+                if first in text and search(text):
+                    return True
+        return False
+
+    @cached_property
+    def _searches(self) -> list[tuple[str, Callable[[str], object]]]:
+        """A pattern whose strings all begin alike is several times as quick."""
+        groups = groupby(sorted(self.strings), itemgetter(0))
+        return [(first, re.compile("|".join(map(re.escape, group))).search) for first, group in groups]
 
     def ends(self, text: str) -> bool:
         return text.endswith(self.strings)

@@ -7,6 +7,7 @@ import numpy as np
 from raysft.packing.packs import pack_samples
 from raysft.store.manifest import Manifest, Shard, SourceInfo, TokenizerInfo, digest, totals, write_manifest
 from raysft.store.reader import Store, open_store
+from raysft.store.shards import to_table
 from raysft.store.writer import write_shard, write_tokenizer
 from raysft.types import Sample
 
@@ -47,7 +48,7 @@ def write_store(
             sources.append(source if isinstance(source, SourceInfo) else SourceInfo(source))
             packs = pack_samples(samples, length, layout, ordered=not sources[-1].shuffle)
             parts = [packs[at : at + per_shard] for at in range(0, len(packs), per_shard)]
-            shards += [write_shard(folder, part, sources[-1].name, side, group) for part in parts]
+            shards += [write_shard(folder, to_table(part), sources[-1].name, side, group) for part in parts]
             every += samples
     kept = [path for path in Path(model).iterdir() if "token" in path.name or "jinja" in path.name] if model else []
     where, files = write_tokenizer(folder, {path.name: path.read_bytes() for path in kept})

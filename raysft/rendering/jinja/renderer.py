@@ -1,7 +1,7 @@
 """The renderer for a model's chat templates."""
 
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -10,11 +10,14 @@ from raysft.recipe.schema import Recipe
 from raysft.rendering.jinja.abilities import Abilities
 from raysft.rendering.jinja.adapting import Adapted, adapted, is_plain
 from raysft.rendering.jinja.shortcuts import TemplateDrafter
+from raysft.rendering.jinja.stencils import Stencils
 from raysft.rendering.jinja.template import Template
 from raysft.rendering.renderer import Branch, Outcome, ReadKeys, Rounds, marker_warnings, unverified
 from raysft.tokenizing.finding import no_template
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
+from raysft.tokenizing.joint import Joint
 from raysft.tokenizing.model_files import ModelFiles
+from raysft.tokenizing.specials import Finder
 from raysft.tokenizing.tokenizer import Draft
 
 
@@ -46,6 +49,22 @@ class JinjaRenderer:
         stencils = self.drafters[self._template_of(branch)].stencils
         drafts = stencils.drafts(branch, outcome, self._by_definition, branch.adapted_for) if stencils else None
         return self._written(branch, outcome, TemplateDrafter.drafts) if drafts is None else drafts
+
+    def joint_draft(self, branch: Branch) -> tuple[Joint, Sequence[str]] | None:
+        stencils, sought, has_seam = self._for_joint_drafts[self._template_of(branch)]
+        found = stencils and stencils.match(branch, self._by_definition, branch.adapted_for, sought)
+        joint = found and found[0].joint_draft(branch, found[1])
+        return (joint, found[0].notes) if found and joint and (has_seam or len(joint[1]) == 1) else None
+
+    @cached_property
+    def _for_joint_drafts(self) -> dict[str, tuple[Stencils | None, Finder, bool]]:
+        """For each template: its stencils, what a text may not hold, and whether a turn ends with a seam."""
+        found = {}
+        for name, one in self.drafters.items():
+            sought = Finder([*self.tokenizer.specials.strings, *(one.stencils.sought.strings if one.stencils else ())])
+            stop = one.template.ending.stop
+            found[name] = one.stencils, sought, self.tokenizer.seam_at_end(stop) == stop
+        return found
 
     def _by_definition(self, branch: Branch, outcome: Outcome) -> list[Draft]:
         return self._written(branch, outcome, TemplateDrafter.by_definition)

@@ -45,7 +45,8 @@ class TemplateDrafter:
         self._triggers = Finder(
             [*template.jinja.literals.searched, *template.marker.findall(source), template.ending.stop]
         )
-        self.stencils = Stencils(template.jinja.literals, self._triggers) if fast and not train_all else None
+        usable = fast and not train_all
+        self.stencils = Stencils(template.jinja.literals, self._triggers, template.ending.stop) if usable else None
 
     def _survey(self, branch: Branch) -> tuple[Shortcut, bool, bool]:
         """The shortcut for the branch's shape, whether the branch can take it, and whether the shape was condensed."""
