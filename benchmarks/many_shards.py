@@ -97,9 +97,9 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     Overlap(rows, [False] * len(receipts), lambda _: [])
     yield "count duplicates: one of its pairs of tasks", count | {"tasks": parts}
     with connect("local"):
-        OnRay().map(lambda *_: None, None, units[:8], "tasks")
+        OnRay(can_grow=False).map(lambda *_: None, None, units[:8], "tasks")
         yield "", {}
-        OnRay().map(lambda *_: None, None, units[:_MOST_TASKS], "tasks")
+        OnRay(can_grow=False).map(lambda *_: None, None, units[:_MOST_TASKS], "tasks")
         yield "send out empty tasks through Ray Data", {"shards": len(units[:_MOST_TASKS])}
 
 

@@ -1,6 +1,8 @@
 """The parts of the benchmark that run on generated workloads."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from statistics import median
 
 from benchmarks.agreement import Disagreement, compare, exported, trained, unpacked
@@ -46,9 +48,24 @@ def check(settings: Settings) -> Rows:
 
 
 def speed(settings: Settings) -> Rows:
-    """raysft's whole command on each workload, and each peer's steady rate on a slice of it."""
+    """raysft's whole command on each workload, and each peer's steady rate on a slice of it.
+
+    They take turns, since a machine's speed drifts. Each figure is that of the median round.
+    """
+    rounds: dict[tuple[str, str], list[Row]] = {}
+    for _ in range(settings.rounds):
+        for name, tool, row in _speed_round(settings):
+            rounds.setdefault((name, tool), []).append(row)
+            rows = rounds[name, tool]
+            middle = sorted(rows, key=itemgetter("seconds"))[len(rows) // 2] | {
+                "runs": [one["seconds"] for one in rows]
+            }
+            yield name, middle if tool == "raysft" else {tool: middle}
+
+
+def _speed_round(settings: Settings) -> Iterator[tuple[str, str, Row]]:
     for name in settings.workloads:
-        yield name, run_workload(name, settings.size, settings)
+        yield name, "raysft", run_workload(name, settings.size, settings)
     for key in settings.peers:
         peer, raw = PEERS[key], key == "floor"
         wanted = peer.guess * settings.cores * settings.peer_seconds
@@ -64,7 +81,7 @@ def speed(settings: Settings) -> Rows:
             seconds = run_peer(peer.module, jobs, settings)
         for (name, size), tiny, whole in zip(sizes.items(), seconds[1::2], seconds[2::2], strict=True):
             rate = steady_rate((TINY, size), (tiny, whole))
-            yield name, {key: {"bytes": size, "seconds": whole, "tiny_seconds": tiny, "rate": rate}}
+            yield name, key, {"bytes": size, "seconds": whole, "tiny_seconds": tiny, "rate": rate}
 
 
 def small(settings: Settings) -> Rows:

@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), metavar="NAME", help="of %(choices)s")
     add("--size", type=float, default=1000, help="MB of each workload; default: %(default)s")
     add("--peer-seconds", type=float, default=15, metavar="S", help="the rough work in a slice; default: %(default)s")
+    add("--rounds", type=int, default=3, metavar="N", help="of the part `speed`; default: %(default)s")
     add("--cores", type=int, default=len(available_cores()), metavar="N", help="default: all")
     add("--shards", type=int, default=100_000, metavar="N", help="in the simulated store; default: %(default)s")
     add("--real", nargs="+", type=Path, default=[], metavar="FILE", help="real chats or trees, without tools")
@@ -80,8 +81,8 @@ def main() -> None:
     given = parser.parse_args()
     if not 1 <= given.cores <= len(available_cores()):
         parser.error(f"--cores must be from 1 to {len(available_cores())} here")
-    if min(given.size, given.peer_seconds, given.shards) <= 0:
-        parser.error("--size, --peer-seconds and --shards must be positive")
+    if min(given.size, given.peer_seconds, given.rounds, given.shards) <= 0:
+        parser.error("--size, --peer-seconds, --rounds and --shards must be positive")
     if missing := [path for path in given.real if not path.is_file()]:
         parser.error(f"--real: {missing[0]} is not a file")
     if given.baseline and not (given.baseline / "raysft").is_dir():
@@ -90,7 +91,7 @@ def main() -> None:
         parser.error("--plot must end in .png or .svg")
     work, size, files = given.work.resolve(), int(given.size * MB), [path.resolve() for path in given.real]
     settings = Settings(work, size, given.cores, given.workloads, given.peers, given.peer_seconds, files, given.shards)
-    settings = replace(settings, baseline=given.baseline and given.baseline.resolve())
+    settings = replace(settings, baseline=given.baseline and given.baseline.resolve(), rounds=given.rounds)
     work.mkdir(parents=True, exist_ok=True)
     saved, machine = given.results or work / "results.json", results.machine(given.cores)
     results.load(saved)  # a file that cannot be merged into fails now, and not after the first run

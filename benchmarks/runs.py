@@ -61,6 +61,7 @@ class Settings:
     shards: int
     baseline: Path | None = None
     """A checkout of another version of raysft."""
+    rounds: int = 1
 
 
 @contextmanager

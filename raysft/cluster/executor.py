@@ -87,8 +87,8 @@ class Executors:
         if self._on_ray is None:
             self._stack.enter_context(connect(self._recipe.address))
             splits = sum(max(1, unit.size // self._recipe.split_bytes) for unit in units)
-            self._stack.enter_context(more_nodes(1 + splits // _SPLITS_PER_CPU))
+            can_grow = self._stack.enter_context(more_nodes(1 + splits // _SPLITS_PER_CPU))
             check_resources([{"CPU": 1}], "preparing")
             check_visible(list({file.location: None for unit in units for file in unit.files}), self._writable)
-            self._on_ray = OnRay()
+            self._on_ray = OnRay(can_grow)
         return self._on_ray

@@ -38,6 +38,8 @@ def local_ray(**options: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+        preloaded = os.environ.get("RAY_preload_python_modules", "raysft.cluster.preload")  # noqa: SIM112
+        stack.enter_context(_environment(RAY_preload_python_modules=preloaded))
         stack.enter_context(private.ON_THE_NETWORK.replaced(lambda own: False))
         stack.enter_context(_private_token())
         stack.callback(_stop, nodes)

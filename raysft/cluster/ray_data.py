@@ -27,6 +27,8 @@ from raysft.store.work import Folder, MemoryFolder
 _READER_CPUS, _FED_CPUS = 0.002, 0.99
 _MOST_TASKS = 8_000
 """Each costs the driver some milliseconds. This many still give every core of a hundred nodes several."""
+_QUEUED = 4
+"""Tasks under way for each core."""
 _kept: dict[str, Any] = {}
 
 
@@ -108,7 +110,10 @@ def _results(dataset: Any) -> Iterator[Any]:
         ) from error
 
 
+@dataclass(frozen=True)
 class OnRay:
+    can_grow: bool
+
     def map(self, function: Callable[[Any, Any], Result], shared: Any, items: Sequence[Any], what: str) -> list[Result]:
         common, numbered = _Shared.of(shared), _dataset_of(list(enumerate(items)))
         dataset = _mapped(numbered, lambda one: iter([(one[0], function(common.get(), one[1]))]), "map")
@@ -122,7 +127,8 @@ class OnRay:
         def visit(shared: Any, at: int, unit: Unit, split: Split) -> Iterator[Done[Result]]:
             yield Done(at, split.index, split.size, function(shared, unit, split))
 
-        return (value for dataset in over_splits(visit, shared, units, recipe) for value in _results(dataset))
+        datasets = over_splits(visit, shared, units, recipe, queued=not self.can_grow)
+        return (value for dataset in datasets for value in _results(dataset))
 
     def scratch(self) -> Folder:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -155,8 +161,13 @@ def over_splits(
     units: Sequence[Unit],
     recipe: Recipe,
     last: bool = False,
+    queued: bool = False,
 ) -> list[Any]:
-    """Lazy Datasets of all that `visit(shared, unit's index, unit, split)` yields: Arrow tables, if `last`."""
+    """Lazy Datasets of all that `visit(shared, unit's index, unit, split)` yields: Arrow tables, if `last`.
+
+    `queued` keeps tasks waiting for each core. Ray Data would send the next a fifth of a second after the last has
+    ended. It is not for a cluster that can grow, whose autoscaler would rent any kind of node for them.
+    """
     common, datasets = _Shared.of((shared, recipe)), []
 
     def read(item: tuple[int, Unit]) -> Iterator[tuple[int, Unit, Split]]:
@@ -173,7 +184,11 @@ def over_splits(
     if len(streamed) >= 4 * cpus + 4:  # enough of them to keep every core busy with one each
         streamed = {}
     if direct := [item for item in enumerate(units) if item[0] not in streamed]:
-        datasets.append(_mapped(_dataset_of(direct), read_and_process, "prepare", last, num_cpus=1))
+        dataset, pool = _dataset_of(direct), None
+        if queued and dataset.context.execution_options.resource_limits.cpu >= cpus:
+            dataset.context.op_resource_reservation_enabled = False
+            pool = ray.data.TaskPoolStrategy(size=_QUEUED * cpus)
+        datasets.append(_mapped(dataset, read_and_process, "prepare", last, num_cpus=1, compute=pool))
     if streamed:
         dataset = _dataset_of(list(streamed.items()))
         context = dataset.context

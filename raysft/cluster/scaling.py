@@ -16,8 +16,8 @@ _LAPSES_SECONDS = 30
 
 
 @contextmanager
-def more_nodes(cpus: int) -> Iterator[None]:
-    """Ask the autoscaler for this many CPUs in all, and let them go when the block ends.
+def more_nodes(cpus: int) -> Iterator[bool]:
+    """Ask the autoscaler for this many CPUs in all, and let them go when the block ends. Gives whether there is one.
 
     Ray Data alone would double the cluster step by step, waiting for machines to boot each time. Within the block,
     its tasks neither start nor use a node that is labelled for training.
@@ -34,7 +34,7 @@ def more_nodes(cpus: int) -> Iterator[None]:
             stack.enter_context(replaced(options, "resource_limits", limits.copy(cpu=min(limits.cpu, max(most, now)))))
         if (cpus if most is None else min(cpus, most)) > now and (start := COORDINATOR.get()):
             stack.enter_context(_requested(start(), cpus, most, selector))
-        yield
+        yield most != 0
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """The one driver of the stages. It does only what its job's folder does not hold already, so it can be run again."""
 
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from raysft.cluster.executor import Executors
 from raysft.console import progress, say
+from raysft.files import is_url
 from raysft.preparing.account import Account
 from raysft.preparing.given_rows import memory_units
 from raysft.preparing.overlap import Search, find_overlap, parts_for, removes_records
@@ -24,6 +26,8 @@ from raysft.store.work import INDEX, Receipt, for_each, read_json, read_receipt,
 
 _COUNTING_TASKS = 2_000
 """At most. Counting lines is quick, so it gets fewer tasks than the work does."""
+_COUNTED_HERE = 2_000_000_000
+"""Local files of up to so many bytes are counted while Ray starts, sooner than tasks would do it."""
 
 
 def with_datasets(units: list[Unit], recipe: Recipe, executors: Executors) -> list[Unit]:
@@ -41,19 +45,23 @@ def with_datasets(units: list[Unit], recipe: Recipe, executors: Executors) -> li
     return whole
 
 
-def with_line_numbers(units: list[Unit], executors: Executors, locations: Collection[str] | None = None) -> list[Unit]:
-    """The units with the first line of each byte range filled in, in the files at these locations or in all."""
-    chosen = {
-        at: unit
-        for at, unit in enumerate(units)
-        if unit.ranged and (locations is None or unit.files[0].location in locations)
-    }
+def with_line_numbers(units: list[Unit], executors: Executors, work: Sequence[Unit] | None = None) -> list[Unit]:
+    """The units with the first line of each byte range filled in, in the files that `work` reads or in all."""
+    locations = {file.location for unit in work or units for file in unit.files[:1]}
+    chosen = {at: unit for at, unit in enumerate(units) if unit.ranged and unit.files[0].location in locations}
     if not (ranges := list(chosen.values())):
         return units
-    each = max(8, len(ranges) // _COUNTING_TASKS)
-    groups = [ranges[start : start + each] for start in range(0, len(ranges), each)]
-    counted = executors.for_work(ranges).map(_count, None, groups, "lines to be counted")
-    done = dict(zip(chosen, numbered(ranges, [count for group in counted for count in group]), strict=True))
+    if sum(unit.size for unit in ranges) <= _COUNTED_HERE and not any(map(is_url, locations)):
+        with ThreadPoolExecutor(1) as pool:
+            counting = pool.submit(_count, None, ranges)
+            executors.for_work(work or ranges)  # most of Ray's start is waiting
+        counts = counting.result()
+    else:
+        each = max(8, len(ranges) // _COUNTING_TASKS)
+        groups = [ranges[start : start + each] for start in range(0, len(ranges), each)]
+        counted = executors.for_work(work or ranges).map(_count, None, groups, "lines to be counted")
+        counts = [count for group in counted for count in group]
+    done = dict(zip(chosen, numbered(ranges, counts), strict=True))
     return [done.get(at, unit) for at, unit in enumerate(units)]
 
 
@@ -73,7 +81,7 @@ class Run:
     executors: Executors
 
     def __post_init__(self) -> None:
-        self._numbered: set[str] = set()
+        self._numbered: set[int] = set()
         self._sizes = self.job.folder.sizes()
         if INDEX not in self._sizes:
             write_json(self.job.folder, INDEX, {})
@@ -135,10 +143,9 @@ class Run:
         todo = [at for at in range(len(self.units)) if at not in finished]
         if not todo:
             return {}
-        self.executors.for_work([self.units[at] for at in todo])  # so that nodes are asked for by the size of this work
-        locations = {file.location for at in todo for file in self.units[at].files[:1]} - self._numbered
-        self.units = with_line_numbers(self.units, self.executors, locations)
-        self._numbered |= locations
+        if not self._numbered.issuperset(todo):
+            self.units = with_line_numbers(self.units, self.executors, [self.units[at] for at in todo])
+            self._numbered.update(todo)
         units = [self.units[at] for at in todo]
         results = self.executors.for_work(units).map_splits(function, self.job, units, self.job.recipe)
         found: list[dict[int, Any]] = [{} for _ in todo]

@@ -29,7 +29,7 @@ from raysft.samples.builder import SampleBuilder
 from raysft.samples.group_counts import count_groups
 from raysft.samples.mismatches import add_mismatches
 from raysft.samples.overflow import concatenate
-from raysft.store.shards import flat_table, to_table
+from raysft.store.shards import count_tokens, flat_table, of_targets, to_table
 from raysft.store.tally import UNLISTED, Tally, bucket_width
 from raysft.types import Entry, Record, Sample, Side
 
@@ -220,11 +220,11 @@ class _Pass(Generic[Sunk]):
         lengths, width = np.array([sample.length for sample in samples]), bucket_width(recipe.max_length)
         for bucket, count in zip(*np.unique(-(-lengths // width), return_counts=True), strict=True):
             tally.lengths[str(bucket * width)] += int(count)
-        tally.counts["weighted"] += len([one for sample in samples for one in sample.targets if one[2] != 1])
+        tally.counts["weighted"] += int(np.count_nonzero(of_targets(packs, "weight") != 1))
         tally.sample_fields.update([name for sample in samples if sample.fields for name in sample.fields])
         flat = int(lengths.sum())
         if recipe.layout == "tree":
-            tree = len(packs["input_ids"].chunk(0).values)
+            tree = count_tokens(packs)
         else:
             some = samples[:_TREE_ESTIMATE_SAMPLES]
             merged = sum(tree.size for tree in trees_of(some, recipe.pack_tokens, recipe.merge_records))

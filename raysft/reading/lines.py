@@ -17,13 +17,18 @@ def newlines_in(data: bytes | memoryview) -> int:
     return sum(int(np.count_nonzero(text[at : at + BLOCK_BYTES] == 10)) for at in range(0, len(text), BLOCK_BYTES))
 
 
-def cut_lines(name: str, blocks: Iterable[bytes], size: int, limits: Limits, line: int = 1) -> Iterator[Excerpt]:
-    """Each excerpt ends with the line that takes it to `size` bytes. A line over the limit is dropped as it comes."""
+def cut_lines(
+    name: str, blocks: Iterable[bytes], size: int, limits: Limits, line: int = 1, skip: int = 0
+) -> Iterator[Excerpt]:
+    """Each excerpt ends with the line that takes it to `size` bytes. A line over the limit is dropped as it comes.
+
+    `skip` bytes of the first block are passed over.
+    """
     held: list[memoryview] = []
     held_bytes = open_bytes = newlines = 0
     dropping = False
     for block in blocks:
-        start = 0
+        start, skip = skip, 0
         if dropping:
             start = block.find(b"\n") + 1
             if dropping := not start:
@@ -54,7 +59,7 @@ def cut_range(name: str, raw: pa.NativeFile, start: int, end: int, line: int, li
     skipped = data.find(b"\n") + 1 if start else 0
     if start and skipped in (0, len(data)):
         return iter(())
-    return cut_lines(name, _to_line_end(data[skipped:], raw), len(data) + 1, limits, line + (skipped > 1))
+    return cut_lines(name, _to_line_end(data, raw), len(data) + 1, limits, line + (skipped > 1), skipped)
 
 
 def _to_line_end(block: bytes, raw: pa.NativeFile) -> Iterator[bytes]:

@@ -115,6 +115,16 @@ def _samples(
     return pa.StructArray.from_arrays(columns, fields=list(_SAMPLE))
 
 
+def count_tokens(packs: pa.Table) -> int:
+    return sum(len(chunk.flatten()) for chunk in packs["input_ids"].chunks)
+
+
+def of_targets(packs: pa.Table, name: str) -> NDArray:
+    """The `start`, `end` or `weight` of every target."""
+    cells = [chunk.flatten().field("targets").flatten().field(name) for chunk in packs["samples"].chunks]
+    return np.concatenate(list(map(np.from_dlpack, cells)))
+
+
 def _group_cells(members: list[Member]) -> dict[str, Any]:
     """A pack's groups are numbered from 0."""
     places = {group: at for at, group in enumerate(dict.fromkeys(one.group for one in members))}

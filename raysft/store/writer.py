@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
 from raysft import files
 from raysft.store.manifest import Shard, checksum, digest
-from raysft.store.shards import to_parquet
+from raysft.store.shards import count_tokens, of_targets, to_parquet
 from raysft.types import Side
 
 
@@ -23,8 +22,6 @@ def write_shard(store: str, packs: pa.Table, source: str, side: Side, group: int
 
 def count_shard(packs: pa.Table, source: str, side: Side) -> Shard:
     """The shard that this table of packs would be, with no file."""
-    samples = packs["samples"].chunk(0).values
-    starts, ends = (np.from_dlpack(samples.field("targets").values.field(name)) for name in ("start", "end"))
     return Shard(
         file="",
         source=source,
@@ -32,10 +29,10 @@ def count_shard(packs: pa.Table, source: str, side: Side) -> Shard:
         size=0,
         footer=0,
         checksum="",
-        samples=len(samples),
+        samples=sum(len(chunk.flatten()) for chunk in packs["samples"].chunks),
         packs=len(packs),
-        tokens=len(packs["input_ids"].chunk(0).values),
-        trained_tokens=int((ends - starts).sum()),
+        tokens=count_tokens(packs),
+        trained_tokens=int((of_targets(packs, "end") - of_targets(packs, "start")).sum()),
     )
 
 
