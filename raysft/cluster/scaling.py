@@ -25,7 +25,8 @@ def more_nodes(cpus: int) -> Iterator[bool]:
     import ray
     from ray.data import DataContext
 
-    most, now = _most_cpus(largest_cluster()), ray.cluster_resources().get("CPU", 0)
+    largest = largest_cluster()
+    most, now = _most_cpus(largest), ray.cluster_resources().get("CPU", 0)
     options = DataContext.get_current().execution_options
     selector, limits = NOT_FOR_TRAINING | (options.label_selector or {}), options.resource_limits
     with ExitStack() as stack:
@@ -34,7 +35,7 @@ def more_nodes(cpus: int) -> Iterator[bool]:
             stack.enter_context(replaced(options, "resource_limits", limits.copy(cpu=min(limits.cpu, max(most, now)))))
         if (cpus if most is None else min(cpus, most)) > now and (start := COORDINATOR.get()):
             stack.enter_context(_requested(start(), cpus, most, selector))
-        yield most != 0
+        yield largest is None or largest.most_workers is not None
 
 
 @contextmanager

@@ -7,7 +7,6 @@ no wrong id, where tokie silently did (a tab before an apostrophe; Tekken's digi
 import os
 import unicodedata
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,9 +29,7 @@ class Unsupported(Exception):
     """The engine cannot do this tokenizer."""
 
 
-@lru_cache(maxsize=4)
 def _loaded(source: str) -> Any:
-    """Loading takes up to a second, and each source or recipe with options of its own would do it again."""
     # One thread for each Ray CPU. These are read when the library first makes its pools.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
@@ -125,12 +122,14 @@ def _spellings(model: dict[str, Any], added: dict[int, Any], sentencepiece: bool
         tails = {f"<0x{byte:02X}>": "\0" if 128 <= byte < 192 else "b" for byte in range(256)}
         texts = [tails.get(text) or text.replace("\0", "b") * (len(text) == 1 or text in made) for text in vocabulary]
     else:
-        # A character stands for a byte. Those that continue a UTF-8 character are U+00A1 to U+00BF, U+0122 to U+0143.
-        table = dict.fromkeys([*range(0xA1, 0xC0), *range(0x122, 0x144)], 0)
-        texts = [text.translate(table) for text in vocabulary]
+        texts = list(vocabulary)
+    codes = np.frombuffer("".join(texts).encode("utf-32-le") + bytes(4), np.uint32)
+    # In byte-level BPE a character stands for a byte, and these stand for those that continue a UTF-8 character.
+    goes_on = np.isin(codes, [0] if sentencepiece else [*range(0xA1, 0xC0), *range(0x122, 0x144)])
+    bounds = np.cumsum([0, *map(len, texts)])
     size, ids = max([*vocabulary.values(), *added]) + 1, list(vocabulary.values())
     characters, within = np.zeros(size, np.int32), np.zeros(size, bool)
-    characters[ids] = [len(text) - text.count("\0") for text in texts]
-    within[ids] = [text[:1] == "\0" for text in texts]
+    characters[ids] = np.diff(np.append(0, np.cumsum(~goes_on))[bounds])
+    within[ids] = goes_on[bounds[:-1]] & (np.diff(bounds) > 0)
     characters[list(added)], within[list(added)] = [len(token.content) for token in added.values()], False
     return characters, within

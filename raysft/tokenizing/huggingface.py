@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,15 +25,14 @@ class HuggingFaceTokenizer:
 
     def __init__(self, model: ModelFiles, content_tokens: Sequence[str], fast: bool = True) -> None:
         self._source = model.files["tokenizer.json"].decode()
-        self._reference = tokenizers.Tokenizer.from_str(self._source)
+        self._reference, opening = _reference_of(self._source)
         self._added = self._reference.get_added_tokens_decoder()
         self.bos_id, self.eos_id, pad_id = (
             self.token_id(model.variables.get(name, "")) for name in ("bos_token", "eos_token", "pad_token")
         )
         self.pad_id = pad_id if pad_id is not None else self.eos_id or 0
         self.eos_text = model.variables.get("eos_token", "")
-        self.adds_bos = self._reference.encode("a").ids[:1] == [self.bos_id]
-        _bare(self._reference)
+        self.adds_bos = opening == [self.bos_id]
         self.markers = [token.content for token in self._added.values() if token.content.strip()]
         self.specials = Specials({token.content for token in self._added.values() if token.special} - {*content_tokens})
         normalizer = self._reference.normalizer
@@ -44,7 +43,7 @@ class HuggingFaceTokenizer:
     def _engine_and_notices(self) -> tuple[Engine | None, list[str]]:
         """Loaded on first use, since a driver whose tasks run elsewhere tokenizes nothing."""
         try:
-            return Engine(self._source, self._reference) if self._fast else None, []
+            return _engine_of(self._source) if self._fast else None, []
         except Unsupported as error:
             return None, [f"The fast engine cannot do this tokenizer ({error}), so `tokenizers` is used."]
 
@@ -177,6 +176,20 @@ class HuggingFaceTokenizer:
         literal.encode_special_tokens = True
         literal.add_tokens([tokenizers.AddedToken(MARK_OPEN, normalized=False)])
         return literal
+
+
+# Loading takes up to a second, and each source or recipe with options of its own would do it again.
+@lru_cache(maxsize=16)
+def _reference_of(source: str) -> tuple[Any, list[int]]:
+    """The bare tokenizer, and the first token that it gave a text before it was bare."""
+    reference = tokenizers.Tokenizer.from_str(source)
+    opening = reference.encode("a").ids[:1]
+    return _bare(reference), opening
+
+
+@lru_cache(maxsize=16)
+def _engine_of(source: str) -> Engine:
+    return Engine(source, _reference_of(source)[0])
 
 
 def _last_shared_seam(before: Draft, draft: Draft, seam: str) -> int:

@@ -16,7 +16,9 @@ Joint = tuple[Draft, Sequence[int]]
 
 
 def joint_of(drafts: Sequence[Draft], seam: str) -> Joint | None:
-    """None if one of them leaves the last before the first seam, or the first seam stands within its targets."""
+    """None if one of them has no seam that stands before its targets, and before it leaves the last."""
+    if not all(0 < len(draft.targets) == len(draft.turns) for draft in drafts):
+        return None
     *others, last = drafts
     text, targets, turns = last.text, list(last.targets), list(last.turns)
     for draft in others:

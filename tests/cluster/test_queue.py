@@ -1,0 +1,49 @@
+"""Tasks wait in Ray's own queue, but only where nothing else bounds them."""
+
+import time
+from contextlib import ExitStack
+from itertools import pairwise
+
+import pytest
+
+from raysft.cluster.capacity import LargestCluster
+from raysft.cluster.executor import Executors
+from raysft.preparing.plan import file_units
+from raysft.recipe.load import load_recipe
+from tests.support import chat, write_jsonl
+
+
+@pytest.fixture
+def work(cluster, tmp_path):
+    recipe = load_recipe(sources=[write_jsonl(tmp_path / "a.jsonl", [chat("q", "a")] * 60)], split_bytes=1000)
+    return recipe, file_units(recipe)
+
+
+def test_the_caller_s_limit_on_cpus_holds_and_their_context_stays_as_it_was(work, monkeypatch):
+    from ray.data import DataContext
+
+    def spans():
+        def visit(*given):
+            return time.time(), time.sleep(0.2) or time.time()
+
+        with ExitStack() as stack:
+            done = Executors(stack, recipe).on_ray(units).map_splits(visit, None, units, recipe)
+            return sorted(one.result for one in done)
+
+    (recipe, units), context = work, DataContext.get_current()
+    assert len(spans()) == len(units) > 3
+    assert context.op_resource_reservation_enabled
+    monkeypatch.setattr(
+        context.execution_options, "resource_limits", context.execution_options.resource_limits.copy(cpu=1)
+    )
+    assert all(end <= start for (_, end), (start, _) in pairwise(spans()))
+
+
+@pytest.mark.parametrize(
+    ("largest", "can_grow"),
+    [(LargestCluster([{"CPU": 2}]), False), (LargestCluster([{}, {"CPU": 8, "GPU": 1}], 1), True), (None, True)],
+)
+def test_any_autoscaler_is_seen_even_one_with_gpu_nodes_alone(work, monkeypatch, largest, can_grow):
+    monkeypatch.setattr("raysft.cluster.scaling.largest_cluster", lambda: largest)
+    with ExitStack() as stack:
+        assert Executors(stack, work[0]).on_ray(work[1]).can_grow == can_grow
