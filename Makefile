@@ -12,8 +12,9 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder 
 test: .venv/installed
 	$(PYTEST)
 
+# With no Ray to share the machine with, it takes more processes where there are more cores.
 test-quick: .venv/installed
-	$(PYTEST) -m 'not ray'
+	$(PYTEST) --numprocesses logical --maxprocesses 6 -m 'not ray'
 
 # Run it with the lowest Ray that pyproject.toml allows, and with the newest, whenever either changes.
 test-ray: .venv/installed

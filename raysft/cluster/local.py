@@ -18,8 +18,8 @@ from raysft.errors import RaysftError
 
 # Ray's default is 30% of memory, and every page it has once used stays resident.
 _STORE_BYTES_PER_CPU = 200_000_000
-_TUNING = {"RAY_preload_python_modules": "raysft.cluster.preload", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""Unless the user has set them. A heap on huge pages takes about 4% off a split's time."""
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+"""A heap on huge pages takes about 4% off a split's time."""
 _DYING_SECONDS = 10
 """Workers have a low priority, and on a busy machine they wait for a core even to end."""
 
@@ -40,7 +40,7 @@ def local_ray(**options: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
-        stack.enter_context(_environment(**{name: os.environ.get(name, value) for name, value in _TUNING.items()}))
+        stack.enter_context(_environment(GLIBC_TUNABLES=os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES)))
         stack.enter_context(private.ON_THE_NETWORK.replaced(lambda own: False))
         stack.enter_context(_private_token())
         stack.callback(_stop, nodes)
