@@ -1,13 +1,15 @@
-"""Tasks wait in Ray's own queue, but only where nothing else bounds them."""
+"""Which work goes to tasks, and when those wait in Ray's own queue."""
 
 import time
 from contextlib import ExitStack
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from raysft.cluster.capacity import LargestCluster
 from raysft.cluster.executor import Executors
+from raysft.preparing import run
 from raysft.preparing.plan import file_units
 from raysft.recipe.load import load_recipe
 from tests.support import chat, write_jsonl
@@ -47,3 +49,14 @@ def test_any_autoscaler_is_seen_even_one_with_gpu_nodes_alone(work, monkeypatch,
     monkeypatch.setattr("raysft.cluster.scaling.largest_cluster", lambda: largest)
     with ExitStack() as stack:
         assert Executors(stack, work[0]).on_ray(work[1]).can_grow == can_grow
+
+
+def test_tasks_count_lines_as_the_driver_does(work, monkeypatch):
+    recipe, units = work
+    with ExitStack() as stack:
+        by_driver = run.with_line_numbers(units, Executors(stack, recipe))
+        monkeypatch.setattr(run, "_COUNTED_HERE", 0)
+        by_tasks = run.with_line_numbers(units, Executors(stack, recipe))
+    data = Path(units[0].files[0].location).read_bytes()
+    assert [unit.first_line for unit in by_driver] == [1 + data.count(b"\n", 0, unit.start) for unit in units]
+    assert by_tasks == by_driver
