@@ -18,7 +18,7 @@ def record_hash(record: Record) -> bytes:
         head = to_json((layout, record.tools, record.only_last, record.variables, record.fields))
         if record.answers:
             head += to_json([tuple(answer) for answer in record.answers])
-        return xxh3_128_digest(b"".join([head, *[one.content.encode() for one in record.messages]]))
+        return xxh3_128_digest(head + "".join([one.content for one in record.messages]).encode())
     value = record.passages if isinstance(record, Document) else (record.prompt, record.completion, record.weights)
     return xxh3_128_digest(to_json((value, record.fields)) + (b"" if record.score is None else to_json(record.score)))
 

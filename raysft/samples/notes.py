@@ -57,13 +57,13 @@ NOTES = {
 """What each note counts, and what it says."""
 
 PER_RECORD = frozenset(note for note, (unit, _) in NOTES.items() if unit == "record")
+"""These count once for a record, however many of its branches they befall."""
 
 TEMPLATE_READS, TEMPLATE_IGNORES = "template_reads", "template_ignores"
 """These notes count records, and go on with a level and a key: `template_reads:record:date_string`."""
 
 
 def once_for_a_record(notes: Sequence[str]) -> list[str]:
-    """The notes, with those that count records left once, however many of its branches they befall."""
     once = PER_RECORD.intersection(notes)
     return [note for note in notes if note not in once] + sorted(once)
 

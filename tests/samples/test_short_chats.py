@@ -16,10 +16,10 @@ from raysft.tokenizing.specials import Finder
 from tests.samples.building import TOOLS, Bench, calls, plain, result, say
 from tests.samples.conformance import bench_of
 from tests.samples.random_chats import random_chat
+from tests.samples.test_pieces import REWRITING
 from tests.samples.test_tokens import SENTENCEPIECE_FORMS
-from tests.support import CHATML, stock_template
+from tests.support import stock_template
 
-REWRITING = CHATML.replace("{{ m.content }}", "{{ 'Now: ' if loop.last and m.role == 'assistant' }}{{ m.content }}")
 ASKED, ANSWERED = say("user", "Is it warm?"), say("assistant", "Very.")
 
 
