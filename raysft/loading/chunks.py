@@ -141,13 +141,17 @@ def _linear_loss(
 def _entropy(raw: Tensor, ids: Tensor, weights: Tensor, head: Head) -> tuple[Tensor, Tensor]:
     """Each row's weighted cross-entropy, and its gradient for `raw`."""
     logits, ids, weights = head.logits(raw), ids[:, None], weights[:, None]
-    spread = logits.logsumexp(1, keepdim=True)
-    slope = (logits - spread).exp_()
-    if head.compiled:  # a comparison is fused with the rest. Uncompiled, it costs three more passes over the logits
-        slope.add_(torch.arange(raw.shape[1], device=raw.device) == ids, alpha=-1)
+    if head.compiled:  # all of it is fused. Uncompiled, it would pass over the logits twice as often
+        spread = logits.logsumexp(1, keepdim=True)
+        slope = (logits - spread).exp_().add_(torch.arange(raw.shape[1], device=raw.device) == ids, alpha=-1)
+        slope *= weights * head.scale
     else:
-        slope.scatter_(1, ids, slope.gather(1, ids) - 1)
-    slope *= weights * head.scale
+        top = logits.amax(1, keepdim=True)
+        slope = (logits - top).exp_()
+        total = slope.sum(1, keepdim=True)
+        spread = top + total.log()
+        slope.scatter_(1, ids, slope.gather(1, ids) - total)
+        slope *= weights * head.scale / total
     if head.cap is not None:
         slope *= 1 - (logits / head.cap) ** 2
     return (spread - head.logits(raw.gather(1, ids))) * weights, slope.to(raw.dtype)

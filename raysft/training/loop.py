@@ -75,7 +75,7 @@ class Worker:
             check_room(spec, model, self.bf16)
         compiled = device.type == "cuda" if options.compile == "auto" else options.compile
         self.model, collator = self._placed(model, compiled)
-        self.optimizer = make_optimizer(spec, self.model, device)
+        self.optimizer = make_optimizer(spec, self.model)
         self.cost, self.peak = cost_of(self.model), peak_flops(device, self.bf16, options.peak_tflops)
         self._refer(step, lambda: (self.model, collator))  # before a checkpoint changes it
         self.batches.collator, self.replica = collator, replicated(spec, self.model)

@@ -147,10 +147,10 @@ def replicated(spec: RunSpec, model: Any) -> Any:
     return DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True, **unsynced)
 
 
-def make_optimizer(spec: RunSpec, model: Any, device: torch.device) -> torch.optim.Optimizer:
+def make_optimizer(spec: RunSpec, model: Any) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [one for one in trained if one.ndim >= 2], "weight_decay": spec.options.weight_decay},
         {"params": [one for one in trained if one.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], fused=device.type == "cuda" or None)
+    return torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
