@@ -55,9 +55,9 @@ class HuggingFaceTokenizer:
     def notices(self) -> list[str]:
         return self._engine_and_notices[1]
 
-    @cached_property
+    @property
     def vocab_size(self) -> int:
-        return int(max(self._reference.get_vocab().values())) + 1
+        return _size_of(self._source)
 
     def token_id(self, token: str) -> int | None:
         return self._reference.token_to_id(token) if token else None
@@ -190,6 +190,11 @@ def _reference_of(source: str) -> tuple[Any, list[int]]:
 @lru_cache(maxsize=16)
 def _engine_of(source: str) -> Engine:
     return Engine(source, _reference_of(source)[0])
+
+
+@lru_cache(maxsize=16)
+def _size_of(source: str) -> int:
+    return int(max(_reference_of(source)[0].get_vocab().values())) + 1
 
 
 def _last_shared_seam(before: Draft, draft: Draft, seam: str) -> int:

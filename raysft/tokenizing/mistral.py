@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from raysft.tokenizing.tokenizer import Draft
 from raysft.types import Ids, Sample
 
 
+@lru_cache(maxsize=8)  # Tekken takes a second, and `inspect` needs it to tokenize and to spell
 def load_mistral(name: str, data: bytes) -> Any:
     from mistral_common.protocol.instruct.validator import ValidationMode
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer

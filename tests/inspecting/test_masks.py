@@ -1,6 +1,5 @@
 """What is drawn is what the packs hold."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -76,23 +75,3 @@ def test_sentencepiece_style_tokens_keep_their_spaces_and_fall_back_on_bytes():
     tokenizer.decoder = decoders.Sequence(steps)
     vocabulary = load_vocabulary({"tokenizer.json": tokenizer.to_str().encode()})
     assert spelled(vocabulary, tokenizer.encode(f"a a{TEXT}").ids) == f" a a{TEXT}"
-
-
-@pytest.mark.parametrize(
-    ("name", "file", "lead"),
-    [
-        ("tokenizer.model.v3", "mistral_instruct_tokenizer_240323.model.v3", " "),
-        ("tekken.json", "tekken_240911.json", ""),
-    ],
-)
-def test_mistral_tokens_spell_their_text(name, file, lead, monkeypatch):
-    pytest.importorskip("mistral_common")
-    from raysft.tokenizing import mistral
-
-    data = (Path(find_spec("mistral_common").origin).parent / "data" / file).read_bytes()
-    loaded = mistral.load_mistral(name, data)
-    monkeypatch.setattr(mistral, "load_mistral", lambda *_: loaded)  # loading takes seconds
-    vocabulary, plain = load_vocabulary({name: data}), loaded.instruct_tokenizer.tokenizer
-    ids = plain.encode(f"{TEXT} [INST]", bos=False, eos=True)
-    assert spelled(vocabulary, ids) == f"{lead}{TEXT} [INST]</s>"
-    assert [token for token in ids if vocabulary(token).special] == [plain.eos_id]

@@ -9,6 +9,8 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode, get_validator
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+from raysft.inspecting.vocabulary import load_vocabulary
+from raysft.tokenizing.mistral import load_mistral
 from tests.samples.building import TOOLS, Bench, calls, result, say
 
 DATA = Path(mistral_common.__file__).parent / "data"
@@ -32,6 +34,16 @@ FILES = {
 }
 
 
+def files_of(version):
+    """As a store holds them. Under that name, the second of reading Tekken's file is spent once."""
+    name = "tekken.json" if version == "tekken" else f"tokenizer.model.{version}"
+    return {name: (DATA / FILES[version]).read_bytes()}
+
+
+def loaded(version):
+    return load_mistral(*files_of(version).popitem())
+
+
 def reference(tokenizer, turns, tools):
     turns = json.loads(json.dumps(turns))
     for turn in turns:
@@ -43,10 +55,12 @@ def reference(tokenizer, turns, tools):
 @pytest.mark.parametrize("version", FILES)
 def test_each_turn_has_the_context_and_tokens_that_mistral_common_gives(version):
     bench = Bench(str(DATA / FILES[version]))
-    serving = MistralTokenizer.from_file(DATA / FILES[version], ValidationMode.test)
-    # Reading Tekken's file again would take a second.
-    validator = get_validator(serving.version, ValidationMode.finetuning)
-    tuning = MistralTokenizer(serving.instruct_tokenizer, validator, get_normalizer(serving.version))
+    instruct = loaded(version).instruct_tokenizer
+    kind = instruct.tokenizer.version
+    serving, tuning = (
+        MistralTokenizer(instruct, get_validator(kind, mode), get_normalizer(kind))
+        for mode in (ValidationMode.test, ValidationMode.finetuning)
+    )
     for turns, tools in [(PLAIN, None), (WITH_TOOLS, TOOLS)][: 1 if version == "v1" else 2]:
         outcome = bench({"messages": turns, "tools": tools})
         found = [
@@ -59,6 +73,15 @@ def test_each_turn_has_the_context_and_tokens_that_mistral_common_gives(version)
             for at, turn in enumerate(turns)
             if turn["role"] == "assistant"
         ]
+
+
+@pytest.mark.parametrize(("version", "lead"), [("v3", " "), ("tekken", "")])
+def test_mistral_tokens_spell_their_text(version, lead):
+    text, plain = "Hello  wörld,\n\t自行车 🚲 \ufffd end [INST]", loaded(version).instruct_tokenizer.tokenizer
+    vocabulary = load_vocabulary(files_of(version))
+    ids = plain.encode(text, bos=False, eos=True)
+    assert b"".join(vocabulary(token).data for token in ids).decode() == f"{lead}{text}</s>"
+    assert [token for token in ids if vocabulary(token).special] == [plain.eos_id]
 
 
 def test_a_mistral_folder_takes_calls_without_ids_and_plain_text(tmp_path):
