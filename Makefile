@@ -14,7 +14,7 @@ test: .venv/installed
 
 # With no Ray to share the machine with, it takes more processes where there are more cores.
 test-quick: .venv/installed
-	$(PYTEST) --numprocesses logical --maxprocesses 6 -m 'not ray'
+	QUICK_TESTS=1 $(PYTEST) --numprocesses logical --maxprocesses 6 -m 'not ray'
 
 # Run it with the lowest Ray that pyproject.toml allows, and with the newest, whenever either changes.
 test-ray: .venv/installed

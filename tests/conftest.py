@@ -17,6 +17,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_REPORT_URL"] = "off"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and spinning threads only slow them
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # and starting threads outlasts reading their weights
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(support.ROOT / "tests/startup"), os.getenv("PYTHONPATH")]))
 # A Ray head that lacks this file asks three cloud metadata services where it runs.
@@ -24,7 +25,7 @@ if not (_bootstrap := Path.home() / "ray_bootstrap_config.yaml").exists():
     _bootstrap.write_text("{}\n")
 
 gc.set_threshold(100_000)  # as the command does: each collection visits all of torch and transformers
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=support.examples(60))
 settings.load_profile("seeded")
 _SLOW_WITHOUT_RAY = ("tests/test_docs.py", "tests/training", "tests/samples", "tests/loading", "tests/preparing")
 """These go early, so that both workers end together on short files."""

@@ -58,9 +58,9 @@ def test_a_page_s_examples_run_and_print_what_it_shows(page, request, tmp_path, 
 
             # A real model's name and vocabulary, with random weights: its own would take half a minute.
             small = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 8, "ignore_mismatched_sizes": True}
-            small |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+            small |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8, "dtype": "float32"}
             monkeypatch.setattr(Auto, "from_pretrained", partial(Auto.from_pretrained, **small))
-        if page.name == "README.md" or "ray.init" in code:
+        if "ray.init" in code:
             printed = in_a_process(language, code, request)
         else:
             if USES_RAY.search(code):

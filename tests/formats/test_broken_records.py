@@ -23,6 +23,7 @@ from raysft.samples.groups import make_builder
 from raysft.types import Chat, Document
 from tests.formats.runs import builder_for
 from tests.formats.seeds import CALL, SCHEMA, SEEDS, excerpts_of
+from tests.support import examples
 
 JUNK = [
     None,
@@ -96,10 +97,8 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_broken_record_is_kept_skipped_or_rejected_and_the_sound_ones_reach_their_packs(
-    tiny_tokenizer, name, count=60
-):
-    draw = random.Random(name)
+def test_a_broken_record_is_kept_skipped_or_rejected_and_the_sound_ones_reach_their_packs(tiny_tokenizer, name):
+    draw, count = random.Random(name), examples(60)
     for options, named in product(OPTIONS, (False, True)):
         plain = not options
         recipe = load_recipe(sources=["a"], format=name if named else None, **options)
@@ -126,8 +125,8 @@ def test_a_broken_record_is_kept_skipped_or_rejected_and_the_sound_ones_reach_th
 
 
 @pytest.mark.parametrize("objective", ["preference", "binary"])
-def test_a_broken_record_with_scores_gives_whole_groups_or_a_reason(tiny_tokenizer, objective, count=30):
-    draw, groups = random.Random(objective), []
+def test_a_broken_record_with_scores_gives_whole_groups_or_a_reason(tiny_tokenizer, objective):
+    draw, groups, count = random.Random(objective), [], examples(30)
     recipe = load_recipe(sources=["a"], model=tiny_tokenizer, objective=objective)
     builder = make_builder(builder_for(tiny_tokenizer, "qwen3").model, recipe)
     for name in FORMATS:
@@ -177,8 +176,8 @@ def test_the_fast_path_of_calls_and_tools_agrees_with_the_readers_of_every_shape
         "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
     }
     assert bare_tool_chat(sound, context_of(recipe.sources[0], recipe))
-    rows = [sound, *(broken(sound, draw) for _ in range(1500))]
-    rows += [sound | {"messages": draw.choices(sound["messages"], k=draw.randint(1, 6))} for _ in range(500)]
+    rows = [sound, *(broken(sound, draw) for _ in range(examples(1500)))]
+    rows += [sound | {"messages": draw.choices(sound["messages"], k=draw.randint(1, 6))} for _ in range(examples(500))]
     lines = b"\n".join(map(to_json, rows))
 
     def parsed():

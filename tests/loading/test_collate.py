@@ -16,6 +16,7 @@ from raysft.packing.packs import flat_pack, pack_samples
 from raysft.store.shards import to_table
 from raysft.types import Sample
 from tests.loading.stores import assert_same, gradient, random_samples, slow_loss, tiny, tree_samples
+from tests.support import examples
 
 FIRST = Sample(np.array([5, 6, 7, 0], np.int32), [(2, 4, 1.0)], fields={"reward": 1.0, "labels": 3.0})
 SECOND = Sample(np.array([8, 9], np.int32), [(1, 2, 1.0)], fields={"reward": -0.5})
@@ -65,7 +66,7 @@ def test_packed_and_padded_batches_give_the_loss_and_gradient_of_samples_alone(k
     ("kind", "attention"),
     [("llama", "sdpa"), ("qwen3", "sdpa"), ("mistral", "sdpa"), ("gemma3_text", "sdpa"), ("gemma3_text", "eager")],
 )
-@settings(max_examples=7)
+@settings(max_examples=examples(10))
 @given(seed=st.integers(0, 10**6), capacity=st.integers(36, 120), weights=st.sampled_from([(1.0,), (0.25, 1.0, 3.0)]))
 def test_trees_and_flat_packs_give_the_loss_and_gradient_of_samples_alone(kind, attention, seed, capacity, weights):
     model, samples = tiny(kind, attention), tree_samples(3, seed, weights)
@@ -127,7 +128,7 @@ def long_batch(seed, packs=2):
     return Collator(0, "flex_attention", row_length=1800)(trees[:packs])
 
 
-@settings(max_examples=15)
+@settings(max_examples=examples(15))
 @given(st.integers(0, 1000), st.sampled_from([(None, None), (5, None), (300, None), (None, 300)]))
 def test_the_block_mask_is_the_dense_mask(seed, local):
     batch = long_batch(seed)
@@ -153,7 +154,8 @@ def test_flex_attention_compiles_once_and_agrees_with_the_dense_mask(monkeypatch
     graphs = []
     compiled = torch.compile(flex_attention, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
     monkeypatch.setattr(integration, "WrappedFlexAttention", lambda training: lambda: compiled)
-    flex, dense = tiny("mistral", "flex_attention", sliding_window=200), tiny("mistral", sliding_window=200)
+    shape = {"sliding_window": 200, "num_attention_heads": 1}
+    flex, dense = tiny("mistral", "flex_attention", **shape), tiny("mistral", **shape)
     with torch.no_grad():
         for batch in (long_batch(1), long_batch(2, packs=1), long_batch(3, packs=0)):
             torch.testing.assert_close(target_logits(flex, batch), target_logits(dense, batch), atol=1e-4, rtol=0)

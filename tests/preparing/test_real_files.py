@@ -15,12 +15,21 @@ from raysft.reading.splits import read_splits
 from raysft.recipe.load import load_recipe
 from raysft.rendering.jinja.dialect import Dialect
 from raysft.store.export import stored_rows
-from tests.support import SMOLLM, read_jsonl, stock_template
+from tests.support import QUICK, SMOLLM, examples, read_jsonl, stock_template
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
     return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+def records_of(file, folder):
+    """The real file, or in a quick run a copy of its first records."""
+    if not QUICK:
+        return file
+    lines = file.read_bytes().splitlines(keepends=True)
+    (folder / file.name).write_bytes(b"".join(lines[: examples(len(lines))]))
+    return folder / file.name
 
 
 def defined(tokenizer, turns, known=None, **options):
@@ -56,7 +65,7 @@ def exported(store):
 
 @pytest.mark.parametrize("name", ["en_100_tree.jsonl", "oasst1_en_validation.trees.jsonl"])
 def test_real_trees_match_the_definition(shared, tokenizer, tmp_path, name):
-    expected, known = Counter(), {}
+    file, expected, known = records_of(shared / "data" / name, tmp_path), Counter(), {}
 
     def walk(line, message, turns):
         if not message.get("deleted"):
@@ -66,18 +75,16 @@ def test_real_trees_match_the_definition(shared, tokenizer, tmp_path, name):
             for reply in message.get("replies", ()):
                 walk(line, reply, turns)
 
-    for line, tree in enumerate(read_jsonl(shared / "data" / name), 1):
+    for line, tree in enumerate(read_jsonl(file), 1):
         walk(line, tree["prompt"], [])
-    recipe = load_recipe(sources=[shared / "data" / name], model=SMOLLM, out=str(tmp_path))
+    recipe = load_recipe(sources=[file], model=SMOLLM, out=str(tmp_path / "store"))
     assert exported(prepare_store(recipe, prefer_here=True)) == expected
 
 
 @pytest.mark.parametrize("name", ["zava_tooluse_valid.jsonl", "reason_tool_use_demo_50.jsonl"])
 def test_real_tool_chats_train_every_turn_once_in_its_inference_context(shared, tokenizer, tmp_path, name):
-    template = stock_template("qwen3")
-    recipe = load_recipe(
-        sources=[shared / "data" / name], model=SMOLLM, out=str(tmp_path), chat_template=template, max_length=8192
-    )
+    file, template = records_of(shared / "data" / name, tmp_path), stock_template("qwen3")
+    recipe = load_recipe(sources=[file], model=SMOLLM, out=tmp_path / "store", chat_template=template, max_length=8192)
     [unit] = file_units(recipe)
     expected, known, options = Counter(), {}, {"chat_template": Path(template).read_text()}
     for split in read_splits(unit, recipe):

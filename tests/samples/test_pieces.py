@@ -19,7 +19,7 @@ from raysft.tokenizing.tokenizer import Draft
 from tests.samples.building import TOOLS, Bench, calls, plain, result, say
 from tests.samples.conformance import CHATS, bench_of, long_chat
 from tests.samples.random_chats import random_chat
-from tests.support import CHATML, chat, stock_template, write_jsonl
+from tests.support import CHATML, chat, examples, stock_template, write_jsonl
 
 QWEN3 = stock_template("qwen3")
 
@@ -49,10 +49,10 @@ def test_pieces_and_stencils_equal_the_definition_on_random_chats_and_trees(name
     source = Path(stock_template(name)).read_text()
     whole, narrow = bench_of(source).builder, bench_of(source, max_length=1500).builder
     for builder, turns, count in ((whole, 2, 20), (whole, 17, 3), (narrow, 9, 8)):
-        chats = [random_chat(f"{name} {turns} {seed}", turns) for seed in range(count)]
+        chats = [random_chat(f"{name} {turns} {seed}", turns) for seed in range(examples(count))]
         for fast, slow in zip(builder.build(chats), builder.slow_twin.build(chats), strict=True):
             assert plain(fast) == plain(slow)
-    assert served["pieces"] >= 4 and served["stencils"] >= 4
+    assert served["pieces"] >= examples(4) and served["stencils"] >= examples(4)
 
 
 RELEASED = {

@@ -1,6 +1,7 @@
-"""Stores of groups to train on, and a step's gradient. Under torchrun, it runs the jobs of a JSON list."""
+"""Stores of groups to train on, and a step's gradient. Under torchrun, it runs jobs on several world sizes."""
 
 import json
+import os
 import random
 import sys
 
@@ -68,9 +69,8 @@ def first_step(store, run, **options):
     return figures / ranks, gradient_of(worker.model), worker
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for path, run, options in json.loads(sys.argv[1]):
+def run_jobs(jobs):
+    for path, run, options in jobs:
         if "steps" in options:
             found = run_here(raysft.open_store(path), run, workers=dist.get_world_size(), **options)
         else:
@@ -78,4 +78,12 @@ if __name__ == "__main__":
         if dist.get_rank() == 0:
             torch.save(found, f"{run}.pt")
         dist.barrier()
-    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    rank, folder = int(os.environ["RANK"]), sys.argv[1]
+    for ranks, jobs in json.loads(sys.argv[2]):
+        if rank < ranks:
+            dist.init_process_group("gloo", f"file://{folder}/{ranks}", rank=rank, world_size=ranks)
+            run_jobs(jobs)
+            dist.destroy_process_group()

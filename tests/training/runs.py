@@ -14,6 +14,7 @@ from tests.loading.stores import tiny
 
 BARE = {"eval_every": 0, "checkpoint_every": 0}
 """For a run of which only the steps and the model matter."""
+_checked = {}
 
 
 class Stopped(Exception):
@@ -25,13 +26,19 @@ def model_folder(folder, kind, **changes):
     return str(folder)
 
 
+def _new_ids(store, model):
+    if (pair := (store.path, store.fingerprint, model.name)) not in _checked:  # it loads two tokenizers
+        _checked[pair] = check_model(store, model)
+    return _checked[pair]
+
+
 def spec_for(store, run, workers=1, **options):
     # A lone worker takes six packs in two passes, since a tiny model's pass costs the same for one pack as for three.
     batch = {"global_batch": 6, "micro_batch": 3 if workers == 1 and "global_batch" not in options else 1}
     options = TrainOptions(**{**batch, "learning_rate": 3e-3, **options})
     state = sound_state(run := files.locate(run))
     model = starting_model(store, options.model, state)
-    return make_spec(store, run, model, check_model(store, model), options, workers, state)
+    return make_spec(store, run, model, _new_ids(store, model), options, workers, state)
 
 
 def run_here(store, run, stop_at=None, **options):

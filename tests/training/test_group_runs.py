@@ -51,11 +51,12 @@ def jobs(tmp_path_factory, stores, shallow_model):
 @pytest.fixture(scope="module")
 def by_ranks(tmp_path_factory, jobs):
     """Two ranks run every job, and three those that give a gradient."""
-    folder = tmp_path_factory.mktemp("ranks")
-    for ranks in (2, 3):
+    folder, worlds = tmp_path_factory.mktemp("ranks"), []
+    for ranks in (3, 2):
         own = {name: job for name, job in jobs.items() if ranks == 2 or "steps" not in job[1]}
         listed = [(store.path, str(folder / f"{name} {ranks}"), options) for name, (store, options) in own.items()]
-        torchrun(ranks, "tests/training/grouped.py", json.dumps(listed))
+        worlds.append((ranks, listed))
+    torchrun(3, "tests/training/grouped.py", folder, json.dumps(worlds))
     return folder
 
 

@@ -1,6 +1,7 @@
 """What makes a step fast, and what the log says of it."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from tests.training.runs import BARE, assert_same_training, model_folder, run_he
 
 
 @pytest.fixture
-def compiler():
+def compiler(monkeypatch):
     """Counts the graphs that are compiled, and runs them through `change` with no code generation."""
 
     class Compiler:
@@ -31,6 +32,7 @@ def compiler():
         return lambda *given: found.change(graph(*given))
 
     found = Compiler()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # or Inductor is imported, in vain
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=backend):
         yield found
