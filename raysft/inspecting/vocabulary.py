@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import orjson
@@ -36,6 +36,7 @@ def load_vocabulary(files: Mapping[str, bytes]) -> Vocabulary:
     return cache(_of_mistral(load_mistral(name, files[name]).instruct_tokenizer.tokenizer))
 
 
+@lru_cache(maxsize=4)
 def _of_tokenizers(source: bytes) -> Vocabulary:
     import tokenizers
 

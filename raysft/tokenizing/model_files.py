@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -63,9 +64,14 @@ def _model_files(recipe: Recipe, found: Found) -> ModelFiles:
     )
 
 
+@cache
+def _versions() -> tuple[str, str]:
+    return version("transformers"), version("tokenizers")
+
+
 def _resolved(found: Found, add_tokens: list[str]) -> tuple[dict[str, bytes], dict]:
     """The tokenizer as transformers loads it. Asking takes seconds, so the answer is kept, keyed by all it rests on."""
-    key = xxhash.xxh3_128(orjson.dumps([version("transformers"), version("tokenizers"), add_tokens]))
+    key = xxhash.xxh3_128(orjson.dumps([*_versions(), add_tokens]))
     for file in [
         Path(resolve.__file__),
         *sorted({file for name in TOKENIZER_FILES for file in found.folder.glob(name)}),

@@ -27,7 +27,10 @@ def model_folder(folder, kind, **changes):
 
 
 def _new_ids(store, model):
-    if (pair := (store.path, store.fingerprint, model.name)) not in _checked:  # it loads two tokenizers
+    """A store is compared with its own model once, since that loads two tokenizers."""
+    if model.name != store.model:
+        return check_model(store, model)
+    if (pair := (store.fingerprint, store.model)) not in _checked:
         _checked[pair] = check_model(store, model)
     return _checked[pair]
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import raysft
 from raysft.errors import RaysftError
+from raysft.loading import chunks
 from raysft.loading.collate import Collator
 from raysft.packing.packs import flat_pack
 from raysft.training.flops import cost_of
@@ -33,6 +34,7 @@ def compiler(monkeypatch):
 
     found = Compiler()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # or Inductor is imported, in vain
+    monkeypatch.setattr(chunks, "_MOST_ROWS", 64)  # compiled, every chunk is filled up to its full size
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=backend):
         yield found
