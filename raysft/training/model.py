@@ -153,4 +153,6 @@ def make_optimizer(spec: RunSpec, model: Any) -> torch.optim.Optimizer:
         {"params": [one for one in trained if one.ndim >= 2], "weight_decay": spec.options.weight_decay},
         {"params": [one for one in trained if one.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+    # The CPU's fused kernel would silently update the wrong elements of a weight that is a slice of another.
+    fused = all(one.is_contiguous() for one in trained)
+    return torch.optim.AdamW([group for group in groups if group["params"]], fused=fused or None)

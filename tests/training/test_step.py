@@ -16,6 +16,7 @@ from raysft.packing.packs import flat_pack
 from raysft.training.flops import cost_of
 from raysft.training.loop import Worker
 from raysft.training.metrics import Metrics
+from raysft.training.model import make_optimizer
 from tests.loading.stores import random_samples, tiny, tree_samples, write_store
 from tests.training.runs import BARE, assert_same_training, model_folder, run_here, spec_for
 
@@ -125,6 +126,17 @@ def test_the_flops_are_those_that_torch_counts(frozen):
 
 def added_product(total, one, other, **others):
     return 2 * one[0] * one[1] * other[1]
+
+
+@pytest.mark.parametrize("columns", [6, 3], ids=["whole", "a slice"])
+def test_the_optimizer_updates_a_weight_as_plain_adamw_does(store, tmp_path, columns):
+    ours, plain = (torch.nn.Parameter(torch.ones(8, 6)[:, :columns]) for _ in range(2))
+    optimizer = make_optimizer(spec_for(store, tmp_path, weight_decay=0.1), torch.nn.ParameterList([ours]))
+    for weight, steps in ((ours, optimizer), (plain, torch.optim.AdamW([plain], weight_decay=0.1))):
+        weight.grad = torch.arange(weight.numel()).cos().view_as(weight)
+        steps.step()
+    torch.testing.assert_close(ours, plain, atol=1e-6, rtol=0)
+    assert bool(optimizer.defaults["fused"]) == (columns == 6)
 
 
 def test_only_the_chosen_experts_count():
