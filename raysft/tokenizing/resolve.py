@@ -26,10 +26,17 @@ def resolve(folder: str, out: str, add_tokens: list[str]) -> str | None:
     return None
 
 
+def vocabulary_option(folder: str) -> dict[str, str]:
+    """Names `tokenizer.model` to AutoTokenizer, which misses it if the folder lists `tokenizer.model.v*` first."""
+    pieces = Path(folder, "tokenizer.model")
+    ambiguous = pieces.is_file() and any(pieces.parent.glob("tokenizer.model.*"))
+    return {"vocab_file": str(pieces)} if ambiguous and not pieces.with_suffix(".json").exists() else {}
+
+
 def _save(folder: str, out: str, add_tokens: list[str]) -> None:
     from transformers import AutoTokenizer
 
-    options = {"mistral_format": False} if (Path(folder) / "tekken.json").exists() else {}
+    options = {"mistral_format": False} if (Path(folder) / "tekken.json").exists() else vocabulary_option(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False, **options)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"{type(tokenizer).__name__} has no tokenizer.json")

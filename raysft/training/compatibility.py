@@ -18,6 +18,7 @@ from raysft.store.manifest import checksum
 from raysft.store.reader import Store, check_counts, read_shard
 from raysft.store.shards import from_table
 from raysft.tokenizing.finding import TOKENIZER_FILES, find_model
+from raysft.tokenizing.resolve import vocabulary_option
 from raysft.training.pretrained import Pretrained, first_line
 from raysft.training.serving import write_files
 
@@ -116,7 +117,7 @@ def _own_tokenizer(model: Pretrained) -> Any:
     if _has_no_tokenizer(model):
         return None
     try:
-        return AutoTokenizer.from_pretrained(model.name, revision=model.revision)
+        return AutoTokenizer.from_pretrained(model.name, revision=model.revision, **vocabulary_option(model.name))
     except (OSError, ValueError) as error:
         raise RaysftError(
             f"cannot load the tokenizer of {model.name} to compare with the store's: {first_line(error)}"

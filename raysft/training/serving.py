@@ -1,13 +1,16 @@
 """The small files that a saved model needs to be served: tokenizer, template, processor and stop tokens."""
 
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from raysft.errors import RaysftError
 from raysft.store.reader import Store
 from raysft.tokenizing.finding import TOKENIZER_FILES
+from raysft.tokenizing.resolve import resolve
 from raysft.training.pretrained import Pretrained
 
 _ALWAYS = ["*processor_config.json", "LICENSE*", "NOTICE*"]
@@ -25,9 +28,22 @@ def serving_files(store: Store, pretrained: Pretrained) -> dict[str, bytes]:
     folder = pretrained.folder(*patterns)
     theirs = {file.name: file.read_bytes() for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     pieces = next((data for name, data in own.items() if name.startswith("tokenizer.model.v")), None)
-    if pieces and not theirs.keys() & {"tokenizer.json", "tokenizer.model"}:  # the same file, by a name that it knows
-        theirs["tokenizer.model"] = pieces
+    if pieces and "tokenizer.json" not in theirs:
+        theirs.setdefault("tokenizer.model", pieces)  # the same file, by a name that AutoTokenizer knows
+        config = {"config.json": (folder / "config.json").read_bytes()}  # the model's type decides how text is cut
+        theirs = _converted(theirs | config) | theirs
     return theirs | own
+
+
+def _converted(contents: dict[str, bytes]) -> dict[str, bytes]:
+    """tokenizer.json and its config. Without them, the order of a folder's listing decides if AutoTokenizer loads."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(folder, contents)
+        if cause := resolve(folder, folder, []):
+            raise RaysftError(
+                f"transformers cannot read tokenizer.model ({cause[:300]}). Add the model's tokenizer.json."
+            )
+        return {file.name: file.read_bytes() for file in Path(folder, "files").iterdir()}
 
 
 def tokenizer_files(store: Store) -> dict[str, bytes]:

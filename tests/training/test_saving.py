@@ -1,6 +1,7 @@
 """What a saved model needs to be served, and what is found before it could fail to be saved."""
 
 import json
+import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,11 +11,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from sentencepiece import SentencePieceProcessor
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 import raysft
 from raysft.errors import RaysftError
 from raysft.training import launch
+from raysft.training.compatibility import check_model
 from raysft.training.pretrained import Pretrained
 from raysft.training.serving import serving_files, write_files
 from tests import support
@@ -23,6 +26,7 @@ from tests.training.families import PER_LAYER, TWO
 from tests.training.runs import model_folder
 
 ADDED = ["<think>", "</think>", "<|extra|>"]
+MISTRAL_V3 = Path(find_spec("mistral_common").origin).parent / "data/mistral_instruct_tokenizer_240323.model.v3"
 
 
 def prepared(tmp_path, model, **options):
@@ -76,13 +80,39 @@ def test_a_mistral_store_is_saved_with_the_files_that_transformers_reads(tmp_pat
     assert AutoTokenizer.from_pretrained(saved).encode("a fox") == AutoTokenizer.from_pretrained(source).encode("a fox")
 
 
-def test_a_model_with_only_mistral_s_own_tokenizer_file_is_saved_so_that_transformers_reads_it(tmp_path, train):
+@pytest.fixture
+def mistral_s_file_first(monkeypatch):
+    """Folders are listed as some file systems list them: `tokenizer.model.v3` before `tokenizer.model`."""
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", lambda *folder: sorted(listdir(*folder), reverse=True))
+
+
+def test_a_model_with_only_mistral_s_own_tokenizer_file_is_saved_so_that_transformers_reads_it(
+    tmp_path, train, mistral_s_file_first
+):
     tiny("mistral", vocabulary=32768, hidden_size=8).save_pretrained(source := tmp_path / "source")
-    shipped = Path(find_spec("mistral_common").origin).parent / "data/mistral_instruct_tokenizer_240323.model.v3"
-    shutil.copy(shipped, source / "tokenizer.model.v3")
+    shutil.copy(MISTRAL_V3, source / "tokenizer.model.v3")
     store = prepared(tmp_path, source)
     saved, ids = train(store, tmp_path / "run", steps=1, global_batch=1), next(store.samples()).ids.tolist()
-    assert "<think>a</think>b" in AutoTokenizer.from_pretrained(saved).decode(ids)
+    served = AutoTokenizer.from_pretrained(saved)
+    assert "<think>a</think>b" in served.decode(ids) and served.eos_token == "</s>"
+
+    # Such a folder, with no tokenizer.json, is also a source for a template of one's own.
+    shutil.copy(MISTRAL_V3, source / "tokenizer.model")
+    (tmp_path / "own").mkdir()
+    store = prepared(tmp_path / "own", source, chat_template="plain")
+    assert check_model(store, Pretrained(str(source))) == []
+
+
+def test_a_tokenizer_json_that_is_made_for_a_mistral_model_cuts_text_as_sentencepiece_does(tmp_path):
+    transformers.MistralConfig().save_pretrained(source := tmp_path / "source")
+    shutil.copy(MISTRAL_V3, source / "tokenizer.model.v3")
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    store = prepared(tmp_path, source)
+    write_files(str(source), serving_files(store, Pretrained(str(source))))
+    text = "Hello  world 12 é中\n x"
+    wanted = SentencePieceProcessor(str(MISTRAL_V3)).encode(text)
+    assert AutoTokenizer.from_pretrained(source).encode(text, add_special_tokens=False) == wanted
 
 
 def test_what_cannot_be_trained_or_saved_is_refused_before_ray_starts(store, tmp_path, train, monkeypatch):
