@@ -264,7 +264,7 @@ def test_an_archive_is_read_once_it_is_unpacked(tmp_path, opener, add):
         getattr(archive, add)(tmp_path / "a.jsonl", "a.jsonl")
     assert "Unpack it" in refusals(tmp_path / "packed")
     with opener(tmp_path / "packed") as archive:
-        archive.extractall(tmp_path / "out", **({"filter": "data"} if add == "add" else {}))
+        archive.extractall(tmp_path / "out")
     assert [turns(record) for record in records(tmp_path / "out")] == [PAIR]
 
 
