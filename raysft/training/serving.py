@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from raysft.errors import RaysftError
+from raysft.recipe.load import load_recipe
 from raysft.store.reader import Store
-from raysft.tokenizing.finding import TOKENIZER_FILES
-from raysft.tokenizing.resolve import resolve
+from raysft.tokenizing.finding import TOKENIZER_FILES, Found
+from raysft.tokenizing.model_files import load_model_files
 from raysft.training.pretrained import Pretrained
 
 _ALWAYS = ["*processor_config.json", "LICENSE*", "NOTICE*"]
@@ -31,19 +31,15 @@ def serving_files(store: Store, pretrained: Pretrained) -> dict[str, bytes]:
     if pieces and "tokenizer.json" not in theirs:
         theirs.setdefault("tokenizer.model", pieces)  # the same file, by a name that AutoTokenizer knows
         config = {"config.json": (folder / "config.json").read_bytes()}  # the model's type decides how text is cut
-        theirs = _converted(theirs | config) | theirs
+        theirs = _converted(pretrained.name, theirs | config) | theirs
     return theirs | own
 
 
-def _converted(contents: dict[str, bytes]) -> dict[str, bytes]:
+def _converted(name: str, contents: dict[str, bytes]) -> dict[str, bytes]:
     """tokenizer.json and its config. Without them, the order of a folder's listing decides if AutoTokenizer loads."""
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, contents)
-        if cause := resolve(folder, folder, []):
-            raise RaysftError(
-                f"transformers cannot read tokenizer.model ({cause[:300]}). Add the model's tokenizer.json."
-            )
-        return {file.name: file.read_bytes() for file in Path(folder, "files").iterdir()}
+        return load_model_files(load_recipe(model=name), Found(name, Path(folder), templates={})).files
 
 
 def tokenizer_files(store: Store) -> dict[str, bytes]:
