@@ -1,6 +1,6 @@
 """Writes the files that pin a release. Run it with that release's raysft first on the path:
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python -P tests/release/make.py tests/release/format-2
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python -P tests/release/make.py tests/release/format-3
 
 What it wrote is never written again: a later release gets a folder of its own.
 """
@@ -33,7 +33,14 @@ RECIPES_2 = {
     "tree": PREFERENCES,
     "near": {"sources": ["chats.jsonl"], "dedup": "near"},
 }
-"""Those of format 2. In each release, the store `tree` is the one that is trained on."""
+RECIPES_3 = {
+    "flat": RECIPES["flat"],
+    "tree": {"sources": ["questions.jsonl"], "layout": "tree", "max_length": 64, "split_bytes": 1 << 20},
+}
+RECIPES_OF = {"format-1": RECIPES, "format-2": RECIPES_2, "format-3": RECIPES_3}
+"""In each release, the store `tree` is the one that is trained on."""
+TRAINING_OF = {"format-1": TRAINING, "format-2": TRAINING, "format-3": {**TRAINING, "teacher": "teacher", "top_k": 4}}
+SCORING = ["score", "tree", "--model", "teacher", "--top-k", "4", "--ifd"]
 WORDS = "the quick brown fox jumps over a lazy dog while rivers run down to the sea".split()  # noqa: SIM905
 
 
@@ -106,12 +113,30 @@ def write_inputs():
     LlamaForCausalLM(LlamaConfig(vocab_size=512, tie_word_embeddings=True, **sizes)).save_pretrained("model")
 
 
+def write_image_inputs():
+    """Questions on images, and a model and a teacher that see."""
+    from tests.images import families
+    from tests.support import chat, write_jsonl
+
+    rows = []
+    for number in range(20):
+        image = f"{number % 5}.png"
+        families.picture(number % 5).save(image)
+        question = f"<image>What is {WORDS[number % len(WORDS)]}?"
+        rows.append(chat(question, " ".join(WORDS[number % 7 :][: 2 + number % 3]), images=[image]))
+    write_jsonl(Path("questions.jsonl"), rows)
+    family = families.FAMILIES["InternVL"]
+    narrow = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = {key: settings | narrow for key, settings in family.config.items()}
+    config["text_config"]["head_dim"] = 8
+    shutil.rmtree("model")
+    for seed, name in enumerate(["model", "teacher"]):
+        families.release(family._replace(config=config), name, seed)
+
+
 def naming_the_folder():
-    return [
-        file
-        for file in Path().rglob("*.json")
-        if file.parts[0] in ("finished", "stopped") or file.name == "manifest.json"
-    ]
+    of_runs = [*Path("finished").rglob("*.json"), *Path("stopped").rglob("*.json")]
+    return [*of_runs, *Path().glob("*/manifest.json"), *Path().glob("*/scores/*/*.json")]
 
 
 def main(out):
@@ -119,10 +144,17 @@ def main(out):
 
     os.chdir(folder := tempfile.mkdtemp())
     write_inputs()
+    release = os.path.basename(out)
+    if release == "format-3":
+        write_image_inputs()
     ray.init(address="local", include_dashboard=False)
-    recipes = RECIPES_2 if out.endswith("2") else {**RECIPES, "dataset": {"sources": [dataset_source()]}}
+    recipes = RECIPES_OF[release]
+    if release == "format-1":
+        recipes = {**recipes, "dataset": {"sources": [dataset_source()]}}
     stores = {name: raysft.prepare({**COMMON, **recipe}, out=name) for name, recipe in recipes.items()}
-    raysft.train("tree", out="finished", workers=2, strategy="fsdp", **TRAINING)
+    if release == "format-3":
+        cli.main([*SCORING, "--to", "records.parquet"], standalone_mode=False)
+    raysft.train("tree", out="finished", workers=2, strategy="fsdp", **TRAINING_OF[release])
     shutil.copytree("finished/checkpoints/step-00000002", "stopped/checkpoints/step-00000002")
     if Path("finished/reference").exists():
         shutil.copytree("finished/reference", "stopped/reference")
@@ -136,7 +168,7 @@ def main(out):
         "stores": {name: {"fingerprint": one.fingerprint, "order": order(one)} for name, one in stores.items()},
     }
     Path("pinned.json").write_text(json.dumps(pinned))
-    shutil.copytree(folder, out)
+    shutil.copytree(folder, out, ignore=shutil.ignore_patterns(".reader-*"))
 
 
 if __name__ == "__main__":

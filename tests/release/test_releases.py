@@ -1,10 +1,14 @@
-"""What the releases wrote and offered: commit 2a7c0aa in format-1, and e300911 in format-2. They never change."""
+"""What the releases wrote and offered. These files never change.
+
+Commit 2a7c0aa wrote format-1, e300911 wrote format-2, and 443e880 wrote format-3.
+"""
 
 import json
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import raysft
@@ -12,7 +16,7 @@ from raysft.cli.main import main
 from tests.release import make
 from tests.training.runs import assert_same_training
 
-RECIPES = {"format-1": make.RECIPES, "format-2": make.RECIPES_2}
+RECIPES = make.RECIPES_OF
 STORES = [(release, name) for release, recipes in RECIPES.items() for name in recipes]
 
 
@@ -76,8 +80,8 @@ def test_a_store_of_a_dataset_is_left_as_it_is(cluster):
     assert contents("dataset") == before
 
 
-def test_a_checkpoint_resumes_to_the_weights_of_the_finished_run(cluster):
-    assert_same_training(raysft.train("tree", out="stopped", **make.TRAINING), "finished/model", "model")
+def test_a_checkpoint_resumes_to_the_weights_of_the_finished_run(release, cluster):
+    assert_same_training(raysft.train("tree", out="stopped", **make.TRAINING_OF[release]), "finished/model", "model")
     found, wanted = (
         [sorted(sum(event["ranks"], [])) for event in map(json.loads, lines) if "step" in event]  # noqa: RUF017
         for lines in (Path(run, "metrics.jsonl").read_text().splitlines() for run in ("stopped", "finished"))
@@ -85,9 +89,18 @@ def test_a_checkpoint_resumes_to_the_weights_of_the_finished_run(cluster):
     assert found == wanted[2:] and len(found) == 2
 
 
-def test_a_finished_run_is_finished(capsys):
+@pytest.mark.parametrize("release", ["format-3"])
+def test_scores_are_read_and_not_computed_again(capsys):
+    store, before = raysft.open_store("tree"), contents("tree")
+    assert store.manifest.format_version == 3 and store.has_images
+    main([*make.SCORING, "--to", "again.parquet"])
+    assert "0 parts scored" in capsys.readouterr().err and contents("tree") == before
+    assert pq.read_table("again.parquet") == pq.read_table("records.parquet")
+
+
+def test_a_finished_run_is_finished(release, capsys):
     before = contents("finished")
-    raysft.train("tree", out="finished", address="127.0.0.1:1", **make.TRAINING)
+    raysft.train("tree", out="finished", address="127.0.0.1:1", **make.TRAINING_OF[release])
     assert "has finished" in capsys.readouterr().err and contents("finished") == before
 
 
