@@ -38,7 +38,7 @@ available_node_types:
       # The profile that `ray up` makes for the head. It gives the workers their access to S3.
       IamInstanceProfile: &profile {Name: ray-autoscaler-v1}
 
-  # Training, on demand: four L40S each.
+  # Training: four L40S each. A run saves itself on notice and goes on with the other nodes, so these are spot too.
   gpu:
     min_workers: 0
     max_workers: 4
@@ -47,6 +47,7 @@ available_node_types:
     labels: {raysft/only: train}
     node_config:
       InstanceType: g6e.12xlarge
+      InstanceMarketOptions: {MarketType: spot}
       ImageId: *image
       BlockDeviceMappings: *disk
       IamInstanceProfile: *profile
@@ -55,6 +56,7 @@ available_node_types:
 file_mounts:
   ~/requirements.txt: requirements.txt
   ~/requirements-dev.txt: requirements-dev.txt
+  ~/spot-notice.sh: jobs/spot-notice.sh
 
 setup_commands:
   - test -e ~/venv/bin/pip || (sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv && python3 -m venv ~/venv)
@@ -74,3 +76,4 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --disable-usage-stats
+  - RAY_ADDRESS=$RAY_HEAD_IP:6379 setsid --fork bash ~/spot-notice.sh http://169.254.169.254 </dev/null &>~/spot-notice.log

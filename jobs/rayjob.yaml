@@ -8,7 +8,7 @@ spec:
   entrypoint: >-
     bash -c 'python /app/jobs/prepare.py s3://my-bucket/chats/ --model HuggingFaceTB/SmolLM2-135M-Instruct
     --eval-fraction 0.01 --out s3://my-bucket/store
-    && python /app/jobs/train.py s3://my-bucket/store --out s3://my-bucket/run --workers 4 --device gpu'
+    && python /app/jobs/train.py s3://my-bucket/store --out s3://my-bucket/run --workers 4:16 --device gpu'
   # A second try keeps the finished splits.
   backoffLimit: 2
   shutdownAfterJobFinishes: true
@@ -59,12 +59,16 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            # When a pod is evicted, as from a spot node, Ray gives its workers notice and waits for their checkpoint.
+            terminationGracePeriodSeconds: 120
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray
                 image: *image
                 envFrom: *credentials
+                env:
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
                 resources:
                   requests: {cpu: "40", memory: 320Gi, nvidia.com/gpu: "4"}
                   limits: {cpu: "40", memory: 320Gi, nvidia.com/gpu: "4"}

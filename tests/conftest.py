@@ -19,8 +19,6 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_REPORT_URL"] = "off"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and spinning threads only slow them
-os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # and starting threads outlasts reading their weights
 os.environ.pop("RAY_ADDRESS", None)
 # raysft's cache is this process's own. The Hub's stays the user's, so that models are downloaded once.
 os.environ.setdefault("HF_HOME", str(Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
@@ -53,11 +51,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _cheaper_libraries():
-    gc.freeze()  # what has been imported stays out of every later collection
+def _as_in_a_worker():
+    """What `raysft train` does in each of its workers. The tests' processes share the cores, as those do."""
+    gc.freeze()
     if torch := sys.modules.get("torch"):
-        # oneDNN builds a bf16 kernel for each new shape, which outlasts a tiny model's pass.
-        torch.backends.mkldnn.enabled = False
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -88,11 +86,12 @@ def cluster():
     """One local Ray for the whole run. Gives its address; this process is connected to it."""
     import ray
 
-    context = ray.init(
-        address="local", num_cpus=2, include_dashboard=False, object_store_memory=500_000_000, log_to_driver=False
-    )
-    yield context.address_info["address"]
-    ray.shutdown()
+    from raysft.cluster.output import relayed_output
+
+    with relayed_output():  # as under raysft's own Ray
+        context = ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=500_000_000)
+        yield context.address_info["address"]
+        ray.shutdown()
 
 
 @pytest.fixture(scope="session")

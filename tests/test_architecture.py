@@ -137,3 +137,18 @@ def test_a_task_sends_back_no_tokens_and_may_run_twice(prepare, monkeypatch):
     again = prepare(rows, "twice", split_bytes=100_000)
     assert again.manifest == once.manifest and len(list(Path(again.path).glob("train/*"))) == len(sent) > 2
     assert len(pickle.dumps(sent)) < once.counts["tokens"] / 20
+
+
+def test_the_tests_change_no_setting_of_ray_torch_or_transformers_that_users_have():
+    keep_traffic_here = """RAY_USAGE_STATS_ENABLED RAY_USAGE_STATS_REPORT_URL RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
+    HF_HUB_OFFLINE HF_HUB_DISABLE_TELEMETRY HF_ENDPOINT"""
+    name_places_and_keys = """RAY_ADDRESS RAY_TMPDIR RAY_AUTH RAY_AUTH_MODE RAY_AUTH_TOKEN HF_HOME HF_HUB_CACHE
+    HF_DATASETS_CACHE HF_TOKEN AUTOSCALER_METRIC_PORT"""
+    fit_a_cluster_on_one_machine = """RAY_FAKE_CLUSTER RAY_CLOUD_INSTANCE_ID RAY_OVERRIDE_NODE_ID_FOR_TESTING
+    RAY_enable_autoscaler_v2 RAY_DASHBOARD_STARTUP_TIMEOUT_S RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT"""
+    allowed = set(f"{keep_traffic_here} {name_places_and_keys} {fit_a_cluster_on_one_machine}".split())
+    variable = r"(?:RAY|AUTOSCALER|HF|TRANSFORMERS|TORCH[A-Z]*|OMP|MKL)_\w+"
+    setting = re.compile(rf"""\b{variable}(?=["'=])|torch\.(?:backends|_\w+\.config)""")
+    for file in [*(ROOT / "tests").rglob("*.py"), ROOT / ".ci/run", ROOT / "Makefile"]:
+        if file != Path(__file__):
+            assert set(setting.findall(file.read_text())) <= allowed, file

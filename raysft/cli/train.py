@@ -1,5 +1,6 @@
 """`raysft train`: fine-tune a model on a store."""
 
+import gc
 from typing import Any
 
 import click
@@ -13,7 +14,7 @@ from raysft.cli.options import cluster_options, loss_options, recipe_option
 @recipe_option
 @click.option("--out", type=click.Path(readable=False), help="The run's folder, local or remote.")
 @click.option("--model", help="The model to start from.  [default: the store's]")
-@click.option("--workers", type=int, help="The number of processes.  [default: one per GPU, else 1]")
+@click.option("--workers", metavar="N|MIN:MAX", help="The number of processes, or a range.  [default: one per GPU]")
 @click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), help="auto takes GPUs where there are any.")
 @click.option("--steps", type=int, help="The optimizer steps of the whole run.")
 @click.option("--epochs", type=float, help="The length of the run, if --steps is not given.  [default: 1]")
@@ -34,7 +35,7 @@ from raysft.cli.options import cluster_options, loss_options, recipe_option
 @click.option("--log-every", type=int, metavar="STEPS", help="Between lines on the terminal.  [default: 10]")
 @click.option("--report-to", multiple=True, type=click.Choice(["wandb", "mlflow"]), help="A tracker to report to.")
 @click.option("--eval-every", type=int, metavar="STEPS", help="0 for no evaluation at all.  [default: 500]")
-@click.option("--checkpoint-every", type=int, metavar="STEPS", help="0 for none but after SIGTERM.  [default: 500]")
+@click.option("--checkpoint-every", type=int, metavar="STEPS", help="0 writes one only to stop.  [default: 500]")
 @click.option("--allow-changes", is_flag=True, default=None, help="Resume with another store, seed, mix or batch.")
 @cluster_options
 def command(store: str | None, recipe: str | None, report_to: tuple[str, ...], **options: Any) -> None:
@@ -47,10 +48,16 @@ def command(store: str | None, recipe: str | None, report_to: tuple[str, ...], *
     Examples:
       raysft train store --out run
       raysft train store --out run --workers 8 --global-batch 64 --epochs 2 --strategy fsdp
+      raysft train store --out run --workers 2:8
       raysft train store --out run --lora-rank 16 --weight code.jsonl:3
       raysft train --recipe recipe.yaml
     """
-    from raysft.files import redact
-    from raysft.training.driver.launch import train
+    gc.disable()  # collecting among the objects of torch's and transformers' imports would cost half a second
+    try:
+        from raysft.files import redact
+        from raysft.training.driver.launch import train
+    finally:
+        gc.freeze()
+        gc.enable()
 
     click.echo(redact(train(store, recipe, report_to=list(report_to) or None, **options)))

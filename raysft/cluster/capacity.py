@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import yaml
 
+from raysft.cluster import private
 from raysft.console import say
 
 Resources = dict[str, float]
@@ -111,6 +112,35 @@ def placed(bundles: list[Resources], cluster: LargestCluster) -> int:
             for name, amount in bundle.items():
                 free[at][name] = free[at].get(name, 0) - amount
     return count
+
+
+def most_that_fit(bundle: Resources, wanted: int) -> int:
+    """How many of `wanted` such bundles the cluster can hold, as it is or at its largest."""
+    bundles = [bundle] * wanted
+    fit_now = placed(bundles, LargestCluster([node["Resources"] for node in alive_nodes()]))
+    if fit_now == wanted:
+        return wanted
+    largest = largest_cluster()
+    return max(fit_now, placed(bundles, largest)) if largest else wanted
+
+
+def free_memory() -> int:
+    """The bytes that are free on this node, within its container's limit."""
+    free = int(psutil.virtual_memory().available)
+    limit = private.MEMORY.get()
+    used = private.USED_MEMORY.get()
+    return min(free, limit() - used()) if limit and used else free
+
+
+def lacking(bundles: list[Resources], what: str) -> str:
+    """What some work waits for, and what the cluster has."""
+    import ray
+
+    names = sorted({name for bundle in bundles for name in bundle})
+    free = ray.available_resources()
+    total = ray.cluster_resources()
+    state = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in names)
+    return f"{described(bundles, names)} for {what}: the cluster has {state} free"
 
 
 def described(bundles: Iterable[Resources], names: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from raysft import files
-from raysft.cluster.capacity import LargestCluster, Resources, alive_nodes, described, largest_cluster, placed
+from raysft.cluster.capacity import LargestCluster, Resources, alive_nodes, described, lacking, largest_cluster, placed
 from raysft.cluster.output import cause_of, waiting
 from raysft.console import say
 from raysft.errors import RaysftError
@@ -44,38 +44,37 @@ def _probe_file(location: str, make_folder: bool) -> Iterator[str]:
             files.delete(probe)
 
 
-def check_resources(bundles: list[Resources], what: str) -> None:
-    """Raise if the cluster can never run these at once. Otherwise return when it can, saying so if that takes time.
+def check_possible(bundles: list[Resources], what: str) -> None:
+    """Raise if the cluster can never run these at once. `what` names the work, as in "training on 4 workers"."""
+    if placed(bundles, LargestCluster([node["Resources"] for node in alive_nodes()])) == len(bundles):
+        return
+    largest = largest_cluster()
+    if largest is None or placed(bundles, largest) == len(bundles):
+        return
+    names = {name for bundle in bundles for name in bundle}
+    limit = f"can grow to {largest.most_workers} workers, from" if largest.most_workers is not None else "has"
+    raise RaysftError(
+        f"{what} needs {described(bundles, names)}, and only {placed(bundles, largest)} of these {len(bundles)} can "
+        f"ever run at once: the cluster {limit} nodes of {described(largest.nodes, names)}. "
+        "Ask for less, or use a larger cluster."
+    )
 
-    `what` names the work, as in "training on 4 workers".
-    """
-    import ray
+
+def check_resources(bundles: list[Resources], what: str) -> None:
+    """Raise if the cluster can never run these at once. Otherwise return when it can, saying so if that takes time."""
     from ray.data import DataContext
     from ray.util import placement_group, remove_placement_group
 
     wanted = [kept for bundle in bundles if (kept := {name: amount for name, amount in bundle.items() if amount})]
     if not wanted:
         return
-    names = {name for bundle in wanted for name in bundle}
-    needed, cpu_only = described(wanted, names), "GPU" not in names
-    now = LargestCluster([node["Resources"] for node in alive_nodes()])
-    if placed(wanted, now) < len(wanted) and (largest := largest_cluster()) and placed(wanted, largest) < len(wanted):
-        limit = f"can grow to {largest.most_workers} workers, from" if largest.most_workers is not None else "has"
-        raise RaysftError(
-            f"{what} needs {needed}, and only {placed(wanted, largest)} of these {len(wanted)} can ever run at once: "
-            f"the cluster {limit} nodes of {described(largest.nodes, names)}. Ask for less, or use a larger cluster."
-        )
-
-    def shortfall() -> str:
-        free, total = ray.available_resources(), ray.cluster_resources()
-        state = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in sorted(names))
-        return f"{needed} for {what}: the cluster has {state} free"
-
+    cpu_only = not any("GPU" in bundle for bundle in wanted)
+    check_possible(wanted, what)
     # A trial reservation starts the nodes, and shows that other work does not hold them.
     selector = DataContext.get_current().execution_options.label_selector  # that of the tasks which will follow
     group = placement_group(wanted, bundle_label_selector=[selector] * len(wanted) if selector and cpu_only else None)
     try:
-        with waiting(shortfall):
+        with waiting(lambda: lacking(wanted, what)):
             while not group.wait(1):
                 pass
     finally:

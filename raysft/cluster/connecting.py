@@ -45,8 +45,11 @@ def _named(address: str | None) -> str:
 
 
 @contextmanager
-def connect(address: str | None = None) -> Iterator[None]:
-    """Use the caller's Ray, the cluster that is named, or a local one that lives as long as the block."""
+def connect(address: str | None = None, needed_next: str = "ray.data") -> Iterator[None]:
+    """Use the caller's Ray, the cluster that is named, or a local one that lives as long as the block.
+
+    A local one starts while the module `needed_next` is imported.
+    """
     import ray
 
     if ray.is_initialized():
@@ -61,7 +64,7 @@ def connect(address: str | None = None) -> Iterator[None]:
             stack.enter_context(NO_STACK_DUMP.replaced(lambda own: True))
         stack.enter_context(output.relayed_output())
         stack.enter_context(output.quiet("ray"))
-        stack.enter_context(local_ray(**options) if named == "local" else _joined(named, **options))
+        stack.enter_context(local_ray(needed_next, **options) if named == "local" else _joined(named, **options))
         stack.enter_context(output.quiet_ray_data())
         yield
 

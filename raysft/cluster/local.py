@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,18 @@ from raysft.errors import RaysftError
 _STORE_BYTES_PER_CPU = 200_000_000
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 """A heap on huge pages takes about 4% off a split's time."""
+_NODE_SECONDS = 5
+"""After this long, waiting for the node is left to Ray."""
 _DYING_SECONDS = 10
 """Workers have a low priority, and on a busy machine they wait for a core even to end."""
 
 
 @contextmanager
-def local_ray(**options: Any) -> Iterator[None]:
-    """Start Ray with these options of `ray.init`, and stop all its processes when the block ends."""
+def local_ray(needed_next: str, **options: Any) -> Iterator[None]:
+    """Start Ray with these options of `ray.init`, and stop all its processes when the block ends.
+
+    The module `needed_next` is imported while Ray's processes start.
+    """
     import ray
 
     nodes: list[Any] = []
@@ -38,15 +44,27 @@ def local_ray(**options: Any) -> Iterator[None]:
 
         return note_and_start
 
+    def then_importing(start: Any) -> Any:
+        def start_and_import(node: Any) -> None:
+            start(node)
+            import_module(needed_next)
+            deadline = time.monotonic() + _NODE_SECONDS
+            while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+        return start_and_import
+
     with ExitStack() as stack:
-        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
-        stack.enter_context(_environment(GLIBC_TUNABLES=os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES)))
+        stack.enter_context(environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+        stack.enter_context(environment(GLIBC_TUNABLES=os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES)))
         stack.enter_context(private.ON_THE_NETWORK.replaced(lambda own: False))
         stack.enter_context(_private_token())
         stack.callback(_stop, nodes)
         try:
             with (
                 private.DASHBOARD.replaced(lambda own: lambda *arguments, **others: None),
+                private.START_RAYLET.replaced(then_importing),
+                private.AUTOSCALER.replaced(lambda own: lambda node: None),
                 private.START_HEAD.replaced(noting),
                 waiting(lambda: "a local Ray to start", first=15),
                 sigterm_masked(True),  # a scheduler signals every process, and Ray's must outlive the driver
@@ -66,7 +84,8 @@ def _store_bytes() -> int:
 
 
 @contextmanager
-def _environment(**values: str) -> Iterator[None]:
+def environment(**values: str) -> Iterator[None]:
+    """Set these environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -86,7 +105,7 @@ def _private_token() -> Iterator[None]:
         yield
         return
     forget = loader.instance().reset_cache if (loader := private.TOKENS.get()) else lambda: None
-    with _environment(RAY_AUTH_TOKEN=secrets.token_hex(32)):
+    with environment(RAY_AUTH_TOKEN=secrets.token_hex(32)):
         forget()
         try:
             yield

@@ -57,9 +57,13 @@ DASHBOARD = Private("ray._private.node:Node", "start_api_server", "keep a local 
 ON_THE_NETWORK = Private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", "keep a local Ray on loopback")
 # `ray.shutdown` does not wait for the workers and agents, and misses a node that was still starting.
 START_HEAD = Private("ray._private.node:Node", "start_head_processes", "end every process of a local Ray")
+# After this, `ray.init` only waits for the node to be up, and asks for that once a second.
+START_RAYLET = Private("ray._private.node:Node", "start_ray_processes", "do other work while a local Ray starts")
+AUTOSCALER = Private("ray._private.node:Node", "start_monitor", "start a local Ray with no autoscaler")
 PRINT_LOGS = Private("ray._private.worker", "print_to_stdstream", "keep the workers' output off stdout")
 TOKENS = Private("ray._raylet", "AuthenticationTokenLoader", "forget a local Ray's token when it ends")
 MEMORY = Private("ray._common.utils", "get_system_memory", "fit a local Ray's object store to the container")
+USED_MEMORY = Private("ray._private.utils", "get_used_memory", "fit a checkpoint's copy to the container")
 FIND_HEAD = Private("ray._private.services", "canonicalize_bootstrap_address", "check `auto` before joining it")
 # Ray's handler exits with 15, and the native one prints a stack dump first.
 SET_SIGTERM = Private("ray._private.utils", "set_sigterm_handler", "keep its own answer to SIGTERM while Ray starts")
@@ -69,4 +73,12 @@ COORDINATOR = Private(
     "ray.data._internal.cluster_autoscaler",
     "get_or_create_autoscaling_coordinator",
     "ask for all its nodes at once",
+)
+DATA_STATISTICS = Private(
+    "ray.data._internal.stats", "get_or_create_stats_actor", "keep Ray Data's own actor off the workers' nodes"
+)
+TRAIN_CALLBACKS = Private(
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer",
+    "_create_default_callbacks",
+    "start and end its workers quickly",
 )

@@ -124,7 +124,7 @@ def _sizes(account: "Account", recipe: Recipe) -> list[SourceSize]:
 
 def _training(account: "Account", recipe: Recipe) -> dict[str, Any]:
     sources, options, side = _sizes(account, recipe), recipe.train, account.size("train")
-    size = options.step_packs(options.workers or 1, (account.whole.groups["train"] or side["samples"]) / side["packs"])
+    size = options.step_packs(1, (account.whole.groups["train"] or side["samples"]) / side["packs"])
     epoch = mixing.steps_per_epoch(sources, size)
     steps = options.steps or max(1, math.ceil(round(options.epochs * epoch, 6)))
     return {

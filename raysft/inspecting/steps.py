@@ -29,7 +29,7 @@ class StepPacks:
 
 
 def planned_step(store: Store, step: int, options: TrainOptions) -> StepPacks:
-    size = options.step_packs(options.workers or 1, store.samples_per_pack())
+    size = options.step_packs(1, store.samples_per_pack())
     plan = Plan(store, size, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
     title = (
         f"step {step}, in epoch {step // plan.steps_per_epoch + 1:,} ({counted(plan.steps_per_epoch, 'step')} each), "

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from raysft.errors import RaysftError
 from raysft.loading.dealing import Measures, deal_steps, measure
 from raysft.loading.fetches import Fetch, ahead, fetch_of, of_rank, pack_ids, part_of, take, with_packs
-from raysft.loading.network import bind_gloo_among_ranks
+from raysft.loading.network import new_gloo_group
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import Indices
 from raysft.store.scores import Scores
@@ -24,11 +24,7 @@ _Part = tuple[Fetch, pa.Table, Measures | RaysftError]
 
 @lru_cache(maxsize=4)
 def _host_group(group: Any) -> Any:
-    """The ranks' own group may be NCCL, which carries no host memory."""
-    bind_gloo_among_ranks(group)
-    if group is dist.group.WORLD:
-        return dist.new_group(backend="gloo")
-    return dist.new_group(dist.get_process_group_ranks(group), backend="gloo", use_local_synchronization=True)
+    return new_gloo_group(group)
 
 
 def exchanged_tables(

@@ -19,6 +19,14 @@ def bind_gloo_to(address: str) -> None:
             os.environ.setdefault(_VARIABLE, name)
 
 
+def new_gloo_group(group: Any) -> Any:
+    """A gloo group of the same ranks, all of which call this. Their own may be NCCL, which carries no host memory."""
+    bind_gloo_among_ranks(group)
+    if group is dist.group.WORLD:
+        return dist.new_group(backend="gloo")
+    return dist.new_group(dist.get_process_group_ranks(group), backend="gloo", use_local_synchronization=True)
+
+
 def bind_gloo_among_ranks(group: Any = None) -> None:
     """Have gloo use the interface by which this rank reaches the others. Every rank of `group` calls this."""
     own = _address_towards(os.environ.get("MASTER_ADDR"))

@@ -18,8 +18,16 @@ def set_compiled(model: Any, compiled: bool) -> None:
         vars(block).pop("forward", None)
         if compiled:  # `forward` and not the module, so that FSDP's hooks stay outside
             block.forward = partial(_forward, block)
+            _leave_out_adapted_experts(block)
     if head := heads.get(inner):
         heads[inner] = replace(head, compiled=compiled)
+
+
+def _leave_out_adapted_experts(block: Any) -> None:
+    """In every pass, peft gives the experts that it adapts a new class. Each would be compiled anew."""
+    for module in block.modules():
+        if type(module).__name__ == "ParamWrapper":
+            module.forward = torch.compiler.disable(partial(type(module).forward, module))
 
 
 def _forward(block: Any, hidden: torch.Tensor, *args: Any, **options: Any) -> Any:

@@ -27,7 +27,15 @@ class RecipeFile:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-4` as a number and `no` (Norwegian) as text, as YAML 1.2 does. The schema still takes `no` as false."""
+    """Reads `1e-4` as a number, and `no` (Norwegian) and `2:8` as text, as YAML 1.2 does.
+
+    The schema still takes `no` as false.
+    """
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        is_base_60 = tag.endswith((":int", ":float")) and ":" in value  # YAML 1.1 makes 128 of `2:8`
+        return self.DEFAULT_SCALAR_TAG if is_base_60 else tag
 
 
 _Loader.yaml_implicit_resolvers = {

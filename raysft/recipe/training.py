@@ -1,12 +1,19 @@
 """The recipe's `train:` block."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from raysft.recipe.section import Section
 
 DEFAULT_GLOBAL_BATCH = 8
+_WORKERS = r"^([0-9]+)(?::([0-9]+))?$"
+
+
+class WorkerRange(NamedTuple):
+    fewest: int
+    most: int
 
 
 class LossOptions(Section):
@@ -35,8 +42,8 @@ class TrainOptions(LossOptions):
     """The run's folder, local or remote."""
     model: str | None = None
     """The model to start from. By default the one that the store was prepared for."""
-    workers: int | None = Field(None, ge=1)
-    """The number of processes. By default one for each GPU, or one where there is none."""
+    workers: Annotated[int, Field(ge=1)] | Annotated[str, Field(pattern=_WORKERS)] | None = None
+    """The number of processes, or a range `MIN:MAX` that follows the cluster. By default one for each GPU, else one."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` takes GPUs where the cluster has any, or can start any."""
 
@@ -111,16 +118,48 @@ class TrainOptions(LossOptions):
     eval_every: int = Field(500, ge=0)
     """Steps between evaluations, which also run at the start and the end. 0 turns them all off."""
     checkpoint_every: int = Field(500, ge=0)
-    """Steps between checkpoints, of which one is also written at the end. 0 turns them all off."""
+    """Steps between checkpoints. One is also written every 15 minutes, and at the end. 0 turns these off."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the newest checkpoints stay."""
     max_failures: int = Field(3, ge=0)
-    """How often the workers are started again after a failure, counted since the last checkpoint."""
+    """Restarts after a failure, counted since the last checkpoint. Losing a node is not a failure."""
     allow_changes: bool = False
     """Resume although the store, seed, weights or global batch changed: from the same step of the new order."""
 
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _number_or_range(cls, workers: Any) -> int | str | None:
+        if workers is None:
+            return None
+        match = re.fullmatch(_WORKERS, str(workers).replace(" ", "").removesuffix(".0"))
+        if match is None or int(match[1]) < 1:
+            raise ValueError("should be a number from 1 up, such as 4, or a range of such numbers, such as 2:8")
+        fewest = int(match[1])
+        most = int(match[2] or fewest)
+        if fewest > most:
+            raise ValueError("should be MIN:MAX, with the smaller number first")
+        return fewest if fewest == most else f"{fewest}:{most}"
+
+    @property
+    def worker_range(self) -> WorkerRange | None:
+        if self.workers is None:
+            return None
+        fewest, _, most = str(self.workers).partition(":")
+        return WorkerRange(int(fewest), int(most or fewest))
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.worker_range.fewest if self.worker_range else self.context_parallel
+
+    @property
+    def pads_steps(self) -> bool:
+        """Whether the workers need not divide the global batch. Those of a range seldom all do."""
+        return self.uneven or isinstance(self.workers, str)
+
     def step_packs(self, workers: int, samples_per_pack: float) -> int:
-        """The global batch of a new run."""
+        """The global batch of a new run. It suits the most workers that are named, or else this many."""
+        if self.worker_range:
+            workers = self.worker_range.most
         share = self.worker_samples / samples_per_pack if self.worker_samples else self.worker_packs
         unit = max(1, workers // self.context_parallel) * self.micro_batch
         share = share and share * self.context_parallel

@@ -41,12 +41,13 @@ def on_actors(
 ) -> Iterator[int]:
     """Run the task on each part, and yield each one's number when it is done."""
     gpus, cpus = available_gpus(options.device), ray.cluster_resources().get("CPU", 1)
+    named = options.fewest_workers if options.workers else None
     if options.device == "gpu" or gpus:
         largest = largest_cluster()
         most = sum(node.get("GPU", 0) // gpus_each for node in largest.nodes) if largest else len(parts)
-        actors, resources, threads = options.workers or max(1, int(most)), {"GPU": float(gpus_each)}, 4
+        actors, resources, threads = named or max(1, int(most)), {"GPU": float(gpus_each)}, 4
     else:
-        actors = options.workers or len(ray.nodes())
+        actors = named or len(ray.nodes())
         threads = max(1, int(cpus) // actors)
         resources = {"CPU": min(1.0, math.floor(1000 * cpus / actors) / 1000)}
     actors = min(actors, len(parts))
@@ -58,7 +59,7 @@ def on_actors(
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
-            min_size=actors if options.workers else 1, max_size=actors, max_tasks_in_flight_per_actor=1
+            min_size=actors if named else 1, max_size=actors, max_tasks_in_flight_per_actor=1
         ),
         num_cpus=resources.get("CPU", 0),
         num_gpus=resources.get("GPU", 0),

@@ -109,7 +109,9 @@ class _Task:
 
 def _run(task: _Task, parts: Sequence[Part], address: str | None) -> Iterator[int]:
     """The number of each part, once it is done. One copy of the model needs no Ray, unless a cluster is named."""
-    copies = task.options.workers or (torch.cuda.device_count() // task.gpus if task.options.device != "cpu" else 1)
+    copies = torch.cuda.device_count() // task.gpus if task.options.device != "cpu" else 1
+    if task.options.workers:
+        copies = task.options.fewest_workers
     if copies <= 1 and not (address or os.environ.get("RAY_ADDRESS")):
         for number, part in enumerate(parts):
             task(part)

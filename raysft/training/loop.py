@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -35,10 +35,15 @@ from raysft.training.reporting.flops import cost_of, peak_flops
 from raysft.training.reporting.forecast import Setting, shapes_of, shortfall
 from raysft.training.reporting.memory import device_memory, explaining_out_of_memory, peak_memory
 from raysft.training.saving import checkpoints
+from raysft.training.saving.checkpointer import Checkpointer
 from raysft.training.saving.export import check_room, save_model
 from raysft.training.spec import RunSpec
 
 Event = dict[str, Any]
+
+
+class _Stopped(Exception):
+    """Ends an evaluation early. One may take longer than a notice of preemption gives."""
 
 
 class Worker:
@@ -51,16 +56,22 @@ class Worker:
         self.bf16, self._loader = uses_bf16(options, device), loader
         self.stop = threading.Event()
         """Set it on any rank, and all write a checkpoint and return once a step is done."""
+        self.stop_at_checkpoint = threading.Event()
+        """Set it on any rank, and all return once the next checkpoint that is due is written."""
         self.lock: Lock | None = None
         """The driver's lock on the run's folder. Nothing is written there once it is lost."""
         self.report_phase: Callable[[Event], None] = lambda event: None
         """Takes the events that begin and end each phase outside the steps."""
-        self._stopping, self._group_loss = False, spec.loss
+        self._group_loss = spec.loss
+        # What the ranks have last agreed on.
+        self._stopping = False
+        self._stopping_at_checkpoint = False
+        self._overdue = False
         self._loading: dict[str, Any] = {"micro_batch": options.micro_batch, "device": device}
         self._loading["context_parallel"] = options.context_parallel
         mix: dict[str, Any] = {"seed": options.seed, "weights": options.weights, "mix_by": options.mix_by}
         self.batches = loader(
-            spec.store, spec.global_batch, steps=spec.steps, uneven=options.uneven, **mix, **self._loading
+            spec.store, spec.global_batch, steps=spec.steps, uneven=options.pads_steps, **mix, **self._loading
         )
 
     def start(self, step: int) -> None:
@@ -89,6 +100,7 @@ class Worker:
         if step:
             with self._phase("resuming"):
                 checkpoints.load(spec.run, step, self.model, self.optimizer)
+        self.checkpointer = Checkpointer(spec.run, options.keep_checkpoints, self.lock, self.report)
         how = {"attention": collator.attention, "precision": "bf16" if self.bf16 else "fp32"}
         where = {"workers": self.batches.world_size, "device": device.type}
         self.report({"started": step, **where, **how, "compiled": collator.fixed_shape})
@@ -151,8 +163,7 @@ class Worker:
         with self._precision():
             for count in score_parts(scores, scorer, missing, "bf16" if self.bf16 else "fp32", self._tell):
                 packs += count
-                self._stopping = bool(self._gather([self.stop.is_set()]).any())
-                if self._stopping:
+                if self._agree_on_stopping():
                     return
         self.report({"scored": packs, "seconds": time.perf_counter() - began})
 
@@ -163,35 +174,49 @@ class Worker:
         """Train to the end, from the checkpoint that has done `start` steps, and save the model."""
         with explaining_out_of_memory(self.spec):
             self.start(start)
-            if not self._stopping and self._train(start):
-                self._check_lock()
-                with self._phase("saving"):
-                    save_model(self.spec, self.model, self.bf16)
+            if self._stopping:
+                return
+            try:
+                is_complete = self._train(start)
+            except Exception:
+                with suppress(Exception):  # a checkpoint from before the failure is the one to go on from
+                    self.checkpointer.wait()
+                raise
+            if not is_complete:
+                return
+            if self.lock and self.batches.rank == 0:
+                self.lock.check()
+            with self._phase("saving"):
+                save_model(self.spec, self.model, self.bf16)
 
     def _train(self, start: int) -> bool:
-        """False if it was stopped before the last step."""
+        """False if it was stopped before its last step or its last evaluation."""
         spec, options = self.spec, self.spec.options
-        if not start and options.eval_every:
-            self.evaluate(0)
+        owes_evaluation = not start or (checkpoints.read_state(spec.run, start) or {}).get("owes_evaluation")
+        if options.eval_every and owes_evaluation and not self.evaluate(start):
+            return False
         asked = time.perf_counter()
         for batches in self.batches.by_step():
             self.train_step(batches, asked)
-            done = self.batches.step
-            if _due(done, options.eval_every, spec.steps) and not self._stopping:
-                self.evaluate(done)
-            if _due(done, options.checkpoint_every, spec.steps) or self._stopping:
-                self._check_lock()
-                state = {**spec.state(done), "bf16": self.bf16}
-                checkpoints.save(spec.run, state, self.model, self.optimizer, options.keep_checkpoints)
-                self.report({"checkpoint": done})
-            if self._stopping and done < spec.steps:
+            self.checkpointer.poll()
+            if not self._end_step(self.batches.step):
                 return False
             asked = time.perf_counter()
         return True
 
-    def _check_lock(self) -> None:
-        if self.lock and self.batches.rank == 0:
-            self.lock.check()
+    def _end_step(self, done: int) -> bool:
+        """Evaluate and write a checkpoint where those are due after `done` steps. False if the workers stop here."""
+        spec, options = self.spec, self.spec.options
+        is_last = done == spec.steps
+        owes_evaluation = _due(done, options.eval_every, spec.steps)
+        if owes_evaluation and not self._stopping:
+            owes_evaluation = not self.evaluate(done)
+        is_due = _due(done, options.checkpoint_every, spec.steps) or bool(options.checkpoint_every and self._overdue)
+        stops = self._stopping or (is_due and self._stopping_at_checkpoint)
+        if is_due or stops:
+            state = {**spec.state(done), "bf16": self.bf16, "owes_evaluation": owes_evaluation}
+            self.checkpointer.save(state, self.model, self.optimizer, in_background=not (stops or is_last))
+        return not owes_evaluation if is_last else not stops
 
     def train_step(self, batches: list[Batch], asked: float) -> None:
         """One update. `asked` is when the loop began to wait for these batches."""
@@ -210,25 +235,38 @@ class Worker:
         self.optimizer.step()
         self.optimizer.zero_grad()
         gaps = [-1] * (self.batches.accumulation * self.batches.micro_batch - len(ids))
-        own = [*total[:2].tolist(), sum(batch["tokens"] for batch in batches), waited, peak_memory(self.device)]
-        own += [self.stop.is_set(), *total[2:].tolist()]
-        ranks = self._gather([*own, *ids, *gaps])
-        losses, flops, tokens, waits, memory, stops, *figures = ranks[:, : len(own)].T
-        self._stopping, sharing = bool(stops.any()), self.spec.options.context_parallel
+        loss, flops, *group_figures = total.tolist()
+        numbers = {
+            "loss": loss,
+            **dict(zip(FIGURES[1:], group_figures, strict=False)),
+            "flops": flops,
+            "tokens": sum(batch["tokens"] for batch in batches),
+            "waited": waited,
+            "memory": peak_memory(self.device),
+            "stop": self.stop.is_set(),
+            "stop_at_checkpoint": self.stop_at_checkpoint.is_set(),
+            "overdue": self.checkpointer.is_overdue(time.perf_counter() - asked),
+        }
+        ranks = self._gather([*numbers.values(), *ids, *gaps])
+        by_rank = dict(zip(numbers, ranks.T, strict=False))
+        self._stopping = bool(by_rank["stop"].any())
+        self._stopping_at_checkpoint = bool(by_rank["stop_at_checkpoint"].any())
+        self._overdue = bool(by_rank["overdue"].any())
+        sharing = self.spec.options.context_parallel
+        pack_ids = ranks[::sharing, len(numbers) :].tolist()
         seconds = time.perf_counter() - asked
         event = {
             "step": step,
-            "loss": float(losses.mean()),
-            **{name: float(values.mean()) for name, values in zip(FIGURES[1:], figures, strict=False)},
+            **{name: float(by_rank[name].mean()) for name in FIGURES if name in by_rank},
             "gradient_norm": float(norm.full_tensor() if isinstance(norm, DTensor) else norm),
             "learning_rate": rate,
-            "tokens": int(tokens.sum()) // sharing,
+            "tokens": int(by_rank["tokens"].sum()) // sharing,
             "seconds": seconds,
-            "flops": float(flops.sum()),
-            "mfu": self.peak and float(flops.mean()) / seconds / self.peak,
-            "peak_memory": int(memory.max()),
-            "waited": float(waits.max()),
-            "ranks": [[int(pack) for pack in packs if pack >= 0] for packs in ranks[::sharing, len(own) :].tolist()],
+            "flops": float(by_rank["flops"].sum()),
+            "mfu": self.peak and float(by_rank["flops"].mean()) / seconds / self.peak,
+            "peak_memory": int(by_rank["memory"].max()),
+            "waited": float(by_rank["waited"].max()),
+            "ranks": [[int(pack) for pack in packs if pack >= 0] for packs in pack_ids],
         }
         if not math.isfinite(event["loss"] + event["gradient_norm"]):
             raise RaysftError(
@@ -263,21 +301,35 @@ class Worker:
                 others = []
             return [first + coefficient * balancing() if balancing else first, *others]
 
-    def evaluate(self, step: int) -> None:
-        """Report the figures over all evaluation data, for each source and for all."""
+    def evaluate(self, step: int) -> bool:
+        """Report the figures over all evaluation data, for each source and for all. False if it was stopped first."""
+
+        def unless_stopped(batches: list[Batch]) -> list[Batch]:
+            if self._agree_on_stopping():
+                raise _Stopped
+            return self._levelled(batches)
+
         store, sums = self.spec.store, {}
         collator = replace(self.batches.collator, fixed_shape=False)  # nothing compiled runs here
         size = self.batches.world_size // self.spec.options.context_parallel * self.batches.micro_batch
         for name, alone in evaluation_sources(store).items():
             loader = self._loader(store, size, side="eval", weights=alone, collator=collator, **self._loading)
             loader.scores = self.batches.scores
-            with self._precision():
-                total = summed(self.model, loader, self._group_loss, self.spec.options.sft_weight, self._levelled)
+            try:
+                with self._precision():
+                    total = summed(self.model, loader, self._group_loss, self.spec.options.sft_weight, unless_stopped)
+            except _Stopped:
+                return False
             sums[name] = self._gather(total.tolist()).sum(0)
         if sums:
             whole = means(torch.stack(list(sums.values())).sum(0), self._group_loss)
             sources = {name: means(own, self._group_loss)["loss"] for name, own in sums.items()}
             self.report({"evaluated": step, **{f"eval_{key}": one for key, one in whole.items()}, "sources": sources})
+        return True
+
+    def _agree_on_stopping(self) -> bool:
+        self._stopping = bool(self._gather([self.stop.is_set()]).any())
+        return self._stopping
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

@@ -11,6 +11,7 @@ import ray
 import ray.data
 import ray.train.torch
 import torch.distributed as dist
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raysft.console import verbose
 from raysft.errors import RaysftError, UsageError
@@ -43,7 +44,14 @@ class RayBatches(Batches):
             if not verbose():
                 logging.getLogger("ray.data").setLevel(logging.ERROR)
 
+    def _tables(self, steps: range) -> Iterator[pa.Table]:
+        self._first_step = steps.start
+        return super()._tables(steps)
+
     def _read(self, fetch: Fetch) -> pa.Table:
+        """The loop can only wait for its first fetch, so that is read here. A task's process takes seconds to start."""
+        if fetch.first_step == self._first_step:
+            return read_groups(fetch)
         return read_on_this_node(fetch)
 
     def _decoded(self, decoder: Decoder, wanted: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
@@ -74,7 +82,8 @@ def _on_this_node(rows: list[pa.Table], function: Callable[[pa.Table], pa.Table]
         batch_format="pyarrow",
         compute=ray.data.TaskPoolStrategy(size=min(tasks, len(rows))),
         num_cpus=0,  # so that workers that hold every CPU cannot starve it
-        label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        # A node that has had notice of preemption takes no more tasks, and its worker must still finish its step.
+        scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True),
     )
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         if "error" in table.column_names:

@@ -124,8 +124,9 @@ def make_spec(
     global_batch = options.global_batch or default
     if options.context_parallel > 1 and not earlier:
         check_sharing(store, model, options.attention)
-    slicing_of(0, workers, options.context_parallel, None)
-    check_divides(global_batch, workers // options.context_parallel, options.micro_batch, options.uneven)
+    for count in options.worker_range or [workers]:
+        slicing_of(0, count, options.context_parallel, None)
+    check_divides(global_batch, workers // options.context_parallel, options.micro_batch, options.pads_steps)
     plan = Plan(store, global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
     steps = options.steps or max(1, math.ceil(round(options.epochs * plan.steps_per_epoch, 6)))
     loss = group_loss(store, options)

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from raysft import files
-from tests.cluster.runs import checksums
+from tests.cluster.runs import Autoscaling, checksums
 from tests.cluster.servers import S3
 from tests.support import chat, run_cli
 
@@ -20,6 +20,16 @@ def s3(tmp_path_factory):
         yield server
     finally:
         server.close()
+
+
+@pytest.fixture(scope="module")
+def scaling():
+    cluster = Autoscaling()
+    try:
+        cluster.wait_until_up()
+        yield cluster
+    finally:
+        cluster.close()
 
 
 @pytest.fixture(scope="session")

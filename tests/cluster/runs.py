@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,8 @@ from tests.cluster.servers import family, free_ports, kill, living, until
 from tests.support import ROOT
 
 RAY = str(Path(sys.executable).with_name("ray"))
+DRAINING = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "EC2 spot interruption"]
+DRAINING += ["--deadline-remaining-seconds", "120"]
 RAYSFT = [sys.executable, "-m", "raysft"]
 
 
@@ -60,6 +62,26 @@ def running(command, folder, environment=None):
         if run.process.poll() is None:
             kill(family(run.process.pid))
             run.process.wait()
+
+
+def processes_on(raylet, title):
+    """The Ray processes of a node whose title matches."""
+    found = []
+    for process in family(raylet.pid):
+        with suppress(psutil.Error, IndexError):
+            if re.match(title, process.cmdline()[0]):
+                found.append(process)
+    return found
+
+
+@contextmanager
+def paused(processes):
+    """These stand still while the block lasts, however slow the machine is at what the block does."""
+    kill(processes, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        kill(processes, signal.SIGCONT)
 
 
 def shards_in(store):
@@ -135,10 +157,8 @@ class Autoscaling:
             "RAY_enable_autoscaler_v2": "1",
             "RAY_CLOUD_INSTANCE_ID": "f" * 51 + "00000",
             "RAY_OVERRIDE_NODE_ID_FOR_TESTING": "f" * 51 + "00000",
-            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "AUTOSCALER_METRIC_PORT": str(metrics),
             "DASHBOARD_METRIC_PORT": str(dashboard_metrics),
-            "RAY_health_check_period_ms": "1000",
             "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "240",
             "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
             # As on a cluster without a way to the hub.
@@ -162,6 +182,19 @@ class Autoscaling:
             if (resources := re.search(r"--static_resource_list=(\S+)", words)) and "head" not in resources[1]:
                 found[process] = resources[1]
         return found
+
+    def sell_out(self, sold_out=True):
+        """Let no more nodes come, or let them again."""
+        if sold_out:
+            (self.folder / "sold-out").touch()
+        else:
+            (self.folder / "sold-out").unlink(missing_ok=True)
+
+    def give_notice(self, raylet):
+        """Tell Ray that this node is about to be preempted, as jobs/spot-notice.sh does."""
+        node = re.search(r"--node_id=(\w+)", " ".join(raylet.cmdline()))[1]
+        command = [RAY, "drain-node", "--address", self.address, "--node-id", node, *DRAINING]
+        subprocess.run(command, env=self.environment, check=True, capture_output=True)
 
     def submit(self, script, *arguments):
         options = ["--address", self.dashboard, "--working-dir", "."]

@@ -1,15 +1,17 @@
 """The real jobs, through `ray job submit`, on cluster.yaml's node types under Ray's real autoscaler."""
 
 import re
+import shutil
 import sys
-from contextlib import suppress
+import time
 
-import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from raysft import files
-from tests.cluster.runs import Autoscaling, checksums, running, shards_in
-from tests.cluster.servers import SECRET, family, kill, until
+from raysft.cli.main import main
+from tests.cluster.runs import checksums, paused, processes_on, running, shards_in
+from tests.cluster.servers import SECRET, family, kill, living, until
 
 CHECKS = """
 from raysft import RaysftError, files
@@ -31,22 +33,8 @@ with connect():
 """
 
 
-@pytest.fixture(scope="module")
-def scaling():
-    cluster = Autoscaling()
-    try:
-        cluster.wait_until_up()
-        yield cluster
-    finally:
-        cluster.close()
-
-
 def busy_worker(raylet):
-    for process in family(raylet.pid):
-        with suppress(psutil.Error, IndexError):
-            if re.match(r"ray::.*(Map|Read)", process.cmdline()[0]):
-                return process
-    return None
+    return next(iter(processes_on(raylet, r"ray::.*(Map|Read)")), None)
 
 
 @pytest.mark.ray
@@ -94,6 +82,43 @@ def test_jobs_grow_the_cluster_from_zero_outlive_faults_and_give_the_nodes_back(
     listed = [*written.values(), *files.list_files(store).values()]
     assert [file.location for file in listed if SECRET.encode() in files.read_bytes(file.location)] == []
     assert [path for path in scaling.logs() if SECRET.encode() in path.read_bytes()] == []
+
+
+def with_a_drained_node(scaling, folder, job, *arguments):
+    """Run a job. A node gets notice while it works, and is taken away 10 seconds later if it has not left by then."""
+    with running(scaling.submit(job, *arguments), folder, scaling.environment) as run:
+        node = run.until(lambda: next(filter(busy_worker, scaling.workers()), None), "a task")
+        with paused(processes_on(node, "ray::.*(Map|Read)")):
+            scaling.give_notice(node)
+            assert run.process.poll() is None
+        deadline = time.monotonic() + 10
+        until(lambda: not living([node]) or time.monotonic() > deadline, "the node's end")
+        kill(family(node.pid))
+        assert "Traceback" not in run.finish()
+
+
+def test_prepare_export_and_score_outlive_a_drained_node(scaling, recipe, unbroken, tiny_model, tmp_path):
+    store = str(tmp_path / "store")
+    with_a_drained_node(scaling, tmp_path, "prepare", "--recipe", recipe, "--out", store)
+    assert checksums(store) == unbroken
+
+    with_a_drained_node(scaling, tmp_path, "export", store, "--for", "trl", "--to", tmp_path / "drained")
+    main(["export", store, "--for", "trl", "--to", str(tmp_path / "undisturbed")])
+    drained, undisturbed = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.parquet")}
+        for folder in (tmp_path / "drained", tmp_path / "undisturbed")
+    )
+    assert drained == undisturbed and drained
+
+    small = str(tmp_path / "small")
+    main(["prepare", "--recipe", recipe, "--take", "1500", "--out", small])
+    scoring = [small, "--model", tiny_model, "--device", "cpu", "--to"]
+    main(["score", *scoring, str(tmp_path / "undisturbed.parquet")])
+    shutil.rmtree(tmp_path / "small/scores")
+    with_a_drained_node(scaling, tmp_path, "score", *scoring, tmp_path / "drained.parquet", "--workers", 2)
+    drained, undisturbed = (pq.read_table(tmp_path / f"{name}.parquet") for name in ("drained", "undisturbed"))
+    assert drained["line"] == undisturbed["line"]
+    assert drained["loss"].to_pylist() == pytest.approx(undisturbed["loss"].to_pylist(), rel=1e-5)
 
 
 @pytest.mark.ray

@@ -1,8 +1,12 @@
 """cluster.yaml and the RayJob, as far as they can be checked without a cloud."""
 
+import os
 import re
 import shlex
+import subprocess
+import threading
 import tomllib
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import import_module, metadata
 
 import pytest
@@ -14,6 +18,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from raysft.cluster.scaling import NOT_FOR_TRAINING
+from tests.cluster.runs import DRAINING
 from tests.support import ROOT
 
 
@@ -46,9 +51,39 @@ def test_the_head_runs_no_tasks_and_workers_scale_from_zero(config):
     kinds = config["available_node_types"]
     assert kinds[config["head_node_type"]]["resources"] == {"CPU": 0}
     assert kinds["cpu"]["min_workers"] == kinds["gpu"]["min_workers"] == 0
-    assert kinds["cpu"]["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
+    for kind in ("cpu", "gpu"):
+        assert kinds[kind]["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
     assert kinds["gpu"]["resources"]["GPU"] > 0
     assert_only_gpu_nodes_are_for_training(kinds)
+
+
+def test_a_spot_machine_passes_its_notice_on_to_ray(config, tmp_path):
+    """The metadata service is a mock on loopback, and `ray` only records its arguments."""
+    asked = []
+
+    class Metadata(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.answer(200 if self.headers["X-aws-ec2-metadata-token-ttl-seconds"] else 400, b"a-token")
+
+        def do_GET(self):
+            asked.append((self.path, self.headers["X-aws-ec2-metadata-token"], (tmp_path / "arguments").exists()))
+            self.answer(200 if len(asked) > 1 else 404, b"{}")
+
+        def answer(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+    (tmp_path / "ray").write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {tmp_path}/arguments\n')
+    (tmp_path / "ray").chmod(0o755)
+    with HTTPServer(("127.0.0.1", 0), Metadata) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        command = ["bash", config["file_mounts"]["~/spot-notice.sh"], f"http://127.0.0.1:{server.server_port}"]
+        subprocess.run(command, cwd=ROOT, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=True, timeout=60)
+        server.shutdown()
+    assert asked == [("/latest/meta-data/spot/instance-action", "a-token", False)] * 2
+    assert (tmp_path / "arguments").read_text().splitlines() == ["drain-node", *DRAINING]
+    assert "~/spot-notice.sh" in config["worker_start_ray_commands"][-1]
 
 
 def test_the_dashboard_stays_on_loopback(config):

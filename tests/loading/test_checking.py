@@ -134,7 +134,6 @@ class Scaled(torch.autograd.Function):
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", SMOLLM])
 def test_in_bf16_a_gradient_that_is_a_tenth_off_is_caught(monkeypatch, kind):
     model = AutoModelForCausalLM.from_pretrained(kind, dtype=torch.float32) if kind == SMOLLM else tiny(kind)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", kind == SMOLLM)  # at a real size, bf16 crawls without it
     right, model = varlen.each_sequence, with_bf16_compute(model)
 
     def wrong(which, factor, *given):

@@ -1,15 +1,9 @@
-import os
-import sys
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 
 import pytest
 
 from tests import support
 from tests.loading.stores import random_samples, write_store
-
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-# One process less for each start of Ray Train; no node here is ever preempted.
-os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
 
 
 @pytest.fixture(scope="session")
@@ -33,24 +27,27 @@ def train(monkeypatch):
     """`raysft.train` with its one worker in this process. `train.during(event)` is called for each event."""
     import torch
 
-    from raysft.training.driver import launch
+    from raysft.training.driver import launch, restarts
+    from raysft.training.driver.attempt import Ending, Reason
     from raysft.training.driver.placement import Placement
     from raysft.training.loop import Worker
-    from raysft.training.reporting.metrics import Metrics
 
-    def attempt(spec, placement, start, lock, log, began):
-        with closing(Metrics(spec.run, start, spec.steps, 10, log)) as metrics:
-            worker = Worker(spec, torch.device("cpu"), lambda event: (metrics.record(event), run.during(event)))
-            worker.lock, worker.report_phase = lock, metrics.record
-            worker.run(start)
+    def attempt(spec, placement, start, lock, metrics, began):
+        worker = Worker(spec, torch.device("cpu"), lambda event: (metrics.record(event), run.during(event)))
+        worker.lock, worker.report_phase = lock, metrics.record
+        worker.run(start)
+        return Ending(Reason.FINISHED)
 
     def run(store, out, **options):
         settings = {"global_batch": 2, "steps": 2, "learning_rate": 3e-3, "eval_every": 0, "checkpoint_every": 1}
         return launch.train(store, out=str(out), **settings | options)
 
     run.during = lambda event: None
-    monkeypatch.setattr(launch, "attempt", attempt)
-    monkeypatch.setattr(launch, "connect", nullcontext)
-    monkeypatch.setattr(launch, "place_workers", lambda options: Placement(1, False, {}))
-    monkeypatch.setattr(launch, "_check_cluster", lambda spec, placement: None)
+    placement = Placement(1, False, {})
+    monkeypatch.setattr(launch, "connect", lambda *given: nullcontext())
+    monkeypatch.setattr(restarts, "attempt", attempt)
+    monkeypatch.setattr(restarts, "place_workers", lambda options: placement)
+    monkeypatch.setattr(restarts, "reserved", lambda options: nullcontext(placement))
+    monkeypatch.setattr(restarts.checks, "check_possible", lambda *given: None)
+    monkeypatch.setattr(restarts, "_check_nodes", lambda spec: None)
     return run

@@ -3,7 +3,6 @@
 import json
 import sys
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -44,7 +43,6 @@ def injected(where):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     store, folder = raysft.open_store(sys.argv[1]), Path(sys.argv[2])
-    torch.compile = partial(torch.compile, backend="eager")
     patch("raysft.training.loop.attention_backends", lambda *given: ["varlen", "sdpa"]).start()
     patch.object(checked, "_read", lambda places: None).start()
     for name, where, ranks, options in json.loads(sys.argv[3]):

@@ -168,6 +168,6 @@ def test_the_need_is_said_before_ray_starts_and_a_run_that_cannot_fit_is_refused
         train(store, tmp_path / "cluster", device="cpu")
     monkeypatch.setattr(launch, "is_local", lambda address: True)
     monkeypatch.setattr(launch, "device_memory", lambda device, sharing: 1000)
-    monkeypatch.setattr(launch, "connect", lambda address: pytest.fail("Ray was started"))
+    monkeypatch.setattr(launch, "connect", lambda *given: pytest.fail("Ray was started"))
     with pytest.raises(RaysftError, match="each worker needs about"):
         train(store, tmp_path / "local", device="cpu")

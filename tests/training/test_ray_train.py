@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import ray
-from ray.train.torch import TorchConfig
+from ray.train.backend import Backend, BackendConfig
 
 import raysft
 from raysft.cli.main import main
@@ -16,7 +16,7 @@ from raysft.errors import RaysftError
 from raysft.loading.fetches import fetch_of, pack_ids, part_of
 from raysft.loading.plan import Plan
 from raysft.store.shards import from_table
-from raysft.training.driver import attempt, launch
+from raysft.training.driver import attempt, launch, ray_train
 from raysft.training.loop import Worker
 from raysft.training.ray_batches import read_on_this_node
 from raysft.training.saving.checkpoints import sound_state
@@ -38,6 +38,7 @@ def kill_a_worker_once(monkeypatch, step, marker):
         def fatal(self, batches, asked):
             if batches[0]["step"] == step and self.batches.rank == self.batches.world_size - 1 and not marker.exists():
                 marker.touch()
+                self.checkpointer.wait()
                 os.kill(os.getpid(), signal.SIGKILL)
             train_step(self, batches, asked)
 
@@ -89,7 +90,7 @@ def test_a_run_killed_and_preempted_on_two_three_and_one_workers_ends_as_an_unbr
     said = capsys.readouterr().err
     assert "12 steps of 6 packs; an epoch is 5 steps" in said and "Traceback" not in said
     assert "Stopped by SIGTERM. The same command goes on from step 5" in said
-    assert "its process or its node died. Starting again from step 8" in said
+    assert "its process died. Starting again from step 8 (retry 1 of 3, 1 step lost)" in said
     assert_same_training(saved, tmp_path / "unbroken/model", store.model)
     events = read_jsonl(run / "metrics.jsonl")
     steps, plans = (
@@ -101,7 +102,7 @@ def test_a_run_killed_and_preempted_on_two_three_and_one_workers_ends_as_an_unbr
         found, wanted = ([event[key] for event in each if key in event] for each in (events, unbroken))
         assert found == [pytest.approx(value, rel=1e-4) for value in wanted]
 
-    monkeypatch.setattr(launch, "connect", lambda address: pytest.fail("a finished run started Ray"))
+    monkeypatch.setattr(launch, "connect", lambda *given: pytest.fail("a finished run started Ray"))
     assert raysft.train(store, out=run, **SETTINGS) == saved
 
 
@@ -172,14 +173,14 @@ def test_a_worker_that_cannot_start_ends_the_run_within_max_failures(cluster, st
             raise OSError("no libnccl")
         os.kill(os.getpid(), signal.SIGKILL)
 
-    class Dying(TorchConfig().backend_cls):
+    class Dying(Backend):
         def on_start(self, worker_group, backend_config):
             worker_group.execute(die)
 
-    class Config(TorchConfig):
+    class Config(BackendConfig):
         backend_cls = property(lambda self: Dying)
 
-    monkeypatch.setattr(attempt, "NodeBoundTorch", Config)
+    monkeypatch.setattr(ray_train, "WorkerProcesses", Config)
     with pytest.raises(RaysftError, match=rf"a worker could not start \({cause}\)"):
         raysft.train(store, out=tmp_path / "run", max_failures=1, **SETTINGS)
     assert starts.read_text() == ".."

@@ -17,7 +17,7 @@ from tests.loading.stores import random_samples, tiny, tree_samples, write_store
 
 @pytest.fixture
 def refusal(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(launch, "connect", lambda address: pytest.fail("Ray was started"))
+    monkeypatch.setattr(launch, "connect", lambda *given: pytest.fail("Ray was started"))
 
     def refused(*arguments, status=1):
         with pytest.raises(SystemExit) as stop:

@@ -127,7 +127,7 @@ def test_what_cannot_be_trained_or_saved_is_refused_before_ray_starts(store, tmp
         assert not (tmp_path / "run").exists()
         return str(caught.value)
 
-    monkeypatch.setattr(launch, "connect", lambda address: pytest.fail("Ray was started"))
+    monkeypatch.setattr(launch, "connect", lambda *given: pytest.fail("Ray was started"))
     model = model_folder(tmp_path / "tied", "llama", tie_word_embeddings=True)
     assert "could not be merged" in refusal(model=model, lora_rank=2, lora_targets=["lm_head"])
     assert "cannot add LoRA" in refusal(model=model, lora_rank=2, lora_targets=["nothing"])

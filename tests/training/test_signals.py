@@ -5,12 +5,13 @@ import sys
 
 import pytest
 
-from raysft.training.driver.attempt import _interruptible, _Progress
+from raysft.training.driver.attempt import _interruptible
+from raysft.training.driver.following import Progress
 
 
 @pytest.mark.parametrize("started", [False, True])
 def test_sigterm_ends_the_wait_at_once_only_while_there_is_nothing_to_save(started):
-    progress, before, waited_on = _Progress(started=started), signal.getsignal(signal.SIGTERM), False
+    progress, before, waited_on = Progress(started=started), signal.getsignal(signal.SIGTERM), False
     with _interruptible(progress):
         signal.raise_signal(signal.SIGTERM)
         waited_on = True
@@ -19,5 +20,5 @@ def test_sigterm_ends_the_wait_at_once_only_while_there_is_nothing_to_save(start
 
 @pytest.mark.parametrize("status", [0, 1])
 def test_ray_train_s_exit_after_ctrl_c_is_an_interruption(status):
-    with pytest.raises(KeyboardInterrupt), _interruptible(_Progress()):
+    with pytest.raises(KeyboardInterrupt), _interruptible(Progress()):
         sys.exit(status)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -38,7 +37,6 @@ def compiler(monkeypatch):
         return lambda *given: found.change(graph(*given))
 
     found = Compiler()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # or Inductor is imported, in vain
     monkeypatch.setattr(chunks, "_MOST_ROWS", 64)  # compiled, every chunk is filled up to its full size
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=backend):
@@ -65,6 +63,16 @@ def test_twenty_different_batches_cause_no_second_compile(compiler, tmp_path, ti
     run_here(store, tmp_path / "plain", **options | {"eval_every": 0})
     assert compiler.graphs == 2
     assert_same_training(tmp_path / "compiled/model", tmp_path / "plain/model", tiny_model)
+
+
+def test_adapted_experts_cause_no_compile_after_the_start(compiler, tmp_path):
+    model = model_folder(tmp_path / "model", "qwen3_moe")
+    store = write_store(tmp_path / "store", {"t": tree_samples(60)}, model=model, layout="tree")
+    graphs = []
+    spec = spec_for(store, tmp_path / "run", compile=True, lora_rank=2, steps=3, **BARE)
+    worker = Worker(spec, torch.device("cpu"), lambda event: graphs.append(compiler.graphs))
+    worker.run(0)
+    assert worker.batches.collator.fixed_shape and len(set(graphs)) == 1 and graphs[0] < 8
 
 
 def test_each_kind_of_block_is_compiled_once(compiler, tmp_path):

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -25,15 +24,18 @@ mixings: WeakKeyDictionary[torch.nn.Module, Mixing] = WeakKeyDictionary()
 _found: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
 
 
-@dataclass
 class Route:
-    """What a forward pass hands down to the mixers, as its keyword argument `route`."""
+    """What a forward pass hands down to the mixers, as its keyword argument `route`.
 
-    forest: Forest
-    mixing: Mixing
-    slicing: Slicing | None
-    taken: bool = False
-    """Whether it has reached any. Some families' layers pass no keyword arguments on."""
+    It is no dataclass, since FSDP copies those to cast their tensors, and `taken` must reach the caller.
+    """
+
+    def __init__(self, forest: Forest, mixing: Mixing, slicing: Slicing | None) -> None:
+        self.forest = forest
+        self.mixing = mixing
+        self.slicing = slicing
+        self.taken = False
+        """Whether it has reached any. Some families' layers pass no keyword arguments on."""
 
 
 def mixers(inner: Any) -> list[torch.nn.Module]:

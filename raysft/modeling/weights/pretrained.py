@@ -33,6 +33,8 @@ from raysft.store.manifest import digest
 
 _DEQUANTISED = ("mxfp4", "fp8")
 _READERS = 8
+PATCH_TESTED_ON = "5.27"
+"""The version of transformers whose private `_load_pretrained_model` is known to allow what `_loading_by` does."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,12 @@ class Pretrained:
                 output_loading_info=True,
                 use_kernels=False,
             )
+        if not opened:
+            raise RaysftError(
+                f"transformers {transformers.__version__} read {self.name} in a way that raysft does not know. "
+                "Give --model a folder with a model.safetensors or its index, "
+                f"or run: pip install 'transformers~={PATCH_TESTED_ON}.0'."
+            )
         if missing := sorted(set(found["missing_keys"]) - {"score.weight"}):
             raise RaysftError(
                 f"{self.name} lacks {len(missing):,} weights of a {type(model).__name__}, such as {missing[0]}, so "
@@ -184,7 +192,11 @@ class Pretrained:
 
 @contextmanager
 def _loading_by(kind: Any, load: Callable[..., Any]) -> Iterator[None]:
-    """In this block, `from_pretrained` calls `load` where it would read the weights, and does all else as ever."""
+    """In this block, `from_pretrained` calls `load` where it would read the weights, and does all else as ever.
+
+    transformers has no public way to do that. Its `distributed_config` shards as it reads, before an adapter or new
+    tokens can be added.
+    """
     own = vars(kind).get("_load_pretrained_model")
     kind._load_pretrained_model = staticmethod(load)
     try:

@@ -1,26 +1,23 @@
-"""Ray Train's set-up of torch, with gloo on the interface of each node's Ray address."""
+"""What Ray Train does to its workers' processes before they begin.
 
+Its controller loads this module. With Ray's own back end for torch it would import torch, before any worker starts.
+So the workers form their process group themselves.
+"""
+
+import gc
 from typing import Any
 
-import ray
-from ray.train.torch import TorchConfig
-
-from raysft.loading.network import bind_gloo_to
-
-_RaysOwn: Any = TorchConfig().backend_cls
+from ray.train.backend import Backend, BackendConfig
 
 
-def _bind_to_this_node() -> None:
-    bind_gloo_to(ray.util.get_node_ip_address())
+class _Backend(Backend):
+    share_cuda_visible_devices = True  # NCCL must see all of a node's GPUs to link them directly
 
-
-class _Backend(_RaysOwn):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(_bind_to_this_node)
-        super().on_start(worker_group, backend_config)
+        worker_group.execute(gc.disable)  # collecting during the imports would cost a second. `work` turns it on again
 
 
-class NodeBoundTorch(TorchConfig):
+class WorkerProcesses(BackendConfig):
     @property
     def backend_cls(self) -> type:
         return _Backend

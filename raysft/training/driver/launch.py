@@ -1,4 +1,4 @@
-"""`raysft train` on the driver: the checks, the lock, and starting the workers again after a failure."""
+"""`raysft train` on the driver: the checks before Ray starts, and the lock."""
 
 import os
 import time
@@ -15,24 +15,21 @@ from raysft.errors import RaysftError, UsageError
 from raysft.modeling.backends import uses_bf16
 from raysft.modeling.weights.compatibility import check_model, check_shards, starting_model
 from raysft.modeling.weights.pretrained import quietly
-from raysft.preparing.prepare import prepare_store
 from raysft.recipe.load import load_recipe
 from raysft.recipe.schema import Recipe
-from raysft.store.lock import Lock, reading, writer_lock
-from raysft.store.manifest import MANIFEST, Manifest
+from raysft.store.lock import reading, writer_lock
+from raysft.store.manifest import Manifest
 from raysft.store.reader import Store, open_store
 from raysft.store.runs import pin, pinned, unpin
-from raysft.training.driver.attempt import attempt
-from raysft.training.driver.placement import Placement, place_workers
 from raysft.training.lora import adapter_summary
 from raysft.training.model import with_options
 from raysft.training.reporting.forecast import Setting, described, shapes_of, shortfall
 from raysft.training.reporting.memory import device_memory
-from raysft.training.reporting.trackers import Log, tracking
+from raysft.training.reporting.trackers import tracking
 from raysft.training.saving.checkpoints import State, latest_state, sound_state
 from raysft.training.saving.export import check_saveable
-from raysft.training.saving.finishing import is_finished, refuse_relabelling
-from raysft.training.spec import RunSpec, make_spec, outline
+from raysft.training.saving.finishing import for_workers, is_finished, refuse_relabelling
+from raysft.training.spec import RunSpec, make_spec
 
 
 def train(
@@ -73,6 +70,8 @@ def train(
 
 def _prepared(recipe: Recipe, run: str) -> Store:
     """The recipe's store. Where the run has a checkpoint, nothing is replaced unless it can go on from that."""
+    from raysft.preparing.prepare import prepare_store  # a run that is given its store starts without this import
+
     state, place = latest_state(run), files.locate(str(recipe.out))
     if state is None or recipe.out is None:
         return prepare_store(recipe)
@@ -106,19 +105,23 @@ def _train(store: Store, run: str, recipe: Recipe) -> None:
     options, state = recipe.train, latest_state(run)
     check_shards(store)
     model = starting_model(store, options.model or recipe.model, state)
-    spec = make_spec(
-        store, run, model, check_model(store, model), options, options.workers or options.context_parallel, state
-    )
+    spec = make_spec(store, run, model, check_model(store, model), options, options.fewest_workers, state)
     if not is_finished(spec):
         _check_trainable(spec, recipe.address)
         with writer_lock(run) as lock:
             if not is_finished(spec):  # another run may have finished meanwhile
-                spec = _for_workers(spec, options.workers or options.context_parallel, state := sound_state(run))
+                state = sound_state(run)
+                spec = for_workers(spec, options.fewest_workers, state)
+                if state:
+                    _say_changes(spec, state)
                 pin(store.path, store.manifest, run)
                 say("starting ...")
                 began = time.monotonic()
-                with tracking(spec) as log, connect(recipe.address), output.quiet("ray.train"):
-                    _until_done(spec, state, lock, log, began)
+                with tracking(spec) as log, connect(recipe.address, "raysft.training.driver.restarts"):
+                    from raysft.training.driver.restarts import train_to_the_end  # Ray Train takes a second to import
+
+                    with output.quiet("ray.train"):
+                        train_to_the_end(spec, state, lock, log, began)
                 return
     say(f"This run has finished its {spec.steps:,} steps. To train on, raise --steps or --epochs.")
 
@@ -140,7 +143,7 @@ def _forecast_memory(spec: RunSpec, model: Any, local: bool) -> None:
     on_gpu = options.device == "gpu" or (options.device == "auto" and (gpus > 0 or not local))
     device = torch.device("cuda" if on_gpu else "cpu")
     known = local and (gpus > 0 or not on_gpu)
-    workers = options.workers or (gpus if known and on_gpu else options.context_parallel)
+    workers = gpus if known and on_gpu and not options.workers else options.fewest_workers
     bf16 = (
         uses_bf16(options, device) if known else options.precision == "bf16" or (on_gpu and options.precision == "auto")
     )
@@ -150,48 +153,13 @@ def _forecast_memory(spec: RunSpec, model: Any, local: bool) -> None:
         say(warning)
 
 
-def _for_workers(spec: RunSpec, workers: int, state: State | None) -> RunSpec:
-    """The spec for this many workers that go on from `state`. Raises if they may not."""
-    spec = make_spec(spec.store, spec.run, spec.pretrained, spec.new_ids, spec.options, workers, state, spec)
-    refuse_relabelling(spec, state)
-    return spec
-
-
-def _until_done(spec: RunSpec, state: State | None, lock: Lock, log: Log, began: float) -> None:
-    options, failures = spec.options, 0
-    if state and state["data"]["step"] == spec.steps:
+def _say_changes(spec: RunSpec, state: State) -> None:
+    if state["data"]["step"] == spec.steps:
         say("Every step is done, and the model is missing or incomplete. It is saved from the last checkpoint.")
-    elif state and (changes := spec.plan().changes(state["data"]) + _schedule_changes(spec, state)):
+    elif changes := spec.plan().changes(state["data"]) + _schedule_changes(spec, state):
         say(f"Since the checkpoint, {'; '.join(changes)}.")
-    while True:
-        known = spec.global_batch if state else options.global_batch
-        placement = place_workers(options.model_copy(update={"global_batch": known}))
-        spec = _for_workers(spec, placement.workers, state)
-        if not failures:
-            say(outline(spec))
-        if gaps := -spec.global_batch % (placement.workers // options.context_parallel * options.micro_batch):
-            say(f"The global batch does not divide among the workers, so each step has {gaps} weightless packs.")
-        _check_cluster(spec, placement)
-        cause = attempt(spec, placement, state["data"]["step"] if state else 0, lock, log, began)
-        if cause is None:
-            return
-        before, state = state, sound_state(spec.run)
-        failures = failures + 1 if state == before else 1
-        since = f"from step {state['data']['step']:,}" if state else "from the start"
-        if failures > options.max_failures:
-            raise RaysftError(f"training failed: {cause}. The same command goes on {since}; --verbose shows more.")
-        say(f"A worker failed: {cause}. Starting again {since} (retry {failures} of {options.max_failures}).")
-        began = time.monotonic()
 
 
 def _schedule_changes(spec: RunSpec, state: State) -> list[str]:
     saved, now = state["schedule"], spec.schedule
     return [f"{key} went from {was} to {now.get(key)}" for key, was in saved.items() if now.get(key) != was]
-
-
-def _check_cluster(spec: RunSpec, placement: Placement) -> None:
-    checks.check_resources([placement.resources] * placement.workers, f"training on {placement.workers} workers")
-    readable = [files.join(spec.store.path, MANIFEST)]
-    models = {spec.model, spec.reference.pretrained.name if spec.reference else spec.model}
-    readable += [os.path.join(model, "config.json") for model in sorted(models) if os.path.isdir(model)]
-    checks.check_visible(readable, spec.run)

@@ -18,14 +18,19 @@ class Placement:
     workers: int
     gpu: bool
     resources: Resources
+    nodes: frozenset[str] = frozenset()
+    """Where they had room when it was reserved."""
 
 
 def place_workers(options: TrainOptions) -> Placement:
-    """GPUs where the cluster has any or can start any, else CPUs."""
-    gpus, sharing = available_gpus(options.device), options.context_parallel
+    """GPUs where the cluster has any or can start any, else CPUs. Of a range of workers, it places the fewest."""
+    gpus = available_gpus(options.device)
+    workers = options.fewest_workers
     if options.device == "gpu" or gpus:
-        return Placement(options.workers or _dividing(options, max(gpus, sharing)), True, _with_a_gpu())
-    workers, cpus = options.workers or sharing, ray.cluster_resources().get("CPU", 0)
+        if options.workers is None:
+            workers = _dividing(options, max(gpus, workers))
+        return Placement(workers, True, _with_a_gpu())
+    cpus = ray.cluster_resources().get("CPU", 0)
     # Workers that outnumber the cores share them. Reading needs none set aside: its tasks reserve no CPU.
     on_a_core = math.ceil(workers / cpus) if cpus else 1
     return Placement(workers, False, {"CPU": math.floor(1000 / on_a_core) / 1000})

@@ -25,24 +25,41 @@ _OF_GROUPS = ("accuracy", "margin")
 
 
 class Metrics:
-    """The driver's record of one attempt at a run. A remote run gets a copy of the files every minute."""
+    """The driver's record of a run. A remote run gets a copy of the files every minute, and at each checkpoint."""
 
     def __init__(self, run: str, start: int, steps: int, log_every: int, log: "Log | None" = None) -> None:
         self._log = log
         self._run, self._steps, self._log_every = run, steps, log_every
         self._staging = tempfile.TemporaryDirectory() if files.is_url(run) else None
         self._folder = Path(self._staging.name if self._staging else run)
-        earlier = _events_before(files.join(run, METRICS), start)
-        files.write_bytes(str(self._folder / METRICS), earlier)
-        self._file = (self._folder / METRICS).open("ab")
+        is_resumed = start and files.info(files.join(run, METRICS))
+        self._begin_file(files.read_bytes(files.join(run, METRICS)) if is_resumed else b"", start)
         suffix = f".{time.time_ns()}"
         self._board = SummaryWriter(str(self._folder / "tensorboard"), flush_secs=10, filename_suffix=suffix)
         self._unshown: list[dict[str, Any]] = []
         self._recent: deque[float] = deque(maxlen=100)
         self._uploaded = time.monotonic()
+
+    def go_back_to(self, step: int) -> int:
+        """Forget all that came after the checkpoint of this many steps. Gives the number of steps that are lost."""
+        lost_steps = max(0, self._done - step)
+        self._file.close()
+        self._begin_file((self._folder / METRICS).read_bytes(), step)
+        self._unshown.clear()
+        self._recent.clear()
+        return lost_steps
+
+    def _begin_file(self, lines: bytes, start: int) -> None:
+        events = _events_before(lines, start)
+        files.write_bytes(str(self._folder / METRICS), b"".join(orjson.dumps(event) + b"\n" for event in events))
+        self._file = (self._folder / METRICS).open("ab")
+        self._evaluated = {event["evaluated"] for event in events if "evaluated" in event}
         self._first = start
+        self._done = start
 
     def record(self, event: dict[str, Any]) -> None:
+        if event.get("evaluated") in self._evaluated:  # each start from the same checkpoint evaluates it again
+            return
         self._file.write(orjson.dumps(event) + b"\n")
         self._file.flush()
         if "step" in event:
@@ -51,6 +68,8 @@ class Metrics:
             self._evaluation(event)
         elif "checkpoint" in event:
             say(f"checkpoint after {counted(event['checkpoint'], 'step')}")
+        elif "preempted" in event:
+            say(_preemption(event))
         elif "scored" in event:
             say(f"scored: {counted(event['scored'], 'pack')} in {timedelta(seconds=round(event['seconds']))}")
         elif "phase" in event:
@@ -62,7 +81,7 @@ class Metrics:
             say(f"Training on {workers}, {how}{resumed}.")
         else:
             say(event["notice"])
-        if time.monotonic() - self._uploaded > _UPLOAD_EVERY_SECONDS:
+        if "checkpoint" in event or time.monotonic() - self._uploaded > _UPLOAD_EVERY_SECONDS:
             with suppress(files.StorageError):  # the next upload carries all of this one
                 self._upload()
 
@@ -75,6 +94,7 @@ class Metrics:
 
     def _step(self, event: dict[str, Any]) -> None:
         step = event["step"]
+        self._done = step + 1
         scalars = {key: event[key] for key in ("loss", *_OF_GROUPS, "gradient_norm", "learning_rate") if key in event}
         scalars.update(
             tokens_per_second=event["tokens"] / event["seconds"], data_wait=event["waited"] / event["seconds"]
@@ -132,12 +152,18 @@ def _shown(figures: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:{'.1%' if name == 'accuracy' else '.4f'}}" for name, value in figures.items())
 
 
-def _events_before(location: str, start: int) -> bytes:
-    """The lines up to the checkpoint that is resumed. Later steps were lost, and are about to be done again."""
-    kept = []
-    for line in files.read_bytes(location).splitlines() if start and files.info(location) else ():
+def _preemption(event: dict[str, Any]) -> str:
+    what = "A node was preempted" if event["had_notice"] else "A node died, or was preempted with no notice"
+    return f"{what}: {counted(event['lost_steps'], 'step')} lost. Going on from step {event['preempted']:,}."
+
+
+def _events_before(lines: bytes, start: int) -> list[dict[str, Any]]:
+    """The events that still hold at the checkpoint of `start` steps. Later steps are about to be done again."""
+    events = []
+    for line in lines.splitlines():
         with suppress(orjson.JSONDecodeError):  # a line that a killed driver left unfinished
-            if orjson.loads(line).get("step", -1) >= start:
-                break
-            kept.append(line + b"\n")
-    return b"".join(kept)
+            event = orjson.loads(line)
+            steps_done = event["step"] + 1 if "step" in event else event.get("evaluated", event.get("checkpoint", 0))
+            if steps_done <= start:
+                events.append(event)
+    return events

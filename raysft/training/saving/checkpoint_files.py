@@ -1,7 +1,7 @@
 """torch's distributed checkpoints on raysft's files: streamed, tried again while a server is away, and checksummed."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -81,24 +81,46 @@ class _Folder:
         files.delete(files.join(self.location, name))
 
 
-class Writer(dcp.FileSystemWriter):
-    """Afterwards, `checksums` has those of the files that this rank wrote."""
+class _Results(list[Any]):
+    """What torch sends from each rank to the first, with the checksums of the files that the rank wrote."""
 
-    def __init__(self, folder: str) -> None:
+    checksums: dict[str, str]
+
+
+class Writer(dcp.FileSystemWriter):
+    """The first rank calls `begin` before any rank writes, and `commit` with every file's checksum after all have.
+
+    Both run where the writing does, which may be in the background, and every rank hears of their failure.
+    """
+
+    def __init__(self, folder: str, begin: Callable[[], None], commit: Callable[[dict[str, str]], None]) -> None:
         super().__init__("", sync_files=False)
         self.fs: Any = _Folder(folder)
-        self.checksums: dict[str, str] = self.fs.checksums
+        self._begin = begin
+        self._commit = commit
+
+    def prepare_global_plan(self, plans: Any) -> Any:
+        self._begin()
+        return super().prepare_global_plan(plans)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         """A file whose upload fails is written again from the tensors, so no copy of it is kept."""
-        results = []
+        results = _Results()
         for at, items in enumerate(_in_files(plan.items)):
             place = replace(plan.storage_data, prefix=plan.storage_data.prefix + (f"{at}_" if at else ""))
             write = partial(super().write_data, replace(plan, items=items, storage_data=place), planner)
-            results += files.attempt("write", self.fs.location, write).wait()
+            results.extend(files.attempt("write", self.fs.location, write).wait())
+        results.checksums = dict(self.fs.checksums)
         done: Future[Any] = Future()
         done.set_result(results)
         return done
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        super().finish(metadata, results)
+        checksums = dict(self.fs.checksums)
+        for of_rank in results:
+            checksums |= of_rank.checksums
+        self._commit(checksums)
 
 
 def _in_files(items: list[Any]) -> Iterator[list[Any]]:

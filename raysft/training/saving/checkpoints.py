@@ -6,9 +6,9 @@ state.json is written last, and holds the checksum of every other file.
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import orjson
@@ -21,12 +21,13 @@ from raysft import files
 from raysft.console import counted, say
 from raysft.errors import RaysftError
 from raysft.files import file_checksum
-from raysft.training.saving.checkpoint_files import Reader, Writer
+from raysft.training.saving.checkpoint_files import Reader
 
 STATE = "state.json"
 State = dict[str, Any]
 _FILE = re.compile(r"step-(\d+)/(state\.json|\.metadata(?:\.tmp)?|__[\d_]+\.distcp)(\.\w+\.partial)?")
 _AT_ONCE = 8
+HARMLESS_WARNINGS = "torch.distributed is|Detected an existing checkpoint"
 
 
 def folder_of(run: str, step: int) -> str:
@@ -90,7 +91,7 @@ def sound_state(run: str) -> State | None:
     return None
 
 
-def _tensors(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def trained_tensors(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Everything that training changes, by name, and not copied. Frozen weights are loaded from the model again."""
     kept = model.state_dict().keys()
     tensors = {f"model/{name}": buffer for name, buffer in model.named_buffers() if name in kept}
@@ -99,28 +100,17 @@ def _tensors(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return tensors | {f"{key}/{name}": value for name, state in states.items() for key, value in state.items()}
 
 
-def save(run: str, state: State, model: Any, optimizer: torch.optim.Optimizer, keep: int) -> None:
-    """Every rank calls this, and writes its part."""
-    step, first = state["data"]["step"], not dist.is_initialized() or dist.get_rank() == 0
-    if first:  # what a damaged or unfinished checkpoint of this step left. The others write only once this rank joins
-        _delete(run, lambda other: other == step)
-    writer = Writer(folder := folder_of(run, step))
-    _transfer(
-        dcp.save, _tensors(model, optimizer), f"cannot write the checkpoint {folder}: {{}}", storage_writer=writer
-    )
-    parts: list[Any] = [writer.checksums] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if dist.is_initialized():
-        dist.all_gather_object(parts, writer.checksums)
-    if first:
-        state = {**state, "checksums": {name: value for part in parts for name, value in part.items()}}
-        files.write_bytes(files.join(folder, STATE), orjson.dumps(state, option=orjson.OPT_INDENT_2))
-        oldest = [other for other in saved_steps(run) if other <= step][:keep][-1]
-        _delete(run, lambda other: other < oldest)
+def commit(run: str, state: State, keep: int) -> None:
+    """Mark a checkpoint whose tensors are written as whole. Only then are those before the newest `keep` deleted."""
+    step = state["data"]["step"]
+    files.write_bytes(files.join(folder_of(run, step), STATE), orjson.dumps(state, option=orjson.OPT_INDENT_2))
+    oldest = [other for other in saved_steps(run) if other <= step][:keep][-1]
+    delete(run, lambda other: other < oldest)
 
 
 def load(run: str, step: int, model: Any, optimizer: torch.optim.Optimizer) -> None:
     """Set the trained weights and the optimizer to a checkpoint's."""
-    saved, tensors = Saved(run, step), _tensors(model, optimizer)
+    saved, tensors = Saved(run, step), trained_tensors(model, optimizer)
     for name, parameter in model.named_parameters():
         if f"step/{name}" not in saved.held:  # it has had no gradient
             for key in optimizer.state.pop(parameter, ()):
@@ -146,14 +136,16 @@ class Saved:
 
     def load(self, tensors: dict[str, Any]) -> None:
         """Fill these tensors, whole or sharded."""
-        _transfer(dcp.load, tensors, self._failure, storage_reader=self._reader)
+        with explained(self._failure), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", HARMLESS_WARNINGS)
+            dcp.load(tensors, storage_reader=self._reader, no_dist=not dist.is_initialized())
 
 
-def _transfer(function: Any, tensors: dict[str, Any], failure: str, **storage: Any) -> None:
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """Turn a failure to save or load, on any rank, into this message. `{}` in it stands for the cause."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is|Detected an existing checkpoint")
-            function(tensors, no_dist=not dist.is_initialized(), **storage)
+        yield
     except dcp.CheckpointException as error:
         cause = _cause(next(iter(error.failures.values()))[0])
         raise RaysftError(files.redact(failure.replace("{}", cause))) from None
@@ -163,7 +155,8 @@ def _cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def _delete(run: str, chosen: Callable[[int], bool]) -> None:
+def delete(run: str, chosen: Callable[[int], bool]) -> None:
+    """Delete the checkpoints of the chosen steps."""
     written = [file for file in _files(run) if chosen(file[0])]
     # state.json goes first, so that a checkpoint that is half deleted is never taken for a whole one.
     for _, _, location in sorted(written, key=lambda file: file[1] != STATE):

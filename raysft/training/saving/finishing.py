@@ -6,11 +6,11 @@ import orjson
 
 from raysft import files
 from raysft.errors import RaysftError
-from raysft.training.spec import RunSpec
+from raysft.training.spec import RunSpec, make_spec
 
 FINISHED = "finished.json"
 _BEFORE_THEY_WERE_RECORDED = {"warmup_steps": None, "final_rate": 0.1, "lora_dropout": 0.0, "router_loss": 0.0}
-_NO_BEARING = ("checksums", "files", "store", "revision", "text_only", "bf16", "reference")
+_NO_BEARING = ("checksums", "files", "store", "revision", "text_only", "bf16", "reference", "owes_evaluation")
 
 
 def mark_finished(spec: RunSpec) -> None:
@@ -26,6 +26,13 @@ def is_finished(spec: RunSpec) -> bool:
         return False
     held = files.list_files(files.join(spec.run, "model")).keys()
     return held >= {"config.json", *record.get("files", ())} and any(name.endswith(".safetensors") for name in held)
+
+
+def for_workers(spec: RunSpec, workers: int, state: dict[str, Any] | None) -> RunSpec:
+    """The spec for this many workers that go on from `state`. Raises if they may not."""
+    spec = make_spec(spec.store, spec.run, spec.pretrained, spec.new_ids, spec.options, workers, state, spec)
+    refuse_relabelling(spec, state)
+    return spec
 
 
 def refuse_relabelling(spec: RunSpec, state: dict[str, Any] | None) -> None:

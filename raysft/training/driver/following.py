@@ -1,0 +1,130 @@
+"""The driver's thread that records the workers' events, and tells them when to stop."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.util.queue import Empty, Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raysft.console import say
+from raysft.errors import RaysftError
+from raysft.training.driver.messages import Crash, Order, Placed, PreemptionNotice
+from raysft.training.driver.sizing import Growth
+from raysft.training.reporting.metrics import Metrics
+
+_SILENCE_SECONDS = 30.0
+_GROWING_SECONDS = 60.0
+"""How long new room waits for a checkpoint that is due anyway. Nodes that were started together come in this time."""
+
+
+@dataclass
+class Progress:
+    """What the driver knows of an attempt."""
+
+    nodes: list[str] = field(default_factory=list)
+    """The node of each worker that has begun."""
+    group: Any = None
+    """Their placement group."""
+    started: bool = False
+    terminated: bool = False
+    has_notice: bool = False
+    is_growing: bool = False
+    refusals: list[RaysftError] = field(default_factory=list)
+    crashes: list[str] = field(default_factory=list)
+    """The workers' other errors, as they came. The first is the cause: the other ranks only lost that one."""
+
+
+class Follower:
+    """The workers put their events in `events`, and rank 0 takes its orders from `orders`."""
+
+    def __init__(self, progress: Progress, metrics: Metrics, growth: Growth, began: float) -> None:
+        # ray.train.report would hold every worker until the controller's next poll.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self.events = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        self.orders = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        self._progress = progress
+        self._metrics = metrics
+        self._growth = growth
+        self._began = began
+        self._heard = time.monotonic()
+        self._awaited = "starting"
+        self._room_since = 0.0
+        self._has_ordered_stop = False
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        over = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            following = pool.submit(self._follow, over)
+            try:
+                yield
+            finally:
+                over.set()
+        for queue in (self.events, self.orders):
+            queue.shutdown(force=True)
+        following.result()
+
+    def _follow(self, over: threading.Event) -> None:
+        while True:
+            is_over = over.is_set()
+            if not is_over:
+                self._give_orders()
+            try:
+                self._take(self.events.get(timeout=0.2))
+            except Empty:
+                if is_over:
+                    return
+                if time.monotonic() - self._heard > _SILENCE_SECONDS:
+                    self._heard = time.monotonic()
+                    say(f"Still {self._awaited} ({self._heard - self._began:.0f} s in all).")
+
+    def _give_orders(self) -> None:
+        progress = self._progress
+        if self._has_ordered_stop or progress.has_notice or not progress.nodes:
+            return
+        has_room = self._growth.has_room()
+        if not progress.started:
+            return
+        if progress.terminated:
+            say("SIGTERM: stopping after this step, with a checkpoint.")
+            self._order_stop()
+        elif has_room and not progress.is_growing:
+            progress.is_growing = True
+            self._room_since = time.monotonic()
+            say("There is room for more workers. The run grows at its next checkpoint.")
+            self.orders.put(Order.STOP_AT_CHECKPOINT)
+        elif has_room and time.monotonic() - self._room_since > _GROWING_SECONDS:
+            self._order_stop()
+
+    def _order_stop(self) -> None:
+        self._has_ordered_stop = True
+        self.orders.put(Order.STOP)
+
+    def _take(self, message: Any) -> None:
+        progress = self._progress
+        if isinstance(message, Placed):
+            progress.nodes.append(message.node)
+            progress.group = message.group
+        elif isinstance(message, PreemptionNotice):
+            progress.has_notice = True
+        elif isinstance(message, RaysftError):
+            progress.refusals.append(message)
+        elif isinstance(message, Crash):
+            progress.crashes.append(message.cause)
+        else:
+            self._record(message)
+
+    def _record(self, event: dict[str, Any]) -> None:
+        if self._awaited == "starting":
+            self._metrics.record({"phase": "starting", "took": time.monotonic() - self._began})
+        self._progress.started |= "started" in event
+        self._metrics.record(event)
+        self._heard = time.monotonic()
+        begins_a_phase = "phase" in event and "took" not in event
+        self._awaited = event["phase"] if begins_a_phase else "waiting for the workers"

@@ -1,0 +1,99 @@
+"""A run's size on a cluster that changes: waiting for room to start, and for room to grow."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from raysft.cluster import output
+from raysft.cluster.capacity import lacking, most_that_fit
+from raysft.cluster.reserving import Reservation
+from raysft.console import counted, say
+from raysft.recipe.training import TrainOptions
+from raysft.training.driver.placement import Placement, place_workers
+
+_POLL_SECONDS = 0.05
+_SETTLING_SECONDS = 1.5
+"""How long a start that has enough workers waits for one more."""
+_RENEWING_SECONDS = 10.0
+"""A reservation that is too small is given up after this long, or two runs could each hold what the other needs."""
+_LOOKING_SECONDS = 2.0
+
+
+def worker_counts(options: TrainOptions) -> list[int]:
+    """The numbers of workers that a run may have, ascending. Each takes a step in fewer passes than the one before."""
+    assert options.worker_range and options.global_batch
+    fewest, most = options.worker_range
+    sharing = options.context_parallel
+    count_by_passes: dict[int, int] = {}
+    for count in range(fewest, most + 1, sharing):
+        packs_at_once = count // sharing * options.micro_batch
+        count_by_passes.setdefault(-(-options.global_batch // packs_at_once), count)
+    return list(count_by_passes.values())
+
+
+@contextmanager
+def reserved(options: TrainOptions) -> Iterator[Placement]:
+    """Wait until the fewest workers have room, and hold room for as many as there can be while the block lasts."""
+    counts = worker_counts(options)
+    together = options.context_parallel if len(counts) > 1 else counts[0]
+    placement = place_workers(options)
+    with output.waiting(
+        lambda: lacking([placement.resources] * counts[0], f"training on {counted(counts[0], 'worker')}")
+    ):
+        while True:
+            reservation = Reservation(placement.resources, together)
+            try:
+                nodes = _settled_nodes(reservation, most_that_fit(placement.resources, counts[-1]), counts[0])
+            except BaseException:
+                reservation.close()
+                raise
+            if len(nodes) >= counts[0]:
+                break
+            reservation.close()
+            placement = place_workers(options)  # CPU workers share the cores that are left
+    workers = max(count for count in counts if count <= len(nodes))
+    if workers < len(nodes):
+        say(f"Using {workers} workers of the {len(nodes)} that have room, since a step would be no faster on all.")
+    with closing(reservation):
+        yield replace(placement, workers=workers, nodes=frozenset(nodes))
+
+
+def _settled_nodes(reservation: Reservation, wanted: int, fewest: int) -> list[str]:
+    """Ask for `wanted` workers, and give the nodes of those that have room once no more seem to come."""
+    reservation.ask_for(wanted)
+    nodes: list[str] = []
+    deadline = time.monotonic() + _RENEWING_SECONDS
+    while time.monotonic() < deadline:
+        had = len(nodes)
+        nodes = reservation.nodes()
+        if len(nodes) >= max(wanted, fewest):
+            break
+        if len(nodes) >= fewest and len(nodes) > had:
+            deadline = time.monotonic() + _SETTLING_SECONDS
+        time.sleep(_POLL_SECONDS)
+    return nodes
+
+
+class Growth:
+    """While fewer workers train than the run may have, this asks the cluster for the others."""
+
+    def __init__(self, options: TrainOptions, placement: Placement) -> None:
+        self._placement = placement
+        self._larger = [count for count in worker_counts(options) if count > placement.workers]
+        self._spare = Reservation(placement.resources, options.context_parallel)
+        self._looked = 0.0
+        self._has_room = False
+
+    def has_room(self) -> bool:
+        """Whether the run could be larger now. Call it only once the workers are placed, or it takes their room."""
+        if not self._larger or time.monotonic() - self._looked < _LOOKING_SECONDS:
+            return self._has_room
+        self._looked = time.monotonic()
+        workers = self._placement.workers
+        self._spare.ask_for(most_that_fit(self._placement.resources, self._larger[-1]) - workers)
+        self._has_room = workers + len(self._spare.nodes()) >= self._larger[0]
+        return self._has_room
+
+    def close(self) -> None:
+        self._spare.close()
