@@ -14,8 +14,8 @@ from tests.cluster.runs import paused, processes_on, running
 from tests.cluster.servers import family, kill, living, until
 from tests.training.runs import assert_same_training, run_here
 
-STEPS, EVERY = 200, 25
-SETTINGS = {"steps": STEPS, "global_batch": 2, "learning_rate": 1e-3, "checkpoint_every": EVERY, "eval_every": 100}
+STEPS, EVERY = 240, 20
+SETTINGS = {"steps": STEPS, "global_batch": 2, "learning_rate": 1e-3, "checkpoint_every": EVERY, "eval_every": 80}
 
 READS_ON_A_DRAINING_NODE = """
 import sys, time, ray, raysft
@@ -90,21 +90,25 @@ def test_a_run_on_two_one_and_two_workers_follows_an_unbroken_one(scaling, store
     def all_paused():
         return paused([process for processes in trainers().values() for process in processes])
 
-    with running(scaling.submit("train", store.path, "--out", out, *flags), tmp_path, scaling.environment) as run:
+    def grow():
+        """One worker waits for the second's node, so that the steps do not run out however long that takes."""
+        with all_paused():
+            scaling.sell_out(False)
+            run.until(lambda: run.output.count("room for more") > run.output.count("on more workers"), "a new node")
         run.until(lambda: len(steps_on(out, 2)) >= 3, "steps on two workers")
+
+    with running(scaling.submit("train", store.path, "--out", out, *flags), tmp_path, scaling.environment) as run:
+        run.until(lambda: steps_on(out, 1) or len(steps_on(out, 2)) >= 3, "steps on the nodes that there are")
+        if steps_on(out, 1):
+            grow()
         scaling.sell_out()
         drained = next(iter(trainers()))
         with all_paused():
             scaling.give_notice(drained)
             time.sleep(2)
-        run.until(lambda: len(steps_on(out, 1)) >= 3 and not living([drained]), "steps on one worker")
-
-        with all_paused():
-            said = run.output.count("room for more workers")
-            scaling.sell_out(False)
-            run.until(lambda: run.output.count("room for more workers") > said, "a new node")
-        run.until(lambda: len(steps_on(out, 2)) >= 3, "steps on two workers again")
-
+        run.until(lambda: len(steps_on(out, 1)) >= 3, "steps on one worker")
+        assert not living([drained]), "a node that is drained leaves once nothing runs there"
+        grow()
         with all_paused():
             before_the_kill = steps_on(out, 2)
             kill(family(next(iter(trainers())).pid))

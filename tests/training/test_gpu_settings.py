@@ -35,7 +35,7 @@ def jobs(tmp_path_factory, tiny_model):
         "dense with DPO": (pairs, {"model": tiny_model, "reference": nearby_model(tiny_model, folder / "reference")}),
         "sliding": (trees, {"model": model_folder(folder / "gemma", "gemma3_text"), "gradient_checkpointing": True}),
         "experts with LoRA": (trees, {"model": model_folder(folder / "experts", "qwen3_moe"), "lora_rank": 4}),
-        "hybrid": (trees, {"model": model_folder(folder / "hybrid", "qwen3_5_text")}),
+        "hybrid": (trees, {"model": model_folder(folder / "hybrid", "qwen3_5_text", initializer_range=0.05)}),
         "vision": (images, {"model": images.model}),
     }
 

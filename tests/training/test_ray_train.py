@@ -16,6 +16,7 @@ from raysft.errors import RaysftError
 from raysft.loading.fetches import fetch_of, pack_ids, part_of
 from raysft.loading.plan import Plan
 from raysft.store.shards import from_table
+from raysft.training import ray_batches
 from raysft.training.driver import attempt, launch, ray_train
 from raysft.training.loop import Worker
 from raysft.training.ray_batches import read_on_this_node
@@ -24,7 +25,7 @@ from tests.cluster.runs import RAYSFT, running
 from tests.cluster.servers import family, kill, living, until
 from tests.loading.stores import random_samples, write_store
 from tests.support import ROOT, read_jsonl
-from tests.training.runs import assert_same_training, run_here, weights
+from tests.training.runs import BARE, assert_same_training, run_here, weights
 
 SETTINGS = {"global_batch": 6, "steps": 12, "learning_rate": 3e-3, "weights": {"b": 0.5}, "eval_every": 100}
 
@@ -104,6 +105,30 @@ def test_a_run_killed_and_preempted_on_two_three_and_one_workers_ends_as_an_unbr
 
     monkeypatch.setattr(launch, "connect", lambda *given: pytest.fail("a finished run started Ray"))
     assert raysft.train(store, out=run, **SETTINGS) == saved
+
+
+def test_after_its_first_fetch_a_worker_reads_through_ray_data(cluster, shallow_model, tmp_path, monkeypatch):
+    large = write_store(tmp_path / "store", {"a": random_samples(600)}, model=shallow_model, group=1, per_shard=100)
+    read = tmp_path / "read"
+
+    def work(*arguments):
+        own = ray_batches.read_on_this_node
+
+        def noted(fetch):
+            with read.open("a") as file:
+                print(fetch.first_step, file=file)
+            return own(fetch)
+
+        ray_batches.read_on_this_node = noted
+        attempt.work(*arguments)
+
+    monkeypatch.setattr(attempt, "work", work)
+    options = {"global_batch": 48, "micro_batch": 48, "steps": 5, "learning_rate": 3e-3, **BARE}
+    saved = raysft.train(large, out=tmp_path / "run", **options)
+    later = [fetch.start for fetch in Plan(large, 48).fetches(range(5))][1:]
+    assert list(map(int, read.read_text().split())) == later != []
+    run_here(large, tmp_path / "alone", **options)
+    assert_same_training(saved, tmp_path / "alone/model", shallow_model)
 
 
 def run_example(name, monkeypatch, *arguments):

@@ -31,6 +31,7 @@ from raysft.training.spec import RunSpec
 class Reason(Enum):
     FINISHED = "the model is saved"
     GROWING = "there is room for more workers"
+    NO_ROOM = "other work, or a node's end, took the room before the workers could"
     PREEMPTED = "a node gave notice"
     NODE_LOST = "a node went with no notice"
     FAILED = "a worker failed on a node that is still there"
@@ -76,6 +77,8 @@ def _ending(spec: RunSpec, placement: Placement, progress: Progress, failure: Ex
         return Ending(Reason.PREEMPTED)
     if failure is None and progress.is_growing:
         return Ending(Reason.GROWING)
+    if type(getattr(failure, "controller_failure", None)).__name__ == "WorkerGroupStartupTimeoutError":
+        return Ending(Reason.NO_ROOM)
     are_all_placed = len(progress.nodes) == placement.workers
     if failure and gone_nodes(set(progress.nodes) if are_all_placed else placement.nodes | set(progress.nodes)):
         return Ending(Reason.NODE_LOST)

@@ -91,6 +91,8 @@ def _go_back(spec: RunSpec, metrics: Metrics, step: int, ending: Ending, times: 
         say(f"A worker failed: {ending.cause}. Starting again {since} ({retry}, {counted(lost_steps, 'step')} lost).")
     elif ending.reason is Reason.GROWING:
         say(f"Starting again {since}, on more workers.")
+    elif ending.reason is Reason.NO_ROOM:
+        say("The workers' room was taken before they could start. Asking for it again.")
     else:
         metrics.record({"preempted": step, "lost_steps": lost_steps, "had_notice": ending.reason is Reason.PREEMPTED})
 
