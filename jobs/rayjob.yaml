@@ -8,7 +8,8 @@ spec:
   entrypoint: >-
     bash -c 'python /app/jobs/prepare.py s3://my-bucket/chats/ --model HuggingFaceTB/SmolLM2-135M-Instruct
     --eval-fraction 0.01 --out s3://my-bucket/store
-    && python /app/jobs/train.py s3://my-bucket/store --out s3://my-bucket/run --workers 4:16 --device gpu'
+    && python /app/jobs/train.py s3://my-bucket/store --out s3://my-bucket/run
+    --workers 4:16 --global-batch 48 --device gpu'
   # A second try keeps the finished splits.
   backoffLimit: 2
   shutdownAfterJobFinishes: true

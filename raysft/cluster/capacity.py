@@ -124,6 +124,11 @@ def most_that_fit(bundle: Resources, wanted: int) -> int:
     return max(fit_now, placed(bundles, largest)) if largest else wanted
 
 
+def nodes_that_fit(bundle: Resources) -> frozenset[str]:
+    """The living nodes that are large enough for the bundle."""
+    return frozenset(node["NodeID"] for node in alive_nodes() if placed([bundle], LargestCluster([node["Resources"]])))
+
+
 def free_memory() -> int:
     """The bytes that are free on this node, within its container's limit."""
     free = int(psutil.virtual_memory().available)

@@ -27,11 +27,10 @@ class Reservation:
         while (len(self._groups) + 1) * self._together <= workers:
             self._groups.append(placement_group([self._resources] * self._together))
 
-    def nodes(self) -> list[str]:
-        """The node of each worker that has room now."""
-        tables = [placement_group_table(group) for group in self._groups]
-        placed = [table for table in tables if table.get("state") == "CREATED"]
-        return [node for table in placed for node in table["bundles_to_node_id"].values()]
+    def room(self) -> int:
+        """The number of workers that have room now."""
+        states = [placement_group_table(group).get("state") for group in self._groups]
+        return states.count("CREATED") * self._together
 
     def close(self) -> None:
         while self._groups:

@@ -75,7 +75,10 @@ class Worker:
         )
 
     def start(self, step: int) -> None:
-        """Load the model, choose its fast paths, and take up the checkpoint that has done `step` steps."""
+        """Load the model, choose its fast paths, and take up the checkpoint that has done `step` steps.
+
+        It returns early if the workers are stopped while they score the store.
+        """
         spec, options, device = self.spec, self.spec.options, self.device
         self.batches.step = step
         self.batches.scores = self._scores()
@@ -84,6 +87,8 @@ class Worker:
         if options.reference or options.teacher:  # before the model, so that the two are never held together
             self._score(step, self._ready_reference)
             gc.collect()
+        if self._stopping:
+            return
         with self._phase("loading"):
             skeleton = build_model(spec, self.bf16)
             self._check_fits(skeleton.model)
@@ -96,6 +101,8 @@ class Worker:
         self.optimizer = make_optimizer(spec, self.model)
         self.cost, self.peak = cost_of(self.model), peak_flops(device, self.bf16, options.peak_tflops)
         self._score(step, lambda: (self.model, collator))  # before a checkpoint changes it
+        if self._stopping:
+            return
         self.batches.collator, self.replica = collator, replicated(spec, self.model)
         if step:
             with self._phase("resuming"):
@@ -154,7 +161,7 @@ class Worker:
     def _score(self, step: int, ready: Callable[[], tuple[Any, Collator]]) -> None:
         """Compute the scores that the steps from this one on, and the evaluations, still lack."""
         scores, steps = self.batches.scores, range(step, self.spec.steps)
-        if scores is None or self._stopping:
+        if scores is None:
             return
         missing = missing_parts(scores, self.batches.plan, steps, bool(self.spec.options.eval_every))
         if not missing:

@@ -11,7 +11,6 @@ import ray
 import ray.data
 import ray.train.torch
 import torch.distributed as dist
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raysft.console import verbose
 from raysft.errors import RaysftError, UsageError
@@ -82,8 +81,9 @@ def _on_this_node(rows: list[pa.Table], function: Callable[[pa.Table], pa.Table]
         batch_format="pyarrow",
         compute=ray.data.TaskPoolStrategy(size=min(tasks, len(rows))),
         num_cpus=0,  # so that workers that hold every CPU cannot starve it
+        label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         # A node that has had notice of preemption takes no more tasks, and its worker must still finish its step.
-        scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True),
+        fallback_strategy=[{"label_selector": {}}],
     )
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         if "error" in table.column_names:

@@ -94,7 +94,7 @@ def test_a_run_on_two_one_and_two_workers_follows_an_unbroken_one(scaling, store
         """One worker waits for the second's node, so that the steps do not run out however long that takes."""
         with all_paused():
             scaling.sell_out(False)
-            run.until(lambda: run.output.count("room for more") > run.output.count("on more workers"), "a new node")
+            run.until(lambda: run.output.count("room for more") > run.output.count("to take more"), "a new node")
         run.until(lambda: len(steps_on(out, 2)) >= 3, "steps on two workers")
 
     with running(scaling.submit("train", store.path, "--out", out, *flags), tmp_path, scaling.environment) as run:

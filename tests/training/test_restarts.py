@@ -1,6 +1,7 @@
 """The driver's choices on a cluster that changes. tests/cluster/test_preemption.py has the real thing."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,14 +10,16 @@ import raysft
 from raysft.errors import RaysftError, UsageError
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
-from raysft.training.driver import restarts
+from raysft.training.driver import attempt, following, restarts, sizing
 from raysft.training.driver.attempt import Ending, Reason
+from raysft.training.driver.following import Progress
+from raysft.training.driver.messages import Order
 from raysft.training.driver.placement import Placement
 from raysft.training.driver.sizing import worker_counts
 from raysft.training.loop import Worker
 from raysft.training.spec import make_spec
 from tests.support import read_jsonl
-from tests.training.runs import Stopped, run_here, weights
+from tests.training.runs import Stopped, run_here, spec_for, weights
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def endings(train, monkeypatch):
     """A list of (step, reason) to fill. Each attempt takes one, and ends so once it has logged that step."""
     waiting = []
 
-    def attempt(spec, placement, start, lock, metrics, began):
+    def in_this_process(spec, placement, start, lock, metrics, began):
         last, reason = waiting.pop(0) if waiting else (None, Reason.FINISHED)
 
         def report(event):
@@ -40,7 +43,7 @@ def endings(train, monkeypatch):
         return Ending(reason)
 
     train.attempted = []
-    monkeypatch.setattr(restarts, "attempt", attempt)
+    monkeypatch.setattr(restarts, "attempt", in_this_process)
     return waiting
 
 
@@ -80,16 +83,17 @@ def test_a_run_that_keeps_taking_its_nodes_down_ends(store, tmp_path, train, end
         train(store, tmp_path)
 
 
+@pytest.mark.parametrize(("strategy", "in_the_end"), [("ddp", "1:3"), ("fsdp", 3)])
 def test_the_device_and_the_global_batch_outlast_the_nodes_that_they_were_chosen_by(
-    store, tmp_path, train, endings, monkeypatch
+    store, tmp_path, train, endings, monkeypatch, strategy, in_the_end
 ):
     placement = Placement(3, True, {"GPU": 1})
     monkeypatch.setattr(restarts, "place_workers", lambda options: placement)
     monkeypatch.setattr(restarts, "reserved", lambda options: nullcontext(placement))
-    endings += [(0, Reason.NODE_LOST)]
-    train(store, tmp_path, global_batch=None)
+    endings += [(0, Reason.FAILED), (0, Reason.NODE_LOST)]
+    train(store, tmp_path, global_batch=None, strategy=strategy)
     found = [(options.device, options.global_batch, options.workers) for options in train.attempted]
-    assert found == [("gpu", 9, 3), ("gpu", 9, "1:3")]
+    assert found == [("gpu", 9, 3), ("gpu", 9, 3), ("gpu", 9, in_the_end)]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +108,43 @@ def test_the_device_and_the_global_batch_outlast_the_nodes_that_they_were_chosen
 )
 def test_a_run_takes_more_workers_only_where_a_step_is_then_faster(options, counts):
     assert worker_counts(TrainOptions(**options)) == counts
+
+
+@pytest.mark.parametrize(("fitting", "asked"), [(4, 0), (7, 0), (8, 4)])
+def test_a_run_asks_for_no_room_that_it_could_never_use(monkeypatch, fitting, asked):
+    reservation = Mock(**{"room.return_value": 0})
+    monkeypatch.setattr(sizing, "Reservation", lambda *given: reservation)
+    monkeypatch.setattr(sizing, "most_that_fit", lambda *given: fitting)
+    growth = sizing.Growth(TrainOptions(workers="2:8", global_batch=8), Placement(4, True, {"GPU": 1}))
+    assert not growth.has_room()
+    assert max(0, *reservation.ask_for.call_args.args) == asked
+
+
+def test_an_order_to_grow_is_withdrawn_when_the_room_goes_and_brought_forward_when_it_stays(monkeypatch):
+    monkeypatch.setattr(following, "Queue", lambda **options: Mock())
+    monkeypatch.setattr(following.ray, "get_runtime_context", lambda: Mock(get_node_id=lambda: "f" * 55 + "0"))
+    monkeypatch.setattr(following, "_GROWING_SECONDS", -1)
+    growth = Mock(**{"has_room.side_effect": [False, True, False, True, True]})
+    follower = following.Follower(Progress(nodes=["a"], started=True), Mock(), growth, 0)
+    for _ in range(6):
+        follower._give_orders()
+    orders = [call.args[0] for call in follower.orders.put.call_args_list]
+    assert orders == [Order.STOP_AT_CHECKPOINT, Order.GO_ON, Order.STOP_AT_CHECKPOINT, Order.STOP]
+
+
+def test_a_notice_does_not_hide_a_checkpoint_that_could_not_be_written(store, tmp_path):
+    progress = Progress(has_notice=True, refusals=[RaysftError("cannot write the checkpoint")])
+    with pytest.raises(RaysftError, match="cannot write"):
+        attempt._ending(spec_for(store, tmp_path), Placement(1, False, {}), progress, Exception())
+
+
+@pytest.mark.parametrize(
+    ("placed", "reason"), [([], Reason.NODE_LOST), (["b"], Reason.NODE_LOST), (["a"], Reason.FAILED)]
+)
+def test_a_worker_that_has_not_begun_may_have_been_on_any_node(store, tmp_path, monkeypatch, placed, reason):
+    monkeypatch.setattr(attempt, "gone_nodes", lambda nodes: set(nodes) & {"b"})
+    placement = Placement(1, False, {}, frozenset("ab"))
+    assert attempt._ending(spec_for(store, tmp_path), placement, Progress(nodes=placed), Exception()).reason is reason
 
 
 @pytest.mark.parametrize("workers", [2, 3, 12])

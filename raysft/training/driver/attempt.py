@@ -70,20 +70,21 @@ def attempt(spec: RunSpec, placement: Placement, start: int, lock: Lock, metrics
 
 
 def _ending(spec: RunSpec, placement: Placement, progress: Progress, failure: Exception | None) -> Ending:
-    """When a node goes, the workers on the others fail in any way. So their errors count only if no node went."""
+    """When a node dies, the workers on the others fail in any way. So their errors count only if none did."""
     if is_finished(spec):
         return Ending(Reason.FINISHED)
-    if progress.has_notice or isinstance(failure, PreemptionError):
-        return Ending(Reason.PREEMPTED)
-    if failure is None and progress.is_growing:
-        return Ending(Reason.GROWING)
     if type(getattr(failure, "controller_failure", None)).__name__ == "WorkerGroupStartupTimeoutError":
         return Ending(Reason.NO_ROOM)
+    had_notice = progress.has_notice or isinstance(failure, PreemptionError)
     are_all_placed = len(progress.nodes) == placement.workers
-    if failure and gone_nodes(set(progress.nodes) if are_all_placed else placement.nodes | set(progress.nodes)):
+    if failure and not had_notice and gone_nodes(set(progress.nodes) if are_all_placed else placement.nodes):
         return Ending(Reason.NODE_LOST)
-    if progress.refusals:
+    if progress.refusals:  # also after a notice, which must not hide a checkpoint that could not be written
         raise progress.refusals[0]
+    if had_notice:
+        return Ending(Reason.PREEMPTED)
+    if failure is None and progress.was_told_to_grow:
+        return Ending(Reason.GROWING)
     if failure is None:
         return Ending(Reason.FAILED, f"the workers ended, and {files.redact(spec.run)} lacks their model")
     return Ending(Reason.FAILED, _cause(failure, progress.crashes))

@@ -34,7 +34,7 @@ class Progress:
     started: bool = False
     terminated: bool = False
     has_notice: bool = False
-    is_growing: bool = False
+    was_told_to_grow: bool = False
     refusals: list[RaysftError] = field(default_factory=list)
     crashes: list[str] = field(default_factory=list)
     """The workers' other errors, as they came. The first is the cause: the other ranks only lost that one."""
@@ -54,7 +54,7 @@ class Follower:
         self._began = began
         self._heard = time.monotonic()
         self._awaited = "starting"
-        self._room_since = 0.0
+        self._room_since: float | None = None
         self._has_ordered_stop = False
 
     @contextmanager
@@ -94,12 +94,17 @@ class Follower:
         if progress.terminated:
             say("SIGTERM: stopping after this step, with a checkpoint.")
             self._order_stop()
-        elif has_room and not progress.is_growing:
-            progress.is_growing = True
-            self._room_since = time.monotonic()
-            say("There is room for more workers. The run grows at its next checkpoint.")
-            self.orders.put(Order.STOP_AT_CHECKPOINT)
-        elif has_room and time.monotonic() - self._room_since > _GROWING_SECONDS:
+        elif self._room_since is None:
+            if has_room:
+                progress.was_told_to_grow = True
+                self._room_since = time.monotonic()
+                say("There is room for more workers. The run grows at its next checkpoint.")
+                self.orders.put(Order.STOP_AT_CHECKPOINT)
+        elif not has_room:
+            self._room_since = None
+            say("That room has gone again.")
+            self.orders.put(Order.GO_ON)
+        elif time.monotonic() - self._room_since > _GROWING_SECONDS:
             self._order_stop()
 
     def _order_stop(self) -> None:

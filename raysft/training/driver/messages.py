@@ -13,6 +13,7 @@ class Order(Enum):
 
     STOP = "stop after this step, with a checkpoint"
     STOP_AT_CHECKPOINT = "stop at the next checkpoint"
+    GO_ON = "do not stop at the next checkpoint after all"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class Placement:
     gpu: bool
     resources: Resources
     nodes: frozenset[str] = frozenset()
-    """Where they had room when it was reserved."""
+    """Those that Ray Train may put them on. It does not keep to where their room was reserved."""
 
 
 def place_workers(options: TrainOptions) -> Placement:

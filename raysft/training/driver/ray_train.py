@@ -13,8 +13,11 @@ from raysft.cluster.local import environment
 from raysft.training.driver.backend import WorkerProcesses
 from raysft.training.driver.placement import Placement
 
-_POLL_SECONDS = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
-"""Ray's defaults are 5 and 2. A notice may be as short as 30 seconds, and each end of the workers waits for a poll."""
+_SECONDS = {
+    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",  # not 5, since a notice may be as short as 30
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # not 2, since each end of the workers waits for a poll
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # not 60, since their room was there a moment ago
+}
 _UNUSED_CALLBACKS = ("DatasetsCallback", "PlacementGroupCleanerCallback")
 """Each starts a process. The cleaner also holds every end up for 12 seconds where Ray has no dashboard."""
 
@@ -39,7 +42,7 @@ def run_workers(function: Callable[[], None], placement: Placement, run: str) ->
         used = [one for one in default_callbacks(trainer) if type(one).__name__ not in _UNUSED_CALLBACKS]
         setattr(trainer, private.TRAIN_CALLBACKS.name, lambda: used)
     _start_shared_actors(placement)
-    with environment(**{name: os.environ.get(name, seconds) for name, seconds in _POLL_SECONDS.items()}):
+    with environment(**{name: os.environ.get(name, seconds) for name, seconds in _SECONDS.items()}):
         trainer.fit()
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from raysft import files
-from raysft.cluster import checks
+from raysft.cluster import checks, output
 from raysft.console import counted, say
 from raysft.errors import RaysftError
 from raysft.store.lock import Lock
@@ -28,7 +28,8 @@ _MOST_LOST_NODES = 10
 
 def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: Log, began: float) -> None:
     """`state` is that of the newest sound checkpoint. `began` is when the phase `starting` did."""
-    workers_were_named = spec.options.workers is not None
+    # A run that took the GPUs that there were goes on with those that are left, unless its memory is spread over them.
+    may_shrink = spec.options.workers is None and spec.options.strategy != "fsdp"
     spec = _settled(spec, state)
     say(outline(spec))
     endings_since_checkpoint: Counter[Reason] = Counter()
@@ -42,13 +43,14 @@ def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: Log, b
                 return
             began = time.monotonic()
             resumed = state
-            state = sound_state(spec.run)
+            with output.waiting(lambda: "the newest checkpoint to be read against its checksums"):
+                state = sound_state(spec.run)
             if state != resumed:
                 endings_since_checkpoint.clear()
             endings_since_checkpoint[ending.reason] += 1
             _go_back(spec, metrics, _step_of(state), ending, endings_since_checkpoint[ending.reason])
-            if not workers_were_named:  # they were the GPUs that there were, and the run goes on with those there are
-                workers_were_named = True
+            if may_shrink and ending.reason in (Reason.PREEMPTED, Reason.NODE_LOST):
+                may_shrink = False
                 spec = _with_options(spec, workers=f"{spec.options.context_parallel}:{placement.workers}")
 
 
@@ -59,7 +61,8 @@ def _settled(spec: RunSpec, state: State | None) -> RunSpec:
         options = options.model_copy(update={"global_batch": spec.global_batch})
     placement = place_workers(options)
     spec = for_workers(spec, placement.workers, state)
-    checks.check_possible([placement.resources] * placement.workers, f"training on {placement.workers} workers")
+    what = f"training on {counted(placement.workers, 'worker')}"
+    checks.check_possible([placement.resources] * placement.workers, what)
     device = "gpu" if placement.gpu else "cpu"
     return _with_options(
         spec, device=device, global_batch=spec.global_batch, workers=options.workers or placement.workers
@@ -90,7 +93,7 @@ def _go_back(spec: RunSpec, metrics: Metrics, step: int, ending: Ending, times: 
         retry = f"retry {times} of {most_failures}"
         say(f"A worker failed: {ending.cause}. Starting again {since} ({retry}, {counted(lost_steps, 'step')} lost).")
     elif ending.reason is Reason.GROWING:
-        say(f"Starting again {since}, on more workers.")
+        say(f"Starting again {since}, to take more workers.")
     elif ending.reason is Reason.NO_ROOM:
         say("The workers' room was taken before they could start. Asking for it again.")
     else:

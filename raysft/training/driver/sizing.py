@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from raysft.cluster import output
-from raysft.cluster.capacity import lacking, most_that_fit
+from raysft.cluster.capacity import Resources, lacking, most_that_fit, nodes_that_fit
 from raysft.cluster.reserving import Reservation
 from raysft.console import counted, say
 from raysft.recipe.training import TrainOptions
@@ -44,35 +44,41 @@ def reserved(options: TrainOptions) -> Iterator[Placement]:
         while True:
             reservation = Reservation(placement.resources, together)
             try:
-                nodes = _settled_nodes(reservation, most_that_fit(placement.resources, counts[-1]), counts[0])
+                room = _settled_room(reservation, _most_possible(counts, placement.resources), counts[0])
             except BaseException:
                 reservation.close()
                 raise
-            if len(nodes) >= counts[0]:
+            if room >= counts[0]:
                 break
             reservation.close()
             placement = place_workers(options)  # CPU workers share the cores that are left
-    workers = max(count for count in counts if count <= len(nodes))
-    if workers < len(nodes):
-        say(f"Using {workers} workers of the {len(nodes)} that have room, since a step would be no faster on all.")
+    workers = max(count for count in counts if count <= room)
+    if workers < room:
+        say(f"Using {workers} workers of the {room} that have room, since a step would be no faster on all.")
     with closing(reservation):
-        yield replace(placement, workers=workers, nodes=frozenset(nodes))
+        yield replace(placement, workers=workers, nodes=nodes_that_fit(placement.resources))
 
 
-def _settled_nodes(reservation: Reservation, wanted: int, fewest: int) -> list[str]:
-    """Ask for `wanted` workers, and give the nodes of those that have room once no more seem to come."""
+def _most_possible(counts: list[int], resources: Resources) -> int:
+    """The largest of these numbers of workers that the cluster can ever hold, or 0. Room for more would lie idle."""
+    fitting = most_that_fit(resources, counts[-1])
+    return max((count for count in counts if count <= fitting), default=0)
+
+
+def _settled_room(reservation: Reservation, wanted: int, fewest: int) -> int:
+    """Ask for `wanted` workers, and give the number that have room once no more seem to come."""
     reservation.ask_for(wanted)
-    nodes: list[str] = []
+    room = 0
     deadline = time.monotonic() + _RENEWING_SECONDS
     while time.monotonic() < deadline:
-        had = len(nodes)
-        nodes = reservation.nodes()
-        if len(nodes) >= max(wanted, fewest):
+        room_before = room
+        room = reservation.room()
+        if room >= max(wanted, fewest):
             break
-        if len(nodes) >= fewest and len(nodes) > had:
+        if room >= fewest and room > room_before:
             deadline = time.monotonic() + _SETTLING_SECONDS
         time.sleep(_POLL_SECONDS)
-    return nodes
+    return room
 
 
 class Growth:
@@ -91,8 +97,8 @@ class Growth:
             return self._has_room
         self._looked = time.monotonic()
         workers = self._placement.workers
-        self._spare.ask_for(most_that_fit(self._placement.resources, self._larger[-1]) - workers)
-        self._has_room = workers + len(self._spare.nodes()) >= self._larger[0]
+        self._spare.ask_for(_most_possible(self._larger, self._placement.resources) - workers)
+        self._has_room = workers + self._spare.room() >= self._larger[0]
         return self._has_room
 
     def close(self) -> None:

@@ -98,8 +98,11 @@ def _await_notice(worker: Worker, events: Queue) -> None:
 
 def _follow_orders(worker: Worker, orders: Queue) -> None:
     with suppress(ray.exceptions.RayError):
-        while orders.get() is not Order.STOP:
-            worker.stop_at_checkpoint.set()
+        while (order := orders.get()) is not Order.STOP:
+            if order is Order.STOP_AT_CHECKPOINT:
+                worker.stop_at_checkpoint.set()
+            else:
+                worker.stop_at_checkpoint.clear()
         worker.stop.set()
 
 

@@ -88,10 +88,13 @@ class Checkpointer:
         self._report({"checkpoint": write.step})
 
     def _has_room_for_a_copy(self, tensors: dict[str, torch.Tensor]) -> bool:
-        """Each rank decides for itself, since both ways of saving make the same collective calls."""
+        """Whether every node has. One rank that waits for its write holds up all."""
         workers_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         needed = workers_here * sum(map(_local_bytes, tensors.values()))
-        if needed <= _SHARE_FOR_COPIES * free_memory():
+        lacks_room = torch.tensor(int(needed > _SHARE_FOR_COPIES * free_memory()))
+        if dist.is_initialized():
+            dist.all_reduce(lacks_room, group=_saving_group(dist.group.WORLD))
+        if not lacks_room:
             return True
         if not self._has_told_of_memory:
             self._has_told_of_memory = True
