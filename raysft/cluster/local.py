@@ -64,6 +64,7 @@ def local_ray(needed_next: str, **options: Any) -> Iterator[None]:
             with (
                 private.DASHBOARD.replaced(lambda own: lambda *arguments, **others: None),
                 private.START_RAYLET.replaced(then_importing),
+                private.DASHBOARD_IMPORTS.replaced(lambda own: lambda: None),
                 private.AUTOSCALER.replaced(lambda own: lambda node: None),
                 private.START_HEAD.replaced(noting),
                 waiting(lambda: "a local Ray to start", first=15),

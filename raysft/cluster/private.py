@@ -59,6 +59,8 @@ ON_THE_NETWORK = Private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", "ke
 START_HEAD = Private("ray._private.node:Node", "start_head_processes", "end every process of a local Ray")
 # After this, `ray.init` only waits for the node to be up, and asks for that once a second.
 START_RAYLET = Private("ray._private.node:Node", "start_ray_processes", "do other work while a local Ray starts")
+# It imports the dashboard's libraries, for half a second, to learn that they are installed. raysft requires them.
+DASHBOARD_IMPORTS = Private("ray._private.utils", "get_dashboard_dependency_error", "skip a slow check of a local Ray")
 AUTOSCALER = Private("ray._private.node:Node", "start_monitor", "start a local Ray with no autoscaler")
 PRINT_LOGS = Private("ray._private.worker", "print_to_stdstream", "keep the workers' output off stdout")
 TOKENS = Private("ray._raylet", "AuthenticationTokenLoader", "forget a local Ray's token when it ends")
