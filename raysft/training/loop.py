@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -33,7 +32,7 @@ from raysft.training.objectives.loss import token_loss
 from raysft.training.objectives.router import router_loss
 from raysft.training.reporting.flops import cost_of, peak_flops
 from raysft.training.reporting.forecast import Setting, shapes_of, shortfall
-from raysft.training.reporting.memory import device_memory, explaining_out_of_memory, peak_memory
+from raysft.training.reporting.memory import device_memory, explaining_out_of_memory, peak_memory, workers_on_this_node
 from raysft.training.saving import checkpoints
 from raysft.training.saving.checkpointer import Checkpointer
 from raysft.training.saving.export import check_room, save_model
@@ -118,7 +117,7 @@ class Worker:
         if self.batches.rank == 0:
             check_room(spec, model, self.bf16)
         setting = Setting.of(spec.options, self.batches.world_size, spec.store.pack_length, self.bf16)
-        capacity = device_memory(self.device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        capacity = device_memory(self.device, workers_on_this_node())
         if warning := shortfall(shapes_of(model, self.device), setting, capacity):
             self._tell(warning)
 

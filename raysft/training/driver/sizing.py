@@ -9,6 +9,7 @@ from raysft.cluster import output
 from raysft.cluster.capacity import Resources, lacking, most_that_fit, nodes_that_fit
 from raysft.cluster.reserving import Reservation
 from raysft.console import counted, say
+from raysft.loading.dealing import most_packs
 from raysft.recipe.training import TrainOptions
 from raysft.training.driver.placement import Placement, place_workers
 
@@ -28,7 +29,7 @@ def worker_counts(options: TrainOptions) -> list[int]:
     count_by_passes: dict[int, int] = {}
     for count in range(fewest, most + 1, sharing):
         packs_at_once = count // sharing * options.micro_batch
-        count_by_passes.setdefault(-(-options.global_batch // packs_at_once), count)
+        count_by_passes.setdefault(most_packs(options.global_batch, packs_at_once), count)
     return list(count_by_passes.values())
 
 

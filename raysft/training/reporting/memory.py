@@ -1,6 +1,7 @@
 """How much memory a worker has used, and what to lower when it runs out."""
 
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -21,6 +22,11 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def workers_on_this_node() -> int:
+    """Those that share its host memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def device_memory(device: torch.device, sharing: int) -> int:

@@ -1,6 +1,5 @@
 """Writing a run's checkpoints behind its training, one at a time."""
 
-import os
 import time
 import warnings
 from collections.abc import Callable
@@ -17,11 +16,12 @@ from torch.distributed.tensor import DTensor
 from raysft.cluster.capacity import free_memory
 from raysft.loading.network import new_gloo_group
 from raysft.store.lock import Lock
+from raysft.training.reporting.memory import workers_on_this_node
 from raysft.training.saving import checkpoints
 from raysft.training.saving.checkpoint_files import Writer
 from raysft.training.saving.checkpoints import State
 
-LONGEST_GAP_SECONDS = 15 * 60
+_LONGEST_GAP_SECONDS = 15 * 60
 _SHARE_FOR_COPIES = 0.5
 """The share of a node's free memory that its workers' copies of a checkpoint may take."""
 
@@ -46,7 +46,7 @@ class Checkpointer:
 
     def is_overdue(self, step_seconds: float) -> bool:
         """Whether another step would leave too long a gap between two checkpoints."""
-        return time.monotonic() + step_seconds - self._last_saved >= LONGEST_GAP_SECONDS
+        return time.monotonic() + step_seconds - self._last_saved >= _LONGEST_GAP_SECONDS
 
     def save(self, state: State, model: Any, optimizer: torch.optim.Optimizer, in_background: bool) -> None:
         """Write a checkpoint, once the one before is whole. In the background, this returns when it is copied."""
@@ -89,8 +89,7 @@ class Checkpointer:
 
     def _has_room_for_a_copy(self, tensors: dict[str, torch.Tensor]) -> bool:
         """Whether every node has. One rank that waits for its write holds up all."""
-        workers_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        needed = workers_here * sum(map(_local_bytes, tensors.values()))
+        needed = workers_on_this_node() * sum(map(_local_bytes, tensors.values()))
         lacks_room = torch.tensor(int(needed > _SHARE_FOR_COPIES * free_memory()))
         if dist.is_initialized():
             dist.all_reduce(lacks_room, group=_saving_group(dist.group.WORLD))
