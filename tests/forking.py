@@ -18,7 +18,15 @@ multiprocessing.set_forkserver_preload(
 )
 
 
+def _renew_thread_pool():
+    """After a fork, torch makes its pool anew at the first use. Threads that race for that, as in loading, fail."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(torch.get_num_threads())
+
+
 def _child(folder, environment, function, arguments):
+    _renew_thread_pool()
+    os.register_at_fork(after_in_child=_renew_thread_pool)  # for the ranks of torchrun
     os.environ.update(environment)
     os.chdir(ROOT)
     for number, name in ((1, "out"), (2, "err")):
