@@ -2,19 +2,23 @@
 
 import random
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
 import xxhash
 import zstandard
 
+from benchmarks import hub_shapes
+from benchmarks.english import English
 from benchmarks.text import Text
 
 MB = 1_000_000
@@ -22,6 +26,7 @@ SMALL_FILE = 100_000
 """Bytes in each of the small files: a gigabyte is 10,000 of them."""
 
 Record = dict[str, Any]
+Texts = Text | English
 _LABELS = (
     "spam fails_task lang_mismatch pii not_appropriate hate_speech sexual_content quality toxicity humor helpfulness "
     "creativity violence"
@@ -36,7 +41,7 @@ _REPLIES = [
 ]
 
 
-def chats(text: Text, dice: random.Random, style: str = "english", budget: int = 8000) -> Iterator[Record]:
+def chats(text: Texts, dice: random.Random, style: str = "english", budget: int = 8000) -> Iterator[Record]:
     """Chats of one to six exchanges. None starts past `budget` characters, so that each chat fits 4,096 tokens."""
     scale = 0.6 if style == "chinese" else 1
     prompts = text.messages(style, int(90 * scale), int(1000 * scale))
@@ -53,20 +58,20 @@ def chats(text: Text, dice: random.Random, style: str = "english", budget: int =
         yield {"messages": messages}
 
 
-def long_chats(text: Text, dice: random.Random, turns: int) -> Iterator[Record]:
+def long_chats(text: Texts, dice: random.Random, turns: int) -> Iterator[Record]:
     speakers = [("user", text.messages("english", 50, 400)), ("assistant", text.messages("english", 150, 1000))]
     while True:
         yield {"messages": [{"role": role, "content": next(said)} for role, said in speakers * (turns // 2)]}
 
 
-def medium_chats(text: Text, dice: random.Random) -> Iterator[Record]:
+def medium_chats(text: Texts, dice: random.Random) -> Iterator[Record]:
     """Chats of 20 to 60 short messages."""
     speakers = [("user", text.messages("english", 50, 200)), ("assistant", text.messages("english", 150, 500))]
     while True:
         yield {"messages": [{"role": role, "content": next(said)} for role, said in speakers * dice.randint(10, 30)]}
 
 
-def trees(text: Text, dice: random.Random) -> Iterator[Record]:
+def trees(text: Texts, dice: random.Random) -> Iterator[Record]:
     """OpenAssistant trees. As in the real export, the labels are about half of the bytes."""
     speakers = [("prompter", text.messages("english", 70, 800)), ("assistant", text.answers("english", 600, 3000))]
     labels = [
@@ -94,7 +99,7 @@ def trees(text: Text, dice: random.Random) -> Iterator[Record]:
         yield {"message_tree_id": prompt["message_id"], "tree_state": "ready_for_export", "prompt": prompt}
 
 
-def tool_calls(text: Text, dice: random.Random) -> Iterator[Record]:
+def tool_calls(text: Texts, dice: random.Random) -> Iterator[Record]:
     """Chats of one to three exchanges in OpenAI's format, most with a call. Each has one to three tools of its own."""
     prompts, answers = text.messages("english", 80, 400, 0.7), text.messages("english", 200, 1000, 0.8)
     results, phrases = text.messages("code", 120, 600, 0.8), text.stretches("english", 40, 120, 0.5)
@@ -123,7 +128,7 @@ def tool_calls(text: Text, dice: random.Random) -> Iterator[Record]:
         yield {"messages": messages, "tools": tools}
 
 
-def agent_traces(text: Text, dice: random.Random, calls: int) -> Iterator[Record]:
+def agent_traces(text: Texts, dice: random.Random, calls: int) -> Iterator[Record]:
     """One request, so many calls with a result each, and an answer."""
     results, phrases = text.messages("code", 120, 600, 0.8), text.stretches("english", 40, 120, 0.5)
     parameters = {"type": "object", "properties": {"command": {"type": "string", "description": next(phrases)}}}
@@ -141,6 +146,18 @@ def agent_traces(text: Text, dice: random.Random, calls: int) -> Iterator[Record
         yield {"messages": [*messages, {"role": "assistant", "content": next(phrases)}], "tools": tools}
 
 
+def hub_chats(text: Texts, dice: random.Random) -> Iterator[Record]:
+    return hub_shapes.with_id_and_source(chats(text, dice), dice)
+
+
+def sharegpt(text: Texts, dice: random.Random) -> Iterator[Record]:
+    return hub_shapes.as_sharegpt(chats(text, dice), dice)
+
+
+def hub_tool_calls(text: Texts, dice: random.Random) -> Iterator[Record]:
+    return hub_shapes.with_id_and_source(tool_calls(text, dice), dice)
+
+
 def _write_plain(path: Path, lines: Iterator[bytes]) -> None:
     with path.open("wb", buffering=1 << 20) as file:
         file.writelines(lines)
@@ -150,6 +167,15 @@ def _write_zstd(path: Path, lines: Iterator[bytes]) -> None:
     with zstandard.open(path, "wb", cctx=zstandard.ZstdCompressor(level=1, threads=1)) as file:
         for line in lines:
             file.write(line)
+
+
+def _write_parquet(path: Path, lines: Iterator[bytes]) -> None:
+    """In row groups of 1,000 rows, as `datasets` writes them."""
+    groups = (pa.Table.from_pylist(rows) for rows in iter(lambda: list(map(orjson.loads, islice(lines, 1000))), []))
+    first = next(groups)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        for group in chain([first], groups):
+            writer.write_table(group)
 
 
 def _write_folder(path: Path, lines: Iterator[bytes]) -> None:
@@ -172,7 +198,7 @@ def _until(lines: Iterator[bytes], size: int) -> Iterator[bytes]:
 @dataclass(frozen=True)
 class Workload:
     title: str
-    records: Callable[[Text, random.Random], Iterator[Record]]
+    records: Callable[[Texts, random.Random], Iterator[Record]]
     write: Callable[[Path, Iterator[bytes]], None] = _write_plain
     suffix: str = ".jsonl"
     template: str | None = None
@@ -181,6 +207,11 @@ class Workload:
     """Whether a record is several samples, so that the peers need it flattened."""
     cost: float = 1.0
     """Roughly what a byte costs the peers, against plain chats. It only sizes their slices."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """Recipe keys that differ from the defaults."""
+
+
+_AS_TREES = {"layout": "tree"}
 
 
 WORKLOADS = {
@@ -190,12 +221,28 @@ WORKLOADS = {
     "chinese": Workload("Chinese chats", partial(chats, style="chinese", budget=900), cost=1.7),
     "zstd": Workload("one zstd file", chats, _write_zstd, ".jsonl.zst"),
     "files": Workload("files of 100 kB", chats, _write_folder, ""),
-    "medium": Workload("chats of 20 to 60 messages, Qwen3's template", medium_chats, template="qwen3"),
+    "medium": Workload("chats of 20 to 60 messages, Qwen3's template", medium_chats, template="qwen3", keys=_AS_TREES),
     "turns200": Workload("chats of 200 turns", partial(long_chats, turns=200)),
     "turns2000": Workload("chats of 2,000 turns", partial(long_chats, turns=2000)),
-    "calls200": Workload("traces of 200 tool calls", partial(agent_traces, calls=200), template="qwen3"),
-    "calls2000": Workload("traces of 2,000 tool calls", partial(agent_traces, calls=2000), template="qwen3"),
+    "calls200": Workload("traces of 200 calls", partial(agent_traces, calls=200), template="qwen3", keys=_AS_TREES),
+    "calls2000": Workload("traces of 2,000 calls", partial(agent_traces, calls=2000), template="qwen3", keys=_AS_TREES),
+    "hub_chats": Workload("chats in Parquet, with `id` and `source`", hub_chats, _write_parquet, ".parquet"),
+    "sharegpt": Workload("ShareGPT", sharegpt),
+    "alpaca": Workload("Alpaca", hub_shapes.alpaca),
+    "reasoning": Workload(
+        "long reasoning in Parquet, Qwen3's template",
+        hub_shapes.reasoning,
+        _write_parquet,
+        ".parquet",
+        template="qwen3",
+        keys={"max_length": 32_768},
+    ),
+    "pairs": Workload(
+        "pairs in Parquet", hub_shapes.pairs, _write_parquet, ".parquet", keys={"objective": "preference"}
+    ),
+    "hub_tools": Workload("tool calls as trees, Qwen3's template", hub_tool_calls, template="qwen3", keys=_AS_TREES),
 }
+HUB_SHAPES = ["hub_chats", "sharegpt", "alpaca", "reasoning", "pairs", "hub_tools"]
 COMPARED = ["chats", "trees", "tools", "chinese", "zstd", "files"]
 
 
@@ -207,17 +254,22 @@ def stock_template(name: str) -> Path:
     return Path(spec.origin).parent / "chat_templates" / f"{name}.jinja"
 
 
-def generate(name: str, size: int, work: Path, seed: int = 0) -> Path:
-    """A workload of `size` bytes of JSON lines and the rest of its last record. It is made once, and then kept."""
+def generate(name: str, size: int, work: Path, seed: int = 0, english: Sequence[Path] = ()) -> Path:
+    """A workload of `size` bytes of JSON lines and the rest of its last record. It is made once, and then kept.
+
+    Its texts are from the prose in the files `english`, if there are any, and else generated.
+    """
     workload = WORKLOADS[name]
-    code = b"".join(Path(__file__).with_name(file).read_bytes() for file in ("text.py", "workloads.py"))
-    path = work / f"data-{xxhash.xxh32_hexdigest(code)}" / f"{name}-{size}-{seed}{workload.suffix}"
+    code = [Path(__file__).with_name(file) for file in ("english.py", "hub_shapes.py", "text.py", "workloads.py")]
+    made_from = b"".join(file.read_bytes() for file in (*code, *english))
+    path = work / f"data-{xxhash.xxh32_hexdigest(made_from)}" / f"{name}-{size}-{seed}{workload.suffix}"
     if not path.exists():
         unfinished = work / "unfinished"
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir(parents=True)
         dice = random.Random(f"{name} {seed}")
-        records = workload.records(Text(np.random.default_rng(dice.getrandbits(64))), dice)
+        rng = np.random.default_rng(dice.getrandbits(64))
+        records = workload.records(English(english, rng) if english else Text(rng), dice)
         lines = (orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE) for record in records)
         workload.write(unfinished / path.name, _until(lines, size))
         path.parent.mkdir(exist_ok=True)
