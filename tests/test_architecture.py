@@ -15,8 +15,9 @@ from raysft.cluster.executor import InProcess
 from raysft.preparing.prepare import prepare_store
 from tests.support import CHATML, ROOT, chat, write_jsonl
 
-LAYERS = """errors types objectives console accounting files recipe images reading formats curation tokenizing rendering
-samples packing store loading modeling cluster preparing scoring training interop inspecting cli""".split()  # noqa: SIM905
+LAYERS = """errors types ragged objectives console accounting files recipe images reading formats curation tokenizing
+rendering samples packing store loading modeling cluster preparing scoring training interop inspecting
+cli""".split()  # noqa: SIM905
 ALLOWED = {
     "ray": {"cluster", "preparing", "scoring", "training"},
     "torch": {"loading", "modeling", "scoring", "training"},

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from raysft.curation.texts import searched_turns
 from raysft.curation.words import Hashes, Words, ngrams, words_left, words_of
+from raysft.ragged import Indices
 from raysft.types import Record
 
 GRAM_WORDS = 8
@@ -23,8 +24,6 @@ _AROUND_SHORT = 12
 _SHARED_BY = 3
 """An 8-gram of so many different questions is passed over. So none has more, and a search takes linear time."""
 _FILTER_BITS = 24
-
-Indices = NDArray[np.int64]
 
 
 class Question(NamedTuple):

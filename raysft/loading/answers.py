@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysft.loading.shuffle import Indices
 from raysft.packing.packs import flat_pack
 from raysft.packing.trees import grow_trees, tree_pack
+from raysft.ragged import Indices
 from raysft.samples.scored.group_counts import answers_of, best_answers, pairs_of
 from raysft.types import Ids, Member, Pack, Sample, Values
 

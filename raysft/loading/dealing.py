@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raysft.errors import UsageError
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices
 
 # In a model of 1B to 8B parameters, attending to this many tokens costs about as much as the rest of a token's work,
 _ATTENDED_PER_TOKEN = 8192

@@ -15,7 +15,7 @@ from raysft.loading.dealing import Measures, deal_steps, measure
 from raysft.loading.fetches import Fetch, ahead, fetch_of, of_rank, pack_ids, part_of, take, with_packs
 from raysft.loading.network import new_gloo_group
 from raysft.loading.plan import Plan
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices
 from raysft.store.scores import Scores
 from raysft.store.shards import end_to_end_tables
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from raysft.errors import RaysftError
 from raysft.loading.dealing import check_divides, deal_steps, measure
 from raysft.loading.plan import Plan
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices
 from raysft.store.manifest import Shard
 from raysft.store.reader import read_shard, wrong_manifest
 from raysft.store.scores import Scores, Wanted, add_scores, with_scores

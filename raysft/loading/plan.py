@@ -9,7 +9,8 @@ import numpy as np
 from raysft.errors import RaysftError, UsageError
 from raysft.loading import mixing
 from raysft.loading.mixing import MixBy, SourceSize
-from raysft.loading.shuffle import Indices, SourceOrder
+from raysft.loading.shuffle import SourceOrder
+from raysft.ragged import Indices
 from raysft.store.manifest import totals
 from raysft.store.reader import Store
 from raysft.types import Side

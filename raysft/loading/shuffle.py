@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-Indices = NDArray[np.int64]
+from raysft.ragged import Indices
 
 
 def permutation(count: int, *key: object) -> Indices:

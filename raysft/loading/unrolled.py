@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices
 from raysft.types import Pack
 
 

@@ -15,7 +15,7 @@ from raysft.accounting.tally import UNLISTED, Counted, Tally, bucket_width
 from raysft.curation.duplicates import Drops, Hashes
 from raysft.curation.steps import Step, batches_through, row_edit
 from raysft.curation.where import parsed_where
-from raysft.errors import Reject, Skip
+from raysft.errors import RaysftError, Reject, Skip
 from raysft.formats.entries import parse_split
 from raysft.formats.scored.rows import TemplateKeys
 from raysft.formats.seen import Seen
@@ -32,6 +32,7 @@ from raysft.samples.builder import SampleBuilder
 from raysft.samples.length.overflow import concatenate
 from raysft.samples.scored.group_counts import count_groups
 from raysft.samples.scored.mismatches import add_mismatches
+from raysft.store.checks import PackLimits, fault_in
 from raysft.store.shards import count_tokens, flat_table, of_targets, to_table
 from raysft.types import Chat, Entry, Record, Sample, Side
 
@@ -225,8 +226,15 @@ class _Pass(Generic[Sunk]):
         else:
             trees = pack_samples(samples, recipe.pack_tokens, recipe.layout, recipe.merge_records, ordered, most)
             packs = to_table(self._shuffled(trees))
+        self._check(packs)
         self._measure(samples, packs)
         self.result.sunk.append(self.sink(self.job, self.source.name, side, packs))
+
+    def _check(self, packs: pa.Table) -> None:
+        assert self.builder
+        limits = PackLimits(self.recipe.max_length, self.recipe.pack_tokens, self.builder.tokenizer.vocab_size)
+        if fault := fault_in(packs, limits):
+            raise RaysftError(f"a shard of {self.source.name} {fault}, so it is not written.")
 
     def _shuffled(self, packs: list[Any]) -> list[Any]:
         """Best fit leaves them sorted by length."""

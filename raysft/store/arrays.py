@@ -6,8 +6,9 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import xxhash
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from raysft.ragged import Indices
 from raysft.types import Ids
 
 
@@ -35,6 +36,15 @@ def strings(texts: Sequence[str]) -> pa.Array:
 
 def _offsets(lengths: ArrayLike) -> pa.Array:
     return numbers(np.append(0, np.cumsum(lengths)), np.int32)
+
+
+def values_of(array: pa.Array) -> NDArray:
+    """A view of an array of numbers. `to_numpy` would import pandas."""
+    return np.from_dlpack(array)
+
+
+def sizes_of(lists: pa.Array) -> Indices:
+    return np.diff(values_of(lists.offsets)).astype(np.int64)
 
 
 def content_checksum(table: pa.Table) -> str:

@@ -13,6 +13,7 @@ from raysft import files
 from raysft.errors import RaysftError
 from raysft.store.manifest import REJECTS, Manifest, Shard, read_manifest, totals
 from raysft.store.shards import SCHEMA, from_table, image_names, with_ids_as
+from raysft.store.wrong_windows import has_wrong_windows
 from raysft.types import ObjectiveName, Pack, Sample, Side
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ def wrong_manifest(store: str, counts: str) -> RaysftError:
     )
 
 
-def read_shard(store: str, shard: Shard, groups: Sequence[int] | None = None) -> pa.Table:
+def read_shard(
+    store: str, shard: Shard, groups: Sequence[int] | None = None, columns: Sequence[str] | None = None
+) -> pa.Table:
     """The rows of a shard, or of some of its row groups. Only the footer and those groups are fetched."""
     location = files.join(store, shard.file)
     try:
@@ -38,8 +41,8 @@ def read_shard(store: str, shard: Shard, groups: Sequence[int] | None = None) ->
             raise wrong_manifest(store, f"more row groups in {shard.file} than its {metadata.num_row_groups:,}")
         with files.open_read(location) as file:
             parquet = pq.ParquetFile(file, metadata=metadata, pre_buffer=True, page_checksum_verification=True)
-            packs = parquet.read_row_groups(range(metadata.num_row_groups) if groups is None else groups)
-        return with_ids_as(packs, SCHEMA.field("input_ids").type)
+            packs = parquet.read_row_groups(range(metadata.num_row_groups) if groups is None else groups, columns)
+        return packs if columns else with_ids_as(packs, SCHEMA.field("input_ids").type)
     except (OSError, pa.ArrowException) as error:
         raise RaysftError(
             files.redact(f"cannot read {location}: {error}. `raysft verify {store}` checks the whole store.")
@@ -175,6 +178,19 @@ def check_counts(store: Store) -> None:
         raise wrong_manifest(store.path, f"{store.counts['packs']:,} packs in all, and {listed:,} in its shards")
 
 
+def check_windows(store: Store) -> None:
+    """Raise for a store in which an earlier raysft cut a long chat wrongly."""
+    try:
+        is_wrong = has_wrong_windows(store.manifest, lambda shard, names: read_shard(store.path, shard, None, names))
+    except RaysftError:  # a damaged shard is named when it is used, and `verify` must be able to open the store
+        return
+    if is_wrong:
+        raise RaysftError(
+            f"{files.redact(store.path)} has packs with missing or wrong tokens, which an earlier raysft wrote for a "
+            "long chat of short messages. Repeat its `raysft prepare` command with --overwrite, and train again."
+        )
+
+
 def open_store(path: str | os.PathLike[str]) -> Store:
     """Open a finished store, local or remote.
 
@@ -182,4 +198,6 @@ def open_store(path: str | os.PathLike[str]) -> Store:
         store = raysft.open_store("s3://bucket/store")
     """
     location = files.locate(path)
-    return Store(location, read_manifest(location))
+    store = Store(location, read_manifest(location))
+    check_windows(store)
+    return store

@@ -13,6 +13,7 @@ from raysft import files
 from raysft.errors import RaysftError
 from raysft.images.places import image_file
 from raysft.store import scores
+from raysft.store.checks import PackLimits, fault_in
 from raysft.store.manifest import MANIFEST, REJECTS, Shard, checksum, totals
 from raysft.store.reader import Store, images_in
 
@@ -77,9 +78,12 @@ def _shard_fault(store: Store, shard: Shard) -> str | None:
     if (fault := _content_fault(data, shard.checksum, shard.size)) or data is None:
         return fault
     try:
-        table = pq.ParquetFile(pa.BufferReader(data)).read(["run_length", "samples"], use_threads=False)
+        table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
     except (OSError, pa.ArrowException):
         return "is not a Parquet shard"
+    limits = PackLimits(store.max_length, store.pack_length, store.manifest.tokenizer.vocab_size)
+    if fault := fault_in(table, limits):
+        return fault
     samples = pc.list_flatten(table["samples"])
     targets = pc.list_flatten(pc.struct_field(samples, "targets"))
     lengths = pc.subtract(pc.struct_field(targets, "end"), pc.struct_field(targets, "start"))

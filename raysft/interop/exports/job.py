@@ -18,9 +18,10 @@ from raysft.interop.exports.folder import receipt_of
 from raysft.interop.exports.mix import Mix, Part
 from raysft.interop.exports.trainer import SPLITS, Rows, Settings, Trainer
 from raysft.interop.exports.trainers import TRAINERS
-from raysft.interop.exports.unfolding import Unfolded, spread, starts_of
+from raysft.interop.exports.unfolding import Unfolded
 from raysft.loading.fetches import fetch_of, pack_ids, read_groups
 from raysft.loading.shuffle import permutation
+from raysft.ragged import spread, starts_of
 from raysft.store.reader import Store
 from raysft.types import Side
 

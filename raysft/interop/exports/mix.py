@@ -8,7 +8,7 @@ from typing import Any
 from raysft.errors import UsageError
 from raysft.loading import mixing
 from raysft.loading.plan import Plan
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices
 from raysft.store.manifest import totals
 from raysft.store.reader import Store
 from raysft.types import Side

@@ -8,7 +8,7 @@ import pyarrow as pa
 import yaml
 
 from raysft.interop.exports.unfolding import Tokens
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices
 from raysft.store.arrays import lists, numbers
 from raysft.types import IGNORE, Side
 

@@ -6,20 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices, spread, starts_of
+from raysft.store.arrays import sizes_of, values_of
 from raysft.types import Ids
-
-
-def starts_of(sizes: NDArray) -> Indices:
-    """Where each begins, if stretches of these sizes lie end to end."""
-    return np.cumsum(sizes, dtype=np.int64) - sizes
-
-
-def spread(starts: NDArray, sizes: NDArray) -> Indices:
-    """For each start, `size` numbers from it on."""
-    numbers = np.repeat(starts - starts_of(sizes), sizes)
-    numbers += np.arange(len(numbers))
-    return numbers
 
 
 @dataclass(frozen=True)
@@ -38,26 +27,26 @@ class Unfolded:
 
     def __init__(self, packs: pa.Table) -> None:
         columns = {name: packs[name].combine_chunks() for name in ("input_ids", "run_length", "run_parent", "samples")}
-        self._ids = _values(columns["input_ids"].flatten())
-        self._run_sizes = _values(columns["run_length"].flatten())
+        self._ids = values_of(columns["input_ids"].flatten())
+        self._run_sizes = values_of(columns["run_length"].flatten())
         self._run_starts = starts_of(self._run_sizes)
-        self._pack_samples = _sizes(columns["samples"])
+        self._pack_samples = sizes_of(columns["samples"])
         samples = columns["samples"].flatten()
 
         # A pack counts its runs from 0. Here they are counted through the table.
-        pack_runs = _sizes(columns["run_length"])
+        pack_runs = sizes_of(columns["run_length"])
         first_runs = starts_of(pack_runs)
-        parents = _values(columns["run_parent"].flatten())
+        parents = values_of(columns["run_parent"].flatten())
         parents = np.where(parents < 0, -1, parents + np.repeat(first_runs, pack_runs))
-        last_runs = _values(samples.field("run")) + np.repeat(first_runs, self._pack_samples)
+        last_runs = values_of(samples.field("run")) + np.repeat(first_runs, self._pack_samples)
         self._paths, self._path_sizes = _paths(last_runs, parents)
         self._path_starts = starts_of(self._path_sizes)
         self.lengths: Indices = np.add.reduceat(self._run_sizes[self._paths], self._path_starts, dtype=np.int64)
 
-        self._target_counts = _sizes(samples.field("targets"))
+        self._target_counts = sizes_of(samples.field("targets"))
         self._first_targets = starts_of(self._target_counts)
         targets = samples.field("targets").flatten()
-        self._targets = [_values(targets.field(name)) for name in ("start", "end", "weight")]
+        self._targets = [values_of(targets.field(name)) for name in ("start", "end", "weight")]
 
     def samples_of(self, packs: Indices) -> Indices:
         """The numbers of the samples in these rows of the table."""
@@ -78,15 +67,6 @@ class Unfolded:
         weights = np.zeros(total, np.float32)
         weights[spread(start + np.repeat(offsets, counts), end - start)] = np.repeat(weight, end - start)
         return Tokens(ids, weights, sizes)
-
-
-def _values(array: pa.Array) -> NDArray:
-    """`to_numpy` would import pandas."""
-    return np.from_dlpack(array)
-
-
-def _sizes(lists: pa.Array) -> Indices:
-    return np.diff(_values(lists.offsets)).astype(np.int64)
 
 
 def _paths(last_runs: Indices, parents: Indices) -> tuple[Indices, Indices]:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices
 
 SHORTEST_CHUNK = 16
 

@@ -15,13 +15,14 @@ from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.store.arrays import content_checksum
 from raysft.store.manifest import Manifest, digest
-from raysft.store.reader import read_shard
+from raysft.store.reader import Store, check_windows, read_shard
 from raysft.store.work import work_file
 
 
 def as_it_was(job: Job, units: list[Unit], executors: Executors, old: Manifest) -> Manifest:
     """The manifest of a store of other rules, with the recipe's weights. Raises if its input may have changed."""
     shown = files.redact(job.folder.location)
+    check_windows(Store(job.folder.location, old))
     if not (_has_same_input(job, units, executors, old) or _gives_same_packs(job, units, executors, old)):
         raise RaysftError(
             f"{shown} was made by other rules than this raysft's, and its input has changed, or nothing shows that it "

@@ -26,6 +26,11 @@ CHANGES = [
         6, lambda recipe: True, "judged pairs and sessions are read, and added nulls and logs' secrets are left out"
     ),
     Change(7, lambda recipe: True, "images are read, and a marker whose image is lost is left out"),
+    Change(
+        8,
+        lambda recipe: True,
+        "a long chat's tokens and a turn's context no longer depend on estimates or on other records",
+    ),
 ]
 
 

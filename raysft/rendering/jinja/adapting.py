@@ -11,7 +11,9 @@ from raysft.rendering.jinja.probes import CALL, assistant_letter
 from raysft.rendering.renderer import Branch, Outcome
 from raysft.types import Message
 
-TAGS = ("<think>", "</tool_call>", "</tool_response>", "<tools>")
+CALL_TAGS = ("</tool_call>", "</tool_response>", "<tools>")
+"""Adapting reads what stands between these."""
+TAGS = ("<think>", "</think>", *CALL_TAGS)
 """How a text is adapted depends on nothing else in it."""
 
 

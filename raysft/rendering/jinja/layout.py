@@ -5,16 +5,20 @@ the past exchanges, the current one, its turn, and what trails that.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from raysft.rendering.jinja.rounds import Form, Head, Piece, Rounds, Run
+from raysft.rendering.jinja.rounds import Form, Guards, Head, Piece, Rounds, Run
 from raysft.rendering.jinja.shapes import Parted, Shape
 from raysft.rendering.jinja.watch import FIRST_BLANK
 from raysft.rendering.renderer import Branch, Outcome, Unsure, Window, head_of
 
-_MOST_TEXTS, _EXACT_MESSAGES, _EXACT_ROUNDS = 130_000, 200, 7
+_MOST_TEXTS = 130_000
+_MOST_VERDICTS = 20_000
+_FIRST_SIZE = 16
+_LONG_CHAT = 200
+"""Messages."""
 
 
 class Placed(NamedTuple):
@@ -34,26 +38,69 @@ class Sketch(NamedTuple):
     """Those of its last turn."""
 
 
+class Verdicts:
+    """What the definition has said of shapes. Each key decides its verdict, so keeping one changes no result."""
+
+    def __init__(self) -> None:
+        self._guards: dict[Hashable, Guards | None] = {}
+
+    def of(self, key: Hashable, check: Callable[..., Guards], *arguments: Any) -> Guards:
+        """The guards that `check` gives, or its Unsure."""
+        try:
+            guards = self._guards[key]
+        except KeyError:
+            try:
+                guards = check(*arguments)
+            except Unsure:
+                guards = None
+            if len(self._guards) >= _MOST_VERDICTS:
+                self._guards.clear()
+            self._guards[key] = guards
+        if guards is None:
+            raise Unsure
+        return guards
+
+
+def round_spans(shapes: Sequence[Shape]) -> list[range]:
+    """The positions of each round's messages. Raises Unsure unless each is a prompt and one turn."""
+    roles = [shape.role for shape in shapes]
+    turns = [at for at, role in enumerate(roles) if role == "assistant"]
+    spans = [range(start + 1, end + 1) for start, end in pairwise([head_of(roles) - 1, *turns])]
+    if min(map(len, spans), default=0) < 2:
+        raise Unsure
+    return spans
+
+
 class Layout:
-    """`kinds` are the messages' shapes with no tool's text in them. Any method may raise Unsure."""
+    """Any method may raise Unsure.
+
+    Each sample is held to the definition. With `of_size`, which vouches for the samples of up to so many messages,
+    only the first two of a window are, and the last of a long chat.
+    """
 
     def __init__(
-        self, rounds: Rounds, parted: Parted, kinds: Sequence[Shape], trained: Sequence[bool], checked: set[Hashable]
+        self,
+        rounds: Rounds,
+        tools: tuple[str, ...],
+        shapes: tuple[Shape, ...],
+        trained: Sequence[bool],
+        verdicts: Verdicts,
+        of_size: Callable[[int], Guards] | None = None,
     ) -> None:
-        self._rounds, self._shapes, self._trained, self._checked = rounds, parted.messages, trained, checked
-        roles = [shape.role for shape in parted.messages]
+        self._rounds, self._shapes, self._trained = rounds, shapes, trained
+        self._verdicts = verdicts
+        self._of_size = of_size
+        self._vouched_size = _FIRST_SIZE // 2
+        roles = [shape.role for shape in shapes]
         head = head_of(roles)
-        self.whole, self._head = Window(range(head), head), Head(parted.tools, parted.messages[:head])
-        sizes = {shape: shape.blanks() for shape in set(parted.messages)}
-        self._texts = list(
-            accumulate([sizes[one] for one in parted.messages], initial=Shape("", "".join(parted.tools)).blanks())
-        )
+        self.whole, self._head = Window(range(head), head), Head(tools, shapes[:head])
+        sizes = {shape: shape.blanks() for shape in set(shapes)}
+        self._texts = list(accumulate([sizes[one] for one in shapes], initial=Shape("", "".join(tools)).blanks()))
         """The number of each message's first text."""
-        self._turns = [at for at, role in enumerate(roles) if role == "assistant"]
-        self._spans = [range(start + 1, end + 1) for start, end in pairwise([head - 1, *self._turns])]
-        if min(map(len, self._spans), default=0) < 2 or len(parted.texts) > _MOST_TEXTS:
-            raise Unsure  # a round is a prompt and one turn
-        self._kinds = [tuple(kinds[span.start : span.stop]) for span in self._spans]
+        if self._texts[-1] > _MOST_TEXTS:
+            raise Unsure
+        self._spans = round_spans(shapes)
+        self._turns = [span[-1] for span in self._spans]
         asks = ["user" in roles[span.start : span.stop] for span in self._spans]
         self._exchange = list(accumulate((number * asked for number, asked in enumerate(asks)), max))
         """For each round, the first round of its exchange."""
@@ -70,8 +117,6 @@ class Layout:
         self._pieces: dict[tuple[object, Form], Placed] = {}
         self._sketches: dict[tuple[int, int], Sketch] = {}
         self._history: dict[tuple[int, Form], range] = {}
-        self._unchecked: dict[tuple[Hashable, Form], list[int]] = {}
-        """For each kind of round and form of history that no check has had yet, the rounds of that kind."""
         self._lay_out()
 
     def _lay_out(self) -> None:
@@ -106,8 +151,6 @@ class Layout:
         for number, runs in zip(numbers, pieces, strict=True):
             self._history[number, form] = range(at, at + len(runs))
             at += len(runs)
-            if (self._kinds[number], form) not in self._checked:
-                self._unchecked.setdefault((self._kinds[number], form), []).append(number)
 
     def _place(self, runs: list[Run]) -> range:
         """Where these runs lie end to end. They are added unless they do so already."""
@@ -185,7 +228,7 @@ class Layout:
             follows = merged and merged[-1].stop == one.start and not self._opens_batch(one.start)
             merged.append(range(merged.pop().start, one.stop) if follows else one)
         sketch = Sketch(merged, [(context + own.piece.start[0], context + len(own.runs) - 1, turn)], own.piece.notes)
-        self._check_if_new(window, number, sketch, past, current, own)
+        self._check(window, number, sketch, own)
         self._sketches[window.start, turn] = sketch
         return sketch
 
@@ -218,33 +261,28 @@ class Layout:
         stays = later == opening and self._round(before, "past").runs == own.runs
         return stays and all(self._round(at, "past").runs == self._round(at, "current").runs for at in current)
 
-    def _check_if_new(
-        self, window: Window, number: int, sketch: Sketch, past: range, current: range, own: Placed
-    ) -> None:
-        first, turn = bisect_left(self._turns, window.start), self._turns[number]
-        size, head = len(window.kept) + turn - window.start, (bool(self._head.tools), self._head.messages)
-        opening = self._opening(window, number).piece.runs if number - first < 2 else None
-        roles = [one.role for one in self._shapes[window.start : turn]] if number - first < _EXACT_ROUNDS else ()
-        cases: set[Hashable] = {
-            (opening, *self._kinds[max(first + 1, number - 1) : number + 1]),
-            (head, len(window.kept), *roles),
-            (head, size if size < _EXACT_MESSAGES else -size.bit_length(), len(current).bit_length()),
-        }
-        for (kind, form), numbers in self._unchecked.items():
-            held = past if form == "past" else current
-            if bisect_left(numbers, held.start) < bisect_left(numbers, held.stop):
-                cases.add((kind, form))
-        if cases <= self._checked and (size < _EXACT_MESSAGES or turn != self._turns[-1]):
-            return
+    def _check(self, window: Window, number: int, sketch: Sketch, own: Placed) -> None:
+        turn = self._turns[number]
+        size = len(window.kept) + turn + 1 - window.start
+        if self._of_size:
+            while self._vouched_size < size:
+                self._vouched_size *= 2
+                self.guards |= self._of_size(self._vouched_size)
+            is_early = number - bisect_left(self._turns, window.start) < 2
+            ends_long_chat = size > _LONG_CHAT and turn == self._turns[-1]
+            if not (is_early or ends_long_chat):
+                return
+        positions = window.positions(turn)[self.whole.start :]
+        shapes = tuple([self._shapes[at] for at in positions])
+        key = self._head, shapes, len(window.kept)
+        self.guards |= self._verdicts.of(key, self._hold_to_definition, positions, sketch, own)
+
+    def _hold_to_definition(self, positions: list[int], sketch: Sketch, own: Placed) -> Guards:
         texts = [_with_blanks(self.runs[at]) for one in sketch.ranges for at in one]
         [(start, end, _)] = sketch.targets
         target = range(len("".join(texts[:start])) + own.piece.start[1], len("".join(texts[: end + 1])))
-        positions = window.positions(turn)[self.whole.start :]
-        shapes, numbers = [self._shapes[at] for at in positions], self._numbers(positions, True)
-        if not self._rounds.check(self._head, shapes, iter(numbers), "".join(texts), target) <= self.guards:
-            raise Unsure
-        self._checked |= cases
-        self._unchecked = {case: numbers for case, numbers in self._unchecked.items() if case not in cases}
+        shapes = [self._shapes[at] for at in positions]
+        return self._rounds.check(self._head, shapes, iter(self._numbers(positions, True)), "".join(texts), target)
 
 
 def _with_blanks(run: Run) -> str:

@@ -10,17 +10,21 @@ from raysft.recipe.schema import Recipe
 from raysft.rendering.jinja.abilities import Abilities
 from raysft.rendering.jinja.adapting import TAGS, Adapted, adapted, is_plain
 from raysft.rendering.jinja.definition import draft_everything, draft_turns
-from raysft.rendering.jinja.layout import Layout
+from raysft.rendering.jinja.layout import Layout, Verdicts
 from raysft.rendering.jinja.probes import shape_of
 from raysft.rendering.jinja.rounds import Rounds
 from raysft.rendering.jinja.shapes import Parted, Parter
 from raysft.rendering.jinja.template import Template
+from raysft.rendering.jinja.trials import Trials
 from raysft.rendering.renderer import Branch, Framing, Outcome, ReadKeys, Renderer, Unsure, marker_warnings, unverified
 from raysft.tokenizing.finding import no_template
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.specials import Finder
 from raysft.tokenizing.tokenizer import Draft, shared_length
+
+_SHORT_CHAT = 12
+"""Messages. Up to so many, every turn of a shape is held to the definition."""
 
 
 class JinjaRenderer(Renderer):
@@ -78,14 +82,22 @@ class JinjaRenderer(Renderer):
 
     def layout(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout:
         name = self._template_of(branch)
-        rounds = self._rounds(name, to_json(branch.variables or None))
+        rounds, verdicts = self._rounds(name, to_json(branch.variables or None))
         if not keeps_tools and self.templates[name].dialect.needs_ids and any(one.calls for one in parted.messages):
             raise Unsure  # blanks are no ids, so they would be replaced
+        trained = list(map(bool, branch.weights))
+        if keeps_tools:
+            verdicts = Verdicts()  # no other chat has these shapes
+        if len(parted.messages) <= _SHORT_CHAT:
+            return Layout(rounds, parted.tools, parted.messages, trained, verdicts)
         kinds = self._parters[name][False](branch).messages if keeps_tools else parted.messages
-        return Layout(rounds, parted, kinds, list(map(bool, branch.weights)), set() if keeps_tools else rounds.checked)
+        trials = Trials(rounds, parted, kinds, trained, verdicts)
+        layout = Layout(rounds, parted.tools, parted.messages, trained, verdicts, trials.of_size)
+        layout.guards |= trials.of_kinds()
+        return layout
 
-    def _new_rounds(self, name: str, variables: bytes) -> Rounds:
-        return Rounds(self.templates[name], from_json(variables), self.tokenizer)
+    def _new_rounds(self, name: str, variables: bytes) -> tuple[Rounds, Verdicts]:
+        return Rounds(self.templates[name], from_json(variables), self.tokenizer), Verdicts()
 
     @cached_property
     def _parters(self) -> dict[str, list[Parter]]:

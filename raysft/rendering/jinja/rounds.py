@@ -1,10 +1,10 @@
 """What a template writes around each shape of round, in each of its forms. It is learned once for the template.
 
 A round is rendered with blanks for its texts, in a chat of a few messages, and is cut out between stand-ins for its
-neighbours. That the pieces add up is not taken on trust: `check` holds each new case to the definition.
+neighbours. That the pieces add up is not taken on trust: `check` holds a sample to the definition.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -64,8 +64,6 @@ class Rounds:
         self._template.jinja = template.watched
         self._watch: Watch = template.watched.environment  # type: ignore[assignment]
         self.seam, self.markers = template.ending.stop, frozenset(template.markers.strings)
-        self.checked: set[Hashable] = set()
-        """The cases in which the pieces have given the definition's text."""
         self._learned = lru_cache(maxsize=20_000)(self._learn)
         self._closing, self._opening = cache(self._learn_closing), cache(self._learn_opening)
 
@@ -76,6 +74,8 @@ class Rounds:
 
         A head may be given as whether it has tools, and its length, for a round that does not write it.
         """
+        if not self._tokenizer.ends_with_seam(self.seam):  # the template ends a turn with no token, say
+            raise Unsure
         if (piece := self._learned(head, before, shapes, form)) is None:
             raise Unsure
         return piece
@@ -142,7 +142,7 @@ class Rounds:
         """Each is tokenized by itself, so it must give the same tokens wherever it stands."""
         tokenizer = self._tokenizer
         is_odd = any(one in text for one in ("Qstandin", "\\U000f", "\\ufdd"))  # an escaped blank or disguise
-        if is_odd or not tokenizer.ends_with_seam(text) or not tokenizer.ends_with_seam(self.seam):
+        if is_odd or not tokenizer.ends_with_seam(text):
             raise Unsure
         if opens and not tokenizer.is_alike_after(self.seam, BLANK.sub("a", text[:40])):
             raise Unsure

@@ -17,6 +17,7 @@ from jinja2 import nodes
 from jinja2.runtime import Macro
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
+from markupsafe import Markup
 
 from raysft.rendering.jinja.sandbox import Sandbox
 from raysft.rendering.renderer import Unsure
@@ -25,6 +26,8 @@ FIRST_BLANK = 0xF0000
 BLANK = re.compile("([\U000f0000-\U0010ffff])")
 
 _SEARCHES = {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace", "count"}
+_TAKE_PLACES = {"startswith", "endswith", "count"}
+"""A number among their arguments is a place in the text."""
 _COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "gt": operator.gt, "gteq": operator.ge, "lt": operator.lt}
 _COMPARISONS["lteq"] = operator.le
 _KIND_TESTS = "defined undefined none string mapping iterable sequence number boolean true false integer float sameas"
@@ -52,6 +55,14 @@ class _Length:
     """The length of a text. All that is known is that it is not 0."""
 
     __repr__ = __eq__ = __hash__ = _unsure
+
+
+class _Markup(Markup):
+    """What `safe` and `escape` give. It escapes each text that is joined to it, which would not show on a blank."""
+
+    @classmethod
+    def escape(cls, text: Any, /) -> "_Markup":
+        return super().escape(text if isinstance(text, Markup) else _plain(text))
 
 
 def _has_blank(value: Any) -> bool:
@@ -87,6 +98,8 @@ class _Rewrite(NodeTransformer):
             node.left, node.right = _through("_plain", node.left), _through("_plain", node.right)
         elif isinstance(node, nodes.Pair):
             node.key = _through("_plain", node.key)
+        elif isinstance(node, nodes.ScopedEvalContextModifier):  # `autoescape`, which escapes all that it writes
+            return nodes.Output([_through("_unsure", nodes.Const("", lineno=node.lineno))], lineno=node.lineno)
         return node
 
 
@@ -103,7 +116,7 @@ class Watch(Sandbox):
         """What the renderings so far rest on: that no text `holds`, `is`, or `opens` with some string."""
         self._own_filters = dict(self.filters)
         self.filters = {name: self._watched(name, one, self._filter) for name, one in self.filters.items()}
-        self.filters |= {"_compare": self._compare, "_plain": _plain, "_no_text": _no_text}
+        self.filters |= {"_compare": self._compare, "_plain": _plain, "_no_text": _no_text, "_unsure": _unsure}
         self.tests = {name: self._watched(name, one, self._test) for name, one in self.tests.items()}
 
     def parse(self, *given: Any, **options: Any) -> Any:
@@ -116,7 +129,9 @@ class Watch(Sandbox):
         @wraps(function)
         def watched(*given: Any, **options: Any) -> Any:
             result = judge(name, given[context], [*given[context + 1 :], *options.values()])
-            return function(*given, **options) if result is None else result
+            if result is None:
+                result = function(*given, **options)
+            return _Markup(result) if type(result) is Markup else result
 
         return watched
 
@@ -189,7 +204,7 @@ class Watch(Sandbox):
         first = _plain(arguments[0]) if arguments and name != "join" else None
         if name == "join":
             _no_text(arguments[0])
-        elif name in _SEARCHES and not any(type(one) is int and name[-4:] in ("with", "ount") for one in arguments):
+        elif name in _SEARCHES and not (name in _TAKE_PLACES and any(type(one) is int for one in arguments)):
             for sought in first if isinstance(first, tuple) else [first]:
                 self._guard_search(text, sought)
         elif name not in ("strip", "lstrip", "rstrip") or (first or "").strip():

@@ -4,8 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysft.interop.exports.trainer import SPLITS, Rows, Settings, Trainer
-from raysft.interop.exports.unfolding import starts_of
-from raysft.loading.shuffle import Indices
+from raysft.ragged import Indices, starts_of
 
 
 def _room(lengths: Indices, settings: Settings) -> Indices:

@@ -1,0 +1,139 @@
+"""Showing that a template lets a long chat be put together from its rounds.
+
+To hold every turn of a long chat to the definition would take quadratic time. So short trial chats are made of its
+kinds of rounds, and those are held to it: each two kinds that are neighbours, each kind among every other, and each
+kind repeated up to the chat's length. The trials follow from the chat's shape alone, and so does the verdict.
+"""
+
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+from raysft.rendering.jinja.layout import Layout, Verdicts, round_spans
+from raysft.rendering.jinja.rounds import Guards, Rounds
+from raysft.rendering.jinja.shapes import Parted, Shape
+from raysft.rendering.renderer import head_of
+
+Value = TypeVar("Value")
+
+_EVERY_TURN_UP_TO = 64
+"""Messages. Of a longer trial, only the last turns are held to the definition."""
+
+
+class TrialMessage(NamedTuple):
+    """A message of a trial."""
+
+    shape: Shape
+    is_trained: bool
+
+
+_ASK = TrialMessage(Shape("user"), False)
+_ANSWER = TrialMessage(Shape("assistant"), True)
+_EXCHANGE = (_ASK, _ANSWER)
+
+Trial = tuple[TrialMessage, ...]
+
+
+class Stretch(NamedTuple):
+    """Some rounds of the chat, with what makes whole exchanges of them."""
+
+    lead: Trial
+    """A request and the call, where they open with a result."""
+    rounds: Trial
+    tail: Trial
+    """The results and an answer, where they end with a call."""
+    goes_on: bool
+    """False where they end the chat with a call, which nothing can follow."""
+
+    def whole(self) -> Trial:
+        return (*self.lead, *self.rounds, *self.tail)
+
+    def repeated(self, size: int) -> Trial:
+        """At least `size` messages. Calls that follow results are repeated within one exchange."""
+        if self.lead and self.tail:
+            return (*self.lead, *self.rounds * (1 + size // len(self.rounds)), *self.tail)
+        return self.whole() * (1 + size // len(self.whole()))
+
+
+class Trials:
+    """Those of one chat. `kinds` are its messages' shapes with no tool's text in them."""
+
+    def __init__(
+        self, rounds: Rounds, parted: Parted, kinds: Sequence[Shape], trained: Sequence[bool], verdicts: Verdicts
+    ) -> None:
+        self._rounds = rounds
+        self._verdicts = verdicts
+        self._shapes = parted.messages
+        self._trained = trained
+        self._tools = parted.tools[:1]
+        self._head = self._messages(range(head_of([shape.role for shape in parted.messages])))
+        spans = round_spans(parted.messages)
+        keys = [(trained[span[-1]], *kinds[span.start : span.stop]) for span in spans]
+        first_of_kind = _firsts(keys, spans)
+        neighbours = [range(span.start, following.stop) for span, following in pairwise(spans)]
+        self._neighbours = list(map(self._stretch, _firsts(list(pairwise(keys)), neighbours)))
+        self._kinds = list(map(self._stretch, first_of_kind))
+        # White space makes many kinds, so one of those that differ only in it keeps company for them all.
+        rough = [tuple(map(_without_space, kinds[span.start : span.stop])) for span in first_of_kind]
+        self._companions = [stretch for stretch in _firsts(rough, self._kinds) if stretch.goes_on]
+
+    def of_kinds(self) -> Guards:
+        """Raises Unsure unless each kind of round is written alike, whichever of the others the chat has."""
+        trials = [self._among(stretch, ()) for stretch in self._neighbours]
+        trials += [self._among(stretch, other.whole()) for stretch in self._kinds for other in self._companions]
+        return frozenset().union(*(self._verdicts.of(self._key(one), self._try, one, 0) for one in trials))
+
+    def of_size(self, size: int) -> Guards:
+        """Raises Unsure unless rounds are written in chats of over half this size as they are in short ones."""
+        stretches = [Stretch((), _EXCHANGE, (), True), *self._companions]
+        verdicts = (self._verdicts.of((self._key(one), size), self._try_repeated, one, size) for one in stretches)
+        return frozenset().union(*verdicts)
+
+    def _key(self, trial: Hashable) -> Hashable:
+        return self._tools, self._head, trial
+
+    def _among(self, stretch: Stretch, company: Trial) -> Trial:
+        before = (*company, *stretch.whole())
+        return (*before, *company, *_EXCHANGE) if stretch.goes_on else before
+
+    def _try_repeated(self, stretch: Stretch, size: int) -> Guards:
+        trial = (*stretch.repeated(size), *_EXCHANGE)
+        if size <= _EVERY_TURN_UP_TO:
+            return self._try(trial, size // 2)
+        return self._try(trial, len(trial) - len(_EXCHANGE) - 1)
+
+    def _try(self, trial: Trial, first: int) -> Guards:
+        """Hold the trial's turns from position `first` on to the definition."""
+        shapes, trained = zip(*self._head, *trial, strict=True)
+        layout = Layout(self._rounds, self._tools, shapes, trained, self._verdicts)
+        layout.sketches(layout.whole, first, len(shapes), [])
+        return frozenset(layout.guards)
+
+    def _messages(self, positions: range) -> Trial:
+        return tuple([TrialMessage(self._shapes[at], self._trained[at]) for at in positions])
+
+    def _stretch(self, span: range) -> Stretch:
+        shapes = self._shapes
+        lead: Trial = ()
+        if shapes[span.start].role == "tool":
+            lead = (_ASK, *self._messages(range(span.start - 1, span.start)))
+        end = span.stop
+        while end < len(shapes) and shapes[end].role == "tool":
+            end += 1
+        tail: Trial = ()
+        if end > span.stop:
+            tail = (*self._messages(range(span.stop, end)), _ANSWER)
+        goes_on = span.stop < len(shapes) or not shapes[-1].calls
+        return Stretch(lead, self._messages(span), tail, goes_on)
+
+
+def _firsts(keys: Sequence[Hashable], values: Sequence[Value]) -> list[Value]:
+    """The first value of each distinct key."""
+    firsts: dict[Hashable, Value] = {}
+    for key, value in zip(keys, values, strict=True):
+        firsts.setdefault(key, value)
+    return list(firsts.values())
+
+
+def _without_space(shape: Shape) -> Hashable:
+    return shape.role, "".join(shape.content.split()), bool(shape.reasoning), min(2, len(shape.calls))

@@ -1,0 +1,67 @@
+"""Drawn templates, rows and recipes, against transformers, the definition, and the same rows in another order."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.differential.cases import Case, drawn_case
+from tests.differential.judge import check
+from tests.differential.rows import Rows
+from tests.samples.building import say
+from tests.samples.conformance import names
+from tests.support import CHATML, chat, stock_template
+
+
+@pytest.mark.parametrize("name", names())
+def test_a_stock_template(name):
+    check(drawn_case(name, name))
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 10) for first in range(0, 40, 10)], ids=str)
+def test_drawn_templates(seeds):
+    assert sum(check(drawn_case(seed)) for seed in seeds) > 100
+
+
+@pytest.mark.parametrize("layout", ["flat", "tree"])
+def test_thousands_of_short_turns_get_their_own_tokens_and_leave_their_neighbours_theirs(layout):
+    dice = Rows(0)
+    rows = [chat(dice.tag(), dice.tag()), dice.endless_chat(), chat(dice.tag(), dice.tag())]
+    assert check(Case(CHATML, {"layout": layout, "max_length": 1200}, rows)) == 8
+
+
+@pytest.mark.parametrize("exchanges", [3, 9])
+def test_a_turn_s_context_does_not_depend_on_the_records_before_it(exchanges):
+    """This template shows the reasoning of the last answer alone, even after a user has spoken again."""
+    dice = Rows(0)
+
+    def row(thinks):
+        answers = [f"<think>{dice.tag()}</think>{dice.tag()}" if thought else dice.tag() for thought in thinks]
+        return {"messages": [one for said in answers for one in (say("user", dice.tag()), say("assistant", said))]}
+
+    plain = [False] * exchanges
+    rows = [row(plain), *(row([*plain[:at], True, False]) for at in range(exchanges))]
+    rows += [row([*plain[:at], True, *plain[at + 1 :]]) for at in range(exchanges)]
+    assert check(Case(Path(stock_template("lfm2_v3")).read_text(), {}, rows))
+
+
+def test_a_template_with_no_end_token():
+    source = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    assert check(Case(source, {}, [chat("t1x", "t2x"), chat("t3x", "t4x", "t5x", "t6x")])) == 3
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "{{ ('' | safe) + m.content }}",
+        "{{ ('' | e) + m.content }}",
+        "{{ m.content + ('' | safe) }}",
+        "{{ ('' | forceescape).join([m.content]) }}",
+        "{{ ('#' | safe).replace('#', m.content) }}",
+        "{% autoescape true %}{{ m.content }}{% endautoescape %}",
+    ],
+)
+def test_a_template_that_escapes_a_text(written):
+    source = CHATML.replace("{{ m.content }}", written)
+    assert check(Case(source, {}, [chat(f"t{at}x <b> & c", f"t{at}0x") for at in range(1, 9)])) == 8
