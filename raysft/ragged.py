@@ -1,10 +1,13 @@
 """Lists of unequal lengths that lie end to end in one array, and the few moves that every stage makes on them."""
 
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Value = TypeVar("Value")
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -51,7 +54,7 @@ def lengths_of(values: Sequence[Sized] | Objects) -> Indices:
 
 def flags_of(values: Iterable[Any]) -> Flags:
     """Whether each value is true."""
-    return np.fromiter(values, np.bool_)
+    return np.fromiter(map(bool, values), np.bool_)
 
 
 def objects(values: Iterable[Any]) -> Objects:
@@ -64,3 +67,23 @@ def repeated(tables: Sequence[NDArray], chosen: NDArray) -> tuple[NDArray, Indic
     sizes = lengths_of(tables)
     rows = np.concatenate(tables, dtype=tables[0].dtype)
     return rows.take(items_of(sizes, chosen)), sizes[chosen]
+
+
+def slices_of(values: NDArray, starts: Indices, lengths: Indices) -> NDArray:
+    """These slices of some numbers, end to end. Arrow copies each whole, where numpy would need an index for each item."""
+    views = pa.LargeListViewArray.from_arrays(in_arrow(starts), in_arrow(lengths), in_arrow(values))
+    return np.from_dlpack(views.flatten())
+
+
+def in_arrow(values: ArrayLike, kind: DTypeLike | None = None) -> pa.Array:
+    """Numbers as an Arrow array over numpy's memory. `pyarrow.array` would import pandas, which takes a second."""
+    array = np.ascontiguousarray(values, kind)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, pa.py_buffer(array)])
+
+
+def interleaved(is_first: Flags, first: list[Value], second: list[Value]) -> list[Value]:
+    """For each flag, the next of the `first` values if it is set, and else the next of the `second`."""
+    if not first or not second:
+        return first or second
+    values = iter(second), iter(first)
+    return [next(values[flag]) for flag in is_first.tolist()]

@@ -10,12 +10,14 @@ import orjson
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from raysft.curation.identity import record_hash
-from raysft.curation.steps import Step
-from raysft.errors import Skip
+from raysft.curation.identity import chat_hashes, record_hash
+from raysft.curation.questions import HeldOut
+from raysft.errors import Reject, Skip
+from raysft.formats.columns.chats import Batch
 from raysft.formats.scored.rows import TemplateKeys
+from raysft.ragged import interleaved
 from raysft.reading.decode import to_json
-from raysft.types import Entry, Record
+from raysft.types import Record
 
 KEY = np.dtype(
     [
@@ -43,25 +45,19 @@ class Hashes:
     lines: list[int] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
 
-    def step(self, drops: Drops, is_held_out: Callable[[Record], bool], template_keys: TemplateKeys | None) -> Step:
-        """The step that notes each record's hash here, and leaves out those that a search has listed.
-
-        The keys that only the chat template reads join the hash.
-        """
-
-        def apply(entries: list[Entry]) -> list[Any]:
-            first, records = len(self.lines), cast(list[Record], [entry.record for entry in entries])
-            self.hashes += map(record_hash, records)
-            for at, keys in template_keys(records).items() if template_keys else ():
-                self.hashes[first + at] = xxh3_128_digest(self.hashes[first + at] + to_json(keys))
-            self.held += map(is_held_out, records)
-            self.lines += [entry.line for entry in entries]
-            self.sources += [entry.source for entry in entries]
-            if not drops:
-                return records
-            return [Skip(*drops[at]) if at in drops else record for at, record in enumerate(records, first)]
-
-        return Step("duplicates", apply)
+    def add(self, batch: Batch, is_held_out: HeldOut, template_keys: TemplateKeys | None) -> None:
+        """The keys that only the chat template reads join the hash. No chat in columns has any."""
+        entries = [entry for entry in batch.entries if not isinstance(entry.record, Reject)]
+        records = cast(list[Record], [entry.record for entry in entries])
+        hashes = list(map(record_hash, records))
+        for at, keys in template_keys(records).items() if template_keys else ():
+            hashes[at] = xxh3_128_digest(hashes[at] + to_json(keys))
+        chats = batch.chats
+        in_columns = batch.in_columns[batch.are_sound()]
+        self.hashes += interleaved(in_columns, chat_hashes(chats) if len(chats) else [], hashes)
+        self.held += interleaved(in_columns, is_held_out.of_chats(chats).tolist(), list(map(is_held_out, records)))
+        self.lines += interleaved(in_columns, chats.lines.tolist(), [entry.line for entry in entries])
+        self.sources += interleaved(in_columns, chats.sources.tolist(), [entry.source for entry in entries])
 
     def to_bytes(self) -> bytes:
         """A line of JSON with the files' names, then a KEY for each record."""
@@ -71,6 +67,12 @@ class Hashes:
         rows["held"], rows["line"], rows["at"] = self.held, self.lines, range(len(rows))
         rows["file"] = [files[name] for name in self.sources]
         return orjson.dumps(list(files)) + b"\n" + rows.tobytes()
+
+
+def without_drops(batch: Batch, first: int, drops: Drops) -> Batch:
+    """The batch with a Skip for each record that a search has listed. `first` is the number of its first sound one."""
+    places = np.flatnonzero(batch.are_sound()).tolist()
+    return batch.refusing({place: Skip(*drops[at]) for at, place in enumerate(places, first) if at in drops})
 
 
 def files_of(keys: bytes) -> list[str]:

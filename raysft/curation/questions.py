@@ -3,11 +3,15 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from raysft.curation.texts import own_text
+from raysft.formats.columns.chats import ChatColumns
 from raysft.images.places import MARK
+from raysft.ragged import Flags, flags_of
 from raysft.types import Chat, Document, Record
 
 _GREETING = re.compile(
@@ -77,8 +81,20 @@ def _requests(chat: Chat) -> Iterator[str]:
         yield "\n".join(parts)
 
 
-def is_held_out(record: Record, fraction: float, seed: int) -> bool:
-    """Whether `eval_fraction` picks the record. Records with one question are all picked, or none is."""
-    if not fraction:
-        return False
-    return xxh3_64_intdigest(text_hash(question_of(record)).to_bytes(8, "little"), seed) < fraction * 2**64
+@dataclass(frozen=True)
+class HeldOut:
+    """Says whether a record is evaluation data. Records with one question all are, or none is."""
+
+    fraction: float
+    seed: int
+
+    def __call__(self, record: Record) -> bool:
+        if self.fraction in (0, 1):
+            return bool(self.fraction)
+        picked = xxh3_64_intdigest(text_hash(question_of(record)).to_bytes(8, "little"), self.seed)
+        return picked < self.fraction * 2**64
+
+    def of_chats(self, chats: ChatColumns) -> Flags:
+        if self.fraction in (0, 1):
+            return np.full(len(chats), bool(self.fraction))
+        return flags_of(map(self, chats.chats()))

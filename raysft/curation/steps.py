@@ -99,6 +99,10 @@ def batches_through(steps: Sequence[Step], entries: Iterator[Entry]) -> Iterator
         yield batch
 
 
+def through(steps: Sequence[Step], entries: list[Entry]) -> list[Entry]:
+    return [entry for batch in batches_through(steps, iter(entries)) for entry in batch]
+
+
 def transformed(steps: Sequence[Step], split: Split, limits: Limits) -> Split:
     """The split with the rows that the transform among these steps gives, and named by those."""
     edit = row_edit([step for step in steps if step.name == "transform"], split)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import orjson
 
 from raysft.accounting.table import DOUBTS, first_harm
@@ -12,18 +14,19 @@ from raysft.errors import RaysftError, Reject, Skip, unexpected
 from raysft.formats.advice import SCORED
 from raysft.formats.chat.calls.traces import up_to_unanswered_call
 from raysft.formats.chat.images import take_images, with_images
-from raysft.formats.chat.parts import MEDIA_KEYS, check_no_media
-from raysft.formats.chat.plain import plain_chat
+from raysft.formats.chat.parts import check_no_media
 from raysft.formats.chat.prompts import ANSWERS, ASKS
 from raysft.formats.chat.remarks import remarks_on
 from raysft.formats.chat.rendered import with_prompt_read_back
 from raysft.formats.chat.weights import MASK_KEYS, weigh
 from raysft.formats.choosing import has_labels, named_format, own_format, parse_as, under_preset
+from raysft.formats.columns.chats import Batch
+from raysft.formats.columns.reader import ColumnReader, PlacedRow
 from raysft.formats.context import Context, context_of
 from raysft.formats.ledger import TEXT
-from raysft.formats.registry import FORMATS, Format, commonest_format, format_of
-from raysft.formats.scored.preference import RATING_KEYS, take_rating
-from raysft.formats.scored.rows import TemplateKeys, gathered, parse_scored
+from raysft.formats.registry import FORMATS, RARE_KEYS, Format, commonest_format, format_of
+from raysft.formats.scored.preference import take_rating
+from raysft.formats.scored.rows import TemplateKeys, context_of_one_answer, gathered, parse_scored
 from raysft.formats.secrets import check_secrets
 from raysft.formats.seen import REJECTED_ANSWERS, Seen
 from raysft.formats.sessions.logs import LOG_KEYS, REQUESTS, Session, session_in, threads_of
@@ -33,8 +36,7 @@ from raysft.formats.trial import advice_on, advice_on_group
 from raysft.formats.values import Row, wrong_type
 from raysft.objectives import OBJECTIVES
 from raysft.reading.containers.tables import REMARK_KEY
-from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, rows_of
-from raysft.reading.spellings import IMAGE_KEYS
+from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, decoded, raw_rows_of, rows_of
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 from raysft.types import Chat, Entry, Record
@@ -42,14 +44,16 @@ from raysft.types import Chat, Entry, Record
 if TYPE_CHECKING:
     from raysft.reading.splits import Split
 
-_RARE_KEYS = MEDIA_KEYS | IMAGE_KEYS | RATING_KEYS | {"dataset", "input_ids", REMARK_KEY}
-"""Keys that can change what a record is, whatever its file's format."""
 _UNRATED = ("judged", "preference", "ranked", "text", "verdict")
 _OF_PROVIDERS = ("log", "responses", "trace")
 _TEXT_KEYS = frozenset(["prompt", *ASKS, *ANSWERS])
 _OF_SHAPE = ("unknown_format", "missing_field", "ambiguous_key")
 """The reasons that a mapping or a transform may end."""
 _MOST_SHAPES = 20
+_BATCH_CHARACTERS = 1_000_000
+_FEWEST_ROWS = 64
+_MOST_ROWS = 1024
+_GATHERED_ROWS = 256
 
 
 Edit = Callable[[str, Iterator[NumberedRow]], Iterator[NumberedRow]]
@@ -64,9 +68,28 @@ def parse_split(
     seen: Seen | None = None,
     template_keys: TemplateKeys | None = None,
 ) -> Iterator[Entry]:
-    """One entry for each record, in order. `seen` is told what else the split holds."""
-    entries = _Parser(source, context_of(source, recipe), edit, seen or Seen(), template_keys).entries(split)
-    return iter(gathered(entries, template_keys)) if OBJECTIVES[recipe.objective].compares else entries
+    """One entry for each record, in order."""
+    for batch in parse_batches(split, source, recipe, edit, seen, template_keys):
+        yield from batch.all_entries()
+
+
+def parse_batches(
+    split: "Split",
+    source: Source,
+    recipe: Recipe,
+    edit: Edit | None = None,
+    seen: Seen | None = None,
+    template_keys: TemplateKeys | None = None,
+) -> Iterator[Batch]:
+    """Every record, in order. `seen` is told what else the split holds."""
+    batches = _Parser(source, context_of(source, recipe), edit, seen or Seen(), template_keys).batches(split)
+    if not OBJECTIVES[recipe.objective].compares:
+        return batches
+    whole = list(batches)
+    if not any(context_of_one_answer(entry.record) for batch in whole for entry in batch.entries):
+        return iter(whole)
+    entries = gathered([entry for batch in whole for entry in batch.all_entries()], template_keys)
+    return (Batch.of(entries[start : start + _GATHERED_ROWS]) for start in range(0, len(entries), _GATHERED_ROWS))
 
 
 @dataclass
@@ -79,29 +102,47 @@ class _Parser:
     advice: dict[frozenset[str], str] = field(default_factory=dict)
     """By the keys of the rows that it is for."""
 
-    def entries(self, split: "Split") -> Iterator[Entry]:
-        context, recipe, counts = self.context, self.context.recipe, self.seen.keys
-        for excerpt in split.excerpts:
-            found, rows = _with_format(excerpt, context, self.edit)
-            if found:
-                self.seen.formats[excerpt.name] = found.name
-            name = context.file = excerpt.name
-            may_be_plain = found is not None and found.name == "messages" and not context.keys.maps_names
-            may_be_plain &= not (has_labels(recipe) or OBJECTIVES[recipe.objective].has_groups or context.finds_secrets)
-            for line, row in rows:
-                plain = plain_chat(row, context) if may_be_plain and type(row) is dict else None
-                if plain:
-                    counts[TEXT] += plain[1]
-                    yield Entry(name, line, plain[0])
-                    continue
-                may_be_log = type(row) is dict and not LOG_KEYS.isdisjoint(row)
-                session = session_in(row, name, line, context) if may_be_log else None
-                if session:
-                    yield from self._of_session(session, name, line)
-                else:
-                    yield self._entry(Thread(name, line, row), context, found, excerpt)
-        if context.rejected_answers:
-            counts[REJECTED_ANSWERS] += context.rejected_answers
+    def batches(self, split: "Split") -> Iterator[Batch]:
+        """A batch has rows of one format. It is sized by the one before it, to stay in the CPU's cache."""
+        counts = self.seen.keys
+        size = _FEWEST_ROWS
+        for found, excerpts in groupby(map(self._with_format, split.excerpts), itemgetter(0)):
+            rows = chain.from_iterable(own for _, own in excerpts)
+            reader = ColumnReader(found, self.context, counts)
+            while some := list(islice(rows, size)):
+                before = counts[TEXT]
+                batch = self._batch(some, found, reader)
+                size = len(some) * _BATCH_CHARACTERS // (counts[TEXT] - before + 1)
+                size = min(max(size, _FEWEST_ROWS), _MOST_ROWS)
+                yield batch
+        if self.context.rejected_answers:
+            counts[REJECTED_ANSWERS] += self.context.rejected_answers
+
+    def _with_format(self, excerpt: Excerpt) -> tuple[Format | None, Iterator[PlacedRow]]:
+        found, rows = _with_format(excerpt, self.context, self.edit)
+        if found:
+            self.seen.formats[excerpt.name] = found.name
+        return found, ((excerpt, line, row) for line, row in rows)
+
+    def _batch(self, rows: list[PlacedRow], found: Format | None, reader: ColumnReader) -> Batch:
+        chats, is_taken = reader.read(rows)
+        entries: list[Entry] = []
+        records = np.ones(len(rows), np.int64)  # a log gives any number
+        for at in np.flatnonzero(~is_taken).tolist():
+            own = self._entries(*rows[at], found)
+            records[at] = len(own)
+            entries += own
+        return Batch(chats, entries, np.repeat(is_taken, records))
+
+    def _entries(self, excerpt: Excerpt, line: int, raw: Any, found: Format | None) -> list[Entry]:
+        context = self.context
+        context.file = excerpt.name
+        row = decoded(raw, context.recipe.limits)
+        may_be_log = type(row) is dict and not LOG_KEYS.isdisjoint(row)
+        session = session_in(row, excerpt.name, line, context) if may_be_log else None
+        if session:
+            return self._of_session(session, excerpt.name, line)
+        return [self._entry(Thread(excerpt.name, line, row), context, found, excerpt)]
 
     def _entry(self, given: Thread, context: Context, found: Format | None, excerpt: Excerpt | None = None) -> Entry:
         """A row's entry. With the `excerpt` that it is from, a row of an unknown shape gets advice."""
@@ -168,7 +209,7 @@ def parse_record(given: Any, found: Format | None, context: Context) -> Record:
     context.shared.clear()
     context.images.clear()
     row = as_row(given, context)
-    rare = not _RARE_KEYS.isdisjoint(row)
+    rare = not RARE_KEYS.isdisjoint(row)
     if rare and REMARK_KEY in row:
         context.ledger.remarks.update(DOUBTS.keys() & {str(row.pop(REMARK_KEY))})
     if found is None or (context.format is None and (rare or not found.matches(row))):
@@ -246,14 +287,15 @@ def as_row(given: Any, context: Context) -> Row:
 
 
 def _with_format(excerpt: Excerpt, context: Context, edit: Edit | None) -> tuple[Format | None, Iterator[NumberedRow]]:
-    rows, outlined = rows_of(excerpt, context.recipe.limits), excerpt.head
+    limits = context.recipe.limits
+    rows, outlined = raw_rows_of(excerpt, limits), excerpt.head
     if edit:
-        rows, outlined = edit(excerpt.name, rows), None
+        rows, outlined = edit(excerpt.name, rows_of(excerpt, limits)), None
     if excerpt.kind == "trees":
         return FORMATS["openassistant-table"], rows
     if named := named_format(excerpt.name, context):
         return named, rows
-    first = _first_rows(rows) if outlined is None else []
+    first = [(line, decoded(row, limits)) for line, row in _first_rows(rows)] if outlined is None else []
     head = [row for _, row in first] if outlined is None else orjson.loads(outlined)
     records = [row for row in head if isinstance(row, dict) or (isinstance(row, list) and row and type(row[0]) is dict)]
     return under_preset(commonest_format(as_row(row, context) for row in records), context), chain(first, rows)

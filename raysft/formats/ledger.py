@@ -69,7 +69,7 @@ class Ledger:
         """
         if not rest:
             return None
-        held = {str(key): value for key, value in rest.items() if _holds(value) and not self.ignores(str(key))}
+        held = {str(key): value for key, value in rest.items() if holds(value) and not self.ignores(str(key))}
         for key, value in held.items():
             if level in ("message", "part", "call") and looks_like_mask(key):
                 raise _unknown_mask(level, key)
@@ -82,25 +82,42 @@ class Ledger:
         if not self._unread and not self.remarks:
             counts[TEXT] += total
             return
-        counted = set()
+        values: dict[tuple[Level, str], list[Any]] = {}
         for level, key, value in self._unread:
-            count, size, prose, strings = self._counters_of(format_name, level, key)
-            if count not in counted:
-                counted.add(count)
-                counts[count] += 1
-            text = value if type(value) is str else to_json(value).decode()
-            total += len(text)
-            if level == "record" and squeezed(key) in _SCORES and _GRADE.fullmatch(text):
-                counts[Counted(GRADE, f"{float(text):.2g}", level, key)] += 1
-            counts[size] += len(text)
-            if level in ("log entry", "status event"):  # however long, it is no text that is missed
-                continue
-            if text is value:
-                counts[strings] += 1
-            if " " in text or not text.isascii() or (text is value and len(text) > 64):
-                counts[prose] += len(text)
+            values.setdefault((level, key), []).append(value)
+        counted = set()
+        for (level, key), own in values.items():
+            count = self._counters_of(format_name, level, key)[0]
+            self.add_values(counts, format_name, level, key, own, records=int(count not in counted))
+            counted.add(count)
         counts[TEXT] += total
         self.add_remarks(counts, self.remarks, file, line)
+
+    def add_values(
+        self, counts: Counter[Counted], format_name: str, level: Level, key: str, values: Iterable[Any], records: int
+    ) -> None:
+        """Count the values that so many records hold under a key that is not read."""
+        is_score = level == "record" and squeezed(key) in _SCORES
+        size = prose = strings = 0
+        for value in values:
+            if type(value) is str:
+                text = value
+                strings += 1
+            else:
+                text = to_json(value).decode()
+            size += len(text)
+            if " " in text or not text.isascii() or (text is value and len(text) > 64):
+                prose += len(text)
+            if is_score and _GRADE.fullmatch(text):
+                counts[Counted(GRADE, f"{float(text):.2g}", level, key)] += 1
+        if level in ("log entry", "status event"):  # however long, it is no text that is missed
+            prose = strings = 0
+        counts[TEXT] += size
+        for counter, more in zip(
+            self._counters_of(format_name, level, key), (records, size, prose, strings), strict=True
+        ):
+            if more:
+                counts[counter] += more
 
     def add_remarks(self, counts: Counter[Counted], kinds: Collection[str], file: str, line: int) -> None:
         """Count those of these remarks that the record in hand has."""
@@ -119,7 +136,7 @@ class Ledger:
         return self._counters[format_name, level, key]
 
 
-def _holds(value: Any) -> bool:
+def holds(value: Any) -> bool:
     return bool(value) or isinstance(value, int | float)
 
 

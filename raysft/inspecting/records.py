@@ -10,8 +10,8 @@ from raysft.accounting.secrets import unless_secret
 from raysft.errors import RaysftError, Reject, UsageError
 from raysft.formats.seen import Seen
 from raysft.inspecting.places import Place
+from raysft.preparing.curating import curated
 from raysft.preparing.plan import Job
-from raysft.preparing.split import curated
 from raysft.reading.excerpts import Excerpt
 from raysft.reading.splits import Split, read_splits
 from raysft.reading.units import Unit, count_lines
@@ -108,7 +108,7 @@ def _parsed(unit: Unit, split: Split, excerpt: Excerpt, job: Job, place: Place |
     gathers = unit.gather is not None  # a prompt's answers may lie in any excerpt of the split
     batches = curated(job, unit.source, split if gathers else replace(split, excerpts=(excerpt,)), seen=seen)
     lines: list[bytes] = []
-    for entry in chain.from_iterable(batches):
+    for entry in chain.from_iterable(batch.all_entries() for batch in batches):
         if entry.source != excerpt.name:
             continue
         if place and not place.first <= entry.line <= place.last:

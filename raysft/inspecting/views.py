@@ -28,11 +28,12 @@ from raysft.inspecting.terminal import Terminal
 from raysft.inspecting.vocabulary import Vocabulary, load_vocabulary
 from raysft.inspecting.worst import worst_records
 from raysft.objectives import OBJECTIVES
-from raysft.packing.packs import flat_pack, trees_of
-from raysft.packing.trees import tree_pack
+from raysft.packing.packs import flat_pack, packs_of
+from raysft.packing.trees import grow_trees
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
+from raysft.samples.columns import SampleColumns
 from raysft.samples.scored.group_counts import numbered_samples
 from raysft.store.manifest import MANIFEST
 from raysft.store.reader import Store
@@ -173,7 +174,8 @@ def _show_samples(terminal: Terminal, samples: Sequence[Sample], capacity: int |
     if capacity is None:
         packs = [flat_pack([sample]) for sample in samples]
     else:
-        packs = [tree_pack([tree]) for tree in trees_of(samples, capacity, merge_records=False)]
+        columns = SampleColumns.of(samples)
+        packs = packs_of(samples, columns, grow_trees(columns, capacity, merge_records=False))
     for number, pack in enumerate(packs, 1):
         label = f"{'sample' if capacity is None else 'part'} {number} of {len(packs)}, " if len(packs) > 1 else ""
         for outline in outlines(pack, vocabulary):

@@ -19,11 +19,11 @@ from raysft.formats.values import number
 from raysft.images.places import MARK, data_uri
 from raysft.objectives import OBJECTIVES
 from raysft.preparing.account import Account
+from raysft.preparing.curating import curated, hashed
 from raysft.preparing.plan import Job, file_units, make_job
 from raysft.preparing.run import run_in_memory, with_datasets
 from raysft.preparing.searches.shares import read_drops
 from raysft.preparing.sinks import to_tally
-from raysft.preparing.split import curated, hashing
 from raysft.reading.encode import as_written
 from raysft.reading.spellings import SCORE_KEYS
 from raysft.reading.splits import Split
@@ -95,8 +95,8 @@ def _rows(given: tuple[Job, Side], unit: Unit, split: Split) -> list[dict[str, A
     (job, side), rows = given, []
     name, split = job.named(unit.source, split)
     recipe, is_held_out = job.recipe.with_options_of(unit.source), job.holding_out(unit.source)
-    for batch in curated(job, unit.source, split, hashing(job, unit.source, Hashes(), read_drops(job, name))):
-        for source, line, record in batch:
+    for batch in hashed(job, unit.source, curated(job, unit.source, split), Hashes(), read_drops(job, name)):
+        for source, line, record in batch.all_entries():
             if not isinstance(record, Reject) and is_held_out(record) == (side == "eval"):
                 label = {} if isinstance(record, Chat) or record.score is None else {"label": bool(record.score)}
                 place = {"source": _shareable(source), "line": line}

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysft.packing.packs import flat_pack
-from raysft.packing.trees import grow_trees, tree_pack
+from raysft.packing.packs import flat_pack, pack_merged
 from raysft.ragged import Indices
 from raysft.samples.scored.group_counts import answers_of, best_answers, pairs_of
 from raysft.types import Ids, Member, Pack, Sample, Values
@@ -120,5 +119,5 @@ def mismatched(pack: Pack, as_trees: bool) -> list[Pack]:
             samples.append(replace(other, images=images, group=None, score=None, part=None))
     if not samples:
         return []
-    made = tree_pack(grow_trees(samples, sys.maxsize)) if as_trees else flat_pack(samples)
+    made = pack_merged(samples, sys.maxsize)[0] if as_trees else flat_pack(samples)
     return [replace(made, pixels=pack.pixels)]

@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from raysft.errors import UsageError
-from raysft.packing.bins import best_fit_decreasing
-from raysft.packing.packs import flat_pack
-from raysft.packing.trees import grow_trees, tree_pack
+from raysft.packing.packs import pack_merged, pack_samples
 from raysft.types import Pack, Sample
 
 
@@ -24,12 +22,7 @@ def pack(samples: Sequence[Sample], pack_length: int, layout: Literal["tree", "f
     for place, sample in enumerate(samples):
         _check(sample, place, pack_length, samples[0])
     placed = [replace(one, place=place, group=None, score=None, part=None) for place, one in enumerate(samples)]
-    if layout == "flat" or not placed:
-        bins = best_fit_decreasing([sample.length for sample in placed], pack_length)
-        return [flat_pack([placed[at] for at in numbers]) for numbers in bins]
-    trees = grow_trees(placed, pack_length)
-    bins = best_fit_decreasing([tree.size for tree in trees], pack_length)
-    return [tree_pack([trees[at] for at in numbers]) for numbers in bins]
+    return pack_merged(placed, pack_length) if layout == "tree" else pack_samples(placed, pack_length)
 
 
 def _check(sample: Sample, place: int, pack_length: int, first: Sample) -> None:

@@ -1,24 +1,21 @@
 """Samples to packs, in either layout."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import TypeVar
+from collections.abc import Sequence
+from itertools import chain, pairwise
 
 import numpy as np
 
 from raysft.packing.bins import best_fit_decreasing, in_order
-from raysft.packing.trees import Tree, grow_trees, tree_pack
+from raysft.packing.runs import lay_out
+from raysft.packing.trees import MIN_SHARED_TOKENS, Bundles, grow_forests, grow_trees
+from raysft.ragged import Objects, bounds_of, lengths_of, starts_of, sums_of
+from raysft.samples.columns import NO_GROUP, SampleColumns
 from raysft.types import Member, Pack, Sample
-
-Item = TypeVar("Item", Sample, Tree)
-MIN_SHARED_TOKENS = 64
-"""Different records merge when they share this much: more than a template's header, less than a real system prompt."""
 
 
 def flat_pack(samples: Sequence[Sample]) -> Pack:
-    """Samples end to end, each a chain of runs."""
+    """Samples end to end, each a chain of runs. It is the slow twin of `lay_out` for flat packs."""
     lengths: list[int] = []
     weights: list[float] = []
     roots, members, ids = [], [], [sample.ids for sample in samples]
@@ -43,12 +40,68 @@ def flat_pack(samples: Sequence[Sample]) -> Pack:
     return Pack(np.concatenate(ids), *runs, members)
 
 
-def trees_of(samples: Sequence[Sample], capacity: int, merge_records: bool) -> list[Tree]:
-    """The token trees of samples that come record by record."""
-    if merge_records:
-        return grow_trees(samples, capacity, MIN_SHARED_TOKENS)
-    records = groupby(samples, key=lambda sample: (sample.source, sample.line))
-    return [tree for _, record in records for tree in grow_trees(list(record), capacity)]
+def _bundles(samples: SampleColumns, capacity: int, layout: str, merge_records: bool, min_shared: int) -> Bundles:
+    """What packing does not part: each loose sample or tree, and then each group or forest of groups."""
+    loose = np.flatnonzero(samples.about.groups == NO_GROUP)
+    grouped = np.flatnonzero(samples.about.groups != NO_GROUP)
+    opens_group = np.diff(samples.record_numbers()[grouped], prepend=-1) != 0
+    opens_group |= np.diff(samples.about.groups[grouped], prepend=NO_GROUP) != 0
+    if layout == "flat":
+        counts = np.diff(np.flatnonzero(np.append(opens_group, True)))
+        return Bundles.unshared(np.append(loose, grouped), np.append(np.ones_like(loose), counts))
+    trees = grow_trees(samples.select(loose), capacity, merge_records, min_shared)
+    forests = grow_forests(samples.select(grouped), np.cumsum(opens_group), capacity)
+    return Bundles(
+        np.append(loose[trees.samples], grouped[forests.samples]),
+        np.append(trees.shared, forests.shared),
+        np.append(trees.counts, forests.counts),
+    )
+
+
+def plan_packs(
+    samples: SampleColumns,
+    capacity: int,
+    layout: str = "flat",
+    merge_records: bool = True,
+    ordered: bool = False,
+    most: int | None = None,
+    min_shared: int = MIN_SHARED_TOKENS,
+) -> Bundles:
+    """Packs of at most `capacity` tokens. `ordered` keeps the records' order, at the cost of emptier packs.
+
+    A group's samples come one after another, and must fit one pack. A pack has at `most` so many samples, trees
+    or groups.
+    """
+    bundles = _bundles(samples, capacity, layout, merge_records and not ordered and not most, min_shared)
+    sizes = bundles.sizes(samples.lengths)
+    if most:  # none is so short that one more would fit
+        sizes = np.maximum(sizes, capacity // (most + 1) + 1)
+    if ordered:
+        bins = in_order(sizes.tolist(), capacity)
+    elif any(extras.images for _, extras in samples.extras):
+        firsts = samples.about.extras[bundles.samples[starts_of(bundles.counts)]]
+        bins = _bins_by_image(sizes.tolist(), firsts, capacity)
+    else:
+        bins = best_fit_decreasing(sizes.tolist(), capacity)
+    binned = bundles.select(np.fromiter(chain.from_iterable(bins), np.int64))
+    return binned._replace(counts=sums_of(binned.counts, lengths_of(bins)))
+
+
+def _bins_by_image(sizes: list[int], firsts: Objects, capacity: int) -> list[list[int]]:
+    """The items on one image are binned among themselves first, so that the vision tower gets it once for them all.
+
+    `firsts` has the extras of each item's first sample.
+    """
+    on_image = defaultdict(list)
+    for at, extras in enumerate(firsts):
+        on_image[extras.images[0].image if extras and extras.images else at].append(at)
+    bundles = [
+        [items[at] for at in numbers]
+        for items in on_image.values()
+        for numbers in best_fit_decreasing([sizes[item] for item in items], capacity)
+    ]
+    bins = best_fit_decreasing([sum(sizes[item] for item in bundle) for bundle in bundles], capacity)
+    return [[item for at in numbers for item in bundles[at]] for numbers in bins]
 
 
 def pack_samples(
@@ -59,68 +112,31 @@ def pack_samples(
     ordered: bool = False,
     most: int | None = None,
 ) -> list[Pack]:
-    """Packs of at most `capacity` tokens. `ordered` keeps the records' order, at the cost of emptier packs.
-
-    A group's samples come one after another, and must fit one pack. A pack has at `most` so many samples, trees
-    or groups.
-    """
-    if layout == "flat":
-        return list(map(flat_pack, flat_bins(samples, capacity, ordered, most)))
-    loose, groups = _loose_and_groups(samples)
-    trees = trees_of(loose, capacity, merge_records and not ordered and not most)
-    records = groupby(groups, lambda group: (group[0].source, group[0].line))
-    forests = [forest for _, record in records for forest in _forests(list(record), capacity)]
-    lengths = [tree.size for tree in trees] + [sum(tree.size for tree in forest) for forest in forests]
-    firsts = [tree.samples[0] for tree in trees] + [forest[0].samples[0] for forest in forests]
-    return [tree_pack(part) for part in _binned(trees, forests, _bins(lengths, firsts, capacity, ordered, most))]
+    """The packs of `plan_packs`, as objects."""
+    columns = SampleColumns.of(samples)
+    return packs_of(samples, columns, plan_packs(columns, capacity, layout, merge_records, ordered, most))
 
 
-def flat_bins(samples: Sequence[Sample], capacity: int, ordered: bool, most: int | None = None) -> list[list[Sample]]:
-    """The samples of each flat pack."""
-    loose, groups = _loose_and_groups(samples)
-    lengths = [one.length for one in loose] + [sum(one.length for one in group) for group in groups]
-    firsts = loose + [group[0] for group in groups]
-    return list(_binned(loose, groups, _bins(lengths, firsts, capacity, ordered, most)))
+def packs_of(samples: Sequence[Sample], columns: SampleColumns, packs: Bundles) -> list[Pack]:
+    """A pack for each list of these samples, which `columns` also holds."""
+    if not samples:
+        return []
+    laid = lay_out(columns, packs)
+    members = list(map(Member.of, [samples[at] for at in packs.samples.tolist()], laid.last_runs.tolist()))
+    run_bounds = bounds_of(laid.run_counts)[1:-1]
+    return list(
+        map(
+            Pack,
+            np.split(laid.ids, bounds_of(laid.token_counts)[1:-1]),
+            np.split(laid.run_lengths.astype(np.int32), run_bounds),
+            np.split(laid.run_parents.astype(np.int32), run_bounds),
+            np.split(laid.run_weights.astype(np.float32), run_bounds),
+            [members[start:end] for start, end in pairwise(bounds_of(laid.sample_counts).tolist())],
+        )
+    )
 
 
-def _bins(lengths: list[int], firsts: list[Sample], capacity: int, ordered: bool, most: int | None) -> list[list[int]]:
-    """`firsts` has the first sample of each item."""
-    if most:  # none is so short that one more would fit
-        lengths = [max(length, capacity // (most + 1) + 1) for length in lengths]
-    if ordered or not any(sample.images for sample in firsts):
-        return (in_order if ordered else best_fit_decreasing)(lengths, capacity)
-    # The items on one image are binned among themselves first, so that the vision tower gets it once for them all.
-    on_image = defaultdict(list)
-    for at, sample in enumerate(firsts):
-        on_image[sample.images[0].image if sample.images else at].append(at)
-    bundles = [
-        [items[at] for at in numbers]
-        for items in on_image.values()
-        for numbers in best_fit_decreasing([lengths[item] for item in items], capacity)
-    ]
-    bins = best_fit_decreasing([sum(lengths[item] for item in bundle) for bundle in bundles], capacity)
-    return [[item for at in numbers for item in bundles[at]] for numbers in bins]
-
-
-def _loose_and_groups(samples: Sequence[Sample]) -> tuple[list[Sample], list[list[Sample]]]:
-    grouped = [sample for sample in samples if sample.group is not None]
-    groups = [list(group) for _, group in groupby(grouped, lambda one: (one.source, one.line, one.group))]
-    return [sample for sample in samples if sample.group is None], groups
-
-
-def _forests(groups: list[list[Sample]], capacity: int) -> list[list[Tree]]:
-    """One record's groups, merged as far as they fit a pack together."""
-    forest = grow_trees([sample for group in groups for sample in group], sys.maxsize)
-    if len(groups) == 1 or sum(tree.size for tree in forest) <= capacity:
-        return [forest]
-    half = len(groups) // 2
-    return _forests(groups[:half], capacity) + _forests(groups[half:], capacity)
-
-
-def _binned(loose: list[Item], groups: list[list[Item]], bins: list[list[int]]) -> Iterator[list[Item]]:
-    """The items of each bin. Its numbers count through the loose items, and then through the groups."""
-    for numbers in bins:
-        if groups:
-            yield [item for at in numbers for item in ([loose[at]] if at < len(loose) else groups[at - len(loose)])]
-        else:
-            yield [loose[at] for at in numbers]
+def pack_merged(samples: Sequence[Sample], capacity: int) -> list[Pack]:
+    """Packs of trees in which samples share every token that they can, whatever their records."""
+    columns = SampleColumns.of(samples)
+    return packs_of(samples, columns, plan_packs(columns, capacity, "tree", min_shared=1))

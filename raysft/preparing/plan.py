@@ -2,16 +2,16 @@
 
 import datetime
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
 from raysft import files
 from raysft.curation.benchmarks import read_questions
 from raysft.curation.leaks import Questions
-from raysft.curation.questions import is_held_out
+from raysft.curation.questions import HeldOut
 from raysft.curation.scores import check_scored
 from raysft.curation.steps import Step, row_edit, steps_of, transformed
 from raysft.errors import RaysftError, UsageError
@@ -34,7 +34,7 @@ from raysft.store.manifest import checksum, digest
 from raysft.store.work import Folder, MemoryFolder, work_file
 from raysft.tokenizing.finding import find_model, no_template
 from raysft.tokenizing.model_files import ModelFiles, load_model_files
-from raysft.types import Chat, Record
+from raysft.types import Chat
 
 Given = TypeVar("Given", bound=Input)
 
@@ -104,11 +104,8 @@ class Job:
             )
         return name, split
 
-    def holding_out(self, source: Source) -> Callable[[Record], bool]:
-        """Says whether a record of the source is evaluation data."""
-        if self.recipe.is_eval(source):
-            return lambda record: True
-        return partial(is_held_out, fraction=self.recipe.eval_fraction, seed=self.recipe.seed)
+    def holding_out(self, source: Source) -> HeldOut:
+        return HeldOut(1 if self.recipe.is_eval(source) else self.recipe.eval_fraction, self.recipe.seed)
 
     def index_files(self, split: str) -> dict[str, str]:
         """The work files, by kind, that the searches across splits need of a split."""

@@ -1,9 +1,10 @@
 """Arrow's rows, given back as the JSON that they were made from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raysft.errors import Reject
@@ -19,6 +20,21 @@ Mend = Callable[[Any], Any]
 def arrow_rows(data: bytes, limits: Limits) -> Iterator[dict[str, Any] | Reject]:
     for batch in pa.ipc.open_stream(data):
         yield from batch_rows(batch, limits)
+
+
+def are_all_filled(data: bytes, names: Sequence[str]) -> bool:
+    """Whether these columns have a text or a list that is not empty in every row."""
+    kinds = (pa.types.is_string, pa.types.is_large_string, pa.types.is_list, pa.types.is_large_list)
+    for batch in pa.ipc.open_stream(data):
+        for name in names:
+            if batch.schema.names.count(name) != 1 or not any(is_kind(batch[name].type) for is_kind in kinds):
+                return False
+            column = batch[name]
+            is_large = pa.types.is_large_string(column.type) or pa.types.is_large_list(column.type)
+            offsets = np.frombuffer(column.buffers()[1], np.int64 if is_large else np.int32)
+            if column.null_count or not np.diff(offsets[column.offset :][: len(column) + 1]).all():
+                return False
+    return True
 
 
 def batch_rows(batch: pa.RecordBatch, limits: Limits) -> Iterator[dict[str, Any] | Reject]:

@@ -3,6 +3,7 @@
 import codecs
 import re
 import sys
+from collections.abc import Callable
 from json import JSONDecoder
 from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
@@ -29,7 +30,12 @@ def _float(text: str) -> float:
     return written
 
 
-_decode = msgspec.json.Decoder(float_hook=_float).decode
+def typed_decoder(kind: Any) -> Callable[[bytes | memoryview | str], Any]:
+    """What decodes strict JSON of this type. It raises msgspec's errors for any other."""
+    return msgspec.json.Decoder(kind, float_hook=_float).decode
+
+
+_decode = typed_decoder(Any)
 to_json = msgspec.json.Encoder(enc_hook=lambda value: float(value) if isinstance(value, float) else str(value)).encode
 """A row or a part of a record as JSON bytes. Unlike orjson, it takes integers of any size, and a WrittenFloat."""
 _LENIENT = JSONDecoder(parse_float=_float, parse_constant=lambda name: None, strict=False)

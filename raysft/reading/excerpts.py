@@ -1,5 +1,6 @@
 """Excerpts: runs of whole records of one file, as bytes that can travel to another task."""
 
+import codecs
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from raysft.recipe.reading import Limits
 
 HEAD_ROWS = 32
 """How many of a file's first records decide its format."""
+
+_OPENING_BRACE = ord("{")
 
 NumberedRow = tuple[int, Any]
 """A record's line, and its JSON value or a Reject."""
@@ -81,6 +84,21 @@ def too_large_unpacked(name: str, limits: Limits, remedy: str) -> RaysftError:
 
 
 def rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
+    return ((line, decoded(row, limits)) for line, row in raw_rows_of(excerpt, limits))
+
+
+def decoded(row: Any, limits: Limits) -> Any:
+    """The value of a row that `raw_rows_of` gave, or its Reject."""
+    if type(row) is not memoryview:
+        return row
+    try:
+        return from_json(row)
+    except orjson.JSONDecodeError as error:
+        return decode_leniently(bytes(row), error, limits.depth)
+
+
+def raw_rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
+    """The rows, of which a line of JSON is still a view of its bytes."""
     if excerpt.numbered is not None:
         return iter(pickle.loads(excerpt.numbered))
     if excerpt.pickled is not None:
@@ -98,7 +116,7 @@ def rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
 
 
 def _lines(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
-    data, loads, most = excerpt.data, from_json, limits.record_bytes
+    data, most = excerpt.data, limits.record_bytes
     find, view, start, line, stop = data.find, memoryview(data), 0, excerpt.first_line, len(data)
     while start < stop:
         end = find(b"\n", start)
@@ -106,14 +124,8 @@ def _lines(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
             end = stop
         if end - start > most:
             yield line, too_large(limits)
-        elif end > start:
-            try:
-                row = loads(view[start:end])
-            except orjson.JSONDecodeError as error:
-                if data[start:end].removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\x1a"):
-                    yield line, decode_leniently(data[start:end], error, limits.depth)
-            else:
-                yield line, row
+        elif data[start] == _OPENING_BRACE or data[start:end].removeprefix(codecs.BOM_UTF8).strip(b" \t\r\x1a"):
+            yield line, view[start:end]
         start, line = end + 1, line + 1
 
 

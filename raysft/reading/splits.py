@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import pyarrow as pa
 import xxhash
@@ -46,8 +47,7 @@ def read_splits(unit: Unit, recipe: ReadOptions) -> Iterator[Split]:
     if unit.split_bytes:
         recipe = recipe.model_copy(update={"split_bytes": unit.split_bytes})
     if unit.grouping or unit.gather:
-        excerpts = (excerpt for excerpt, _ in _excerpts(unit, recipe))
-        return gathered_splits(excerpts, unit.size, unit.source, recipe, unit.grouping, unit.gather)
+        return gathered_splits(_excerpts(unit, recipe), unit.size, unit.source, recipe, unit.grouping, unit.gather)
     return splits_of(_excerpts(unit, recipe), unit.size, recipe.split_bytes)
 
 
@@ -56,31 +56,54 @@ def opening_split(unit: Unit, recipe: ReadOptions) -> Split | None:
     splits = read_splits(replace(unit, grouping=None, gather=None), recipe)
     first = next(splits, None)
     if first and unit.grouping:
-        return next(gathered_splits(first.excerpts, first.size, unit.source, recipe, unit.grouping), None)
+        excerpts = [(excerpt, 0.0) for excerpt in first.excerpts]
+        return next(gathered_splits(excerpts, first.size, unit.source, recipe, unit.grouping), None)
     return first
 
 
 def gathered_splits(
-    excerpts: Iterable[Excerpt],
+    excerpts: Iterable[tuple[Excerpt, float]],
     total: int,
     source: Source,
     recipe: ReadOptions,
     grouping: Grouping | None,
     gather: Gather | None = None,
 ) -> Iterator[Split]:
-    """Splits that part neither the rows of a record nor the answers to a prompt. Their sizes add up to `total`."""
-    size, given = recipe.split_bytes, 0
+    """Splits that part neither the rows of a record nor the answers to a prompt. Their sizes add up to `total`.
+
+    Each excerpt comes with the share of `total` that is read by then, or with 0.
+    """
+    size = recipe.split_bytes
     if grouping:
         keys = Spellings(recipe.for_source(source).field_names)
-        records = cut_groups(excerpts, grouping, keys, size, recipe.limits)
+        excerpts = cut_groups((excerpt for excerpt, _ in excerpts), grouping, keys, size, recipe.limits)
         if not gather or not source.group_by:  # a tree holds all its answers, and a log has no scores
-            yield from splits_of(records, total, size)
+            yield from splits_of(excerpts, total, size)
             return
-        excerpts = (excerpt for excerpt, _ in records)
     assert gather
-    for index, (held, share) in enumerate(cut_by_prompt(excerpts, gather, size)):
-        yield replace(make_split(index, held, int(share * total) - given), is_transformed=True)
-        given = int(share * total)
+    # Most sets are pairs throughout. Rows are gathered only from the first excerpt on that has any other.
+    unread = iter(excerpts)
+    first_other: list[Excerpt] = []
+
+    def whole() -> Iterator[tuple[Excerpt, float]]:
+        for excerpt, share in unread:
+            if not gather.is_whole(excerpt):
+                first_other.append(excerpt)
+                return
+            yield excerpt, share
+
+    count = given = 0
+    for split in splits_of(whole(), total, size):
+        own_size = 0 if first_other else split.size  # the last is given all the size that is left
+        yield replace(split, size=own_size)
+        count += 1
+        given += own_size
+    others = chain(first_other, (excerpt for excerpt, _ in unread))
+    done = 0
+    for index, (held, share) in enumerate(cut_by_prompt(others, gather, size), count):
+        reached = int(share * (total - given))
+        yield replace(make_split(index, held, reached - done), is_transformed=True)
+        done = reached
 
 
 def splits_of(excerpts: Iterable[tuple[Excerpt, float]], total: int, size: int) -> Iterator[Split]:

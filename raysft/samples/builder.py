@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
-from typing import Any
+from itertools import groupby, islice
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,26 +13,46 @@ from raysft.accounting.notes import once_for_a_record
 from raysft.accounting.table import first_harm
 from raysft.console import counted
 from raysft.errors import RaysftError, Reject, Skip, unexpected
+from raysft.formats.columns.chats import ChatColumns
 from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
+from raysft.rendering.jinja.layout import LaysOut
+from raysft.rendering.jinja.shapes import Parter
 from raysft.rendering.registry import RENDERERS
 from raysft.rendering.renderer import Branch, Framing, Outcome, ReadKeys
-from raysft.samples.branches import BranchSampler, Drafted
-from raysft.samples.flatten import flatten, plain_branch
+from raysft.samples.branches import BranchSampler, Drafted, Tokenized
+from raysft.samples.column_builder import ColumnBuilder, ColumnOutcomes, PlannedChat
+from raysft.samples.flatten import flatten
 from raysft.samples.length.overflow import keep
 from raysft.samples.length.windows import characters
 from raysft.samples.passages import passage_drafts, passage_sample
+from raysft.samples.planning import Planned
 from raysft.samples.rendered import as_own_template
 from raysft.samples.sharing import compacted
 from raysft.samples.template_keys import passed_keys, with_template_keys
 from raysft.tokenizing.model_files import ModelFiles
+from raysft.tokenizing.specials import Finder
 from raysft.tokenizing.tokenizer import Draft, Tokenizer
 from raysft.types import Chat, Document, Message, Passage, Record, Sample, Tokens
 
 _MOST_DRAFTED = 4_000_000
 """Characters. A record whose branches come to more is built a few of them at a time."""
 
-Part = Drafted | tuple[Passage, list[Draft]]
+
+class DraftedPassage(NamedTuple):
+    passage: Passage
+    drafts: list[Draft]
+
+
+class Flattened(NamedTuple):
+    branches: list[Branch]
+    characters: int
+    """At least those of any branch."""
+    in_part: bool
+    """Whether a message may be trained in part."""
+
+
+Part = Drafted | Planned | DraftedPassage
 
 
 class SampleBuilder:
@@ -40,7 +60,6 @@ class SampleBuilder:
         self.model, self.recipe = model, recipe
         self.renderer = RENDERERS[model.renderer](model, recipe, fast)
         self._branches = BranchSampler(self.renderer, model, recipe, fast)
-        self._trains_answers = fast and recipe.train_on == "assistant"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -52,7 +71,7 @@ class SampleBuilder:
         twin = copy(self)
         twin.renderer = self.renderer.slow_twin()
         twin._branches = BranchSampler(twin.renderer, self.model, self.recipe, fast=False)
-        twin._trains_answers = False
+        twin._column_builder = None
         return twin
 
     @property
@@ -84,6 +103,38 @@ class SampleBuilder:
                 outcomes[at] = Outcome(refusal=refusal, untrained=[(refusal.reason, lost)])
         return outcomes
 
+    def build_columns(self, chats: ChatColumns) -> ColumnOutcomes:
+        """The samples of the chats about which there is little to say. The others are for `build`."""
+        if not len(chats) or not self._column_builder:
+            return ColumnOutcomes.none(chats)
+        return self._column_builder.build(chats)
+
+    @cached_property
+    def _column_builder(self) -> ColumnBuilder | None:
+        if not self._branches.planner or not isinstance(self.renderer, LaysOut):
+            return None
+        markers = Finder([*self.renderer.markers(), *self.tokenizer.specials.strings])
+        return ColumnBuilder(self._plan_blanks, Parter(markers, False, False), self.renderer.tokenizer, self.recipe)
+
+    def _plan_blanks(self, chat: Chat) -> PlannedChat | None:
+        """The plans of a chat of blanks. None if a chat of its shape would lose anything, or be escaped."""
+        assert self._branches.planner
+        outcome = Outcome()
+        planned = []
+        try:
+            for branch in self._branches_of(chat, outcome).branches:
+                one = None if branch.escaped else self._branches.planner.plan(branch, has_blanks=True)
+                if one is None:
+                    return None
+                outcome.add(one.remarks)
+                outcome.notes += one.plan.notes
+                planned.append(one)
+        except Exception as error:
+            outcome = _refused(error)
+        if outcome.refusal or outcome.dropped or first_harm(outcome.notes, self.recipe.allow) or not planned:
+            return None
+        return PlannedChat([planned], once_for_a_record(outcome.notes))
+
     def _as_text(self, record: Record) -> tuple[Record, str]:
         """A record that came as one text, as it is to be built, with the name of what befell it."""
         is_plain = self.recipe.train_on == "assistant" and "rendered_text" not in self.recipe.allow
@@ -99,32 +150,40 @@ class SampleBuilder:
             return None
 
     def _build(self, records: Sequence[Record]) -> list[Outcome]:
-        outcomes, plans = [], []
-        chats: list[Draft] = []
-        others: list[Draft] = []
+        outcomes = []
+        drafted = []
         for record in records:
             outcome = Outcome()
             try:
                 parts = self._draft(record, outcome)
             except Exception as error:
                 outcome, parts = _refused(error), []
-            drafts = chats if isinstance(record, Chat) else others
-            start = len(drafts)
-            for part in parts:
-                drafts += part[1]
             outcomes.append(outcome)
-            plans.append((parts, start, len(drafts)))
-        of_chats, of_others = self._branches.encode(chats), self.tokenizer.encode(others) if others else []
-        for index, (record, (parts, start, end)) in enumerate(zip(records, plans, strict=True)):
+            drafted.append(parts)
+        tokenized = iter(self._tokenize([part for parts in drafted for part in parts]))
+        for index, (record, parts) in enumerate(zip(records, drafted, strict=True)):
+            own = list(islice(tokenized, len(parts)))
             if outcomes[index].refusal is None:
                 try:
-                    encoded = of_chats if isinstance(record, Chat) else of_others
-                    self._finish(record, parts, encoded[start:end], outcomes[index])
+                    self._finish(record, parts, own, outcomes[index])
                 except Exception as error:
                     outcomes[index] = _refused(error)
         return outcomes
 
-    def _draft(self, record: Record, outcome: Outcome) -> list[Part]:
+    def _tokenize(self, parts: Sequence[Part]) -> list[Tokenized]:
+        """The samples of each branch, and those of each passage's drafts."""
+        of_branches = iter(self._branches.tokenize([part for part in parts if not isinstance(part, DraftedPassage)]))
+        drafts = [draft for part in parts if isinstance(part, DraftedPassage) for draft in part.drafts]
+        encoded = iter(self.tokenizer.encode(drafts))
+        tokenized: list[Tokenized] = []
+        for part in parts:
+            if isinstance(part, DraftedPassage):
+                tokenized.append(list(islice(encoded, len(part.drafts))))
+            else:
+                tokenized.append(next(of_branches))
+        return tokenized
+
+    def _draft(self, record: Record, outcome: Outcome) -> Sequence[Part]:
         if record.left_out:
             outcome.dropped += record.left_out
         if isinstance(record, Tokens):
@@ -133,34 +192,31 @@ class SampleBuilder:
             eos = self.tokenizer.eos_text
             spans = [span for passage in record.passages for span in passage.spans if not span.markup]
             escape = self._must_escape("\n".join(s.text.removesuffix(eos) if s.eos else s.text for s in spans), outcome)
-            return [(passage, passage_drafts(passage, self.tokenizer, escape)) for passage in record.passages]
-        if self._trains_answers and not (record.unread and not self._read_keys.variables.isdisjoint(record.unread)):
-            branch = plain_branch(record)
-            texts = _texts(record) if branch else []
-            if branch and not self.tokenizer.specials.is_in(texts):
-                return [self._branches.draft(branch, sum(map(len, texts)) + 24 * len(branch.messages), False)]
-        has_keys, in_part = bool(record.unread or record.variables), False
-        for message in record.messages:
-            if message.unread or message.parts or (message.extra and message.role != "tool"):
-                has_keys, in_part = True, in_part or message.parts is not None
-        if has_keys:
-            record = with_template_keys(record, self._read_keys, outcome)
-        if self.recipe.reasoning != "template":
-            record = replace(record, messages=[self._with_reasoning(message) for message in record.messages])
-        text = "\n".join(_texts(record))
-        if escape := self._must_escape(text, outcome):
-            record = _disguised(record, self.tokenizer.specials.escape)
-        branches = flatten(record, self.recipe, outcome, escape, self.renderer.whole_branches)
-        size = len(text) + 24 * len(record.messages)
+            return [DraftedPassage(one, passage_drafts(one, self.tokenizer, escape)) for one in record.passages]
+        branches, size, in_part = self._branches_of(record, outcome)
         if len(branches) == 1 or size * len(branches) < _MOST_DRAFTED:
             return [self._branches.draft(branch, size, in_part) for branch in branches]
         for some in _in_portions(branches):
             parts = [self._branches.draft(branch, size, in_part) for branch in some]
-            encoded = self._branches.encode([draft for part in parts for draft in part.drafts])
             known = max(0, len(outcome.samples) - 1)
-            self._finish_parts(parts, encoded, outcome)
+            self._finish_parts(parts, self._branches.tokenize(parts), outcome)
             outcome.samples[known:] = compacted(outcome.samples[known:])
         return []
+
+    def _branches_of(self, chat: Chat, outcome: Outcome) -> Flattened:
+        has_keys, in_part = bool(chat.unread or chat.variables), False
+        for message in chat.messages:
+            if message.unread or message.parts or (message.extra and message.role != "tool"):
+                has_keys, in_part = True, in_part or message.parts is not None
+        if has_keys:
+            chat = with_template_keys(chat, self._read_keys, outcome)
+        if self.recipe.reasoning != "template":
+            chat = replace(chat, messages=[self._with_reasoning(message) for message in chat.messages])
+        text = "\n".join(_texts(chat))
+        if escape := self._must_escape(text, outcome):
+            chat = _disguised(chat, self.tokenizer.specials.escape)
+        branches = flatten(chat, self.recipe, outcome, escape, self.renderer.whole_branches)
+        return Flattened(branches, len(text) + 24 * len(chat.messages), in_part)
 
     def passed_keys(self, records: Sequence[Record]) -> Mapping[int, object]:
         """The keys that no format reads and the template does, by the index of each record that has any."""
@@ -190,25 +246,24 @@ class SampleBuilder:
         self.tokenizer.specials.check(text)
         return True
 
-    def _finish_parts(self, parts: Sequence[Part], encoded: list[Sample], outcome: Outcome) -> None:
-        recipe, at = self.recipe, 0
-        for part in parts:
-            if isinstance(part, Drafted):
-                start, at = at, at + len(part.drafts)
-                self._branches.finish(part, encoded[start:at], outcome)
+    def _finish_parts(self, parts: Sequence[Part], tokenized: list[Tokenized], outcome: Outcome) -> None:
+        recipe = self.recipe
+        for part, samples in zip(parts, tokenized, strict=True):
+            if not isinstance(part, DraftedPassage):
+                self._branches.finish(part, samples, outcome)
                 continue
-            passage, start, at = part[0], at, at + len(part[1])
-            sample = passage_sample(passage, encoded[start:at], self.tokenizer)
+            passage = part.passage
+            sample = passage_sample(passage, cast(list[Sample], samples), self.tokenizer)
             if recipe.concat_docs and passage.cut == "segment" and sample.targets:
                 outcome.samples.append(sample)
                 outcome.joinable = True
             else:
                 keep(sample, recipe.max_length, passage.cut or recipe.overflow, outcome, self.tokenizer.bos_id)
 
-    def _finish(self, record: Record, parts: list[Part], encoded: list[Sample], outcome: Outcome) -> None:
+    def _finish(self, record: Record, parts: Sequence[Part], tokenized: list[Tokenized], outcome: Outcome) -> None:
         if isinstance(record, Tokens):
             keep(self._from_ids(record), self.recipe.max_length, self.recipe.overflow, outcome)
-        self._finish_parts(parts, encoded, outcome)
+        self._finish_parts(parts, tokenized, outcome)
         if record.fields:
             for sample in outcome.samples:
                 sample.fields = record.fields

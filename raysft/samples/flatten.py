@@ -5,23 +5,6 @@ from raysft.recipe.schema import Recipe
 from raysft.rendering.renderer import Branch, Outcome
 from raysft.types import Chat, Message, leaf_paths
 
-_WEIGHTS = {"system": 0.0, "user": 0.0, "tool": 0.0, "assistant": 1.0}
-
-
-def plain_branch(chat: Chat) -> Branch | None:
-    """The one branch of what most data is: texts, calls and results in one line, with every answer trained."""
-    if chat.variables or chat.only_last or chat.images:
-        return None
-    weights = []
-    for parent, one in enumerate(chat.messages, -1):
-        has_more = one.weight is not None or one.parts or one.unread or one.reasoning
-        if has_more or one.parent != parent or one.role not in _WEIGHTS or (one.extra and one.role != "tool"):
-            return None
-        if not (one.tool_calls or one.content.strip()):
-            return None
-        weights.append(_WEIGHTS[one.role])
-    return Branch(chat.messages, weights, range(len(weights)), chat.tools) if weights[-1] > weights[0] else None
-
 
 def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
     """The weight of each message, whatever branch it is on."""

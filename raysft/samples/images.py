@@ -11,7 +11,6 @@ from raysft.errors import Reject, Skip
 from raysft.images.places import MARK
 from raysft.images.rules import RULES, Expansion, family_of, settings_of
 from raysft.rendering.renderer import Branch
-from raysft.samples.length.oversized import is_estimate
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft, Tokenizer
 from raysft.types import ImageSpan, Sample, Target
@@ -78,7 +77,7 @@ def _around(targets: Sequence[Target], at: int, was: int, now: int) -> list[Targ
 
 def find_images(draft: Draft, sample: Sample, tokenizer: Tokenizer) -> None:
     """Give a tokenized draft the spans of its images."""
-    if not draft.images or is_estimate(sample):
+    if not draft.images:
         return
     feature = draft.images[0][1].feature
     places = np.flatnonzero(sample.ids == tokenizer.token_id(feature)).tolist()

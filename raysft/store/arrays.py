@@ -6,21 +6,9 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import xxhash
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from raysft.ragged import Indices
-from raysft.types import Ids
-
-
-def numbers(values: ArrayLike, kind: DTypeLike | None = None) -> pa.Array:
-    array = np.ascontiguousarray(values, kind)
-    return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, pa.py_buffer(array)])
-
-
-def end_to_end(arrays: Sequence[Ids]) -> pa.Array:
-    """In Arrow's own memory, which it uses again with no page faults."""
-    ids = np.frombuffer(pa.allocate_buffer(4 * sum(map(len, arrays))), np.int32)
-    return numbers(np.concatenate(arrays, out=ids))
+from raysft.ragged import Flags, Indices, in_arrow
 
 
 def lists(lengths: ArrayLike, values: pa.Array) -> pa.Array:
@@ -34,8 +22,13 @@ def strings(texts: Sequence[str]) -> pa.Array:
     )
 
 
+def booleans(flags: Flags) -> pa.Array:
+    bits = np.packbits(flags, bitorder="little")
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, pa.py_buffer(bits)])
+
+
 def _offsets(lengths: ArrayLike) -> pa.Array:
-    return numbers(np.append(0, np.cumsum(lengths)), np.int32)
+    return in_arrow(np.append(0, np.cumsum(lengths)), np.int32)
 
 
 def values_of(array: pa.Array) -> NDArray:

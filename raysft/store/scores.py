@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 
 from raysft import files
 from raysft.errors import RaysftError
-from raysft.store.arrays import lists, numbers
+from raysft.ragged import in_arrow
+from raysft.store.arrays import lists
 from raysft.store.manifest import Shard, checksum, digest
 from raysft.store.reader import Store
 from raysft.store.shards import beside
@@ -91,7 +92,7 @@ class Scores:
         table = pa.table(
             {
                 name: lists(
-                    [one[name].size for one in packs], numbers(np.concatenate([one[name].ravel() for one in packs]))
+                    [one[name].size for one in packs], in_arrow(np.concatenate([one[name].ravel() for one in packs]))
                 )
                 for name in packs[0]
             }

@@ -2,20 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from raysft.objectives import OBJECTIVES
-from raysft.packing.packs import flat_pack
-from raysft.packing.runs import flat_runs
-from raysft.samples.scored.group_counts import answers_of, best_answers
-from raysft.store.arrays import end_to_end, lists, numbers, strings
-from raysft.types import AnswerPart, Image, ImageSpan, Member, ObjectiveName, Pack, Sample
+from raysft.packing.runs import PackColumns
+from raysft.ragged import Indices, Objects, bounds_of, in_arrow, owners_of, starts_of
+from raysft.samples.columns import NO_GROUP, SampleColumns
+from raysft.samples.scored.group_counts import AnswerColumns
+from raysft.store.arrays import booleans, lists, strings
+from raysft.types import AnswerPart, Image, ImageSpan, Member, ObjectiveName, Pack
 
 _TARGET = pa.struct([("start", pa.int32()), ("end", pa.int32()), ("weight", pa.float32())])
 _FIELDS = pa.map_(pa.string(), pa.float64())
@@ -75,23 +76,20 @@ def empty_table(objective: ObjectiveName) -> pa.Table:
     return (SCHEMA if not OBJECTIVES[objective].has_groups else pa.schema([*SCHEMA, *GROUP_COLUMNS])).empty_table()
 
 
-def to_table(packs: Sequence[Pack]) -> pa.Table:
-    if not packs:
-        return SCHEMA.empty_table()
-    members = [member for pack in packs for member in pack.members]
-    runs = [np.concatenate([getattr(pack, name) for pack in packs]) for name in SCHEMA.names[1:4]]
+def to_table(packs: PackColumns) -> pa.Table:
+    samples = packs.samples
+    runs = (packs.run_lengths, np.int32), (packs.run_parents, np.int32), (packs.run_weights, np.float32)
     columns = [
-        lists([len(pack.ids) for pack in packs], end_to_end([pack.ids for pack in packs])),
-        *(lists([len(pack.run_length) for pack in packs], numbers(values)) for values in runs),
-        lists(
-            [len(pack.members) for pack in packs], _samples(members, [one.run for one in members], *_targets(members))
-        ),
+        lists(packs.token_counts, in_arrow(packs.ids)),
+        *(lists(packs.run_counts, in_arrow(values, kind)) for values, kind in runs),
+        lists(packs.sample_counts, _samples(samples, packs.last_runs)),
     ]
     table = pa.Table.from_arrays(columns, schema=SCHEMA)
-    if members[0].part is not None:
-        table = beside(table, pa.Table.from_pylist([_group_cells(list(one.members)) for one in packs], GROUP_COLUMNS))
-    if any(member.images for member in members):
-        table = beside(table, pa.Table.from_pylist([_image_cells(one.members) for one in packs], IMAGE_COLUMNS))
+    if (samples.about.groups != NO_GROUP).any():
+        table = beside(table, _group_columns(samples, packs.sample_counts))
+    if any(extras.images for _, extras in samples.extras):
+        of_packs = np.split(samples.about.extras, bounds_of(packs.sample_counts)[1:-1])
+        table = beside(table, pa.Table.from_pylist(list(map(_image_cells, of_packs)), IMAGE_COLUMNS))
     return table
 
 
@@ -104,41 +102,22 @@ def end_to_end_tables(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default")
 
 
-def flat_table(bins: Sequence[Sequence[Sample]]) -> pa.Table:
-    """The fast twin of `to_table`, for the flat packs of these samples. It lays out the runs of all at once."""
-    samples = list(chain.from_iterable(bins))
-    if not samples or samples[0].part is not None or any(sample.images for sample in samples):
-        return to_table(list(map(flat_pack, bins)))
-    ids, (counts, targets) = [sample.ids for sample in samples], _targets(samples)
-    lengths, sizes = np.array(list(map(len, ids))), np.array(list(map(len, bins)))
-    runs = flat_runs(lengths, counts, targets, sizes)
-    columns = [
-        lists(np.add.reduceat(lengths, np.cumsum(sizes) - sizes), end_to_end(ids)),
-        *(lists(runs.counts, numbers(values)) for values in (runs.lengths, runs.parents, runs.weights)),
-        lists(sizes, _samples(samples, runs.lasts, counts, targets)),
+def _samples(samples: SampleColumns, last_runs: Indices) -> pa.Array:
+    targets = samples.targets
+    cells = [
+        in_arrow(targets.starts, np.int32),
+        in_arrow(targets.ends, np.int32),
+        in_arrow(targets.weights, np.float32),
     ]
-    return pa.Table.from_arrays(columns, schema=SCHEMA)
-
-
-def _targets(samples: Sequence[Sample] | Sequence[Member]) -> tuple[NDArray, NDArray]:
-    """How many targets each has, and a row for each target."""
-    targets = [one.targets for one in samples]
-    values = np.fromiter(chain.from_iterable(chain.from_iterable(targets)), np.float64)
-    return np.array(list(map(len, targets))), values.reshape(-1, 3)
-
-
-def _samples(
-    samples: Sequence[Sample] | Sequence[Member], runs: ArrayLike, counts: NDArray, targets: NDArray
-) -> pa.Array:
-    starts, ends, weights = targets.T
-    cells = [numbers(starts, np.int32), numbers(ends, np.int32), numbers(weights, np.float32)]
-    fields = [one.fields for one in samples]
+    fields = pa.nulls(len(samples), _FIELDS)
+    if any(extras.fields for _, extras in samples.extras):
+        fields = pa.array([extras and extras.fields for extras in samples.about.extras], _FIELDS)
     columns = [
-        strings([one.source for one in samples]),
-        numbers([one.line for one in samples], np.int64),
-        numbers(runs, np.int32),
-        lists(counts, pa.StructArray.from_arrays(cells, fields=list(_TARGET))),
-        pa.nulls(len(fields), _FIELDS) if fields.count(None) == len(fields) else pa.array(fields, _FIELDS),
+        strings(samples.about.sources.tolist()),
+        in_arrow(samples.about.lines, np.int64),
+        in_arrow(last_runs, np.int32),
+        lists(targets.counts, pa.StructArray.from_arrays(cells, fields=list(_TARGET))),
+        fields,
     ]
     return pa.StructArray.from_arrays(columns, fields=list(_SAMPLE))
 
@@ -153,16 +132,33 @@ def of_targets(packs: pa.Table, name: str) -> NDArray:
     return np.concatenate(list(map(np.from_dlpack, cells)))
 
 
-def _group_cells(members: list[Member]) -> dict[str, Any]:
-    """A pack's groups are numbered from 0."""
-    places = {group: at for at, group in enumerate(dict.fromkeys(one.group for one in members))}
-    parts = [{"group": places[one.group], "score": one.score, **one.part._asdict()} for one in members if one.part]
-    best = sum(answer.tokens for group in answers_of(members) for answer in best_answers(group))
-    return {"parts": parts, "groups": len(places), "best_tokens": best}
+def _group_columns(samples: SampleColumns, sample_counts: Indices) -> pa.Table:
+    """A pack's groups are numbered from 0, in the order of their first samples."""
+    about = samples.about
+    packs = owners_of(sample_counts)
+    _, firsts, groups = np.unique(about.groups, return_index=True, return_inverse=True)
+    group_counts = np.bincount(packs[firsts], minlength=len(sample_counts))
+    numbers = np.argsort(np.argsort(firsts))[groups] - starts_of(group_counts)[packs]
+    mismatches = pa.nulls(len(samples), _PART.field("mismatch").type)
+    if any(extras.mismatch is not None for _, extras in samples.extras):
+        mismatches = pa.array([extras and extras.mismatch for extras in about.extras], mismatches.type)
+    cells = [
+        in_arrow(numbers, np.int32),
+        in_arrow(about.answers, np.int32),
+        in_arrow(about.scores),
+        booleans(about.closes),
+        mismatches,
+    ]
+    answers = AnswerColumns.of(samples)
+    best_tokens = np.bincount(packs[answers.first_samples], answers.tokens * answers.are_best(), len(sample_counts))
+    parts = lists(sample_counts, pa.StructArray.from_arrays(cells, fields=list(_PART)))
+    columns = [parts, in_arrow(group_counts, np.int32), in_arrow(best_tokens, np.int32)]
+    return pa.Table.from_arrays(columns, schema=GROUP_COLUMNS)
 
 
-def _image_cells(members: Sequence[Member]) -> dict[str, Any]:
-    spans = [(at, span) for at, member in enumerate(members) for span in member.images]
+def _image_cells(of_samples: Objects) -> dict[str, Any]:
+    """From the extras of a pack's samples."""
+    spans = [(at, span) for at, extras in enumerate(of_samples) if extras for span in extras.images]
     images = [
         {"sample": at, "start": start, "end": end, "patches": patches}
         | {"name": image.name, "width": image.width, "height": image.height}

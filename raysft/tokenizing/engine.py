@@ -6,16 +6,17 @@ no wrong id, where tokie silently did (a tab before an apostrophe; Tekken's digi
 
 import os
 import unicodedata
-from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from raysft.ragged import Indices, bounds_of, flags_of, lengths_of, owners_of
 from raysft.tokenizing.sentencepiece import Spacing, in_gemma_form
-from raysft.tokenizing.tokenizer import Draft
-from raysft.types import Sample
+from raysft.tokenizing.tokenizer import Draft, DraftColumns, Encoded
+from raysft.types import Ids
 
 AWKWARD = [
     "Hello, world! It's 1234.5 degrees;\tI'LL go\t's.\r\n\r\n  indented\n\n1. one  22 ",
@@ -66,50 +67,52 @@ class Engine:
         self._characters, self._within = _spellings(spec["model"], added, pieces is not None)
         markers = [token.content for token in added.values()][:64]
         texts = [*AWKWARD, "".join(markers), " a \n".join(markers)]
-        for text, sample in zip(texts, self.samples([Draft(text, []) for text in texts]), strict=True):
-            if sample and sample.ids.tolist() != reference.encode(text, add_special_tokens=False).ids:
+        encoded = self.encode(DraftColumns.of([Draft(text, []) for text in texts]))
+        for text, first, length in zip(texts, encoded.firsts, encoded.lengths, strict=True):
+            ids = encoded.ids[first : first + length].tolist()
+            if ids and ids != reference.encode(text, add_special_tokens=False).ids:
                 raise Unsupported("its ids differ from those of `tokenizers`")
 
-    def takes(self, text: str) -> bool:
-        return not self._composes or unicodedata.is_normalized("NFC", text)
+    def encode(self, drafts: DraftColumns) -> Encoded:
+        """A draft gets no tokens if it is escaped, the engine refuses it, or its tokens do not add up to its text."""
+        if self._spacing:
+            drafts = self._spacing(drafts)
+        texts = drafts.texts
+        is_left = drafts.escaped
+        if self._composes:
+            is_left = is_left | ~flags_of(map(unicodedata.is_normalized, repeat("NFC"), texts))
+        if is_left.any():
+            texts = ["" if left else text for text, left in zip(texts, is_left.tolist(), strict=True)]
+        ids, lengths = self._ids(texts)
+        bounds = bounds_of(lengths)
+        if not len(ids):
+            return Encoded(ids, bounds[:-1], lengths, drafts.target_counts, drafts.starts.copy(), drafts.ends.copy())
+        starts = np.zeros(len(ids) + 1, np.int32)  # the characters that begin before each token, through the batch
+        np.cumsum(self._characters.take(ids), out=starts[1:], dtype=np.int32)
+        bases = starts[bounds]
+        lengths[np.diff(bases) != lengths_of(texts)] = 0
+        owners = owners_of(drafts.target_counts)
+        places = np.array([drafts.starts, drafts.ends], np.int32) + bases[owners]
+        holders = np.searchsorted(starts, places, "right") - 1
+        # The token in which the next character begins is trained too if it holds anything before that one.
+        after = holders[1]
+        holders[1] += (starts[after] < places[1]) | (self._within[ids.take(after, mode="clip")] & (after < len(ids)))
+        holders -= bounds[owners]
+        return Encoded(ids, bounds[:-1], lengths, drafts.target_counts, holders[0], holders[1])
 
-    def samples(self, drafts: Sequence[Draft]) -> list[Sample | None]:
-        """None for a draft that the engine refuses, or whose tokens do not add up to its text."""
-        return self._samples(list(map(self._spacing, drafts)) if self._spacing else drafts)
-
-    def _samples(self, drafts: Sequence[Draft]) -> list[Sample | None]:
-        texts = [draft.text for draft in drafts]
+    def _ids(self, texts: list[str]) -> tuple[Ids, Indices]:
+        """The ids of all the texts, and how many each has."""
         try:
             flat, offsets = self._fast.encode_batch_flat(texts)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException:  # a Rust panic is no Exception
             half = len(texts) // 2
-            return self._samples(drafts[:half]) + self._samples(drafts[half:]) if half else [None]
-        ids, bounds = np.frombuffer(flat, np.int32), np.frombuffer(offsets, np.int64)
-        if not len(ids):
-            return [None] * len(drafts)
-        starts = np.zeros(len(ids) + 1, np.int32)  # the characters that begin before each token, through the batch
-        np.cumsum(self._characters.take(ids), out=starts[1:], dtype=np.int32)
-        bases = starts[bounds]
-        complete = np.diff(bases) == [len(text) for text in texts]
-        targets = [target for draft in drafts for target in draft.targets]
-        owners = np.repeat(np.arange(len(drafts)), [len(draft.targets) for draft in drafts])
-        first, last, weights = zip(*targets, strict=True) if targets else ((), (), ())
-        places = np.array([first, last], np.int32) + bases[owners]
-        holders = np.searchsorted(starts, places, "right") - 1
-        # The token in which the next character begins is trained too if it holds anything before that one.
-        after = holders[1]
-        holders[1] += (starts[after] < places[1]) | (self._within[ids.take(after, mode="clip")] & (after < len(ids)))
-        found = list(zip(*(holders - bounds[owners]).tolist(), weights, strict=True))
-        samples: list[Sample | None] = []
-        at = 0
-        for draft, start, end, whole in zip(
-            drafts, bounds.tolist(), bounds[1:].tolist(), complete.tolist(), strict=False
-        ):
-            own = found[at : (at := at + len(draft.targets))]
-            samples.append(Sample(ids[start:end], own) if whole and start < end else None)
-        return samples
+            if not half:
+                return np.zeros(0, np.int32), np.zeros(len(texts), np.int64)
+            ids, lengths = zip(self._ids(texts[:half]), self._ids(texts[half:]), strict=True)
+            return np.concatenate(ids), np.concatenate(lengths)
+        return np.frombuffer(flat, np.int32), np.diff(np.frombuffer(offsets, np.int64))
 
 
 def _spellings(model: dict[str, Any], added: dict[int, Any], sentencepiece: bool) -> tuple[NDArray, NDArray]:

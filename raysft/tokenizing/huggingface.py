@@ -4,18 +4,21 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from raysft.ragged import bounds_of, lengths_of, starts_of
 from raysft.tokenizing.engine import Engine, Unsupported
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.specials import MARK_OPEN, Specials
-from raysft.tokenizing.tokenizer import Draft
+from raysft.tokenizing.tokenizer import Draft, DraftColumns, Encoded
 from raysft.types import Sample
 
-_NOTHING = Draft("", [])
+_START = itemgetter(0)
+_END = itemgetter(1)
 
 
 class HuggingFaceTokenizer:
@@ -91,36 +94,57 @@ class HuggingFaceTokenizer:
         )
 
     def encode(self, drafts: Sequence[Draft]) -> list[Sample]:
-        samples = self._by_engine(self.engine, drafts) if self.engine else [None] * len(drafts)
-        made = [sample or self._by_reference(draft) for sample, draft in zip(samples, drafts, strict=True)]
-        for sample, draft in zip(made, drafts, strict=True) if self.adds_bos else ():
-            if draft.bos:
+        if not drafts:
+            return []
+        encoded = self.encode_columns(DraftColumns.of(drafts))
+        places = zip(encoded.starts.tolist(), encoded.ends.tolist(), strict=True)
+        samples = []
+        for draft, first, length in zip(drafts, encoded.firsts.tolist(), encoded.lengths.tolist(), strict=True):
+            targets = [(*next(places), weight) for _, _, weight in draft.targets]
+            sample = Sample(encoded.ids[first : first + length], targets)
+            if draft.bos and self.adds_bos:
                 sample.ids = np.append(np.array([self.bos_id], np.int32), sample.ids)
-                sample.targets = [(start + 1, end + 1, weight) for start, end, weight in sample.targets]
-        return made
+                sample.targets = [(start + 1, end + 1, weight) for start, end, weight in targets]
+            samples.append(sample)
+        return samples
+
+    def encode_columns(self, drafts: DraftColumns) -> Encoded:
+        """By the engine, and by the reference for each draft that the engine leaves."""
+        if self.engine:
+            encoded = self.engine.encode(drafts)
+        else:
+            none = np.zeros_like(drafts.target_counts)
+            starts, ends = drafts.starts.copy(), drafts.ends.copy()
+            encoded = Encoded(np.zeros(0, np.int32), none, none.copy(), drafts.target_counts, starts, ends)
+        left = np.flatnonzero(encoded.lengths == 0)
+        if not len(left):
+            return encoded
+        bounds = bounds_of(drafts.target_counts)
+        arrays = []
+        for at in left.tolist():
+            text, own = drafts.texts[at], slice(bounds[at], bounds[at + 1])
+            ids, offsets = self._by_reference(text, drafts.escaped[at])
+            arrays.append(np.array(ids, np.int32))
+            # A token that holds any character of a target is trained.
+            encoded.starts[own] = [bisect_right(offsets, start, key=_END) for start in drafts.starts[own].tolist()]
+            encoded.ends[own] = [bisect_left(offsets, end, key=_START) for end in drafts.ends[own].tolist()]
+            self.fallbacks += bool(self.engine and text and not drafts.escaped[at])
+        encoded.lengths[left] = lengths_of(arrays)
+        encoded.firsts[left] = len(encoded.ids) + starts_of(encoded.lengths[left])
+        encoded.ids = np.concatenate([encoded.ids, *arrays])
+        return encoded
 
     def without_engine(self) -> "HuggingFaceTokenizer":
         twin = copy(self)
         twin.engine = None
         return twin
 
-    def _by_engine(self, engine: Engine, drafts: Sequence[Draft]) -> Sequence[Sample | None]:
-        samples = engine.samples([_NOTHING if one.escaped or not engine.takes(one.text) else one for one in drafts])
-        if not all(samples):
-            self.fallbacks += sum(
-                not (one or draft.escaped) and bool(draft.text) for one, draft in zip(samples, drafts, strict=True)
-            )
-        return samples
-
-    def _by_reference(self, draft: Draft) -> Sample:
-        """The slow twin: a token that holds any character of a target is trained."""
-        encoding = self._reference.encode(draft.text, add_special_tokens=False)
-        ids, offsets = encoding.ids, encoding.offsets
-        if draft.escaped:
-            ids, offsets = self._revealed(draft.text, ids, offsets)
-        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
-        targets = [(bisect_right(ends, start), bisect_left(starts, end), each) for start, end, each in draft.targets]
-        return Sample(np.array(ids, np.int32), targets)
+    def _by_reference(self, text: str, escaped: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        """The slow twin of the engine: the ids, and the characters that each stands for."""
+        encoding = self._reference.encode(text, add_special_tokens=False)
+        if escaped:
+            return self._revealed(text, encoding.ids, encoding.offsets)
+        return encoding.ids, encoding.offsets
 
     def _revealed(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> tuple[list, list]:
         """Encode again, as plain characters, each stretch between added tokens that holds a disguise."""

@@ -5,11 +5,14 @@ draft, so that the tokens' lengths still add up to its text.
 """
 
 import re
-from bisect import bisect_left
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any
 
-from raysft.tokenizing.tokenizer import Draft
+import numpy as np
+
+from raysft.ragged import Indices, lengths_of, owners_of, starts_of
+from raysft.tokenizing.tokenizer import DraftColumns
 
 SPACE = "▁"
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
@@ -33,20 +36,30 @@ class Spacing:
     doubles: bool
     """Whether a stretch that opens with a space gets another."""
 
-    def __call__(self, draft: Draft) -> Draft:
-        text = draft.text
+    def __call__(self, drafts: DraftColumns) -> DraftColumns:
+        places = list(map(self._places, drafts.texts))
+        texts = [
+            " ".join([text[start:end] for start, end in pairwise([0, *own, len(text)])])
+            for text, own in zip(drafts.texts, places, strict=True)
+        ]
+        # These count through all the texts. A space belongs to the character after it.
+        firsts = starts_of(lengths_of(drafts.texts))
+        counts = lengths_of(places)
+        spaces = np.fromiter(chain.from_iterable(places), np.int64) + np.repeat(firsts, counts)
+        owners = owners_of(drafts.target_counts)
+
+        def moved(ends: Indices) -> Indices:
+            return ends + np.searchsorted(spaces, ends + firsts[owners]) - starts_of(counts)[owners]
+
+        return replace(drafts, texts=texts, starts=moved(drafts.starts), ends=moved(drafts.ends))
+
+    def _places(self, text: str) -> list[int]:
         if self.after_tokens:
             found = [token.span() for token in self.tokens.finditer(text)]
             places = sorted({0, *(end for _, end in found)} - {start for start, _ in found})
         else:
             places = [] if self.tokens.match(text) else [0]
-        places = [at for at in places if at < len(text) and (self.doubles or text[at] not in f" {SPACE}")]
-        if not places:
-            return draft
-        spaced = " ".join([text[start:end] for start, end in zip([0, *places], [*places, len(text)], strict=True)])
-        # The space belongs to the character after it.
-        targets = [(a + bisect_left(places, a), b + bisect_left(places, b), weight) for a, b, weight in draft.targets]
-        return replace(draft, text=spaced, targets=targets)
+        return [at for at in places if at < len(text) and (self.doubles or text[at] not in f" {SPACE}")]
 
 
 def in_gemma_form(spec: dict[str, Any]) -> tuple[dict[str, Any], Spacing | None] | None:

@@ -7,11 +7,14 @@ Unicode noncharacter. The text keeps its length, and any special token in the re
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
+from itertools import compress, count, groupby, repeat
+from operator import contains, itemgetter
 from typing import Any
 
+import numpy as np
+
 from raysft.errors import Reject
+from raysft.ragged import Flags
 
 _DISGUISES = [chr(code) for code in range(0xFDD0, 0xFDEE)]
 MARK_OPEN, MARK_CLOSE = "\ufdee", "\ufdef"
@@ -34,12 +37,13 @@ class Finder:
                 return found[0] if found else None
         return None
 
-    def is_in(self, texts: Sequence[str]) -> bool:
+    def is_in_each(self, texts: Sequence[str]) -> Flags:
+        found = np.zeros(len(texts), bool)
         for first, search in self._searches:
-            for text in texts:
-                if first in text and search(text):
-                    return True
-        return False
+            for at in compress(count(), map(contains, texts, repeat(first))):
+                if search(texts[at]):
+                    found[at] = True
+        return found
 
     @cached_property
     def _searches(self) -> list[tuple[str, Callable[[str], object]]]:
@@ -74,6 +78,12 @@ class Specials(Finder):
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return value
+
+    def are_intact(self, text: str) -> bool:
+        """Whether a template has left each token in disguise as it was, and has not escaped it for JSON or HTML."""
+        revealed = self.reveal(text)
+        places = (found.start() for found in self.disguised.finditer(text))
+        return "\\ufdd" not in text and all(self.pattern.match(revealed, place) for place in places)
 
     def reveal(self, text: str) -> str:
         return text.translate(self._reveal)

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, repeat
 from typing import Protocol
 
+import numpy as np
+
 from raysft.images.rules import Expansion
+from raysft.ragged import Flags, Indices, flags_of, lengths_of
 from raysft.tokenizing.specials import Specials
 from raysft.types import Ids, Image, Sample, Target
 
@@ -24,6 +28,49 @@ class Draft:
     """It opens with BOS, where the tokenizer would add one."""
     images: Sequence[tuple[Image, Expansion]] = ()
     """Those in its text, in order."""
+
+
+@dataclass
+class DraftColumns:
+    texts: list[str]
+    target_counts: Indices
+    starts: Indices
+    ends: Indices
+    """These two are of each target, in characters."""
+    escaped: Flags
+
+    @classmethod
+    def of(cls, drafts: Sequence[Draft]) -> "DraftColumns":
+        targets = [target for draft in drafts for target in draft.targets]
+        return cls(
+            [draft.text for draft in drafts],
+            lengths_of([draft.targets for draft in drafts]),
+            np.array([start for start, _, _ in targets], np.int64),
+            np.array([end for _, end, _ in targets], np.int64),
+            flags_of(draft.escaped for draft in drafts),
+        )
+
+    def drafts(self) -> list[Draft]:
+        """Each as an object, with targets of weight 1."""
+        targets = zip(self.starts.tolist(), self.ends.tolist(), repeat(1.0))
+        return [
+            Draft(text, list(islice(targets, count)), escaped=escaped)
+            for text, count, escaped in zip(self.texts, self.target_counts.tolist(), self.escaped.tolist(), strict=True)
+        ]
+
+
+@dataclass
+class Encoded:
+    """The tokens of some drafts, and their targets as found: they may overlap, or hold the first token."""
+
+    ids: Ids
+    firsts: Indices
+    lengths: Indices
+    """These two say which of the ids are each draft's."""
+    target_counts: Indices
+    starts: Indices
+    ends: Indices
+    """These two are of each target, in its draft's tokens."""
 
 
 class Tokenizer(Protocol):

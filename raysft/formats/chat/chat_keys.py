@@ -12,7 +12,7 @@ from raysft.formats.values import Row, flag, maybe_flag, plain_json, structure, 
 from raysft.reading.spellings import REASONING_KEYS, SYSTEM_KEYS, VARIABLE_KEYS
 from raysft.types import Chat, Message
 
-_CHAT_KEYS = frozenset(
+CHAT_KEYS = frozenset(
     [*SYSTEM_KEYS, *TOOL_KEYS, *REASONING_KEYS, *VARIABLE_KEYS, "tool_config", "only_last", "chat_template_kwargs"]
 )
 _SETTINGS = ("on", "off", "low", "medium", "high", "none", "auto")
@@ -23,7 +23,7 @@ def chat_of(messages: list[Message], row: Row, context: Context) -> Chat:
     if not messages:
         raise Reject("no_messages", "its list of messages is empty.")
     chat = Chat(messages)
-    if context.shared or not _CHAT_KEYS.isdisjoint(row):
+    if context.shared or not CHAT_KEYS.isdisjoint(row):
         chat.tools, chat.only_last = _take_tools(row, context), flag(row, "only_last")
         row.pop("only_last", None)
         if chat.only_last is None and chat.tools and not context.recipe.dynamic_chunk_fn_call:

@@ -5,6 +5,7 @@ from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.turns import thread
+from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, items, opens_as_messages, structure, take_text, text, wrong_type
 from raysft.types import Message
@@ -17,6 +18,21 @@ ANSWERS = (
     *("answers", "answer_key", "reply", "gpt", "bot", "ideal", "output_text"),
 )
 """In the order in which they are preferred. A worked `solution` holds more than its final `answer`."""
+OPTION_KEYS = ("options", "choices", "A")
+_READ_FOR_A_PROMPT = frozenset([*ASKS, *OTHER_ASKS, "input", "context", "contexts", "passage", *OPTION_KEYS])
+
+
+def map_prompt(example: Row, use_prompt: bool = True) -> RowKeys | None:
+    """The keys that `take_prompt` would read."""
+    if use_prompt and isinstance(example.get("prompt"), list):
+        return RowKeys(messages="prompt")
+    if use_prompt and "prompt" in example:
+        keys = RowKeys(asks=("prompt",), refused=_READ_FOR_A_PROMPT, guards={"prompt": opens_as_messages})
+    else:
+        question = [key for key in ("question", *OTHER_ASKS[:2]) if key in example][:1]
+        asks = tuple(key for key in ("instruction", "input", *question) if key in example)
+        keys = RowKeys(asks=asks, refused=_READ_FOR_A_PROMPT)
+    return keys if keys.asks and all(isinstance(example[key], str) for key in keys.asks) else None
 
 
 def take_prompt(row: Row, context: Context, use_prompt: bool = True) -> list[Message]:

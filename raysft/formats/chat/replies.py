@@ -9,9 +9,9 @@ from raysft.formats.values import Row, answer_text, holds_messages, take
 from raysft.reading.spellings import squeezed
 from raysft.types import Message
 
-_REPLY_KEYS = ("completion", "response", "output", "model_output", "choices", "candidates", "assistant", "reply")
+REPLY_KEYS = ("completion", "response", "output", "model_output", "choices", "candidates", "assistant", "reply")
 _ENVELOPES = ("body", "output_body_json", "choices", "candidates", "output", "message")
-_OPENED = frozenset(map(squeezed, (*_REPLY_KEYS, *_ENVELOPES, "result")))
+_OPENED = frozenset(map(squeezed, (*REPLY_KEYS, *_ENVELOPES, "result")))
 _ENDINGS = ("finishreason", "stopreason", "incompletedetails")
 CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "content_filter")
 
@@ -22,7 +22,7 @@ def take_reply(row: Row, context: Context) -> list[Message]:
     An `answer` beside a prompt alone is not one: in data for reinforcement learning it is what a grader checks.
     """
     batched = isinstance(row.get("result"), dict) and isinstance(row["result"].get("message"), dict)
-    for key in (*_REPLY_KEYS, "result") if batched else _REPLY_KEYS:
+    for key in (*REPLY_KEYS, "result") if batched else REPLY_KEYS:
         value, is_option = row.get(key, ""), key in ("choices", "candidates")
         if isinstance(value, str | int | float) and value != "" and not is_option:
             return [Message("assistant", answer_text(row, key), -1)]

@@ -7,7 +7,6 @@ from raysft.formats.chat.calls.traces import paired
 from raysft.formats.chat.items import OPENS, turns_in
 from raysft.formats.chat.message import messages_of, weigh_parts
 from raysft.formats.chat.parts import Part
-from raysft.formats.chat.plain import plain_turn
 from raysft.formats.chat.weights import scale
 from raysft.formats.context import Context
 from raysft.formats.values import items, structure
@@ -48,10 +47,6 @@ def thread(key: str, given: Any, context: Context, weights: list[float] | None =
                 continue
         except (KeyError, TypeError):
             pass
-        if plain and not opened and not context.mapped_roles and (called := plain_turn(turn, len(messages) - 1)):
-            messages.append(called)
-            all_plain = False
-            continue
         if isinstance(turn, str) and all(isinstance(other, str) for other in turns):
             return thread(key, _from_strings(key, turns), context, weights)
         try:

@@ -3,8 +3,9 @@
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.prompts import ANSWERS, ASKS, OTHER_ASKS
 from raysft.formats.chat.turns import joined
+from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
-from raysft.formats.records.completions import take_exchange
+from raysft.formats.records.completions import map_exchange, take_exchange
 from raysft.formats.values import Row
 from raysft.types import Chat
 
@@ -16,6 +17,11 @@ def is_alpaca(row: Row) -> bool:
     others = OTHER_ASKS[: 2 if "text" in row else None]
     asks = "input" in row or any(key in row for key in ASKS) or any(isinstance(row.get(key), str) for key in others)
     return asks and not _ANSWERS.isdisjoint(row)
+
+
+def map_alpaca(example: Row, context: Context) -> RowKeys | None:
+    keys = map_exchange(example, use_prompt=False)
+    return keys if keys and isinstance(example[keys.answer or ""], str) else None
 
 
 def parse_alpaca(row: Row, context: Context) -> Chat:

@@ -2,14 +2,17 @@
 
 from raysft.errors import Skip
 from raysft.formats.chat.chat_keys import chat_of
-from raysft.formats.chat.replies import continues_last, take_reply
+from raysft.formats.chat.replies import REPLY_KEYS, continues_last, take_reply
 from raysft.formats.chat.turns import joined, thread
 from raysft.formats.chat.weights import take_listed
+from raysft.formats.columns.row import Guard, RowKeys
 from raysft.formats.context import Context
 from raysft.formats.records.completions import with_prefill
 from raysft.formats.values import Row, first_key, holds_messages, items, opens_as_messages
 from raysft.reading.spellings import TRACE_KEYS
 from raysft.types import Chat, Message
+
+_LIST_KEYS = ("messages", "interactions", "conversations", "conversation")
 
 
 def is_messages(row: Row) -> bool:
@@ -39,11 +42,25 @@ def is_trace(row: Row) -> bool:
 
 
 def parse_messages(row: Row, context: Context) -> Chat:
-    return chat_under(first_key(row, "messages", "interactions", "conversations", "conversation"), row, context)
+    return chat_under(first_key(row, *_LIST_KEYS), row, context)
 
 
 def parse_sharegpt(row: Row, context: Context) -> Chat:
     return chat_under(first_key(row, "conversations", "conversation", "messages"), row, context)
+
+
+def map_chat(example: Row, context: Context) -> RowKeys | None:
+    keys = [key for key in _LIST_KEYS if key in example]
+    if len(keys) != 1 or not isinstance(example[keys[0]], list):
+        return None
+    guards: dict[str, Guard] = {}
+    if not example.keys().isdisjoint((*REPLY_KEYS, "result")):  # an object may say that a reply goes on with the chat
+        guards = dict.fromkeys(example.keys() - set(keys), _is_an_object)
+    return RowKeys(messages=keys[0], guards=guards)
+
+
+def _is_an_object(value: object) -> bool:
+    return isinstance(value, dict)
 
 
 def parse_gemini(row: Row, context: Context) -> Chat:

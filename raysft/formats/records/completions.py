@@ -8,9 +8,10 @@ from raysft.errors import Reject, Skip
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.message import weigh_parts
 from raysft.formats.chat.parts import Part
-from raysft.formats.chat.prompts import ANSWERS, ASKS, listed_turns, peek_options, take_prompt
+from raysft.formats.chat.prompts import ANSWERS, ASKS, OPTION_KEYS, listed_turns, map_prompt, peek_options, take_prompt
 from raysft.formats.chat.replies import take_reply
 from raysft.formats.chat.turns import as_context, check_depth, joined
+from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.values import Row, answer_text, first_key, opens_as_messages, take_text
 from raysft.types import Chat, Document, Message, Passage, Span
@@ -24,6 +25,19 @@ def is_prompt_completion(row: Row) -> bool:
 
 def parse_prompt_completion(row: Row, context: Context) -> Chat:
     return exchange(*take_exchange(row, context), row, context)
+
+
+def map_prompt_completion(example: Row, context: Context) -> RowKeys | None:
+    return map_exchange(example) if "prompt" in example and example.keys().isdisjoint(ASKS) else None
+
+
+def map_exchange(example: Row, use_prompt: bool = True) -> RowKeys | None:
+    """The keys that `take_exchange` would read."""
+    keys = map_prompt(example, use_prompt)
+    answer = next((key for key in ANSWERS if key in example), None)
+    if keys is None or answer is None or not isinstance(example[answer], str | list):
+        return None
+    return replace(keys, answer=answer, refused=keys.refused.union(OPTION_KEYS))
 
 
 def take_exchange(row: Row, context: Context, use_prompt: bool = True) -> tuple[list[Message], list[Message]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -36,6 +37,11 @@ def is_judged(row: Row) -> bool:
     if "chosen" in row and "rejected" in row:  # a pair that keeps the columns it was made from
         return len(str(row["chosen"])) < _LONGEST_VERDICT and not isinstance(row["chosen"], list | dict)
     return layout.is_sure or any(str(row.get(key)).strip().upper() in ("A", "B") for key in layout.columns.verdicts)
+
+
+def may_be_judged(keys: Iterable[str]) -> bool:
+    """Whether some values under these keys would make a judged row."""
+    return _layout(tuple(keys)) is not None
 
 
 @lru_cache(maxsize=256)

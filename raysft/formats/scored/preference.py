@@ -2,13 +2,23 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 from raysft.accounting.table import harm
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.prompts import peek_options, take_prompt
+from raysft.formats.columns.row import Guard, RowKeys
 from raysft.formats.context import Context
 from raysft.formats.scored.answers import after_last_ask, best_answers, in_context, scored_chat, shared_length
-from raysft.formats.scored.sides import answers_under, before_repeat, prompt_is_messages, prompt_of_answers, take_sides
+from raysft.formats.scored.sides import (
+    answers_under,
+    before_repeat,
+    map_prompt_of_answers,
+    may_be_a_chat,
+    prompt_is_messages,
+    prompt_of_answers,
+    take_sides,
+)
 from raysft.formats.values import Row, first_key, maybe_flag, number
 from raysft.objectives import OBJECTIVES
 from raysft.reading.spellings import OUTCOME_KEYS
@@ -98,6 +108,36 @@ def parse_preference(row: Row, context: Context) -> Chat:
     if not others and isinstance(row[key], str) and _points_at_answer(row[key], row):
         raise Reject("unknown_format", f"its `{key}`, {row[key]!r:.40}, names an answer, and is not one.")
     return parse_sides(row, [key], others, context)
+
+
+def map_pair(example: Row, context: Context) -> RowKeys | None:
+    chosen, rejected = example.get("chosen"), example.get("rejected")
+    if not isinstance(chosen, str | list) or type(rejected) is not type(chosen):
+        return None
+    if isinstance(chosen, list) and len(chosen) > 1:
+        keys = _map_chats(example)
+    else:
+        keys = map_prompt_of_answers(example)
+    if keys is None:
+        return None
+    if isinstance(chosen, str):
+        keys = replace(keys, guards={**keys.guards, "chosen": may_be_a_chat, "rejected": may_be_a_chat})
+    if OBJECTIVES[context.recipe.objective].compares:
+        forms = [(form.format("chosen"), form.format("rejected")) for form in _PAIR_SCORES]
+        scores = next((form for form in forms if example.keys() >= set(form)), ())
+        keys = replace(keys, scores=scores)
+    return replace(keys, answer="chosen", rejected="rejected")
+
+
+def _map_chats(example: Row) -> RowKeys | None:
+    """The sides are whole chats, so a prompt's text beside them is metadata."""
+    if not isinstance(example.get("messages", []), list):
+        return None
+    guards: dict[str, Guard] = {}
+    if "prompt" in example:
+        guards["prompt"] = lambda prompt: prompt_is_messages({"prompt": prompt})
+    copy = "messages" if "messages" in example else None
+    return RowKeys(sides_are_chats=True, copy=copy, refused=frozenset(["input"]), guards=guards)
 
 
 def _points_at_answer(said: str, row: Row) -> bool:

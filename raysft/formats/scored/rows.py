@@ -29,6 +29,7 @@ from raysft.types import Chat, Entry, Message, Record
 TemplateKeys = Callable[[Sequence[Record]], Mapping[int, object]]
 """Gives, by a record's index, the keys that only the chat template reads."""
 
+SIDES = ("chosen", "rejected")
 _SCORE_THEMSELVES = ("judged", "preference", "ranked", "openassistant", "openassistant-table", "verdict")
 _NO_SCORE = {
     "preference": "Give it `chosen` and `rejected`, or a `score` (map another name to that in `field_names`)",
@@ -140,7 +141,7 @@ def _on_one_scale(chat: Chat, replies: list[Reply]) -> Chat:
     return with_answers(chat, scored)
 
 
-def context_of_one_answer(record: Record) -> list[Message] | None:
+def context_of_one_answer(record: Record | Reject) -> list[Message] | None:
     """The messages before the answer, of a chat that is one thread and ends with its only answer."""
     if not isinstance(record, Chat) or [answer.start + answer.length for answer in record.answers or ()] != [0]:
         return None
@@ -150,4 +151,4 @@ def context_of_one_answer(record: Record) -> list[Message] | None:
 
 def holds_whole_group(row: Any) -> bool:
     """Whether a row plainly has both sides of a pair, and so need not be parsed to be placed."""
-    return isinstance(row, dict) and bool(row.get("chosen")) and isinstance(row.get("rejected"), list | dict)
+    return isinstance(row, dict) and all(row.get(side) and isinstance(row[side], str | list | dict) for side in SIDES)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from raysft.errors import Reject, Skip
-from raysft.formats.chat.prompts import ASKS, OTHER_ASKS, listed_turns, take_prompt
+from raysft.formats.chat.prompts import ASKS, OTHER_ASKS, listed_turns, map_prompt, take_prompt
 from raysft.formats.chat.rendered import opens_with_marker, read_back
 from raysft.formats.chat.turns import thread
+from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.records.chats import is_messages, is_sharegpt
 from raysft.formats.values import Row, answer_text, first_key, holds_messages, opens_as_messages, structure
@@ -68,6 +69,11 @@ def _has_prompt(row: Row) -> bool:
 def _is_transcript(text: Any) -> bool:
     opening = _TRANSCRIPT.match(text) if isinstance(text, str) else None
     return opening is not None and opening[1] == "Human"
+
+
+def may_be_a_chat(text: str) -> bool:
+    """Whether a side or a prompt that is a text may stand for messages."""
+    return text.startswith("{") or _is_transcript(text) or opens_as_messages(text)
 
 
 def _part_prompt(row: Row, keys: list[str]) -> None:
@@ -158,6 +164,15 @@ def prompt_of_answers(row: Row, context: Context) -> list[Message]:
             row["prompt"] = row.pop(_other_prompt_key(row))
         return take_prompt(row, context)
     return messages[:-1] if len(messages) > 1 and messages[-1].role == "assistant" else messages
+
+
+def map_prompt_of_answers(example: Row) -> RowKeys | None:
+    """The keys that `prompt_of_answers` would read."""
+    keys = map_prompt(example)
+    if keys is None:
+        return None
+    guards = {"prompt": may_be_a_chat} if keys.asks == ("prompt",) else {}
+    return replace(keys, refused=keys.refused.union(_CHAT_KEYS, ["input"]), guards=guards)
 
 
 def _other_prompt_key(row: Row) -> str:

@@ -8,8 +8,8 @@ import pyarrow as pa
 import yaml
 
 from raysft.interop.exports.unfolding import Tokens
-from raysft.ragged import Indices
-from raysft.store.arrays import lists, numbers
+from raysft.ragged import Indices, in_arrow
+from raysft.store.arrays import lists
 from raysft.types import IGNORE, Side
 
 SPLITS: dict[Side, str] = {"train": "train", "eval": "validation"}
@@ -45,11 +45,11 @@ class Rows:
     def of_tokens(self, values: np.ndarray) -> pa.Array:
         """A column, from a value for each token."""
         ends = np.cumsum(self.tokens.sizes)[np.cumsum(self.samples) - 1]
-        return lists(np.diff(ends, prepend=0), numbers(values))
+        return lists(np.diff(ends, prepend=0), in_arrow(values))
 
     def of_samples(self, values: np.ndarray) -> pa.Array:
         """A column, from a whole number for each sample."""
-        return lists(self.samples, numbers(values, np.int32))
+        return lists(self.samples, in_arrow(values, np.int32))
 
     def ids_and_labels(self) -> dict[str, pa.Array]:
         """The labels are unshifted, as transformers takes them."""

@@ -7,8 +7,8 @@ from raysft.accounting.tally import Tally
 from raysft.accounting.verdicts import open_doubt
 from raysft.errors import RaysftError
 from raysft.formats.seen import Seen
+from raysft.preparing.curating import curated
 from raysft.preparing.plan import Job
-from raysft.preparing.split import curated
 from raysft.reading.splits import opening_split
 from raysft.reading.units import Unit
 

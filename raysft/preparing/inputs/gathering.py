@@ -7,12 +7,13 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from raysft.curation.steps import Step, row_edit, steps_of
-from raysft.errors import RaysftError
+from raysft.errors import RaysftError, Reject
 from raysft.formats.context import context_of
 from raysft.formats.entries import parse_record
 from raysft.formats.registry import FORMATS
-from raysft.formats.scored.rows import context_of_one_answer, holds_whole_group
+from raysft.formats.scored.rows import SIDES, context_of_one_answer, holds_whole_group
 from raysft.objectives import OBJECTIVES
+from raysft.reading.arrow_rows import are_all_filled
 from raysft.reading.decode import to_json
 from raysft.reading.excerpts import Excerpt, rows_of
 from raysft.reading.gathering.scored_rows import Gather
@@ -34,6 +35,13 @@ class _ByContext:
     source: Source
     recipe: Recipe
     transforms: list[Step]
+
+    def is_whole(self, excerpt: Excerpt) -> bool:
+        if self.transforms:
+            return False
+        if excerpt.kind == "arrow":
+            return are_all_filled(excerpt.data, SIDES)
+        return all(isinstance(row, Reject) or holds_whole_group(row) for _, row in rows_of(excerpt, self.recipe.limits))
 
     def __call__(self, excerpt: Excerpt) -> Iterator[tuple[int, Any, bytes | None]]:
         context, edit = context_of(self.source, self.recipe), row_edit(self.transforms)

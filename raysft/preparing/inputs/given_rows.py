@@ -50,7 +50,8 @@ def memory_units(given: Any, source: Source, recipe: ReadOptions, gather: Gather
     sized = [replace(split, size=sum(len(one.data) for one in split.excerpts)) for split in splits]
     grouping = grouping_in(excerpts, source, recipe)
     if grouping or (gather and len(sized) > 1):
-        sized = list(gathered_splits(excerpts, sum(split.size for split in sized), source, recipe, grouping, gather))
+        read = [(excerpt, number / len(excerpts)) for number, excerpt in enumerate(excerpts, 1)]
+        sized = list(gathered_splits(read, sum(split.size for split in sized), source, recipe, grouping, gather))
     return [Unit(source, (), split.size, kind="dataset", fetch=partial(_itself, split)) for split in sized]
 
 

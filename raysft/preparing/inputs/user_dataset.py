@@ -148,5 +148,9 @@ def _gathered(
     grouping: Grouping | None,
     gather: Gather | None,
 ) -> Iterator[Split | int]:
-    excerpts = (excerpt for split, _ in splits for excerpt in _get(split).excerpts)
+    excerpts = (
+        (excerpt, number / len(splits))
+        for number, (split, _) in enumerate(splits, 1)
+        for excerpt in _get(split).excerpts
+    )
     yield from _with_sizes(gathered_splits(excerpts, sum(size for _, size in splits), source, recipe, grouping, gather))

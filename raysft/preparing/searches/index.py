@@ -9,10 +9,11 @@ from raysft.curation.leaks import Leak, Questions
 from raysft.curation.likeness import likeness_of, likeness_of_questions
 from raysft.curation.texts import excerpt
 from raysft.errors import Reject
+from raysft.preparing.curating import curated, hashed
 from raysft.preparing.images import SplitImages
 from raysft.preparing.plan import Job
 from raysft.preparing.searches.eval_questions import asked_rows
-from raysft.preparing.split import curated, hashing, without_collection
+from raysft.preparing.split import without_collection
 from raysft.reading.splits import Split
 from raysft.recipe.source import Source
 from raysft.store.work import write_json, write_sealed
@@ -34,8 +35,10 @@ def write_index(job: Job, source: Source, split: Split, name: str) -> None:
     questions = None if job.recipe.is_eval(source) else job.questions
     parts: dict[str, list[bytes]] = {kind: [] for kind in wanted.keys() - {"keys", "leaks"}}
     with without_collection():
-        for batch in curated(job, source, split, hashing(job, source, hashes, {}), images=images):
-            records: list[Any] = [entry.record for entry in batch if not isinstance(entry.record, Reject)]
+        for batch in hashed(job, source, curated(job, source, split, images=images), hashes, {}):
+            if not parts and not questions:
+                continue
+            records: list[Any] = [entry.record for entry in batch.all_entries() if not isinstance(entry.record, Reject)]
             if not records:
                 continue
             first = len(hashes.lines) - len(records)

@@ -14,13 +14,13 @@ import orjson
 from raysft.cluster.executor import Executor
 from raysft.curation.texts import excerpt, own_text
 from raysft.errors import Reject
+from raysft.preparing.curating import curated
 from raysft.preparing.plan import Job
 from raysft.preparing.searches.eval_questions import find_shared_questions
 from raysft.preparing.searches.index import Leaks
 from raysft.preparing.searches.near_duplicates import find_near_duplicates
 from raysft.preparing.searches.shares import Shares, read_drops, write_drops
 from raysft.preparing.searches.take import find_not_taken
-from raysft.preparing.split import curated
 from raysft.reading.splits import read_splits
 from raysft.reading.units import Unit
 
@@ -120,7 +120,7 @@ def _with_texts(shares: Shares, units: Sequence[Unit], pairs: list[Any], executo
 def _read_records(shares: Shares, item: tuple[int, Unit, set[int]]) -> dict[tuple[int, int], dict[str, Any]]:
     (number, unit, wanted), job = item, shares.job
     split = next(islice(read_splits(unit, job.recipe), shares.splits[number].place, None))
-    entries = (entry for batch in curated(job, unit.source, split) for entry in batch)
+    entries = (entry for batch in curated(job, unit.source, split) for entry in batch.all_entries())
     records: Any = (entry for entry in entries if not isinstance(entry.record, Reject))
     ((_, keys, _),) = shares.keys([number])  # they have the true lines, which a byte range may not know
     return {

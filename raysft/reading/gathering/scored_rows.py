@@ -1,17 +1,22 @@
 """Rows that each score one answer, cut into splits so that the answers to a prompt are never parted."""
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 from raysft.errors import unexpected
 from raysft.reading.excerpts import Excerpt, with_rows
 from raysft.reading.gathering.table import Stored, groups
 
-Gather = Callable[[Excerpt], Iterator[tuple[int, Any, bytes | None]]]
-"""Gives each row of an excerpt, transformed, with its line and a key that the rows of one group have in common."""
+
+class Gather(Protocol):
+    def __call__(self, excerpt: Excerpt) -> Iterator[tuple[int, Any, bytes | None]]:
+        """Each row of an excerpt, transformed, with its line and a key that the rows of one group have in common."""
+
+    def is_whole(self, excerpt: Excerpt) -> bool:
+        """Whether each of its rows is a whole group as it stands."""
 
 
 def cut_by_prompt(excerpts: Iterable[Excerpt], gather: Gather, size: int) -> Iterator[tuple[list[Excerpt], float]]:

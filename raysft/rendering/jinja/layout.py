@@ -13,6 +13,7 @@ from raysft.rendering.jinja.rounds import Form, Guards, Head, Piece, Rounds, Run
 from raysft.rendering.jinja.shapes import Parted, Shape
 from raysft.rendering.jinja.watch import FIRST_BLANK
 from raysft.rendering.renderer import Branch, Outcome, Unsure, Window, head_of
+from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 
 _MOST_TEXTS = 130_000
 _MOST_VERDICTS = 20_000
@@ -293,6 +294,10 @@ def _with_blanks(run: Run) -> str:
 @runtime_checkable
 class LaysOut(Protocol):
     """A renderer that has the fast way."""
+
+    tokenizer: HuggingFaceTokenizer
+
+    def markers(self) -> list[str]: ...
 
     def adapt(self, branch: Branch, outcome: Outcome) -> Branch: ...
 

@@ -60,13 +60,17 @@ class JinjaRenderer(Renderer):
                 draft.turns = [made.positions[at] for at in draft.turns]
             for at, skip in made.untrained:
                 outcome.drop(branch, at, skip)
-        if branch.escaped and any("\\ufdd" in draft.text for draft in drafts):
+        if branch.escaped and not all(self.tokenizer.specials.are_intact(draft.text) for draft in drafts):
             raise unverified("the template escapes its special-token text, which then cannot be encoded as characters")
         return drafts
 
     def unshown(self, branch: Branch) -> Sequence[str]:
         abilities = self._abilities[self._template_of(branch)]
         return abilities.unshown(shape_of(branch.messages), bool(branch.tools), to_json(branch.variables))
+
+    def markers(self) -> list[str]:
+        """All that stays in the shape of a text, under any of the templates."""
+        return [*TAGS, *(marker for template in self.templates.values() for marker in template.markers.strings)]
 
     def parted(self, branch: Branch, keeps_tools: bool) -> tuple[Parted, tuple[str, bytes]]:
         """A branch's shape and texts, and all else that decides how it is written."""

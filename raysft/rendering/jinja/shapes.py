@@ -68,6 +68,7 @@ class Parter:
     """`keeps_tools` leaves tools, calls and results in the shape, for a template that looks into them."""
 
     def __init__(self, markers: Finder, arguments_as_text: bool, keeps_tools: bool) -> None:
+        self.markers = markers
         self._find, self._split = markers.find, re.compile(f"({markers.pattern.pattern})").split
         self._as_text, self.keeps_tools = arguments_as_text, keeps_tools
 
@@ -103,11 +104,17 @@ class Parter:
         if text and text == text.strip() and not self._find(text):
             texts.append(text)
             return TEXT
+        return self.shape_of_text(text, texts)
+
+    def shape_of_text(self, text: str, texts: list[str]) -> str:
+        """Its markers and the white space around them. What stands between those is added to `texts`."""
         parts = self._split(text)
         for at in range(0, len(parts), 2):
-            if core := parts[at].strip():
+            part = parts[at]
+            if core := part.strip():
                 texts.append(core)
-                parts[at] = parts[at].replace(core, TEXT, 1)
+                start = part.index(core[0])
+                parts[at] = part[:start] + TEXT + part[start + len(core) :]
         return "".join(parts)
 
     def _tool(self, tool: dict[str, Any], texts: list[str]) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from raysft.errors import Skip
 from raysft.rendering.renderer import Outcome
-from raysft.samples.length.oversized import EXACT_PAST_LIMIT
+from raysft.samples.length.oversized import EXACT_PAST_LIMIT, LengthEstimate
 from raysft.tokenizing.tokenizer import disjoint, joined
 from raysft.types import Sample, Target
 
@@ -39,12 +39,15 @@ def _from_the_left(sample: Sample, limit: int, bos_id: int | None) -> list[Sampl
     return [sample.derived(np.concatenate([sample.ids[:keep], sample.ids[keep + cut :]]), targets)]
 
 
-def keep(sample: Sample, limit: int, how: str, outcome: Outcome, bos_id: int | None = None) -> None:
+def keep(sample: Sample | LengthEstimate, limit: int, how: str, outcome: Outcome, bos_id: int | None = None) -> None:
     """Add a sample to the outcome if it trains anything, or what is kept of it if it is too long."""
     sample.targets = disjoint(sample.targets)
     if not sample.targets:
         return
-    if sample.length <= limit:
+    if isinstance(sample, LengthEstimate):
+        outcome.lost.append((sample.length, sample.trained_tokens))
+        outcome.dropped.append(("too_long", too_long(sample.length, limit).detail))
+    elif sample.length <= limit:
         outcome.samples.append(sample)
     else:
         outcome.samples += fit(sample, limit, how, outcome, bos_id)

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from raysft.rendering.renderer import Branch, Outcome, Window
 from raysft.samples.length.outline import Outline
 from raysft.samples.length.overflow import too_long
+from raysft.samples.length.oversized import LengthEstimate
 from raysft.samples.sharing import common_length
 from raysft.types import Message, Sample
 
@@ -22,12 +23,10 @@ SURELY_TOO_LONG = 8
 
 
 class Built(NamedTuple):
-    sample: Sample
+    sample: Sample | LengthEstimate
     first: int
     last: int
     """The positions of the first and the last message that it trains."""
-    length: int
-    """The sample's. One that is over the limit need not hold all its tokens."""
 
 
 class Maker(Protocol):
@@ -40,14 +39,14 @@ class Maker(Protocol):
 
 
 class WholeRenders:
-    """The slow twin of `assembly`: each window is rendered and tokenized as the chat that it is."""
+    """The slow twin of `LaidOutWindows`: each window is rendered and tokenized as the chat that it is."""
 
     def __init__(self, branch: Branch, encode: Callable[[Branch, Outcome], list[Built]]) -> None:
         self._branch, self._encode = branch, encode
 
     def measure(self, window: Window, first: int, turn: int) -> tuple[int, int]:
         built = self.build(window, first, turn, Outcome())
-        return max((one.length for one in built), default=0), sum(one.sample.trained_tokens for one in built)
+        return max((one.sample.length for one in built), default=0), sum(one.sample.trained_tokens for one in built)
 
     def build(self, window: Window, first: int, last: int, outcome: Outcome) -> list[Built]:
         positions = window.positions(last)
@@ -112,7 +111,7 @@ class _Strides:
             )
             outcome = Outcome()
             built = self.maker.build(self.window(start), first, turns[count - 1], outcome)
-            if count == 1 or (whole and count == len(turns) and all(one.length <= self.limit for one in built)):
+            if count == 1 or (whole and count == len(turns) and all(one.sample.length <= self.limit for one in built)):
                 return built, outcome, count
             if (end := self._first_unserved(start, turns[0], built)) is None:
                 return built, outcome, count
@@ -123,15 +122,17 @@ class _Strides:
         if len(built) > 1:
             least, trained = self.maker.measure(self.window(self.starts[self.nearest(opener)]), opener, opener)
         tree = 0
-        for before, one in zip([None, *built], built, strict=False):
+        before: Sample | None = None
+        for one in built:
             context, end, _ = one.sample.targets[0]
             # A turn whose context has half the room that the turn leaves needs no closer look.
             may_lack = before and start != self.head and context + end < self.limit + least - trained
             if may_lack and self._has_less_than_half(start, one.first):
                 return one.first
-            if one.length > self.limit:
+            if not isinstance(one.sample, Sample) or one.sample.length > self.limit:
                 return one.last
-            tree += one.length - (common_length(before.sample, one.sample) if before else 0)
+            tree += one.sample.length - (common_length(before, one.sample) if before else 0)
+            before = one.sample
             if tree > self.capacity:
                 return one.first
         return None
@@ -159,7 +160,9 @@ def cut_into_windows(branch: Branch, limit: int, capacity: int, maker: Maker, ou
             whole = not done and strides.size(strides.head, turn) <= limit
             start = strides.head if whole else strides.stride(turn, whole=turn == turns[-1])
             built, happened, taken = strides.fill(start, first, turns if whole else turns[done : done + limit], whole)
-            samples += [one.sample for one in built]
+            for one in built:
+                assert isinstance(one.sample, Sample), "a window that was measured to fit is too long"
+                samples.append(one.sample)
             outcome.add(happened)
             cut |= start != strides.head
         done += taken

@@ -3,7 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from raysft.ragged import Flags, Indices, items_of, owners_of, starts_of
+from raysft.samples.columns import NO_GROUP, SampleColumns
 from raysft.types import Member, Pack, Sample, Side
 
 
@@ -50,11 +56,44 @@ def best_answers(group: Sequence[Scored]) -> list[Scored]:
     return [answer for answer in group if answer.score == top and (len(group) > 1 or top > 0)]
 
 
-def count_groups(samples: Sequence[Sample], side: Side) -> Counter[str]:
+class AnswerColumns(NamedTuple):
+    """The answers among samples in columns, group by group."""
+
+    counts: Indices
+    """How many each group has."""
+    scores: NDArray[np.float64]
+    tokens: Indices
+    first_samples: Indices
+
+    @classmethod
+    def of(cls, samples: SampleColumns) -> "AnswerColumns":
+        about = samples.about
+        order = np.lexsort((about.answers, about.groups))
+        opens_group = np.diff(about.groups[order], prepend=NO_GROUP) != 0
+        firsts = np.flatnonzero(opens_group | (np.diff(about.answers[order], prepend=-1) != 0))
+        counts = np.diff(np.flatnonzero(np.append(opens_group[firsts], True)))
+        tokens = np.add.reduceat(samples.trained_tokens[order], firsts)
+        return cls(counts, about.scores[order[firsts]], tokens, order[firsts])
+
+    def are_best(self) -> Flags:
+        """The fast twin of `best_answers`."""
+        tops = np.maximum.reduceat(self.scores, starts_of(self.counts))
+        is_trained = (self.counts > 1) | (tops > 0)
+        return (self.scores == np.repeat(tops, self.counts)) & np.repeat(is_trained, self.counts)
+
+
+def count_groups(samples: SampleColumns, side: Side) -> Counter[str]:
     """The groups, under their side's name; `answers`; `pairs`, and in how many the better is `longer`; `good`."""
-    counts = Counter[str]()
-    for group in answers_of(samples):
-        pairs = pairs_of(group)
-        counts.update({side: 1}, answers=len(group), pairs=len(pairs), good=len(group) == 1 and group[0].score > 0)
-        counts["longer"] += sum(better.tokens > worse.tokens for better, worse in pairs)
-    return +counts
+    answers = AnswerColumns.of(samples)
+    groups = owners_of(answers.counts)
+    some = owners_of(answers.counts[groups])
+    others = items_of(answers.counts, groups)
+    is_better = answers.scores[some] > answers.scores[others]
+    counts = {
+        side: len(answers.counts),
+        "answers": len(groups),
+        "pairs": is_better.sum(),
+        "good": ((answers.counts[groups] == 1) & (answers.scores > 0)).sum(),
+        "longer": (is_better & (answers.tokens[some] > answers.tokens[others])).sum(),
+    }
+    return Counter({name: int(count) for name, count in counts.items() if count})

@@ -3,15 +3,20 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, islice, pairwise
+from itertools import islice, pairwise
+
+import numpy as np
 
 from raysft.accounting.notes import PER_RECORD
 from raysft.errors import Reject, Skip
+from raysft.formats.columns.chats import Cell, ChatColumns
 from raysft.objectives import OBJECTIVES
 from raysft.recipe.schema import Recipe
 from raysft.rendering.renderer import Outcome
 from raysft.samples.builder import SampleBuilder
+from raysft.samples.column_builder import ColumnOutcomes, PlannedChat
 from raysft.samples.length.outline import Outline
+from raysft.samples.prefixes import Prefixes
 from raysft.samples.sharing import common_length
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.types import Answer, AnswerPart, Chat, ObjectiveName, Record, Sample
@@ -68,7 +73,8 @@ class GroupBuilder(SampleBuilder):
     def __init__(self, model: ModelFiles, recipe: Recipe, fast: bool = True) -> None:
         super().__init__(model, recipe.model_copy(update={"overflow": "drop", "concat_docs": False}), fast)
         self._cuts_history = recipe.overflow == "turns"
-        self._numbers = count()
+        self._groups = 0
+        """How many have been numbered."""
 
     def build(self, records: Sequence[Record]) -> list[Outcome]:
         groups = [groups_of(record, self.recipe.objective) if isinstance(record, Chat) else [] for record in records]
@@ -82,6 +88,42 @@ class GroupBuilder(SampleBuilder):
             else:
                 outcomes.append(self._of_text(record, next(built)))
         return outcomes
+
+    def build_columns(self, chats: ChatColumns) -> ColumnOutcomes:
+        """Each chat is a pair. One whose answers tie, are the same, or may not fit a pack together is left."""
+        outcomes = super().build_columns(chats)
+        samples, owners, about = outcomes.samples, outcomes.owners, outcomes.samples.about
+        if not len(samples):
+            return outcomes
+        scores = chats.cells[chats.cell_kinds == Cell.SCORE].astype(np.float64).reshape(-1, 2)
+        about.scores = scores[owners, about.answers]
+        answers = 2 * owners + about.answers
+        about.closes = np.diff(answers, append=-1) != 0
+        about.groups = self._groups + (2 * owners if OBJECTIVES[self.recipe.objective].compares else answers)
+        self._groups += 2 * len(chats)
+
+        better, worse = np.flatnonzero(about.closes).reshape(-1, 2).T
+        is_as_long = samples.lengths[better] == samples.lengths[worse]
+        better, worse = better[is_as_long], worse[is_as_long]
+        is_same = Prefixes(samples).common_lengths(better, worse, np.zeros_like(better)) == samples.lengths[better]
+        is_left = np.bincount(owners, samples.lengths, len(chats)) > self.recipe.pack_tokens
+        is_left |= scores[:, 0] == scores[:, 1]
+        is_left[owners[better[is_same]]] = True
+        return outcomes.without(np.flatnonzero(is_left))
+
+    def _plan_blanks(self, chat: Chat) -> PlannedChat | None:
+        answers = []
+        notes = []
+        for group in groups_of(chat, self.recipe.objective):
+            for thread in group.chats(group.history):
+                planned = super()._plan_blanks(thread)
+                if planned is None:
+                    return None
+                answers += planned.answers
+                notes += planned.notes
+        if any(weight not in (0, 1) for answer in answers for one in answer for weight in one.branch.weights):
+            return None
+        return PlannedChat(answers, _once_for_all_answers(notes))
 
     def _of_text(self, record: Record, outcome: Outcome) -> Outcome:
         if isinstance(record, Chat) or record.score is None:
@@ -102,8 +144,7 @@ class GroupBuilder(SampleBuilder):
         if not whole.samples:
             whole.refusal, whole.notes = Skip(*skips.pop(0)), []
         whole.dropped += skips
-        once = {note for note in whole.notes if note in PER_RECORD or ":" in note}
-        whole.notes = [note for note in whole.notes if note not in once] + sorted(once)
+        whole.notes = _once_for_all_answers(whole.notes)
         return whole
 
     def _of_group(self, group: Group, built: list[Outcome], whole: Outcome) -> list[Sample]:
@@ -178,7 +219,8 @@ class GroupBuilder(SampleBuilder):
 
     def _mark(self, answers: list[tuple[list[Sample], float]], outcome: Outcome) -> list[Sample]:
         """Make the samples of these answers a group."""
-        group = next(self._numbers)
+        group = self._groups
+        self._groups += 1
         for number, (samples, score) in enumerate(answers):
             for sample in samples:
                 sample.group, sample.score, sample.part = group, score, AnswerPart(number, sample is samples[-1])
@@ -186,6 +228,11 @@ class GroupBuilder(SampleBuilder):
                     sample.targets = [(start, end, 1.0) for start, end, _ in sample.targets]
                     outcome.notes.append("weight_unused")
         return [sample for samples, _ in answers for sample in samples]
+
+
+def _once_for_all_answers(notes: list[str]) -> list[str]:
+    once = {note for note in notes if note in PER_RECORD or ":" in note}
+    return [note for note in notes if note not in once] + sorted(once)
 
 
 def _tree_size(samples: Sequence[Sample]) -> int:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from raysft.errors import Reject
-from raysft.formats.chat.plain import plain_tools
 from raysft.formats.context import Context
 from raysft.formats.values import plain_json, structure, take
 from raysft.reading.decode import to_json
@@ -20,8 +19,6 @@ _WRAPPERS = ("function", "toolSpec", "custom")
 
 def tools_of(key: str, value: Any, context: Context) -> list[dict[str, Any]]:
     """The schemas of a list of tools. A provider's built-in tool has none, and is noted as unread."""
-    if plain := plain_tools(value):
-        return plain
     try:
         schemas = [one for tool in _listed(key, value) for one in _schemas(key, tool, context)]
     except Reject as refusal:

@@ -1,0 +1,195 @@
+"""The messages of many rows, in columns."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from raysft.errors import Reject
+from raysft.formats.chat.calls.tools import calls_of
+from raysft.formats.chat.weights import weight_of
+from raysft.formats.columns.chats import MessageKind
+from raysft.formats.columns.keys import MessageKeys
+from raysft.formats.context import Context
+from raysft.formats.nulls import may_have_null
+from raysft.ragged import Flags, Indices, Objects, flags_of, lengths_of, objects, owners_of
+
+UNFIT = 0
+"""The number of the kind of a message that is left to `parse_record`, with its row."""
+
+
+class Kinds:
+    """Numbers the kinds of messages in a batch."""
+
+    def __init__(self) -> None:
+        self.all = [MessageKind("")]
+        self._numbers: dict[MessageKind, int] = {}
+
+    def number(self, kind: MessageKind) -> int:
+        if kind not in self._numbers:
+            self._numbers[kind] = len(self.all)
+            self.all.append(kind)
+        return self._numbers[kind]
+
+    def have_role(self, numbers: Indices, role: str) -> Flags:
+        return flags_of(kind.role == role for kind in self.all)[numbers]
+
+    def as_context(self, numbers: Indices) -> Indices:
+        untrained = [kind._replace(weight=0.0) if kind.role == "assistant" else kind for kind in self.all[1:]]
+        return np.array([UNFIT, *map(self.number, untrained)])[numbers]
+
+
+@dataclass
+class Messages:
+    rows: Indices
+    """The row that each is of."""
+    kinds: Indices
+    contents: Objects
+    details: Objects
+    """The cells of each that follow its content, or None."""
+    metadata: dict[str, Objects] = field(default_factory=dict)
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[str | None], kind: int) -> "Messages":
+        """A message for each row whose text is not empty."""
+        rows = np.flatnonzero(flags_of(texts))
+        return cls(rows, np.full(len(rows), kind), objects(texts)[rows], np.full(len(rows), None))
+
+    def select(self, chosen: Indices | Flags) -> "Messages":
+        metadata = {key: values[chosen] for key, values in self.metadata.items()}
+        return Messages(self.rows[chosen], self.kinds[chosen], self.contents[chosen], self.details[chosen], metadata)
+
+    def are_first(self) -> Flags:
+        return np.diff(self.rows, prepend=-1) != 0
+
+    def are_last(self) -> Flags:
+        return np.diff(self.rows, append=-1) != 0
+
+
+def joined(parts: Sequence[Messages]) -> Messages:
+    """For each row, its messages in each of the parts."""
+    if len(parts) == 1:
+        return parts[0]
+    metadata = {
+        key: np.concatenate([part.metadata.get(key, np.full(len(part.rows), None)) for part in parts])
+        for key in dict.fromkeys(key for part in parts for key in part.metadata)
+    }
+    columns = zip(*((part.rows, part.kinds, part.contents, part.details) for part in parts), strict=True)
+    rows, kinds, contents, details = map(np.concatenate, columns)
+    return Messages(rows, kinds, contents, details, metadata).select(np.argsort(rows, kind="stable"))
+
+
+def messages_in(lists: Sequence[list[Any] | None], keys: MessageKeys, kinds: Kinds, context: Context) -> Messages:
+    """From each row's list of typed messages."""
+    filled = [turns or () for turns in lists]
+    turns = list(chain.from_iterable(filled))
+    roles = keys.fields.column(turns, keys.role)
+    contents = keys.fields.column(turns, keys.content)
+    known = {role: kinds.number(MessageKind(context.plain_roles[role])) for role in context.plain_roles.keys() & roles}
+    numbers = np.fromiter(map(known.get, roles, repeat(UNFIT)), np.int64, len(roles))
+    metadata = {key: objects(keys.fields.column(turns, key)) for key in keys.metadata}
+    messages = Messages(owners_of(lengths_of(filled)), numbers, objects(contents), np.full(len(turns), None), metadata)
+    if keys.details:
+        _add_details(
+            messages, {name: keys.fields.column(turns, key) for name, key in keys.details.items()}, kinds, context
+        )
+    messages.kinds[flags_of(map(is_, messages.contents, repeat(None)))] = UNFIT
+    return messages
+
+
+def _add_details(messages: Messages, columns: dict[str, list[Any]], kinds: Kinds, context: Context) -> None:
+    """Give their kinds and cells to the messages that have more than a role and a content."""
+    is_plain = np.ones(len(messages.rows), bool)
+    for values in columns.values():
+        is_plain &= flags_of(map(is_, values, repeat(None)))
+    detailed = np.flatnonzero(~is_plain & (messages.kinds != UNFIT))
+    fields = ("weight", "reasoning", "tool_calls", "name", "tool_call_id")
+    given = [objects(columns[name])[detailed] if name in columns else repeat(None) for name in fields]
+    roles = [kinds.all[number].role for number in messages.kinds[detailed].tolist()]
+    numbers = []
+    for at, role, *values in zip(detailed.tolist(), roles, *given, strict=False):
+        try:
+            kind, cells = _detailed(role, *values, context)
+        except (Reject, RecursionError):
+            numbers.append(UNFIT)
+            continue
+        numbers.append(kinds.number(kind))
+        messages.details[at] = cells or None
+        if kind.calls and messages.contents[at] is None:
+            messages.contents[at] = ""
+    messages.kinds[detailed] = numbers
+
+
+def _detailed(
+    role: str,
+    weight: float | None,
+    reasoning: str | None,
+    tool_calls: list[Any] | None,
+    name: str | None,
+    call_id: str | None,
+    context: Context,
+) -> tuple[MessageKind, list[Any]]:
+    """A message's kind, and its cells after its content. Raises Reject for one about which there is anything to note."""
+    if (reasoning or tool_calls) and role != "assistant":
+        raise _left_to_the_parser()
+    cells: list[Any] = [reasoning] if reasoning else []
+    have_ids = []
+    if tool_calls:
+        context.ledger.clear()
+        for call in calls_of("tool_calls", tool_calls, context):
+            arguments = call["function"]["arguments"]
+            if context.ledger.held() or type(arguments) is not dict or may_have_null(arguments):
+                raise _left_to_the_parser()
+            have_ids.append("id" in call)
+            if "id" in call:
+                cells.append(call["id"])
+            cells += (call["function"]["name"], arguments)
+    extra = []
+    if name:
+        extra.append("name")
+        cells.append(name)
+    if call_id:
+        extra.append("tool_call_id")
+        cells.append(call_id)
+    if weight is not None:
+        weight = weight_of("weight", weight) + 0.0
+    return MessageKind(role, weight, bool(reasoning), tuple(have_ids), tuple(extra)), cells
+
+
+def _left_to_the_parser() -> Reject:
+    return Reject("wrong_type", "it is no plain message.")
+
+
+def with_stray_results(messages: Messages, kinds: Kinds) -> list[int]:
+    """The rows in which a result's id or name is not that of the call in its place."""
+    calls: defaultdict[int, list[tuple[str | None, str]]] = defaultdict(list)
+    results: defaultdict[int, list[dict[str, str]]] = defaultdict(list)
+    chosen = messages.select(flags_of(kind.calls or kind.role == "tool" for kind in kinds.all)[messages.kinds])
+    for row, number, details in zip(chosen.rows.tolist(), chosen.kinds.tolist(), chosen.details, strict=True):
+        kind = kinds.all[number]
+        cells = iter(details or ())
+        if kind.role == "tool":
+            results[row].append(dict(zip(kind.extra, cells, strict=True)))
+            continue
+        if kind.has_reasoning:
+            next(cells)
+        for has_id in kind.calls:
+            calls[row].append((next(cells) if has_id else None, next(cells)))
+            next(cells)
+    return [row for row, own in calls.items() if not _answer(results[row], own)]
+
+
+def _answer(results: list[dict[str, str]], calls: list[tuple[str | None, str]]) -> bool:
+    """Calls that share an id, or that lack one, might be paired in another order."""
+    ids = [call_id for call_id, _ in calls]
+    if [result.get("tool_call_id") for result in results] != ids:
+        return False
+    if None not in ids:
+        return len(set(ids)) == len(ids)
+    return not any(ids) and all(
+        result.get("name", name) == name for result, (_, name) in zip(results, calls, strict=True)
+    )

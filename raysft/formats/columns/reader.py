@@ -1,0 +1,87 @@
+"""Takes from a batch of rows those that are canonical: it decodes them, parses them, and counts their metadata."""
+
+from collections import Counter
+from itertools import repeat
+from operator import is_not
+from typing import Any
+
+import numpy as np
+
+from raysft.accounting.tally import Counted
+from raysft.formats.advice import SCORED
+from raysft.formats.choosing import has_labels
+from raysft.formats.columns.chats import NO_CHATS, ChatColumns
+from raysft.formats.columns.keys import Examples, FileKeys, file_keys
+from raysft.formats.columns.parsing import parse_rows
+from raysft.formats.context import Context
+from raysft.formats.ledger import TEXT, Level
+from raysft.formats.registry import Format
+from raysft.objectives import OBJECTIVES
+from raysft.ragged import Flags, Indices, Objects, flags_of, objects, owners_of
+from raysft.reading.excerpts import Excerpt, decoded
+
+PlacedRow = tuple[Excerpt, int, Any]
+"""A row that `raw_rows_of` gave, after its excerpt and its line."""
+
+_EXAMPLE_ROWS = 8
+"""So many of a batch's rows that do not fit are searched for new keys."""
+
+
+class ColumnReader:
+    """It reads rows of one format. Their keys are looked at again only when a row has a new one."""
+
+    def __init__(self, found: Format | None, context: Context, counts: Counter[Counted]) -> None:
+        self._context = context
+        self._counts = counts
+        self._has_groups = OBJECTIVES[context.recipe.objective].has_groups
+        self._format = None if context.finds_secrets or has_labels(context.recipe) else found
+        self._examples = Examples()
+        self._keys: FileKeys | None = None
+
+    def read(self, rows: list[PlacedRow]) -> tuple[ChatColumns, Flags]:
+        """The chats of the rows that it takes, and whether it takes each."""
+        is_taken = np.zeros(len(rows), bool)
+        structs = self._structs([row for _, _, row in rows])
+        fit = np.flatnonzero(flags_of(map(is_not, structs, repeat(None))))
+        if self._keys is None or not len(fit):
+            return NO_CHATS, is_taken
+        sources = objects([excerpt.name for excerpt, _, _ in rows])
+        lines = np.array([line for _, line, _ in rows], np.int64)
+        typed = [struct for struct in structs if struct is not None]
+        taken, chats = parse_rows(typed, sources[fit], lines[fit], self._keys, self._context)
+        is_taken[fit[taken]] = True
+        if len(chats):
+            self._count(chats, self._keys)
+        return chats, is_taken
+
+    def _structs(self, rows: list[Any]) -> list[Any]:
+        """Each row as a struct, or None."""
+        structs = self._keys.fields.decoded(rows) if self._keys else [None] * len(rows)
+        if self._format is None or self._format.map_keys is None:
+            return structs
+        unfit = [row for row, struct in zip(rows, structs, strict=True) if struct is None][:_EXAMPLE_ROWS]
+        news = [self._examples.add(decoded(row, self._context.recipe.limits)) for row in unfit]
+        if not any(news):
+            return structs
+        self._keys = file_keys(self._examples, self._format.map_keys, self._context)
+        if self._keys is None or (self._has_groups and not self._keys.row.rejected):
+            self._keys = None
+            return [None] * len(rows)
+        return self._keys.fields.decoded(rows)
+
+    def _count(self, chats: ChatColumns, keys: FileKeys) -> None:
+        self._counts[TEXT] += chats.characters()
+        if keys.row.rejected and not self._has_groups:
+            self._context.rejected_answers += len(chats)
+        for key, values in chats.message_metadata.items():
+            self._count_key("message", key, values, owners_of(chats.message_counts))
+        for key, values in chats.metadata.items():
+            self._count_key("record", key, values, np.arange(len(chats)))
+
+    def _count_key(self, level: Level, key: str, values: Objects, owners: Indices) -> None:
+        assert self._format
+        is_held = flags_of(map(is_not, values, repeat(None)))
+        if is_held.any():
+            name = SCORED if self._has_groups else self._format.name
+            records = int(np.count_nonzero(np.diff(owners[is_held], prepend=-1)))
+            self._context.ledger.add_values(self._counts, name, level, key, values[is_held], records)
