@@ -1,6 +1,7 @@
 """Lists of unequal lengths that lie end to end in one array, and the few moves that every stage makes on them."""
 
 from collections.abc import Iterable, Sequence, Sized
+from operator import truth
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,7 +55,7 @@ def lengths_of(values: Sequence[Sized] | Objects) -> Indices:
 
 def flags_of(values: Iterable[Any]) -> Flags:
     """Whether each value is true."""
-    return np.fromiter(map(bool, values), np.bool_)
+    return np.frombuffer(bytearray(map(truth, values)), np.bool_)
 
 
 def objects(values: Iterable[Any]) -> Objects:
@@ -70,9 +71,15 @@ def repeated(tables: Sequence[NDArray], chosen: NDArray) -> tuple[NDArray, Indic
 
 
 def slices_of(values: NDArray, starts: Indices, lengths: Indices) -> NDArray:
-    """These slices of some numbers, end to end. Arrow copies each whole, where numpy would need an index for each item."""
+    """These slices of some numbers, end to end. Arrow copies each whole, where numpy needs an index for each item."""
     views = pa.LargeListViewArray.from_arrays(in_arrow(starts), in_arrow(lengths), in_arrow(values))
     return np.from_dlpack(views.flatten())
+
+
+def end_to_end(arrays: Sequence[NDArray], kind: DTypeLike) -> NDArray:
+    """In Arrow's own memory, which it uses again with no page faults."""
+    joined = np.frombuffer(pa.allocate_buffer(np.dtype(kind).itemsize * sum(map(len, arrays))), kind)
+    return np.concatenate(arrays, out=joined) if arrays else joined
 
 
 def in_arrow(values: ArrayLike, kind: DTypeLike | None = None) -> pa.Array:

@@ -4,6 +4,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128_digest
 
 from raysft.formats.columns.chats import Cell, ChatColumns, Skeleton
@@ -42,15 +43,16 @@ def chat_hashes(chats: ChatColumns) -> list[bytes]:
     """The fast twin of `record_hash`. Each skeleton's outline is written once, and its cells are filled in."""
     is_content = chats.cell_kinds == Cell.CONTENT
     contents = chats.cells[is_content].tolist()
-    cells = chats.cells.copy()
-    cells[is_content] = objects(map(len, contents))
-    cells[~is_content] = objects(map(to_json, cells[~is_content]))
+    cells = np.empty_like(chats.cells)
+    cells[is_content] = chats.cell_lengths[is_content]
+    cells[~is_content] = objects(map(to_json, chats.cells[~is_content]))
     values = tuple(cells.tolist())
+    encoded = list(map(str.encode, contents))
     outlines = objects(map(_blank_outline, chats.skeletons))[chats.skeleton_numbers]
     cell_bounds = pairwise(bounds_of(chats.cell_counts).tolist())
     message_bounds = pairwise(bounds_of(chats.message_counts).tolist())
     return [
-        xxh3_128_digest(outline % values[first_cell:last_cell] + "".join(contents[first:last]).encode())
+        xxh3_128_digest(b"".join([outline % values[first_cell:last_cell], *encoded[first:last]]))
         for outline, (first_cell, last_cell), (first, last) in zip(outlines, cell_bounds, message_bounds, strict=True)
     ]
 

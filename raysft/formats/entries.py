@@ -129,7 +129,8 @@ class _Parser:
         entries: list[Entry] = []
         records = np.ones(len(rows), np.int64)  # a log gives any number
         for at in np.flatnonzero(~is_taken).tolist():
-            own = self._entries(*rows[at], found)
+            excerpt, line, row = rows[at]
+            own = self._entries(excerpt, line, row, found)
             records[at] = len(own)
             entries += own
         return Batch(chats, entries, np.repeat(is_taken, records))

@@ -4,6 +4,7 @@ import codecs
 import re
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from json import JSONDecoder
 from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
@@ -22,6 +23,7 @@ class WrittenFloat(float):
     text: str
 
 
+@lru_cache(maxsize=4096)  # scores and labels repeat, and this is called for each
 def _float(text: str) -> float:
     if repr(number := float(text)) == text:
         return number

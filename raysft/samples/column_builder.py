@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raysft.formats.columns.chats import Cell, ChatColumns, Skeleton
+from raysft.formats.columns.chats import ChatColumns, Skeleton
 from raysft.ragged import Flags, Indices, items_of, lengths_of, owners_of, repeated, starts_of, sums_of
 from raysft.recipe.schema import Recipe
 from raysft.rendering.jinja.adapting import CALL_TAGS
@@ -117,19 +117,16 @@ class ColumnBuilder:
         return outcomes.without(owners[~self._are_whole(samples)])
 
     def _may_fit(self, chats: ChatColumns) -> Flags:
-        is_said = chats.cell_kinds <= Cell.REASONING
-        characters = np.zeros(len(chats.cells), np.int64)
-        characters[is_said] = lengths_of(chats.cells[is_said])
-        is_short = sums_of(characters, chats.cell_counts) <= _LIKELY_TOO_LONG * self._limit
+        is_short = sums_of(chats.cell_lengths, chats.cell_counts) <= _LIKELY_TOO_LONG * self._limit
         return is_short & (chats.message_counts <= MOST_PLANNED_MESSAGES)
 
     def _shapes(self, chats: ChatColumns, texts: CellTexts) -> tuple[list[_ShapePlan], Indices]:
         """The plans of the chats' shapes, and each chat's number among them, or -1."""
-        keys = {(number, ()): number for number in range(len(chats.skeletons))}
+        keys: dict[tuple[int, Patterns], int] = {(number, ()): number for number in range(len(chats.skeletons))}
         key_numbers = chats.skeleton_numbers.copy()
         for at, patterns in texts.patterns.items():
             key_numbers[at] = keys.setdefault((int(key_numbers[at]), patterns), len(keys))
-        shapes = []
+        shapes: list[_ShapePlan] = []
         numbers = np.full(len(keys), -1)
         is_used = np.bincount(key_numbers, minlength=len(keys)) > 0
         for (skeleton, patterns), number in keys.items():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raysft.ragged import Flags, Indices, Objects, bounds_of, items_of, lengths_of, objects, sums_of
+from raysft.ragged import Flags, Indices, Objects, bounds_of, end_to_end, items_of, lengths_of, objects, sums_of
 from raysft.samples.sharing import SharedSample
 from raysft.types import AnswerPart, Ids, ImageSpan, Sample
 
@@ -170,7 +170,7 @@ def _end_to_end(arrays: list[Ids]) -> tuple[Ids, Indices]:
     """The distinct arrays as one, and where each of `arrays` begins in that."""
     distinct = {id(array): array for array in arrays}
     places = dict(zip(distinct, bounds_of(lengths_of(list(distinct.values()))).tolist(), strict=False))
-    ids = arrays[0] if len(distinct) == 1 else np.concatenate([*distinct.values(), np.zeros(0, np.int32)])
+    ids = arrays[0] if len(distinct) == 1 else end_to_end(list(distinct.values()), np.int32)
     return ids.astype(np.int32, copy=False), np.array([places[id(array)] for array in arrays], np.int64)
 
 

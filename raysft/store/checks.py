@@ -82,7 +82,7 @@ def _fault_in_samples(packs: pa.RecordBatch, limits: PackLimits) -> str | None:
     return None
 
 
-def _weight_of_runs(packs: pa.RecordBatch) -> NDArray[np.floating]:
+def _weight_of_runs(packs: pa.RecordBatch) -> NDArray:
     """The sum of each pack's loss weights."""
     weights = values_of(packs["run_weight"].flatten()).astype(np.float64)
     lengths = values_of(packs["run_length"].flatten())

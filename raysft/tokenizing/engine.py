@@ -6,7 +6,6 @@ no wrong id, where tokie silently did (a tab before an apostrophe; Tekken's digi
 
 import os
 import unicodedata
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -80,7 +79,7 @@ class Engine:
         texts = drafts.texts
         is_left = drafts.escaped
         if self._composes:
-            is_left = is_left | ~flags_of(map(unicodedata.is_normalized, repeat("NFC"), texts))
+            is_left = is_left | ~flags_of(unicodedata.is_normalized("NFC", text) for text in texts)
         if is_left.any():
             texts = ["" if left else text for text, left in zip(texts, is_left.tolist(), strict=True)]
         ids, lengths = self._ids(texts)
@@ -110,8 +109,9 @@ class Engine:
             half = len(texts) // 2
             if not half:
                 return np.zeros(0, np.int32), np.zeros(len(texts), np.int64)
-            ids, lengths = zip(self._ids(texts[:half]), self._ids(texts[half:]), strict=True)
-            return np.concatenate(ids), np.concatenate(lengths)
+            first_ids, first_lengths = self._ids(texts[:half])
+            last_ids, last_lengths = self._ids(texts[half:])
+            return np.append(first_ids, last_ids), np.append(first_lengths, last_lengths)
         return np.frombuffer(flat, np.int32), np.diff(np.frombuffer(offsets, np.int64))
 
 

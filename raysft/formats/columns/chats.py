@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raysft.errors import Reject
-from raysft.ragged import Flags, Indices, Objects, bounds_of, interleaved, items_of, objects, repeated
+from raysft.ragged import Flags, Indices, Objects, bounds_of, interleaved, items_of, lengths_of, objects, repeated
 from raysft.types import Answer, Chat, Entry, Message
 
 
@@ -75,7 +75,8 @@ class Skeleton:
             if kind.calls:
                 message.tool_calls = []
                 for has_id in kind.calls:
-                    call = {"id": take(), "type": "function"} if has_id else {"type": "function"}
+                    call: dict[str, Any] = {"id": take()} if has_id else {}
+                    call["type"] = "function"
                     call["function"] = {"name": take(), "arguments": take()}
                     message.tool_calls.append(call)
             if kind.extra:
@@ -118,9 +119,13 @@ class ChatColumns:
     def cell_kinds(self) -> Indices:
         return repeated([skeleton.cells for skeleton in self.skeletons], self.skeleton_numbers)[0]
 
-    def characters(self) -> int:
-        """Those of all the contents and the reasoning."""
-        return sum(map(len, self.cells[self.cell_kinds <= Cell.REASONING]))
+    @cached_property
+    def cell_lengths(self) -> Indices:
+        """The characters of each content and each reasoning. Other cells have 0."""
+        is_said = self.cell_kinds <= Cell.REASONING
+        lengths = np.zeros(len(self.cells), np.int64)
+        lengths[is_said] = lengths_of(self.cells[is_said])
+        return lengths
 
     def with_every_key(self) -> Chat:
         """A chat that has each key of their metadata."""
@@ -153,7 +158,7 @@ class ChatColumns:
         return chats
 
 
-def _give_metadata(holders: Sequence[Chat] | Sequence[Message], metadata: dict[str, Objects]) -> None:
+def _give_metadata(holders: Sequence[Chat | Message], metadata: dict[str, Objects]) -> None:
     for key, values in metadata.items():
         for holder, value in zip(holders, values, strict=True):
             if value is not None:

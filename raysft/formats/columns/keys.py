@@ -1,4 +1,4 @@
-"""What a file's keys are for: which hold the fields of the canonical row and of its messages, and which are metadata."""
+"""Which of a file's keys hold the fields of the canonical row and of its messages, and which are metadata."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -144,7 +144,7 @@ def _message_keys(keys: list[str], context: Context) -> MessageKeys | None:
     content = _first_in(spellings, "content", "text", "value")
     if role is None or content is None:
         return None
-    details = {key: key for key in ("weight", "tool_calls", "name", "tool_call_id") if key in spellings}
+    details: dict[str, str] = {key: key for key in ("weight", "tool_calls", "name", "tool_call_id") if key in spellings}
     if reasoning := _first_in(spellings, "reasoning_content", "reasoning", "thinking"):
         details["reasoning"] = reasoning
     details = {field: key for field, key in details.items() if not context.ledger.ignores(key)}

@@ -111,9 +111,9 @@ def _add_details(messages: Messages, columns: dict[str, list[Any]], kinds: Kinds
     given = [objects(columns[name])[detailed] if name in columns else repeat(None) for name in fields]
     roles = [kinds.all[number].role for number in messages.kinds[detailed].tolist()]
     numbers = []
-    for at, role, *values in zip(detailed.tolist(), roles, *given, strict=False):
+    for at, role, weight, reasoning, calls, name, call_id in zip(detailed.tolist(), roles, *given, strict=False):
         try:
-            kind, cells = _detailed(role, *values, context)
+            kind, cells = _detailed(role, weight, reasoning, calls, name, call_id, context)
         except (Reject, RecursionError):
             numbers.append(UNFIT)
             continue
@@ -133,7 +133,7 @@ def _detailed(
     call_id: str | None,
     context: Context,
 ) -> tuple[MessageKind, list[Any]]:
-    """A message's kind, and its cells after its content. Raises Reject for one about which there is anything to note."""
+    """A message's kind, and its cells after its content. Raises Reject where there is anything to note about it."""
     if (reasoning or tool_calls) and role != "assistant":
         raise _left_to_the_parser()
     cells: list[Any] = [reasoning] if reasoning else []

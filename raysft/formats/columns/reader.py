@@ -70,7 +70,7 @@ class ColumnReader:
         return self._keys.fields.decoded(rows)
 
     def _count(self, chats: ChatColumns, keys: FileKeys) -> None:
-        self._counts[TEXT] += chats.characters()
+        self._counts[TEXT] += int(chats.cell_lengths.sum())
         if keys.row.rejected and not self._has_groups:
             self._context.rejected_answers += len(chats)
         for key, values in chats.message_metadata.items():

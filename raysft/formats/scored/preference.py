@@ -114,10 +114,8 @@ def map_pair(example: Row, context: Context) -> RowKeys | None:
     chosen, rejected = example.get("chosen"), example.get("rejected")
     if not isinstance(chosen, str | list) or type(rejected) is not type(chosen):
         return None
-    if isinstance(chosen, list) and len(chosen) > 1:
-        keys = _map_chats(example)
-    else:
-        keys = map_prompt_of_answers(example)
+    is_chat = isinstance(chosen, list) and len(chosen) > 1
+    keys = _map_chats(example) if is_chat else map_prompt_of_answers(example)
     if keys is None:
         return None
     if isinstance(chosen, str):

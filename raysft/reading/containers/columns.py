@@ -1,5 +1,6 @@
 """Parquet and Arrow, cut into excerpts."""
 
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -75,8 +76,8 @@ def _cut(name: str, batches: Iterable[pa.RecordBatch], size: int, line: int) -> 
 
 
 def _serialized(batches: list[pa.RecordBatch]) -> bytes:
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()  # it gives its bytes with no copy
     with pa.ipc.new_stream(sink, batches[0].schema) as writer:
         for batch in batches:
             writer.write_batch(batch)
-    return sink.getvalue().to_pybytes()
+    return sink.getvalue()

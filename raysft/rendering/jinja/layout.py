@@ -27,6 +27,8 @@ class Placed(NamedTuple):
 
     piece: Piece
     runs: list[Run]
+    ranges: list[range]
+    """Where they lie among the layout's runs, once that has been asked."""
 
 
 class Sketch(NamedTuple):
@@ -115,7 +117,10 @@ class Layout:
         """Where each batch of runs starts that is tokenized as one. No range crosses from one to the next."""
         self.guards: set[tuple[str, str]] = set()
         self._places: dict[Run, int] = {}
-        self._pieces: dict[tuple[object, Form], Placed] = {}
+        self._pieces: dict[tuple[int, Form], Placed] = {}
+        """By the number of their round."""
+        self._openings: dict[tuple[int, Form], Placed] = {}
+        """By the start of their window."""
         self._sketches: dict[tuple[int, int], Sketch] = {}
         self._history: dict[tuple[int, Form], range] = {}
         self._lay_out()
@@ -133,9 +138,13 @@ class Layout:
             self._place_history(range(max(1, start), end - 1), "current")
 
     def _place_turn(self, number: int) -> None:
-        own = self._parts(self.whole, number)[3]
-        for run in (*own.runs, *own.piece.trailer):
-            self._place([run])
+        self._ranges_of(self._parts(self.whole, number)[3])
+
+    def _ranges_of(self, placed: Placed) -> list[range]:
+        """Where the runs of a turn or an opening lie, with its trailer. Each is laid out by itself."""
+        if not placed.ranges:
+            placed.ranges.extend([self._place([run]) for run in (*placed.runs, *placed.piece.trailer)])
+        return placed.ranges
 
     def place_turns(self) -> None:
         """Lay out every trained turn now, so that all are tokenized at once."""
@@ -167,7 +176,7 @@ class Layout:
         own = (range(self._texts[at], self._texts[at + 1]) for at in positions)
         return [*range(self._texts[self.whole.start] * with_head), *chain.from_iterable(own)]
 
-    def _placed(self, key: object, form: Form, piece: Piece, numbers: Sequence[int]) -> Placed:
+    def _placed(self, form: Form, piece: Piece, numbers: Sequence[int]) -> Placed:
         runs = [Run(run.literals, tuple([numbers[at] for at in run.texts])) for run in piece.runs]
         if form == "turn":
             run, place = runs[piece.start[0]], piece.start[1]
@@ -176,8 +185,7 @@ class Layout:
                 raise Unsure
         self.guards |= piece.guards
         self.trailers.update(piece.trailer)
-        self._pieces[key, form] = Placed(piece, runs)
-        return self._pieces[key, form]
+        return Placed(piece, runs, [])
 
     def _round(self, number: int, form: Form) -> Placed:
         if (number, form) in self._pieces:
@@ -189,25 +197,27 @@ class Layout:
             piece = self._rounds.piece((bool(head.tools), len(head.messages)), *given)
         except Unsure:  # the template may write the head in a later round
             piece, numbers = self._rounds.piece(head, *given), [*self._numbers((), True), *numbers]
-        return self._placed(number, form, piece, numbers)
+        self._pieces[number, form] = self._placed(form, piece, numbers)
+        return self._pieces[number, form]
 
     def _opening(self, window: Window, number: int) -> Placed:
         """All of a window up to the end of its first round, in the form that it has in the sample of this round."""
         first = bisect_left(self._turns, window.start)
         form: Form = "turn" if number == first else "current" if self._exchange[number] <= first else "past"
-        if (str(window.start), form) in self._pieces:
-            return self._pieces[str(window.start), form]
+        if (window.start, form) in self._openings:
+            return self._openings[window.start, form]
         positions = window.positions(self._turns[first])[self.whole.start :]
         piece = self._rounds.piece(self._head, None, tuple([self._shapes[at] for at in positions]), form)
-        return self._placed(str(window.start), form, piece, self._numbers(positions, True))
+        self._openings[window.start, form] = self._placed(form, piece, self._numbers(positions, True))
+        return self._openings[window.start, form]
 
-    def _parts(self, window: Window, number: int) -> tuple[list[Run], range, range, Placed]:
+    def _parts(self, window: Window, number: int) -> tuple[Placed | None, range, range, Placed]:
         """The sample of this round's turn: its opening, its past and its current rounds, and the turn."""
         first, opening = bisect_left(self._turns, window.start), self._opening(window, number)
         if number == first:
-            return [], range(0), range(0), opening
+            return None, range(0), range(0), opening
         middle = max(self._exchange[number], first + 1)
-        return opening.runs, range(first + 1, middle), range(middle, number), self._round(number, "turn")
+        return opening, range(first + 1, middle), range(middle, number), self._round(number, "turn")
 
     def _runs_of(self, numbers: range, form: Form) -> range:
         return (
@@ -220,10 +230,10 @@ class Layout:
             return self._sketches[window.start, turn]
         number = bisect_left(self._turns, turn)
         opening, past, current, own = self._parts(window, number)
-        ranges = [self._place([run]) for run in opening]
+        ranges = [*self._ranges_of(opening)] if opening else []
         ranges += self._runs_of(past, "past"), self._runs_of(current, "current")
         context = sum(map(len, ranges))
-        ranges += [self._place([run]) for run in (*own.runs, *own.piece.trailer)]
+        ranges += self._ranges_of(own)
         merged: list[range] = []
         for one in filter(None, ranges):
             follows = merged and merged[-1].stop == one.start and not self._opens_batch(one.start)
@@ -257,9 +267,9 @@ class Layout:
             return self._round(before, "current").runs == self._round(before, "turn").runs
         opening, _, current, own = self._parts(window, before)
         later = self._opening(window, number).runs
-        if is_first:
+        if opening is None:
             return later == own.runs
-        stays = later == opening and self._round(before, "past").runs == own.runs
+        stays = later == opening.runs and self._round(before, "past").runs == own.runs
         return stays and all(self._round(at, "past").runs == self._round(at, "current").runs for at in current)
 
     def _check(self, window: Window, number: int, sketch: Sketch, own: Placed) -> None:

@@ -17,24 +17,22 @@ from raysft.rendering.renderer import head_of
 Value = TypeVar("Value")
 
 _EVERY_TURN_UP_TO = 64
-"""Messages. Of a longer trial, only the last turns are held to the definition."""
+"""Messages. Up to so many, plain exchanges are tried at every length. Else a trial's last turns stand for it."""
 
 
 class TrialMessage(NamedTuple):
-    """A message of a trial."""
-
     shape: Shape
     is_trained: bool
 
+
+Trial = tuple[TrialMessage, ...]
 
 _ASK = TrialMessage(Shape("user"), False)
 _ANSWER = TrialMessage(Shape("assistant"), True)
 _EXCHANGE = (_ASK, _ANSWER)
 
-Trial = tuple[TrialMessage, ...]
 
-
-class Stretch(NamedTuple):
+class Specimen(NamedTuple):
     """Some rounds of the chat, with what makes whole exchanges of them."""
 
     lead: Trial
@@ -42,7 +40,7 @@ class Stretch(NamedTuple):
     rounds: Trial
     tail: Trial
     """The results and an answer, where they end with a call."""
-    goes_on: bool
+    goes_on: bool = True
     """False where they end the chat with a call, which nothing can follow."""
 
     def whole(self) -> Trial:
@@ -53,6 +51,9 @@ class Stretch(NamedTuple):
         if self.lead and self.tail:
             return (*self.lead, *self.rounds * (1 + size // len(self.rounds)), *self.tail)
         return self.whole() * (1 + size // len(self.whole()))
+
+
+_PLAIN = Specimen((), _EXCHANGE, ())
 
 
 class Trials:
@@ -69,38 +70,35 @@ class Trials:
         self._head = self._messages(range(head_of([shape.role for shape in parted.messages])))
         spans = round_spans(parted.messages)
         keys = [(trained[span[-1]], *kinds[span.start : span.stop]) for span in spans]
-        first_of_kind = _firsts(keys, spans)
         neighbours = [range(span.start, following.stop) for span, following in pairwise(spans)]
-        self._neighbours = list(map(self._stretch, _firsts(list(pairwise(keys)), neighbours)))
-        self._kinds = list(map(self._stretch, first_of_kind))
+        self._neighbours = list(map(self._specimen, _firsts(list(pairwise(keys)), neighbours)))
+        first_of_kind = _firsts(keys, spans)
+        self._kinds = list(map(self._specimen, first_of_kind))
         # White space makes many kinds, so one of those that differ only in it keeps company for them all.
-        rough = [tuple(map(_without_space, kinds[span.start : span.stop])) for span in first_of_kind]
-        self._companions = [stretch for stretch in _firsts(rough, self._kinds) if stretch.goes_on]
+        rough_keys = [tuple(map(_rough_kind, kinds[span.start : span.stop])) for span in first_of_kind]
+        self._companions = [_trimmed(specimen) for specimen in _firsts(rough_keys, self._kinds) if specimen.goes_on]
 
     def of_kinds(self) -> Guards:
         """Raises Unsure unless each kind of round is written alike, whichever of the others the chat has."""
-        trials = [self._among(stretch, ()) for stretch in self._neighbours]
-        trials += [self._among(stretch, other.whole()) for stretch in self._kinds for other in self._companions]
-        return frozenset().union(*(self._verdicts.of(self._key(one), self._try, one, 0) for one in trials))
+        trials = [_among(specimen, ()) for specimen in self._neighbours]
+        trials += [_among(specimen, other.whole()) for specimen in self._kinds for other in self._companions]
+        guards: Guards = frozenset()
+        for trial in trials:
+            guards |= self._verdicts.of((self._tools, self._head, trial), self._try, trial, 0)
+        return guards
 
     def of_size(self, size: int) -> Guards:
         """Raises Unsure unless rounds are written in chats of over half this size as they are in short ones."""
-        stretches = [Stretch((), _EXCHANGE, (), True), *self._companions]
-        verdicts = (self._verdicts.of((self._key(one), size), self._try_repeated, one, size) for one in stretches)
-        return frozenset().union(*verdicts)
+        guards: Guards = frozenset()
+        for specimen in [_PLAIN, *self._companions]:
+            guards |= self._verdicts.of((self._tools, self._head, specimen, size), self._try_repeated, specimen, size)
+        return guards
 
-    def _key(self, trial: Hashable) -> Hashable:
-        return self._tools, self._head, trial
-
-    def _among(self, stretch: Stretch, company: Trial) -> Trial:
-        before = (*company, *stretch.whole())
-        return (*before, *company, *_EXCHANGE) if stretch.goes_on else before
-
-    def _try_repeated(self, stretch: Stretch, size: int) -> Guards:
-        trial = (*stretch.repeated(size), *_EXCHANGE)
-        if size <= _EVERY_TURN_UP_TO:
-            return self._try(trial, size // 2)
-        return self._try(trial, len(trial) - len(_EXCHANGE) - 1)
+    def _try_repeated(self, specimen: Specimen, size: int) -> Guards:
+        repeated = specimen.repeated(size)
+        if specimen == _PLAIN and size <= _EVERY_TURN_UP_TO:
+            return self._try(repeated, size // 2)
+        return self._try((*repeated, *_EXCHANGE), len(self._head) + len(repeated) - 1)
 
     def _try(self, trial: Trial, first: int) -> Guards:
         """Hold the trial's turns from position `first` on to the definition."""
@@ -112,7 +110,7 @@ class Trials:
     def _messages(self, positions: range) -> Trial:
         return tuple([TrialMessage(self._shapes[at], self._trained[at]) for at in positions])
 
-    def _stretch(self, span: range) -> Stretch:
+    def _specimen(self, span: range) -> Specimen:
         shapes = self._shapes
         lead: Trial = ()
         if shapes[span.start].role == "tool":
@@ -124,7 +122,13 @@ class Trials:
         if end > span.stop:
             tail = (*self._messages(range(span.stop, end)), _ANSWER)
         goes_on = span.stop < len(shapes) or not shapes[-1].calls
-        return Stretch(lead, self._messages(span), tail, goes_on)
+        return Specimen(lead, self._messages(span), tail, goes_on)
+
+
+def _among(specimen: Specimen, company: Trial) -> Trial:
+    if not specimen.goes_on:
+        return (*company, *specimen.whole())
+    return (*company, *specimen.whole(), *company, *_EXCHANGE)
 
 
 def _firsts(keys: Sequence[Hashable], values: Sequence[Value]) -> list[Value]:
@@ -135,5 +139,16 @@ def _firsts(keys: Sequence[Hashable], values: Sequence[Value]) -> list[Value]:
     return list(firsts.values())
 
 
-def _without_space(shape: Shape) -> Hashable:
+def _rough_kind(shape: Shape) -> Hashable:
     return shape.role, "".join(shape.content.split()), bool(shape.reasoning), min(2, len(shape.calls))
+
+
+def _trimmed(specimen: Specimen) -> Specimen:
+    """Without the white space at the ends of its texts, so that many chats have the same."""
+
+    def trim(messages: Trial) -> Trial:
+        return tuple(
+            [TrialMessage(shape._replace(content=shape.content.strip()), trains) for shape, trains in messages]
+        )
+
+    return Specimen(trim(specimen.lead), trim(specimen.rounds), trim(specimen.tail))

@@ -36,6 +36,8 @@ class LaidOutWindows:
         """The tokens of each run before its target."""
         self._held: list[tuple[Ids, int]] = []
         """The array that holds each run, and its place there. A run that is longer than any sample is not held."""
+        self._built: dict[tuple[int, int, int], Built] = {}
+        """By the start of the window, and the first and the last turn. A window is built again with fewer turns."""
         layout.place_turns()
 
     def _tokenize(self) -> None:
@@ -100,7 +102,13 @@ class LaidOutWindows:
         sketches = self._layout.sketches(window, first, last, outcome.notes)
         outcome.notes += self._notes
         self._tokenize()
-        return [Built(self._sample(sketch), sketch.targets[0][2], sketch.targets[-1][2]) for sketch in sketches]
+        built = []
+        for sketch in sketches:
+            key = window.start, sketch.targets[0][2], sketch.targets[-1][2]
+            if key not in self._built:
+                self._built[key] = Built(self._sample(sketch), *key[1:])
+            built.append(self._built[key])
+        return built
 
     def _sample(self, sketch: Sketch) -> Sample | LengthEstimate:
         sizes, targets = self._sizes(sketch)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from raysft.errors import Reject
 from raysft.formats.context import Context
+from raysft.formats.nulls import may_have_null
 from raysft.formats.values import plain_json, structure, take
 from raysft.reading.decode import to_json
 
@@ -14,11 +15,15 @@ _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "paramete
 _DECLARATIONS = ("functionDeclarations", "function_declarations")
 _SETTINGS = ("cache_control", "defer_loading", "allowed_callers", "eager_input_streaming")
 """Keys of a tool that are meant for its provider, and not for the model."""
+_CALL_KEYS = frozenset(["id", "type", "function"])
+_FUNCTION_KEYS = frozenset(["name", "arguments"])
 _WRAPPERS = ("function", "toolSpec", "custom")
 
 
 def tools_of(key: str, value: Any, context: Context) -> list[dict[str, Any]]:
     """The schemas of a list of tools. A provider's built-in tool has none, and is noted as unread."""
+    if type(value) is list and all(map(_is_usual_tool, value)) and not may_have_null(value):
+        return [{"type": "function", "function": tool["function"]} for tool in value]
     try:
         schemas = [one for tool in _listed(key, value) for one in _schemas(key, tool, context)]
     except Reject as refusal:
@@ -27,6 +32,18 @@ def tools_of(key: str, value: Any, context: Context) -> list[dict[str, Any]]:
         remedy = f"If `{key}` holds no schemas for the model, give `ignore_keys: [{key}]`."
         raise Reject(refusal.reason, f"{refusal.detail} {remedy}") from None
     return [{"type": "function", "function": one} for one in schemas]
+
+
+def _is_usual_tool(tool: Any) -> bool:
+    """Whether it is in the shape that it would be given."""
+    if type(tool) is not dict or len(tool) != 2 or tool.get("type") != "function":
+        return False
+    function = tool.get("function")
+    return _has_name(function) and type(function.get("parameters")) is dict
+
+
+def _has_name(function: Any) -> TypeGuard[dict[str, Any]]:
+    return isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"] != ""
 
 
 def calls_of(key: str, value: Any, context: Context) -> list[dict[str, Any]]:
@@ -45,7 +62,7 @@ def _listed(key: str, value: Any) -> list[Any]:
 
 
 def _named(key: str, function: Any, reason: str) -> dict[str, Any]:
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+    if not _has_name(function):
         raise Reject(reason, f"each entry of `{key}` needs a function with a `name`.")
     return function
 
@@ -109,6 +126,9 @@ def _lower_types(value: Any) -> Any:
 
 
 def _call(key: str, given: Any, context: Context) -> dict[str, Any]:
+    if _is_usual_call(given):
+        made = {"name": given["function"]["name"], "arguments": _arguments(given["function"]["arguments"])}
+        return {"id": given["id"], "type": "function", "function": made}
     call = context.inner(given) if isinstance(given, dict) else {}
     wrapped = structure(*take(call, "function", "custom"))
     function = _named(
@@ -125,10 +145,18 @@ def _call(key: str, given: Any, context: Context) -> dict[str, Any]:
     return ({} if call_id is None else {"id": str(call_id)}) | {"type": "function", "function": made}
 
 
+def _is_usual_call(call: Any) -> bool:
+    """Whether it has OpenAI's keys and no other, so that none need be respelled or accounted for."""
+    if type(call) is not dict or call.keys() != _CALL_KEYS or type(call["id"]) is not str or not call["id"]:
+        return False
+    return _has_name(call["function"]) and call["function"].keys() == _FUNCTION_KEYS
+
+
 def _arguments(given: Any) -> dict[str, Any] | str:
-    parsed = given
-    with suppress(Reject):
+    try:
         parsed = structure("arguments", structure("arguments", given))
+    except Reject:
+        parsed = given
     if parsed is None or parsed == []:
         return {}
     if isinstance(parsed, dict):
