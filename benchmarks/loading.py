@@ -18,7 +18,9 @@ from raysft.cluster.output import RELAY, quiet
 from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch, Collator
 from raysft.modeling.attention import block_mask, dense_mask
-from raysft.packing.packs import pack_samples
+from raysft.packing.packs import plan_packs
+from raysft.packing.runs import lay_out
+from raysft.samples.columns import SampleColumns
 from raysft.store.manifest import Manifest, SourceInfo, TokenizerInfo, totals, write_manifest
 from raysft.store.reader import Store, open_store
 from raysft.store.shards import group_packs, to_table
@@ -38,9 +40,9 @@ def generated_store(folder: str, tokens: int) -> Store:
             Sample(part, [(len(part) // 8, len(part) // 2, 1.0), (len(part) * 5 // 8, len(part), 1.0)], "chats", line)
             for line, part in enumerate(np.split(ids, ends[ends < SHARD_TOKENS])[:-1], 1)
         ]
-        shards.append(
-            write_shard(folder, to_table(pack_samples(samples, LENGTH)), "chats", "train", group_packs(LENGTH))
-        )
+        columns = SampleColumns.of(samples)
+        packs = to_table(lay_out(columns, plan_packs(columns, LENGTH)))
+        shards.append(write_shard(folder, packs, "chats", "train", group_packs(LENGTH)))
     recipe, tokenizer = {"layout": "flat", "max_length": LENGTH}, TokenizerInfo("", {}, 49152, 0, [], [])
     manifest = Manifest(
         "generated", recipe, tokenizer, [SourceInfo("chats")], shards, group_packs(LENGTH), totals(shards)

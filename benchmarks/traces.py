@@ -11,7 +11,7 @@ from benchmarks.workloads import MB, generate
 from raysft.formats.context import context_of
 from raysft.formats.entries import parse_record
 from raysft.packing.packs import pack_samples
-from raysft.preparing.split import without_collection
+from raysft.preparing.collector import without_collection
 from raysft.recipe.load import load_recipe
 from raysft.samples.builder import SampleBuilder
 from raysft.tokenizing.model_files import load_model_files

@@ -1,9 +1,6 @@
 """One split, from its bytes to its packs. It knows nothing of Ray."""
 
-import gc
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -16,6 +13,7 @@ from raysft.curation.where import parsed_where
 from raysft.errors import RaysftError, Reject, Skip
 from raysft.formats.columns.chats import Batch, ChatColumns
 from raysft.formats.seen import Seen
+from raysft.preparing.collector import without_collection
 from raysft.preparing.curating import curated, hashed
 from raysft.preparing.images import SplitImages
 from raysft.preparing.plan import Job, builder_of
@@ -52,18 +50,6 @@ def process_split(job: Job, source: Source, split: Split, drops: Drops, sink: Si
             result = _Pass(job, source, split, builder and builder.slow_twin, sink, audited=False).run(drops)
             result.tally.notes["audit_failed"] += 1
             return result
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Turn the garbage collector off: a split makes millions of objects and few cycles, so its scans are wasted."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class _Pass(Generic[Sunk]):

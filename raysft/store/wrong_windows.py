@@ -16,7 +16,7 @@ from raysft.store.shards import from_table
 from raysft.types import Sample
 
 _MENDED_IN = 8
-_FEWEST_TURNS = 200
+_FEWEST_TURNS = 150
 """The markers of a shorter chat were too few to bring its estimate on."""
 _FEWEST_ASTRAY = 20
 
@@ -33,13 +33,13 @@ def has_wrong_windows(manifest: Manifest, read: ReadColumns) -> bool:
     tokens = manifest.counts["tokens"]
     if manifest.recipe["layout"] == "flat" and total.get("counts", {}).get("flat_tokens", tokens) != tokens:
         return True
-    if _trains_stop_tokens_within_targets(manifest):
+    if _trains_more_than_turns(manifest):
         return False
     suspects = (shard for shard in manifest.shards if _has_a_long_chat(read(shard, ["samples"])))
     return any(_has_targets_astray(read(shard, None), manifest.tokenizer.stop_ids) for shard in suspects)
 
 
-def _trains_stop_tokens_within_targets(manifest: Manifest) -> bool:
+def _trains_more_than_turns(manifest: Manifest) -> bool:
     recipe = manifest.recipe
     train_on = [recipe.get("train_on"), *(source.get("train_on") for source in recipe["sources"])]
     return "all" in train_on or bool(recipe.get("concat_docs"))
@@ -62,6 +62,10 @@ def _has_targets_astray(packs: pa.Table, stop_ids: list[int]) -> bool:
 
 
 def _targets_astray(sample: Sample, stop_ids: list[int]) -> int:
-    """How many of its targets run over the end of a turn, and stop within the next."""
-    stops = np.isin(sample.ids, stop_ids)
-    return sum(bool(stops[start:end].any() and not stops[end - 1]) for start, end, _ in sample.targets)
+    """How many of its targets lie in a turn whose stop token ends no target."""
+    turn_ends = np.flatnonzero(np.isin(sample.ids, stop_ids)) + 1
+    if len(turn_ends) < 2:  # it is no chat, or its turns end with no token
+        return 0
+    ends = np.array([end for _, end, _ in sample.targets])
+    own_turn_ends = np.append(turn_ends, -1)[np.searchsorted(turn_ends, ends)]
+    return int(np.count_nonzero(~np.isin(own_turn_ends, ends)))

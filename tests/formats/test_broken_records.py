@@ -8,20 +8,17 @@ import orjson
 import pytest
 
 from raysft.errors import Reject
-from raysft.formats.chat.plain import plain_chat
-from raysft.formats.context import context_of
 from raysft.formats.entries import parse_split
 from raysft.formats.seen import Seen
 from raysft.packing.packs import pack_samples
 from raysft.reading.decode import from_json, to_json
-from raysft.reading.excerpts import Excerpt
 from raysft.reading.splits import make_split
 from raysft.recipe.load import load_recipe
 from raysft.samples.scored.group_counts import answers_of, pairs_of
 from raysft.samples.scored.groups import make_builder
 from raysft.types import Chat, Document
 from tests.formats.runs import builder_for
-from tests.formats.seeds import CALL, OF_TEXT, SCHEMA, SEEDS, excerpts_of
+from tests.formats.seeds import OF_TEXT, SEEDS, excerpts_of
 
 JUNK = [
     None,
@@ -54,7 +51,7 @@ JUNK += [
 
 
 def broken(seed, draw):
-    top = [orjson.loads(orjson.dumps(seed))]
+    top = [from_json(to_json(seed))]
     for _ in range(draw.randint(1, 3)):
         slots, pending = [], [top]
         while pending:
@@ -145,43 +142,3 @@ def test_a_broken_record_with_scores_gives_whole_groups_or_a_reason(tiny_tokeniz
 
 def contents(sample):
     return sample.line, sample.ids.tolist(), sample.targets
-
-
-@pytest.mark.parametrize("others", [{}, {"id": 1}])
-def test_the_fast_path_of_plain_chats_agrees_with_parsing_each_record(others, monkeypatch):
-    draw, recipe = random.Random(1), load_recipe(sources=["a"], format="messages")
-    plain = others | {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
-    rows = [plain, plain | {"label": False}, plain | {"system": "s"}, *(broken(plain, draw) for _ in range(300))]
-    split = make_split(0, [Excerpt("a", "lines", b"\n".join(map(to_json, rows)), 0)], 0)
-    fast, slow = Seen(), Seen()
-    first = list(parse_split(split, recipe.sources[0], recipe, seen=fast))
-    monkeypatch.setattr("raysft.formats.entries.plain_chat", lambda row, context: None)
-    second = parse_split(split, recipe.sources[0], recipe, seen=slow)
-    assert list(map(repr, first)) == list(map(repr, second))
-    assert fast.keys == slow.keys and (fast.keys["count", "messages", "record", "id"] > 1) == bool(others)
-
-
-def test_the_fast_path_of_calls_and_tools_agrees_with_the_readers_of_every_shape(monkeypatch):
-    draw, recipe = random.Random(2), load_recipe(sources=["a"], format="messages")
-    results = [{"role": "tool", "content": "r", "tool_call_id": call_id} for call_id in "112"]
-    turns = [{"role": "assistant", "content": "", "tool_calls": [CALL]}, results[0] | {"name": "f"}]
-    turns += [{"role": "assistant", "content": None, "tool_calls": [CALL, CALL | {"id": "2"}]}, *results[1:]]
-    sound = {
-        "messages": [{"role": "user", "content": "q"}, *turns, {"role": "assistant", "content": "a"}],
-        "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
-    }
-    assert plain_chat(sound, context_of(recipe.sources[0], recipe))
-    rows = [sound, *(broken(sound, draw) for _ in range(1500))]
-    rows += [sound | {"messages": draw.choices(sound["messages"], k=draw.randint(1, 6))} for _ in range(500)]
-    lines = b"\n".join(map(to_json, rows))
-
-    def parsed():
-        seen = Seen()
-        entries = parse_split(make_split(0, [Excerpt("a", "lines", lines, 0)], 0), recipe.sources[0], recipe, seen=seen)
-        return list(map(repr, entries)), seen.keys
-
-    fast = parsed()
-    monkeypatch.setattr("raysft.formats.entries.plain_chat", lambda row, context: None)
-    monkeypatch.setattr("raysft.formats.chat.turns.plain_turn", lambda turn, parent: None)
-    monkeypatch.setattr("raysft.formats.chat.calls.tools.plain_tools", lambda tools: None)
-    assert fast == parsed()

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from raysft.packing.packs import pack_samples
+from raysft.packing.packs import plan_packs
+from raysft.packing.runs import lay_out
+from raysft.samples.columns import SampleColumns
 from raysft.store.manifest import Manifest, Shard, SourceInfo, TokenizerInfo, digest, totals, write_manifest
 from raysft.store.reader import Store, open_store
 from raysft.store.shards import to_table
@@ -38,6 +40,12 @@ def tree_samples(records, seed=0, weights=(1.0,), turn=6):
     return samples
 
 
+def table_of(samples, *options, **keys):
+    """Takes the arguments of `plan_packs`."""
+    columns = SampleColumns.of(samples)
+    return to_table(lay_out(columns, plan_packs(columns, *options, **keys)))
+
+
 def write_store(
     folder, train, held_out=None, *, model=None, length=64, layout="flat", group=4, per_shard=10, added=(), **recipe
 ):
@@ -46,9 +54,9 @@ def write_store(
     for side, by_source in (("train", train), ("eval", held_out or {})):
         for source, samples in by_source.items():
             sources.append(source if isinstance(source, SourceInfo) else SourceInfo(source))
-            packs = pack_samples(samples, length, layout, ordered=not sources[-1].shuffle)
-            parts = [packs[at : at + per_shard] for at in range(0, len(packs), per_shard)]
-            shards += [write_shard(folder, to_table(part), sources[-1].name, side, group) for part in parts]
+            packs = table_of(samples, length, layout, ordered=not sources[-1].shuffle)
+            parts = [packs.slice(at, per_shard) for at in range(0, len(packs), per_shard)]
+            shards += [write_shard(folder, part, sources[-1].name, side, group) for part in parts]
             every += samples
     kept = [path for path in Path(model).iterdir() if "token" in path.name or "jinja" in path.name] if model else []
     where, files = write_tokenizer(folder, {path.name: path.read_bytes() for path in kept})

@@ -14,9 +14,8 @@ from raysft.modeling.anatomy import layer_kinds
 from raysft.modeling.attention import block_mask, dense_mask
 from raysft.modeling.forward import model_inputs, target_logits
 from raysft.packing.packs import flat_pack, pack_samples
-from raysft.store.shards import to_table
 from raysft.types import Sample
-from tests.loading.stores import assert_same, gradient, random_samples, slow_loss, tiny, tree_samples
+from tests.loading.stores import assert_same, gradient, random_samples, slow_loss, table_of, tiny, tree_samples
 
 FIRST = Sample(np.array([5, 6, 7, 0], np.int32), [(2, 4, 1.0)], fields={"reward": 1.0, "labels": 3.0})
 SECOND = Sample(np.array([8, 9], np.int32), [(1, 2, 1.0)], fields={"reward": -0.5})
@@ -36,7 +35,7 @@ def test_padding_is_masked_by_position_on_either_side():
 
 @pytest.mark.parametrize("attention", ["padded", "sdpa", "flex_attention", "flash_attention_2"])
 def test_batches_carry_the_numbers_of_their_samples(attention):
-    batch = Collator(0, attention)(to_table([flat_pack([FIRST, SECOND])]))
+    batch = Collator(0, attention)(table_of([FIRST, SECOND], 100, ordered=True))
     assert batch["reward"].tolist() == [1.0, -0.5] and batch["reward"].dtype == torch.float32
     assert batch["field_labels"][0] == 3 and batch["field_labels"][1].isnan()
     assert batch["labels"].dtype == torch.int64

@@ -15,9 +15,8 @@ from raysft.loading.fetches import fetch_of
 from raysft.loading.plan import Plan
 from raysft.loading.shuffle import permutation
 from raysft.loading.unrolled import unroll
-from raysft.packing.packs import pack_samples
-from raysft.store.shards import to_table
-from tests.loading.stores import paper_store, random_samples, tree_samples, write_store
+from raysft.store.shards import from_table
+from tests.loading.stores import paper_store, random_samples, table_of, tree_samples, write_store
 
 shard_sizes = st.lists(st.lists(st.integers(1, 150), min_size=1, max_size=4), min_size=1, max_size=4)
 
@@ -138,8 +137,9 @@ def test_bad_settings_are_named(options, message):
 
 
 def test_packs_are_measured_as_the_collator_sees_them():
-    packs = pack_samples(tree_samples(40, weights=(0.5, 1)), 64, "tree")
-    measures = measure(to_table([packs[0], *packs]).slice(1), np.arange(len(packs)))
+    table = table_of(tree_samples(40, weights=(0.5, 1)), 64, "tree").slice(1)
+    packs = from_table(table)
+    measures = measure(table, np.arange(len(packs)))
     for at, row in enumerate(unroll([pack]) for pack in packs):
         assert measures.work[at] == (row.position + 1 + 8192 + 1024 * (row.weight > 0)).sum()
         assert (measures.weight[at], measures.longest[at]) == (row.weight.sum(), row.position.max() + 1)

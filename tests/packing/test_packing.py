@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from raysft.packing.bins import best_fit_decreasing
 from raysft.packing.packs import pack_samples
-from raysft.store.shards import from_table, to_table
+from raysft.store.shards import from_table
 from raysft.types import Sample
+from tests.loading.stores import table_of
 
 
 @st.composite
@@ -57,7 +58,7 @@ def test_best_fit_decreasing_fills_bins_as_the_obvious_search_does(lengths):
 @pytest.mark.parametrize("layout", ["flat", "tree"])
 @given(samples(), st.integers(8, 40), st.booleans(), st.booleans())
 def test_packs_unfold_to_their_samples_and_conserve_every_weight(layout, given_samples, capacity, merge, ordered):
-    packs = from_table(to_table(pack_samples(given_samples, capacity, layout, merge, ordered)))
+    packs = from_table(table_of(given_samples, capacity, layout, merge, ordered))
     assert all(len(pack.ids) <= capacity for pack in packs)
     assert described(one for pack in packs for one in pack.samples()) == described(given_samples)
     expected = Counter()

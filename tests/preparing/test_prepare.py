@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -15,7 +16,6 @@ from raysft.preparing.prepare import prepare_store
 from raysft.recipe.load import load_recipe
 from raysft.store.summary import summary
 from raysft.tokenizing.engine import Engine
-from raysft.types import Sample
 from tests.samples.building import TOOLS, calls, node, say
 from tests.support import chat, read_jsonl, stock_template, write_jsonl
 
@@ -248,13 +248,13 @@ def test_a_template_s_date_is_pinned_so_that_tomorrow_gives_the_same_store(prepa
 
 def test_an_engine_that_goes_wrong_is_caught_and_the_split_is_done_by_the_reference(prepare, monkeypatch):
     write_jsonl(Path("data/a.jsonl"), chats(30))
-    sound, encode = prepare(), Engine.samples
+    sound, encode = prepare(), Engine.encode
 
     def wrong(self, drafts):
-        made = zip(drafts, encode(self, drafts), strict=True)
-        return [Sample(one.ids[::-1], one.targets) if "answer" in draft.text else one for draft, one in made]
+        encoded = encode(self, drafts)
+        return replace(encoded, ids=encoded.ids[::-1]) if "answer" in drafts.texts[0] else encoded
 
-    monkeypatch.setattr(Engine, "samples", wrong)
+    monkeypatch.setattr(Engine, "encode", wrong)
     monkeypatch.setattr(plan, "_builders", {})
     caught = prepare(out="other")
     assert caught.shards() == sound.shards()

@@ -8,11 +8,12 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 from raysft.packing.packs import pack_samples
-from raysft.preparing import split
+from raysft.preparing import sharding
 from raysft.preparing.prepare import prepare_store
 from raysft.recipe.load import load_recipe
 from raysft.rendering.jinja.sandbox import Jinja
-from raysft.samples.assembly import Plan, _Windows
+from raysft.samples import branches
+from raysft.samples.length.laid_out import LaidOutWindows
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.tokenizer import Draft
 from tests.samples.building import TOOLS, Bench, calls, plain, result, say
@@ -25,9 +26,9 @@ QWEN3 = stock_template("qwen3")
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "glm4moe", "deepseekv3_v6"])
 def test_the_fast_way_equals_the_definition_on_random_chats_and_trees(name, monkeypatch):
-    served, cut, build = Counter(), Plan.samples, _Windows.build
-    monkeypatch.setattr(Plan, "samples", lambda *given: served.update(["whole"]) or cut(*given))
-    monkeypatch.setattr(_Windows, "build", lambda *given: served.update(["windows"]) or build(*given))
+    served, cut, build = Counter(), branches.assemble, LaidOutWindows.build
+    monkeypatch.setattr(branches, "assemble", lambda *given: served.update(whole=len(given[0].escaped)) or cut(*given))
+    monkeypatch.setattr(LaidOutWindows, "build", lambda *given: served.update(["windows"]) or build(*given))
     source = Path(stock_template(name)).read_text()
     whole, narrow = bench_of(source).builder, bench_of(source, max_length=1800).builder
     for builder, turns, count in ((whole, 2, 20), (whole, 17, 3), (narrow, 9, 8), (narrow, 20, 3)):
@@ -126,7 +127,7 @@ def test_the_windows_of_a_trace_are_trees_that_fit_a_pack_and_repeat_little(tiny
 def test_flat_and_tree_stores_of_a_trace_hold_the_same_samples_and_flat_shards_stay_small(
     tiny_tokenizer, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(split, "_SHARD_TOKENS", 20_000)
+    monkeypatch.setattr(sharding, "_SHARD_TOKENS", 20_000)
     keys = {"model": tiny_tokenizer, "chat_template": QWEN3, "max_length": 3000, "pack_length": 4000}
     keys["sources"] = [str(write_jsonl(tmp_path / "trace.jsonl", [trace(60)]))]
     recipes = [load_recipe(**keys, layout=layout, out=tmp_path / layout) for layout in ("flat", "tree")]
@@ -138,11 +139,11 @@ def test_flat_and_tree_stores_of_a_trace_hold_the_same_samples_and_flat_shards_s
 
 @pytest.mark.parametrize("exchanges", [0, 1, 10])
 def test_a_message_that_can_never_fit_is_not_tokenized_whole(tiny_tokenizer, monkeypatch, exchanges):
-    bench, seen, encode = Bench(tiny_tokenizer, max_length=500), [], HuggingFaceTokenizer.encode
+    bench, seen, encode = Bench(tiny_tokenizer, max_length=500), [], HuggingFaceTokenizer.encode_columns
     monkeypatch.setattr(
         HuggingFaceTokenizer,
-        "encode",
-        lambda self, drafts: seen.extend(len(one.text) for one in drafts) or encode(self, drafts),
+        "encode_columns",
+        lambda self, drafts: seen.extend(map(len, drafts.texts)) or encode(self, drafts),
     )
     outcome = bench(chat(*"qa" * exchanges, "Say it all.", "a lazy dog " * 200_000, *"qb" * exchanges))
     assert [target[0] for _, target in bench.turns(outcome)] == ["a"] * exchanges + ["b"] * (exchanges - 1)

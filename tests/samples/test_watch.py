@@ -157,4 +157,4 @@ def test_json_is_written_as_templates_write_it(value):
 
 @given(st.lists(st.text("ab<.", max_size=3), max_size=4), st.lists(st.text("ab<.", max_size=6), max_size=3))
 def test_a_finder_sees_a_string_in_any_text(strings, texts):
-    assert Finder(strings).is_in(texts) == any(string in text for string in strings if string for text in texts)
+    assert Finder(strings).is_in_each(texts).tolist() == [any(one in text for one in strings if one) for text in texts]

@@ -1,6 +1,5 @@
 """The messages of many rows, in columns."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
@@ -165,31 +164,33 @@ def _left_to_the_parser() -> Reject:
 
 
 def with_stray_results(messages: Messages, kinds: Kinds) -> list[int]:
-    """The rows in which a result's id or name is not that of the call in its place."""
-    calls: defaultdict[int, list[tuple[str | None, str]]] = defaultdict(list)
-    results: defaultdict[int, list[dict[str, str]]] = defaultdict(list)
+    """The rows in which a result might be paired with another call than the one in its place."""
     chosen = messages.select(flags_of(kind.calls or kind.role == "tool" for kind in kinds.all)[messages.kinds])
+    rows = []
+    waiting: list[tuple[str | None, str]] = []
     for row, number, details in zip(chosen.rows.tolist(), chosen.kinds.tolist(), chosen.details, strict=True):
         kind = kinds.all[number]
-        cells = iter(details or ())
-        if kind.role == "tool":
-            results[row].append(dict(zip(kind.extra, cells, strict=True)))
-            continue
-        if kind.has_reasoning:
-            next(cells)
-        for has_id in kind.calls:
-            calls[row].append((next(cells) if has_id else None, next(cells)))
-            next(cells)
-    return [row for row, own in calls.items() if not _answer(results[row], own)]
+        if kind.calls:
+            waiting = _ids_and_names(kind, details)
+            is_stray = any(kind.calls) and len({call_id for call_id, _ in waiting} - {None}) < len(waiting)
+        elif waiting:
+            call_id, name = waiting.pop(0)
+            extra = dict(zip(kind.extra, details or (), strict=True))
+            is_stray = extra.get("tool_call_id") != call_id or (call_id is None and extra.get("name", name) != name)
+        else:
+            is_stray = True
+        if is_stray:
+            rows.append(row)
+    return rows
 
 
-def _answer(results: list[dict[str, str]], calls: list[tuple[str | None, str]]) -> bool:
-    """Calls that share an id, or that lack one, might be paired in another order."""
-    ids = [call_id for call_id, _ in calls]
-    if [result.get("tool_call_id") for result in results] != ids:
-        return False
-    if None not in ids:
-        return len(set(ids)) == len(ids)
-    return not any(ids) and all(
-        result.get("name", name) == name for result, (_, name) in zip(results, calls, strict=True)
-    )
+def _ids_and_names(kind: MessageKind, details: list[Any]) -> list[tuple[str | None, str]]:
+    """Those of a message's calls."""
+    cells = iter(details[1:] if kind.has_reasoning else details)
+    calls = []
+    for has_id in kind.calls:
+        call_id = next(cells) if has_id else None
+        name = next(cells)
+        next(cells)  # the arguments
+        calls.append((call_id, name))
+    return calls

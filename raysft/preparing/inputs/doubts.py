@@ -7,6 +7,7 @@ from raysft.accounting.tally import Tally
 from raysft.accounting.verdicts import open_doubt
 from raysft.errors import RaysftError
 from raysft.formats.seen import Seen
+from raysft.preparing.collector import without_collection
 from raysft.preparing.curating import curated
 from raysft.preparing.plan import Job
 from raysft.reading.splits import opening_split
@@ -15,6 +16,7 @@ from raysft.reading.units import Unit
 _FIRST_BYTES = 1_000_000
 
 
+@without_collection()
 def check_doubts(job: Job, units: Sequence[Unit]) -> None:
     """A doubt further on is found when its source is added up. So is one behind a transform, which may be slow."""
     recipe = job.recipe.model_copy(update={"split_bytes": _FIRST_BYTES})

@@ -2,7 +2,8 @@
 
 import math
 
-from raysft.formats.entries import parse_split
+from raysft.formats.entries import parse_batches
+from raysft.preparing.collector import without_collection
 from raysft.reading.listing import InputFile
 from raysft.reading.splits import opening_split
 from raysft.reading.units import Unit
@@ -15,13 +16,15 @@ IMAGE_BYTES = 100_000
 _LOOK_BYTES = 64_000
 
 
+@without_collection()
 def split_bytes_of(source: Source, first: InputFile, recipe: Recipe) -> int:
     """The bytes of a source's own files in a split, going by the images that its first records name."""
     looking = recipe.model_copy(update={"split_bytes": _LOOK_BYTES})
     split = opening_split(Unit(source, (first,), first.size), looking)
     if split is None:
         return recipe.split_bytes
-    chats = [entry.record for entry in parse_split(split, source, recipe) if isinstance(entry.record, Chat)]
+    entries = [entry for batch in parse_batches(split, source, recipe) for entry in batch.entries]
+    chats = [entry.record for entry in entries if isinstance(entry.record, Chat)]  # none in columns has an image
     given = {one for chat in chats for one in (chat.images or {}).values()}
     named = sum(isinstance(one, str) and not one.startswith("data:") for one in given)
     text = max(1, sum(len(excerpt.data) for excerpt in split.excerpts))

@@ -9,11 +9,11 @@ from raysft.curation.leaks import Leak, Questions
 from raysft.curation.likeness import likeness_of, likeness_of_questions
 from raysft.curation.texts import excerpt
 from raysft.errors import Reject
+from raysft.preparing.collector import without_collection
 from raysft.preparing.curating import curated, hashed
 from raysft.preparing.images import SplitImages
 from raysft.preparing.plan import Job
 from raysft.preparing.searches.eval_questions import asked_rows
-from raysft.preparing.split import without_collection
 from raysft.reading.splits import Split
 from raysft.recipe.source import Source
 from raysft.store.work import write_json, write_sealed

@@ -1,7 +1,6 @@
 """Tool schemas and tool calls of any provider, in the one shape that chat templates expect."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, TypeGuard
 
 from raysft.errors import Reject

@@ -1,0 +1,17 @@
+"""Keeping Python's garbage collector out of the work on a split."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Turn the garbage collector off: a split makes many objects and few cycles, so its scans are wasted."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,151 @@
+"""The parser of columns against `parse_record`: the same records, hashes and counts, whatever is done to a row."""
+
+import random
+
+import pyarrow as pa
+import pytest
+
+from raysft.curation.identity import chat_hashes, record_hash
+from raysft.formats.columns.chats import NO_CHATS
+from raysft.formats.columns.reader import ColumnReader
+from raysft.formats.entries import parse_batches
+from raysft.formats.seen import Seen
+from raysft.formats.sessions.logs import LOG_KEYS
+from raysft.ragged import flags_of
+from raysft.reading.decode import to_json
+from raysft.reading.excerpts import Excerpt
+from raysft.reading.spellings import RECORD_KEYS, SCORE_KEYS
+from raysft.reading.splits import make_split
+from raysft.recipe.load import load_recipe
+from tests.formats.seeds import CALL, SCHEMA
+from tests.formats.test_broken_records import JUNK, broken
+from tests.samples.building import say
+from tests.support import chat
+
+ASK, GOOD, BAD = say("user", "q"), say("assistant", "a"), say("assistant", "b")
+CALLS = [
+    say("assistant", "", tool_calls=[CALL]),
+    say("tool", "r", tool_call_id="1", name="f"),
+    say("assistant", None, tool_calls=[CALL, CALL | {"id": "2"}], reasoning_content="hm"),
+    say("tool", "r", tool_call_id="1"),
+    say("tool", "s", tool_call_id="2"),
+]
+NO_IDS = [
+    say("assistant", "", tool_calls=[{"name": "f", "arguments": {"a": 1.50}}, {"name": "g", "arguments": {}}]),
+    say("tool", "r", name="f"),
+    say("tool", "s", name="g"),
+]
+TOOL = {"name": "f", "parameters": SCHEMA}
+ROWS = {
+    "messages": chat("q", "a", "r", "b", id=7, source="a set", prompt="q"),
+    "with details": {"messages": [ASK | {"name": "N", "mood": "glad"}, GOOD | {"weight": 0.5, "reasoning": "hm"}]},
+    "sharegpt": {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "system": "s"},
+    "calls": {"messages": [ASK, *CALLS, GOOD], "tools": [{"type": "function", "function": TOOL}]},
+    "calls with no ids": {"messages": [ASK, *NO_IDS, GOOD], "tools": to_json([TOOL]).decode()},
+    "alpaca": {"instruction": "q", "input": "i", "output": "a", "text": "q i a", "score": 4},
+    "question": {"Question": "q", "solution": "a", "answer": "4", "system_prompt": "s"},
+    "completion": {"prompt": "q", "completion": "a"},
+    "completion of messages": {"prompt": [ASK, BAD, ASK], "completion": [GOOD]},
+    "pair of chats": {"prompt": "q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]}
+    | {"score_chosen": 2, "score_rejected": 1.5},
+    "pair of texts": {"system": "s", "question": "q", "chosen": "a", "rejected": "b"},
+    "pair after a prompt": {"prompt": "q", "chosen": "a", "rejected": "b"},
+    "pair of messages": {"prompt": [ASK, BAD, ASK], "chosen": [GOOD], "rejected": [BAD], "id": "x"},
+}
+KEYS = [
+    *RECORD_KEYS,
+    *SCORE_KEYS,
+    *sorted(LOG_KEYS),
+    *["A", "B", "id", "result", "refusal", "data", "reject", "response_a", "response_b", "winner", "Messages"],
+    *["chosen_score", "rejected_score", "use_for_loss", "tool_use_id", "model", 'quo"te', "responses", "scores"],
+]
+TEXTS = ["q", "a", "q a", "<image>", "a</s>", "<|im_start|>user\nq", "\n\nHuman: q\n\nAssistant: a", '[{"role": "user"']
+VALUES = [*JUNK[:-1], *TEXTS, [ASK], [GOOD], GOOD, {"stop_reason": "end_turn"}, False, 1, "user", "system"]
+OPTIONS = [
+    {},
+    {"ignore_keys": ["id", "system", "weight", "label", "history", "mood", "tools"]},
+    {"field_names": {"source": "system", "mood": "weight"}, "role_names": {"user": "assistant", "x": "user"}},
+    {"dynamic_chunk_fn_call": False, "limits": {"depth": 3}},
+]
+
+
+def changed(row, draw):
+    """With a key more, at the top or in a message; with its messages shuffled; or broken."""
+    row, way = draw.choice([row] * 3 + [broken(row, draw)]), draw.random()
+    if not isinstance(row, dict):
+        return row
+    lists = [key for key, value in row.items() if value and isinstance(value, list) and isinstance(value[0], dict)]
+    if way < 0.4 or not lists:
+        return row | {draw.choice([*row, *draw.sample(KEYS, 6)]): draw.choice(VALUES)}
+    key = draw.choice(lists)
+    if way < 0.5:
+        return row | {key: draw.choices(row[key], k=draw.randint(1, 6))}
+    at = draw.randrange(len(row[key]))
+    message = row[key][at] if isinstance(row[key][at], dict) else {}
+    message = message | {draw.choice([*message, *draw.sample(KEYS, 3)]): draw.choice(VALUES)}
+    return row | {key: [*row[key][:at], message, *row[key][at + 1 :]]}
+
+
+def parsed(excerpt, recipe):
+    """All that parsing gives, and how many of the records were in columns."""
+    seen = Seen()
+    batches = list(parse_batches(make_split(0, [excerpt], 0), recipe.sources[0], recipe, seen=seen))
+    described = []
+    for batch in batches:
+        if len(batch.chats):
+            assert chat_hashes(batch.chats) == list(map(record_hash, batch.chats.chats()))
+        for entry in batch.all_entries():
+            holders = [entry.record, *getattr(entry.record, "messages", ())]
+            described.append((repr(entry), [getattr(holder, "unread", None) for holder in holders]))
+    return (described, +seen.keys, seen.formats), sum(len(batch.chats) for batch in batches)
+
+
+def assert_agree(excerpt, recipe, monkeypatch):
+    fast, taken = parsed(excerpt, recipe)
+    with monkeypatch.context() as patch:
+        patch.setattr(ColumnReader, "read", lambda self, rows: (NO_CHATS, flags_of([False] * len(rows))))
+        patch.setattr("raysft.formats.chat.calls.tools._is_usual_call", lambda call: False)
+        patch.setattr("raysft.formats.chat.calls.tools._is_usual_tool", lambda tool: False)
+        slow, _ = parsed(excerpt, recipe)
+    assert fast == slow, excerpt.data
+    return taken
+
+
+def lines_of(rows):
+    return Excerpt("a", "lines", b"\n".join(map(to_json, rows)), 1)
+
+
+def objectives_of(name):
+    return ["sft", "preference", "binary"] if "pair" in name else ["sft"]
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_usual_row_is_read_in_columns_from_json_and_from_arrow(name, monkeypatch):
+    batch = pa.RecordBatch.from_pylist([ROWS[name]] * 3)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    for objective in objectives_of(name):
+        recipe = load_recipe(sources=["a"], objective=objective)
+        assert assert_agree(lines_of([ROWS[name]] * 3), recipe, monkeypatch) == 3
+        assert assert_agree(Excerpt("a", "arrow", sink.getvalue().to_pybytes(), 1), recipe, monkeypatch) == 3
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_whatever_is_done_to_a_row_both_parsers_agree(name, monkeypatch, rounds=250):
+    draw, taken = random.Random(name), 0
+    recipes = [
+        load_recipe(sources=["a"], objective=objective, **options)
+        for objective in objectives_of(name)
+        for options in [*OPTIONS, {}, {}]
+    ]
+    for _ in range(rounds):
+        odd = changed(ROWS[name], draw)
+        rows = [odd, changed(odd, draw), *[ROWS[name]] * 3, changed(ROWS[name], draw)]
+        taken += assert_agree(lines_of(draw.sample(rows, len(rows))), draw.choice(recipes), monkeypatch)
+    assert taken > rounds
+
+
+def test_rows_with_new_keys_are_read_in_columns_once_those_have_been_seen(monkeypatch):
+    rows = [chat(f"q{at}", "a", **({f"key{at // 300}": at} if at % 2 else {})) for at in range(1500)]
+    assert assert_agree(lines_of(rows), load_recipe(sources=["a"]), monkeypatch) > 900
