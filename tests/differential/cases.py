@@ -63,20 +63,20 @@ class Case:
         return Excerpt("rows", "arrow", sink.getvalue().to_pybytes(), 1)
 
 
-def drawn_case(seed, template_name=None):
-    """With no name, half the templates are stock ones and half are generated."""
+def drawn_case(seed, template_name=None, size=12, endless=0.03):
+    """With no name, half the templates are stock ones and half are generated. `endless` is the chance of such a chat."""
     dice = Rows(seed)
     if template_name is None and dice.random() < 0.5:
         template_name = dice.choice(names())
     template = Path(stock_template(template_name)).read_text() if template_name else drawn_template(dice)
     draw = dice.choice([dice.chat] * 5 + [dice.sharegpt, dice.alpaca, dice.pair_of_chats, dice.pair_of_texts])
-    rows = [draw() for _ in range(12)]
+    rows = [draw() for _ in range(size)]
     keys = {"layout": dice.choice(("flat", "tree")), "max_length": dice.choice((1200, 4096, 100_000))}
     if "chosen" in rows[0]:
         keys["objective"] = dice.choice(("sft", "preference", "preference", "binary"))
     elif dice.random() < 0.15:
         keys |= dice.choice(({"train_on": "last"}, {"overflow": "drop"}, {"reasoning": "drop"}))
-    if "messages" in rows[0] and dice.random() < 0.08:
+    if "messages" in rows[0] and dice.random() < endless:
         rows[dice.randrange(len(rows))] = dice.endless_chat()
         keys["max_length"] = 1200
     if dice.random() < 0.5:

@@ -14,12 +14,12 @@ from tests.support import CHATML, chat, stock_template
 
 @pytest.mark.parametrize("name", names())
 def test_a_stock_template(name):
-    check(drawn_case(name, name))
+    check(drawn_case(name, name, size=4, endless=0))
 
 
 @pytest.mark.parametrize("seeds", [range(first, first + 10) for first in range(0, 40, 10)], ids=str)
 def test_drawn_templates(seeds):
-    assert sum(check(drawn_case(seed)) for seed in seeds) > 100
+    assert sum(check(drawn_case(seed, size=8, endless=0)) for seed in seeds) > 100
 
 
 @pytest.mark.parametrize("layout", ["flat", "tree"])

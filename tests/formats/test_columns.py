@@ -82,7 +82,9 @@ def changed(row, draw):
         return row | {key: draw.choices(row[key], k=draw.randint(1, 6))}
     at = draw.randrange(len(row[key]))
     message = row[key][at] if isinstance(row[key][at], dict) else {}
-    message = message | {draw.choice([*message, *draw.sample(KEYS, 3)]): draw.choice(VALUES)}
+    # A copy of a side that differs from it by a null is a copy to the typed decoder, and metadata to the other.
+    values = [value for value in VALUES if value is not None or not {"chosen", "messages"} <= row.keys()]
+    message = message | {draw.choice([*message, *draw.sample(KEYS, 3)]): draw.choice(values)}
     return row | {key: [*row[key][:at], message, *row[key][at + 1 :]]}
 
 
@@ -144,6 +146,15 @@ def test_whatever_is_done_to_a_row_both_parsers_agree(name, monkeypatch, rounds=
         rows = [odd, changed(odd, draw), *[ROWS[name]] * 3, changed(ROWS[name], draw)]
         taken += assert_agree(lines_of(draw.sample(rows, len(rows))), draw.choice(recipes), monkeypatch)
     assert taken > rounds
+
+
+@pytest.mark.parametrize("depth", [300, 900, 1500])
+def test_a_row_whose_metadata_nests_deep_does_not_take_its_batch_with_it(depth):
+    deep = to_json(chat("q", "a", more=0)).replace(b"0", b"[" * depth + b"]" * depth)
+    excerpt = Excerpt("a", "lines", b"\n".join([to_json(chat("q", "a", more=1)), deep]), 1)
+    batches = parse_batches(make_split(0, [excerpt], 0), load_recipe(sources=["a"]).sources[0], load_recipe())
+    first, second = (entry.record for batch in batches for entry in batch.all_entries())
+    assert first.unread == {"more": 1} and getattr(second, "reason", "too_deep") == "too_deep"
 
 
 def test_rows_with_new_keys_are_read_in_columns_once_those_have_been_seen(monkeypatch):

@@ -88,9 +88,8 @@ def file_keys(examples: Examples, map_keys: MapKeys, context: Context) -> FileKe
     if row is None or (row.rejected and may_be_judged(example)):
         return None
     row = _with_keys_of_any_format(row, example)
-    lists = frozenset(
-        key for key in row.read() if key not in (row.system, row.tools) and isinstance(example[key], list)
-    )
+    sides = row.messages, row.answer, row.rejected, row.copy
+    lists = frozenset(key for key in sides if key and isinstance(example[key], list))
     messages = None
     if lists:
         messages = _message_keys([name for key in lists for name in examples.inner_keys[spellings[key]]], context)

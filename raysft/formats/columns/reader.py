@@ -48,10 +48,16 @@ class ColumnReader:
         sources = objects([excerpt.name for excerpt, _, _ in rows])
         lines = np.array([line for _, line, _ in rows], np.int64)
         typed = [struct for struct in structs if struct is not None]
-        taken, chats = parse_rows(typed, sources[fit], lines[fit], self._keys, self._context)
+        try:
+            taken, chats = parse_rows(typed, sources[fit], lines[fit], self._keys, self._context)
+            if not len(chats):
+                return NO_CHATS, is_taken
+            self._counts.update(self._counted(chats))
+        except RecursionError:  # `parse_record` finds the row that nests so deep
+            return NO_CHATS, is_taken
+        if self._keys.row.rejected and not self._has_groups:
+            self._context.rejected_answers += len(chats)
         is_taken[fit[taken]] = True
-        if len(chats):
-            self._count(chats, self._keys)
         return chats, is_taken
 
     def _structs(self, rows: list[Any]) -> list[Any]:
@@ -69,19 +75,19 @@ class ColumnReader:
             return [None] * len(rows)
         return self._keys.fields.decoded(rows)
 
-    def _count(self, chats: ChatColumns, keys: FileKeys) -> None:
-        self._counts[TEXT] += int(chats.cell_lengths.sum())
-        if keys.row.rejected and not self._has_groups:
-            self._context.rejected_answers += len(chats)
-        for key, values in chats.message_metadata.items():
-            self._count_key("message", key, values, owners_of(chats.message_counts))
-        for key, values in chats.metadata.items():
-            self._count_key("record", key, values, np.arange(len(chats)))
-
-    def _count_key(self, level: Level, key: str, values: Objects, owners: Indices) -> None:
+    def _counted(self, chats: ChatColumns) -> Counter[Counted]:
+        """What the ledger would count of these chats."""
         assert self._format
-        is_held = flags_of(map(is_not, values, repeat(None)))
-        if is_held.any():
-            name = SCORED if self._has_groups else self._format.name
-            records = int(np.count_nonzero(np.diff(owners[is_held], prepend=-1)))
-            self._context.ledger.add_values(self._counts, name, level, key, values[is_held], records)
+        name = SCORED if self._has_groups else self._format.name
+        counts = Counter({TEXT: int(chats.cell_lengths.sum())})
+
+        def count(level: Level, metadata: dict[str, Objects], owners: Indices) -> None:
+            for key, values in metadata.items():
+                is_held = flags_of(map(is_not, values, repeat(None)))
+                if is_held.any():
+                    records = int(np.count_nonzero(np.diff(owners[is_held], prepend=-1)))
+                    self._context.ledger.add_values(counts, name, level, key, values[is_held], records)
+
+        count("message", chats.message_metadata, owners_of(chats.message_counts))
+        count("record", chats.metadata, np.arange(len(chats)))
+        return counts

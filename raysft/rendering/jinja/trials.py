@@ -18,6 +18,8 @@ Value = TypeVar("Value")
 
 _EVERY_TURN_UP_TO = 64
 """Messages. Up to so many, plain exchanges are tried at every length. Else a trial's last turns stand for it."""
+_EVERY_KIND_UP_TO = 128
+"""Messages. Longer trials are of plain exchanges alone."""
 
 
 class TrialMessage(NamedTuple):
@@ -90,7 +92,8 @@ class Trials:
     def of_size(self, size: int) -> Guards:
         """Raises Unsure unless rounds are written in chats of over half this size as they are in short ones."""
         guards: Guards = frozenset()
-        for specimen in [_PLAIN, *self._companions]:
+        companions = self._companions if size <= _EVERY_KIND_UP_TO else []
+        for specimen in [_PLAIN, *companions]:
             guards |= self._verdicts.of((self._tools, self._head, specimen, size), self._try_repeated, specimen, size)
         return guards
 

@@ -99,7 +99,9 @@ class GroupBuilder(SampleBuilder):
         about.scores = scores[owners, about.answers]
         answers = 2 * owners + about.answers
         about.closes = np.diff(answers, append=-1) != 0
-        about.groups = self._groups + (2 * owners if OBJECTIVES[self.recipe.objective].compares else answers)
+        if not OBJECTIVES[self.recipe.objective].compares:  # each answer is a group of its own
+            about.answers[:] = 0
+        about.groups = self._groups + answers - about.answers
         self._groups += 2 * len(chats)
 
         better, worse = np.flatnonzero(about.closes).reshape(-1, 2).T
