@@ -1,9 +1,10 @@
 """Steps: named functions that see a batch of rows or of records, and say what becomes of each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any, Literal
 
 from raysft import files
@@ -20,6 +21,8 @@ from raysft.recipe.source import Source
 from raysft.types import Chat, Entry, Message
 
 BATCH = 64
+_after_parent = attrgetter(*(field.name for field in fields(Message)[3:]))
+"""The other fields of a message. `replace` takes five times as long."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def _with_system(prompt: str, entries: list[Entry]) -> list[Any]:
     records = [entry.record for entry in entries]
     for at, record in enumerate(records):
         if isinstance(record, Chat) and record.messages[0].role != "system":
-            below = [replace(message, parent=message.parent + 1) for message in record.messages]
+            below = [Message(one.role, one.content, one.parent + 1, *_after_parent(one)) for one in record.messages]
             records[at] = replace(record, messages=[Message("system", prompt, -1), *below], rendered=None)
     return records
 

@@ -46,9 +46,11 @@ def cell_texts(chats: ChatColumns, parter: Parter) -> CellTexts:
     odd_texts: list[str] = []
     odd_counts = []
     patterns = defaultdict(list)
-    for owner, number, text, kind in zip(owners.tolist(), numbers.tolist(), strings[odd], kinds[odd], strict=True):
+    for owner, number, text, is_json in zip(
+        owners.tolist(), numbers.tolist(), strings[odd], is_object[odd], strict=True
+    ):
         before = len(odd_texts)
-        patterns[owner].append((number, text if kind == Cell.OBJECT else parter.shape_of_text(text, odd_texts)))
+        patterns[owner].append((number, text if is_json else parter.shape_of_text(text, odd_texts)))
         odd_counts.append(len(odd_texts) - before)
 
     counts = (~is_score).astype(np.int64)

@@ -28,7 +28,7 @@ _EDGES = [
     *(" ", "\n", "\n\n", "\t ", "\u00a0", "<|im_end|>", "<EOS>", "<|im_", "end|>", "<think>", "</think>"),
     *("<tool_response>", "/no_think", "assistant\n", "e\u0301", "\U000f0001", "\U0010fffe", "😀"),
 ]
-_SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+_SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt", "tool": "observation"}
 
 
 class Rows(random.Random):
@@ -97,8 +97,15 @@ class Rows(random.Random):
         return {"messages": [say(role, self.tag()) for role in roles]}
 
     def sharegpt(self):
-        turns = [{"from": _SPEAKERS[one["role"]], "value": one["content"]} for one in self.messages(self.exchanges())]
-        return {"conversations": turns}
+        calls = self.choice(((0,), (0,), (0, 1, 2)))
+        turns = []
+        for message in self.messages(self.exchanges(), calls=calls):
+            if message.get("tool_calls"):
+                called = [call["function"] for call in message["tool_calls"]]
+                turns.append({"from": "function_call", "value": json.dumps(called)})
+            else:
+                turns.append({"from": _SPEAKERS[message["role"]], "value": message["content"]})
+        return {"conversations": turns, "tools": json.dumps(TOOLS if len(calls) > 1 else [])}
 
     def alpaca(self):
         given = self.text() if self.random() < 0.4 else ""

@@ -35,6 +35,7 @@ NO_IDS = [
     say("tool", "r", name="f"),
     say("tool", "s", name="g"),
 ]
+CALL_TURNS = [("human", "q"), ("function_call", '{"name": "f", "arguments": {}}'), ("observation", "r"), ("gpt", "a")]
 TOOL = {"name": "f", "parameters": SCHEMA}
 ROWS = {
     "messages": chat("q", "a", "r", "b", id=7, source="a set", prompt="q"),
@@ -42,6 +43,8 @@ ROWS = {
     "sharegpt": {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "system": "s"},
     "calls": {"messages": [ASK, *CALLS, GOOD], "tools": [{"type": "function", "function": TOOL}]},
     "calls with no ids": {"messages": [ASK, *NO_IDS, GOOD], "tools": to_json([TOOL]).decode()},
+    "calls in ShareGPT": {"conversations": [{"from": role, "value": text} for role, text in CALL_TURNS], "tools": "[]"},
+    "with an EOS": {"prompt": "q", "completion": "a <|endoftext|>"},
     "alpaca": {"instruction": "q", "input": "i", "output": "a", "text": "q i a", "score": 4},
     "question": {"Question": "q", "solution": "a", "answer": "4", "system_prompt": "s"},
     "completion": {"prompt": "q", "completion": "a"},

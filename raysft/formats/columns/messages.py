@@ -92,22 +92,38 @@ def messages_in(lists: Sequence[list[Any] | None], keys: MessageKeys, kinds: Kin
     numbers = np.fromiter(map(known.get, roles, repeat(UNFIT)), np.int64, len(roles))
     metadata = {key: objects(keys.fields.column(turns, key)) for key in keys.metadata}
     messages = Messages(owners_of(lengths_of(filled)), numbers, objects(contents), np.full(len(turns), None), metadata)
-    if keys.details:
-        _add_details(
-            messages, {name: keys.fields.column(turns, key) for name, key in keys.details.items()}, kinds, context
-        )
+    details = {name: objects(keys.fields.column(turns, key)) for name, key in keys.details.items()}
+    if not numbers.all():
+        _take_call_turns(messages, roles, details, kinds, context)
+    if details:
+        _add_details(messages, details, kinds, context)
     messages.kinds[flags_of(map(is_, messages.contents, repeat(None)))] = UNFIT
     return messages
 
 
-def _add_details(messages: Messages, columns: dict[str, list[Any]], kinds: Kinds, context: Context) -> None:
+def _take_call_turns(
+    messages: Messages, roles: list[str | None], details: dict[str, Objects], kinds: Kinds, context: Context
+) -> None:
+    """ShareGPT's `function_call` turn is the assistant's, and its JSON is that turn's calls."""
+    if "tool_calls" in details or context.mapped_roles:
+        return
+    details["tool_calls"] = np.full(len(roles), None)
+    for at in np.flatnonzero(messages.kinds == UNFIT).tolist():
+        text = messages.contents[at]
+        if roles[at] == "function_call" and text and text[0] in "[{" and text[-1] in "]}":
+            messages.kinds[at] = kinds.number(MessageKind("assistant"))
+            messages.contents[at] = None
+            details["tool_calls"][at] = text
+
+
+def _add_details(messages: Messages, columns: dict[str, Objects], kinds: Kinds, context: Context) -> None:
     """Give their kinds and cells to the messages that have more than a role and a content."""
     is_plain = np.ones(len(messages.rows), bool)
     for values in columns.values():
         is_plain &= flags_of(map(is_, values, repeat(None)))
     detailed = np.flatnonzero(~is_plain & (messages.kinds != UNFIT))
     fields = ("weight", "reasoning", "tool_calls", "name", "tool_call_id")
-    given = [objects(columns[name])[detailed] if name in columns else repeat(None) for name in fields]
+    given = [columns[name][detailed] if name in columns else repeat(None) for name in fields]
     roles = [kinds.all[number].role for number in messages.kinds[detailed].tolist()]
     numbers = []
     for at, role, weight, reasoning, calls, name, call_id in zip(detailed.tolist(), roles, *given, strict=False):
@@ -127,7 +143,7 @@ def _detailed(
     role: str,
     weight: float | None,
     reasoning: str | None,
-    tool_calls: list[Any] | None,
+    tool_calls: list[Any] | str | None,
     name: str | None,
     call_id: str | None,
     context: Context,

@@ -121,7 +121,10 @@ class _Rows:
         self._leave(answer, answer.are_last() & ~self._kinds.have_role(answer.kinds, "assistant"))
         self._leave(answer, flags_of(bool(kind.calls) for kind in self._kinds.all)[answer.kinds])
         if key not in self._keys.lists:
-            self._leave(answer, _where(answer.contents, "<", lambda text: without_eos(text) is not text))
+            has_eos = _where(answer.contents, "<", lambda text: without_eos(text) is not text)
+            if self._keys.row.rejected:  # a prompt that the sides repeat is looked for before that is removed
+                self._leave(answer, has_eos)
+            answer.contents[has_eos] = objects(map(without_eos, answer.contents[has_eos]))
         return answer
 
     def _rejected(self, key: str, prompt: Messages, chosen: Messages) -> Messages:
@@ -220,6 +223,8 @@ def _skeleton(kinds: tuple[MessageKind, ...], tools: int, is_pair: bool, only_la
     """None unless the chat ends with an answer, and each call is followed by its result."""
     if len(kinds) < 2 or kinds[-1].role != "assistant":
         return None
+    if any(kind.role == "assistant" and following.calls for kind, following in pairwise(kinds)):
+        return None  # a call may go on with the turn before it
     waiting = 0
     for kind in kinds:
         if (kind.role == "tool") != (waiting > 0):
