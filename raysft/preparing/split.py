@@ -11,7 +11,7 @@ from raysft.accounting.tally import UNLISTED, Counted, Tally
 from raysft.curation.duplicates import Drops, Hashes
 from raysft.curation.where import parsed_where
 from raysft.errors import RaysftError, Reject, Skip
-from raysft.formats.columns.chats import Batch, ChatColumns
+from raysft.formats.columns.chats import Batch
 from raysft.formats.seen import Seen
 from raysft.preparing.collector import without_collection
 from raysft.preparing.curating import curated, hashed
@@ -19,15 +19,15 @@ from raysft.preparing.images import SplitImages
 from raysft.preparing.plan import Job, builder_of
 from raysft.preparing.sharding import Sharder
 from raysft.preparing.sinks import Sink, Sunk
-from raysft.ragged import Flags, Indices
 from raysft.reading.splits import Split
 from raysft.recipe.source import Source
 from raysft.rendering.renderer import Outcome
 from raysft.samples.audit import Auditor, Disagreement
 from raysft.samples.builder import SampleBuilder
+from raysft.samples.column_builder import ColumnOutcomes
 from raysft.samples.columns import SampleColumns
 from raysft.store.checks import PackLimits, fault_in
-from raysft.types import Chat, Entry, Record, Sample, Side
+from raysft.types import Chat, Record, Sample, Side
 
 
 @dataclass
@@ -92,29 +92,33 @@ class _Pass(Generic[Sunk]):
         return self.result
 
     def _build(self, batch: Batch, first_place: int) -> None:
-        if len(batch.chats):
-            is_built = self._build_columns(batch.chats, first_place + np.flatnonzero(batch.in_columns))
-            batch = batch.as_entries(~is_built)
-        if batch.entries:
-            self._build_entries(batch.entries, first_place + np.flatnonzero(~batch.in_columns))
+        chats = batch.chats
+        if not self.builder:
+            self.result.tally.counts += Counter(kept=len(chats))
+            records = [entry.record for entry in batch.entries if not isinstance(entry.record, Reject)]
+            self._keep_entries(batch, first_place, [Outcome(dropped=list(one.left_out or ())) for one in records])
+            return
+        of_chats = self.builder.build_columns(chats)
+        self._keep_columns(batch, first_place, of_chats)
+        batch = batch.as_entries(~of_chats.are_built())
+        records = [entry.record for entry in batch.entries if not isinstance(entry.record, Reject)]
+        outcomes = self.builder.build(records)
+        self._keep_entries(batch, first_place, outcomes)
+        if self.auditor:
+            self.auditor.audit_batch(chats, of_chats, records, outcomes)
 
-    def _build_columns(self, chats: ChatColumns, places: Indices) -> Flags:
-        """Gives whether each chat has its samples now."""
-        is_built = np.ones(len(chats), bool)
-        if self.builder:
-            outcomes = self.builder.build_columns(chats)
-            is_built = outcomes.are_built()
-            self.result.tally.notes += outcomes.counted_notes()
-            is_held_out = self.is_held_out.of_chats(chats)
-            self.sharder.add(outcomes.samples, places[outcomes.owners], is_held_out[outcomes.owners])
-            if self.auditor:
-                self.auditor.of_columns(chats, outcomes)
-        self.result.tally.counts += Counter(kept=int(is_built.sum()))
-        return is_built
+    def _keep_columns(self, batch: Batch, first_place: int, outcomes: ColumnOutcomes) -> None:
+        if not len(outcomes.samples):
+            return
+        self.result.tally.counts["kept"] += int(outcomes.are_built().sum())
+        self.result.tally.notes += outcomes.counted_notes()
+        places = first_place + np.flatnonzero(batch.in_columns)
+        is_held_out = self.is_held_out.of_chats(batch.chats)
+        self.sharder.add(outcomes.samples, places[outcomes.owners], is_held_out[outcomes.owners])
 
-    def _build_entries(self, entries: list[Entry], places: Indices) -> None:
-        records = [entry.record for entry in entries if not isinstance(entry.record, Reject)]
-        outcomes = self.builder.build(records) if self.builder else [_unbuilt(record) for record in records]
+    def _keep_entries(self, batch: Batch, first_place: int, outcomes: list[Outcome]) -> None:
+        """There is an outcome for each entry that was not refused before."""
+        entries = batch.entries
         built = iter(outcomes)
         samples: list[Sample] = []
         counts = np.zeros(len(entries), np.int64)
@@ -132,9 +136,9 @@ class _Pass(Generic[Sunk]):
             else:
                 samples += outcome.samples
                 counts[at] = len(outcome.samples)
-        self.sharder.add(SampleColumns.of(samples), np.repeat(places, counts), np.repeat(is_held_out, counts))
-        if self.auditor:
-            self.auditor.of_records(records, outcomes)
+        if samples:
+            places = first_place + np.flatnonzero(~batch.in_columns)
+            self.sharder.add(SampleColumns.of(samples), np.repeat(places, counts), np.repeat(is_held_out, counts))
 
     def _refuse(self, source: str, line: int, refusal: Reject) -> str:
         """Gives the key that it is counted under."""
@@ -186,10 +190,6 @@ def _without_keys_of_where(counts: Counter[Counted], source: Source) -> dict[Cou
     """The ledger's counts of unread keys, less those of the keys that the source's `where` reads."""
     read = {path[0] for path in parsed_where(source.where).paths} if source.where else set()
     return {one: count for one, count in counts.items() if one.place != "record" or one.key not in read}
-
-
-def _unbuilt(record: Record) -> Outcome:
-    return Outcome(dropped=list(record.left_out or ()))
 
 
 def _rounded_up(length: int) -> int:

@@ -1,7 +1,6 @@
 """Doing a record again by the definition and the reference tokenizer, to check the fast paths on real data."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from raysft.tokenizing.tokenizer import Draft
 from raysft.types import Chat, Record, Sample, Tokens
 
 _MOST_TURNS, _MOST_TOKENS, _MOST_CHARACTERS = 64, 200_000, 20_000
-_TOKENS_FOR_ONE_AUDITED = 500
-_MOST_IN_A_BATCH = 8
+_AUDITED_SHARE = 0.002
+_MOST_IN_A_BATCH = 16
 
 
 class Disagreement(Exception):
@@ -23,40 +22,37 @@ class Disagreement(Exception):
 
 
 class Auditor:
-    """Audits a split's first record that is built in each way, and then a small share of its tokens."""
+    """Audits a record of a split's first batch, and then others, up to a small share of the split's tokens."""
 
     def __init__(self, builder: SampleBuilder, random: np.random.Generator) -> None:
         self._builder = builder
         self._random = random
-        self._credit = Counter(columns=1, records=1)
+        self._credit = 1.0
         """The tokens that may yet be audited."""
 
-    def of_columns(self, chats: ChatColumns, outcomes: ColumnOutcomes) -> None:
-        def pick() -> tuple[Record, Sequence[Sample]]:
-            number = self._random.choice(np.flatnonzero(outcomes.are_built()), 1)
-            samples = outcomes.samples.select(np.flatnonzero(outcomes.owners == number))
-            return chats.select(number).chats()[0], samples.bare_samples()
-
-        if len(outcomes.samples):
-            self._spend("columns", int(outcomes.samples.lengths.sum()), pick)
-
-    def of_records(self, records: Sequence[Record], outcomes: Sequence[Outcome]) -> None:
-        def pick() -> tuple[Record, Sequence[Sample]]:
-            at = int(self._random.integers(len(records)))
-            return records[at], outcomes[at].samples
-
-        if records:
-            self._spend("records", sum([sample.length for outcome in outcomes for sample in outcome.samples]), pick)
-
-    def _spend(self, way: str, built_tokens: int, pick: Callable[[], tuple[Record, Sequence[Sample]]]) -> None:
-        self._credit[way] += built_tokens // _TOKENS_FOR_ONE_AUDITED
-        for _ in range(_MOST_IN_A_BATCH):
-            if self._credit[way] <= 0:
+    def audit_batch(
+        self, chats: ChatColumns, of_chats: ColumnOutcomes, records: Sequence[Record], outcomes: Sequence[Outcome]
+    ) -> None:
+        """Raises Disagreement. Each record is as likely to be picked, whether it was built in columns or alone."""
+        built = np.flatnonzero(of_chats.are_built())
+        tokens = of_chats.samples.lengths.sum() + sum([one.length for outcome in outcomes for one in outcome.samples])
+        self._credit += _AUDITED_SHARE * tokens
+        for _ in range(min(_MOST_IN_A_BATCH, len(built) + len(records))):
+            if self._credit <= 0:
                 return
-            agrees, tokens = audit(self._builder, *pick())
-            if not agrees:
-                raise Disagreement
-            self._credit[way] -= tokens
+            at = int(self._random.integers(len(records) + len(built)))
+            if at < len(records):
+                self._audit(records[at], outcomes[at].samples)
+            else:
+                number = built[at - len(records)]
+                samples = of_chats.samples.select(np.flatnonzero(of_chats.owners == number))
+                self._audit(chats.select(np.array([number])).chats()[0], samples.bare_samples())
+
+    def _audit(self, record: Record, samples: Sequence[Sample]) -> None:
+        agrees, tokens = audit(self._builder, record, samples)
+        if not agrees:
+            raise Disagreement
+        self._credit -= tokens
 
 
 def audit(builder: SampleBuilder, record: Record, samples: Sequence[Sample]) -> tuple[bool, int]:

@@ -55,4 +55,4 @@ def passage_sample(passage: Passage, parts: Sequence[Sample], tokenizer: Tokeniz
             length += 1
             if group[-1].weight:
                 targets.append((length - 1, length, group[-1].weight))
-    return Sample(np.concatenate(pieces or [[]]).astype(np.int32, copy=False), joined(targets))
+    return Sample(np.concatenate(pieces or [[]], dtype=np.int32, casting="unsafe"), joined(targets))

@@ -64,7 +64,7 @@ class Case:
 
 
 def drawn_case(seed, template_name=None, size=12, endless=0.03):
-    """With no name, half the templates are stock ones and half are generated. `endless` is the chance of such a chat."""
+    """With no name, the template is a stock one or a generated one. `endless` is the chance of such a chat."""
     dice = Rows(seed)
     if template_name is None and dice.random() < 0.5:
         template_name = dice.choice(names())

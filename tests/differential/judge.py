@@ -146,8 +146,8 @@ class _Judge:
 
 
 def _try_fresh_seeds(minutes):
-    deadline, cases, targets, failures = time.monotonic() + 60 * minutes, 0, 0, 0
-    while time.monotonic() < deadline:
+    deadline, cases, targets, failures = time.process_time() + 60 * minutes, 0, 0, 0
+    while time.process_time() < deadline:
         seed = random.getrandbits(48)
         cases += 1
         try:
