@@ -15,7 +15,7 @@ from benchmarks.runs import PEERS, Rows, Settings
 from benchmarks.sentencepiece import sentencepiece
 from benchmarks.tables import markdown
 from benchmarks.traces import oversized, traces
-from benchmarks.workloads import COMPARED, MB
+from benchmarks.workloads import AGAINST_TRL, COMPARED, MB
 from raysft.console import say
 
 PARTS: dict[str, Callable[[Settings], Rows]] = {
@@ -61,7 +61,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--parts", nargs="*", choices=PARTS, default=list(PARTS), metavar="PART", help="listed below; default: all")
-    add("--workloads", nargs="+", choices=COMPARED, default=COMPARED, metavar="NAME", help="of %(choices)s")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=[*COMPARED, *AGAINST_TRL],
+        default=COMPARED,
+        metavar="NAME",
+        help="of %(choices)s",
+    )
+    add("--english", nargs="+", type=Path, default=[], metavar="FILE", help="JSON whose prose fills the Hub's shapes")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), metavar="NAME", help="of %(choices)s")
     add("--size", type=float, default=1000, help="MB of each workload; default: %(default)s")
     add("--peer-seconds", type=float, default=15, metavar="S", help="the rough work in a slice; default: %(default)s")
@@ -83,8 +91,10 @@ def main() -> None:
         parser.error(f"--cores must be from 1 to {len(available_cores())} here")
     if min(given.size, given.peer_seconds, given.rounds, given.shards) <= 0:
         parser.error("--size, --peer-seconds, --rounds and --shards must be positive")
-    if missing := [path for path in given.real if not path.is_file()]:
-        parser.error(f"--real: {missing[0]} is not a file")
+    if missing := [path for path in (*given.real, *given.english) if not path.is_file()]:
+        parser.error(f"{missing[0]} is not a file")
+    if set(given.workloads) & set(AGAINST_TRL) and set(given.peers) - {"trl"}:
+        parser.error("only TRL is run on the Hub's shapes. Give --peers trl")
     if given.baseline and not (given.baseline / "raysft").is_dir():
         parser.error(f"--baseline: {given.baseline} is not a checkout of raysft")
     if given.plot and given.plot.suffix not in (".png", ".svg"):
@@ -92,6 +102,7 @@ def main() -> None:
     work, size, files = given.work.resolve(), int(given.size * MB), [path.resolve() for path in given.real]
     settings = Settings(work, size, given.cores, given.workloads, given.peers, given.peer_seconds, files, given.shards)
     settings = replace(settings, baseline=given.baseline and given.baseline.resolve(), rounds=given.rounds)
+    settings = replace(settings, english=given.english)
     work.mkdir(parents=True, exist_ok=True)
     saved, machine = given.results or work / "results.json", results.machine(given.cores)
     results.load(saved)  # a file that cannot be merged into fails now, and not after the first run

@@ -10,11 +10,11 @@ from typing import Any
 
 import orjson
 
-from benchmarks.peers import PeerInput
-from benchmarks.peers.rows import flatten, write_rows
+from benchmarks.peers import MAX_LENGTH, PeerInput
+from benchmarks.peers.rows import as_messages, flatten, write_rows
 from benchmarks.processes import run_python
 from benchmarks.text import MODEL
-from benchmarks.workloads import WORKLOADS, generate, stock_template
+from benchmarks.workloads import HUB_SHAPES, WORKLOADS, generate, stock_template
 from raysft.console import say
 from raysft.store.reader import open_store
 
@@ -62,6 +62,8 @@ class Settings:
     baseline: Path | None = None
     """A checkout of another version of raysft."""
     rounds: int = 1
+    english: Sequence[Path] = ()
+    """Files whose prose fills the Hub's shapes."""
 
 
 @contextmanager
@@ -118,8 +120,14 @@ def run_raysft(
     return row | ({"peak_bytes": measured.peak_bytes, "spills": measured.spills} if watch_memory else {})
 
 
+def _input_of(name: str, size: int, settings: Settings, seed: int = 0) -> Path:
+    return generate(name, size, settings.work, seed, settings.english if name in HUB_SHAPES else ())
+
+
 def run_workload(name: str, size: int, settings: Settings, **options: Any) -> Row:
-    row = run_raysft(generate(name, size, settings.work), settings, template_of(name), **options)
+    own_flags = [part for key, value in WORKLOADS[name].keys.items() for part in (f"--{key.replace('_', '-')}", value)]
+    options["flags"] = options.get("flags", own_flags)
+    row = run_raysft(_input_of(name, size, settings), settings, template_of(name), **options)
     if row["kept"] != row["records"]:
         raise SystemExit(f"raysft kept {row['kept']:,} of {row['records']:,} records of {name}, so its time is void.")
     return {"bytes": size, **row}
@@ -133,11 +141,14 @@ def steady_rate(sizes: Sequence[float], seconds: Sequence[float]) -> float | Non
 
 def workload_job(name: str, size: int, settings: Settings, folder: Path, seed: int = 0, raw: bool = False) -> PeerInput:
     """A slice of a workload for a peer, flattened into `folder` where the peers need that."""
-    path = generate(name, size, settings.work, seed)
+    path = _input_of(name, size, settings, seed)
     flattened = WORKLOADS[name].flatten and not raw
     if flattened:
         path = write_rows(flatten(path), folder / path.name)
-    return PeerInput(str(path), settings.cores, template_of(name), flattened)
+    elif name in HUB_SHAPES:
+        path = write_rows(as_messages(path), folder / f"{path.stem}.jsonl")
+    max_length = WORKLOADS[name].keys.get("max_length", MAX_LENGTH)
+    return PeerInput(str(path), settings.cores, template_of(name), flattened, max_length=max_length)
 
 
 def run_peer(module: str, jobs: Sequence[PeerInput], settings: Settings) -> list[float]:

@@ -240,9 +240,13 @@ WORKLOADS = {
     "pairs": Workload(
         "pairs in Parquet", hub_shapes.pairs, _write_parquet, ".parquet", keys={"objective": "preference"}
     ),
-    "hub_tools": Workload("tool calls as trees, Qwen3's template", hub_tool_calls, template="qwen3", keys=_AS_TREES),
+    "hub_tools": Workload(
+        "tool calls as trees, Qwen3's template", hub_tool_calls, template="qwen3", flatten=True, cost=4, keys=_AS_TREES
+    ),
 }
 HUB_SHAPES = ["hub_chats", "sharegpt", "alpaca", "reasoning", "pairs", "hub_tools"]
+AGAINST_TRL = [name for name in HUB_SHAPES if name != "pairs"]
+"""TRL's SFT trainer takes no pairs."""
 COMPARED = ["chats", "trees", "tools", "chinese", "zstd", "files"]
 
 

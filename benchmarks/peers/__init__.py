@@ -33,6 +33,8 @@ class PeerInput:
     """Whether the input is what `benchmarks.peers.rows` writes."""
     keep: str | None = None
     """A Parquet file for the packs, written after the clock has stopped."""
+    max_length: int = MAX_LENGTH
+    """Only TRL takes another."""
 
     def files(self) -> list[str]:
         path = Path(self.input)

@@ -1,7 +1,8 @@
-"""Trees and tool calls as rows that the peers can take. Writing them is not timed, which favours the peers.
+"""Records as rows that the peers can take. Writing them is not timed, which favours the peers.
 
-They are the fewest rows that train each reply once in its own context. A row says how many of its last replies are
-trained, so no peer has to tokenize a prompt twice, as TRL does with rows of prompt and completion.
+Those of trees and tool calls are the fewest rows that train each reply once in its own context. A row says how many
+of its last replies are trained, so no peer has to tokenize a prompt twice, as TRL does with rows of prompt and
+completion.
 """
 
 import json
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+import pyarrow.parquet as pq
 
 from raysft.types import Message
 
 Row = dict[str, Any]
+_ROLES = {"system": "system", "human": "user", "gpt": "assistant"}
 
 
 def _row(messages: list[Row], turns: int, **columns: str) -> Row:
@@ -67,3 +70,19 @@ def flatten(source: Path) -> Iterator[Row]:
     """The rows of a generated file. It is read without raysft's readers, so that the comparison covers them too."""
     for record in map(orjson.loads, source.read_bytes().splitlines()):
         yield from path_rows(_tree_messages(record)) if "prompt" in record else turn_rows(record)
+
+
+def as_messages(source: Path) -> Iterator[Row]:
+    """The chats of a generated file in one of the Hub's shapes, under `messages` and with no metadata."""
+    is_parquet = source.suffix == ".parquet"
+    for record in (
+        pq.read_table(source).to_pylist() if is_parquet else map(orjson.loads, source.read_bytes().splitlines())
+    ):
+        if "conversations" in record:
+            turns = [(_ROLES[turn["from"]], turn["value"]) for turn in record["conversations"]]
+        elif "instruction" in record:
+            request = "\n\n".join(filter(None, [record["instruction"], record["input"]]))
+            turns = [("user", request), ("assistant", record["output"])]
+        else:
+            turns = [(message["role"], message["content"]) for message in record["messages"]]
+        yield {"messages": [{"role": role, "content": content} for role, content in turns]}

@@ -6,7 +6,7 @@ from datasets import Dataset, load_dataset
 from transformers import LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.peers import MAX_LENGTH, PeerInput, load_tokenizer
+from benchmarks.peers import PeerInput, load_tokenizer
 
 
 @cache
@@ -24,7 +24,7 @@ def prepare(job: PeerInput, scratch: str) -> Dataset:
         scratch,
         assistant_only_loss=True,
         packing=True,
-        max_length=MAX_LENGTH,
+        max_length=job.max_length,
         dataset_num_proc=job.cores if job.cores > 1 else None,
         use_cpu=True,
         bf16=False,
