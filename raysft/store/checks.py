@@ -77,7 +77,7 @@ def _fault_in_samples(packs: pa.RecordBatch, limits: PackLimits) -> str | None:
 
     weights = values_of(targets.field("weight")).astype(np.float64)
     by_targets = np.bincount(np.repeat(pack_of_sample, target_counts), weights * (ends - starts), len(packs))
-    if not np.allclose(by_targets, _weight_of_runs(packs), rtol=1e-5, atol=0):
+    if not np.allclose(by_targets, _weight_of_runs(packs), rtol=1e-5, atol=1e-30):
         return "has a pack whose runs and targets differ in their loss weights"
     return None
 

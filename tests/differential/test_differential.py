@@ -7,7 +7,7 @@ import pytest
 from tests.differential.cases import Case, drawn_case
 from tests.differential.judge import check
 from tests.differential.rows import Rows
-from tests.samples.building import say
+from tests.samples.building import calls, say
 from tests.samples.conformance import names
 from tests.support import CHATML, chat, stock_template
 
@@ -65,3 +65,15 @@ def test_a_template_with_no_end_token():
 def test_a_template_that_escapes_a_text(written):
     source = CHATML.replace("{{ m.content }}", written)
     assert check(Case(source, {}, [chat(f"t{at}x <b> & c", f"t{at}0x") for at in range(1, 9)])) == 8
+
+
+@pytest.mark.parametrize("asked", ["", "t3x <b>"])
+def test_a_turn_that_rewrites_the_history_is_not_trained_with_that_history(asked):
+    """A call hides earlier thoughts, and the request before it cannot be found as it was given."""
+    hidden = "m.content.split('</think>')[-1] if messages[-1].tool_calls else m.content"
+    written = (
+        f"{{{{ m.content | e if m.role == 'user' else ({hidden}) }}}}{{{{ m.tool_calls | tojson if m.tool_calls }}}}"
+    )
+    messages = [say("user", "t0x"), say("assistant", "<think>t1x</think>t2x"), say("user", "t5x"), say("user", asked)]
+    case = Case(CHATML.replace("{{ m.content }}", written), {}, [{"messages": [*messages, calls("t4x")]}])
+    assert not case.samples(case.job(), [0])

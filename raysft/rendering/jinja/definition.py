@@ -79,10 +79,20 @@ def _turn_start(template: Template, branch: Branch, at: int, history: str, text:
     closing = list(template.marker.finditer(tail))
     anchor = tail[closing[-1].start() :] if closing else tail[-20:]
     found = text.rfind(anchor, 0, limit)
-    previous = branch.messages[at - 1].content.strip()[-20:]
-    if found < 0 or (previous in history and previous not in text[: found + len(anchor)]):
+    if found < 0 or not _follows_previous(template, branch, at, history, text, found + len(anchor)):
         raise unverified(f"the template rewrites the history when message {branch.numbers[at] + 1} is added")
     return found + len(anchor)
+
+
+def _follows_previous(template: Template, branch: Branch, at: int, history: str, text: str, place: int) -> bool:
+    """Whether the message before the one at `at` is written before this place of `text`, if it is written at all."""
+    ending = branch.messages[at - 1].content.strip()[-20:]
+    if ending and ending in history:
+        return ending in text[:place]
+    # It is empty, or the template changes it. So it is found by writing another in its place.
+    other = replace(branch.messages[at - 1], content=_STAND_IN)
+    changed = template.render(replace(branch, messages=[*branch.messages[: at - 1], other, branch.messages[at]]))
+    return changed == text or shared_length(text, changed) <= place
 
 
 def _marks(template: Template, branch: Branch, at: int, rendered: str) -> list[tuple[int, int]]:
