@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice
-from operator import itemgetter
+from functools import cache
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -103,39 +103,37 @@ class _Parser:
     """By the keys of the rows that it is for."""
 
     def batches(self, split: "Split") -> Iterator[Batch]:
-        """A batch has rows of one format. It is sized by the one before it, to stay in the CPU's cache."""
+        """Each is sized by the one before it, to stay in the CPU's cache."""
         counts = self.seen.keys
+        rows = chain.from_iterable(map(self._rows_of, split.excerpts))
+        reader_of = cache(lambda found: ColumnReader(found, self.context, counts))
         size = _FEWEST_ROWS
-        for found, excerpts in groupby(map(self._with_format, split.excerpts), itemgetter(0)):
-            rows = chain.from_iterable(own for _, own in excerpts)
-            reader = ColumnReader(found, self.context, counts)
-            while some := list(islice(rows, size)):
-                before = counts[TEXT]
-                batch = self._batch(some, found, reader)
-                size = len(some) * _BATCH_CHARACTERS // (counts[TEXT] - before + 1)
-                size = min(max(size, _FEWEST_ROWS), _MOST_ROWS)
-                yield batch
+        while some := list(islice(rows, size)):
+            before = counts[TEXT]
+            batch = self._batch(some, reader_of(some[-1].format))
+            size = len(some) * _BATCH_CHARACTERS // (counts[TEXT] - before + 1)
+            size = min(max(size, _FEWEST_ROWS), _MOST_ROWS)
+            yield batch
         if self.context.rejected_answers:
             counts[REJECTED_ANSWERS] += self.context.rejected_answers
 
-    def _with_format(self, excerpt: Excerpt) -> tuple[Format | None, Iterator[PlacedRow]]:
+    def _rows_of(self, excerpt: Excerpt) -> Iterator[PlacedRow]:
         found, rows = _with_format(excerpt, self.context, self.edit)
         if found:
             self.seen.formats[excerpt.name] = found.name
-        return found, ((excerpt, line, row) for line, row in rows)
+        return (PlacedRow(excerpt, found, line, row) for line, row in rows)
 
-    def _batch(self, rows: list[PlacedRow], found: Format | None, reader: ColumnReader) -> Batch:
+    def _batch(self, rows: list[PlacedRow], reader: ColumnReader) -> Batch:
         chats, is_taken = reader.read(rows)
         entries: list[Entry] = []
         records = np.ones(len(rows), np.int64)  # a log gives any number
         for at in np.flatnonzero(~is_taken).tolist():
-            excerpt, line, row = rows[at]
-            own = self._entries(excerpt, line, row, found)
+            own = self._entries(*rows[at])
             records[at] = len(own)
             entries += own
         return Batch(chats, entries, np.repeat(is_taken, records))
 
-    def _entries(self, excerpt: Excerpt, line: int, raw: Any, found: Format | None) -> list[Entry]:
+    def _entries(self, excerpt: Excerpt, found: Format | None, line: int, raw: Any) -> list[Entry]:
         context = self.context
         context.file = excerpt.name
         row = decoded(raw, context.recipe.limits)

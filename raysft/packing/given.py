@@ -26,6 +26,8 @@ def pack(samples: Sequence[Sample], pack_length: int, layout: Literal["tree", "f
 
 
 def _check(sample: Sample, place: int, pack_length: int, first: Sample) -> None:
+    if not sample.length:
+        raise UsageError(f"samples[{place}] has no tokens. Leave it out.")
     if sample.length > pack_length:
         raise UsageError(f"samples[{place}] has {sample.length:,} tokens. Raise pack_length from {pack_length:,}.")
     done = 1

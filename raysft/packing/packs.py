@@ -121,13 +121,13 @@ def packs_of(samples: Sequence[Sample], columns: SampleColumns, packs: Bundles) 
     """A pack for each list of these samples, which `columns` also holds."""
     if not samples:
         return []
-    laid = lay_out(columns, packs)
+    laid = lay_out(columns, packs)  # its ids are Arrow's, and so cannot be written
     members = list(map(Member.of, [samples[at] for at in packs.samples.tolist()], laid.last_runs.tolist()))
     run_bounds = bounds_of(laid.run_counts)[1:-1]
     return list(
         map(
             Pack,
-            np.split(laid.ids, bounds_of(laid.token_counts)[1:-1]),
+            np.split(laid.ids.copy(), bounds_of(laid.token_counts)[1:-1]),
             np.split(laid.run_lengths.astype(np.int32), run_bounds),
             np.split(laid.run_parents.astype(np.int32), run_bounds),
             np.split(laid.run_weights.astype(np.float32), run_bounds),

@@ -1,7 +1,7 @@
 """Splits: what one task parses, tokenizes and packs."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -82,28 +82,41 @@ def gathered_splits(
             return
     assert gather
     # Most sets are pairs throughout. Rows are gathered only from the first excerpt on that has any other.
-    unread = iter(excerpts)
-    first_other: list[Excerpt] = []
-
-    def whole() -> Iterator[tuple[Excerpt, float]]:
-        for excerpt, share in unread:
-            if not gather.is_whole(excerpt):
-                first_other.append(excerpt)
-                return
-            yield excerpt, share
-
+    leading = _Leading(excerpts, gather.is_whole)
     count = given = 0
-    for split in splits_of(whole(), total, size):
-        own_size = 0 if first_other else split.size  # the last is given all the size that is left
+    for split in splits_of(leading, total, size):
+        # `splits_of` gives its last split all the size that is left, and the other excerpts need theirs.
+        own_size = 0 if leading.has_stopped() else split.size
         yield replace(split, size=own_size)
         count += 1
         given += own_size
-    others = chain(first_other, (excerpt for excerpt, _ in unread))
     done = 0
-    for index, (held, share) in enumerate(cut_by_prompt(others, gather, size), count):
+    for index, (held, share) in enumerate(cut_by_prompt(leading.others(), gather, size), count):
         reached = int(share * (total - given))
         yield replace(make_split(index, held, reached - done), is_transformed=True)
         done = reached
+
+
+class _Leading:
+    """Iterates over the excerpts before the first that fails a test, each with its share."""
+
+    def __init__(self, excerpts: Iterable[tuple[Excerpt, float]], test: Callable[[Excerpt], bool]) -> None:
+        self._unread = iter(excerpts)
+        self._test = test
+        self._failed: list[Excerpt] = []
+
+    def __iter__(self) -> Iterator[tuple[Excerpt, float]]:
+        for excerpt, share in self._unread:
+            if not self._test(excerpt):
+                self._failed.append(excerpt)
+                return
+            yield excerpt, share
+
+    def has_stopped(self) -> bool:
+        return bool(self._failed)
+
+    def others(self) -> Iterator[Excerpt]:
+        return chain(self._failed, (excerpt for excerpt, _ in self._unread))
 
 
 def splits_of(excerpts: Iterable[tuple[Excerpt, float]], total: int, size: int) -> Iterator[Split]:

@@ -171,7 +171,7 @@ def _end_to_end(arrays: list[Ids]) -> tuple[Ids, Indices]:
     distinct = {id(array): array for array in arrays}
     places = dict(zip(distinct, bounds_of(lengths_of(list(distinct.values()))).tolist(), strict=False))
     ids = arrays[0] if len(distinct) == 1 else end_to_end(list(distinct.values()), np.int32)
-    return ids.astype(np.int32, copy=False), np.array([places[id(array)] for array in arrays], np.int64)
+    return np.asarray(ids, np.int32), np.array([places[id(array)] for array in arrays], np.int64)
 
 
 def _about(samples: Sequence[Sample]) -> About:

@@ -1,10 +1,10 @@
 """Finding the stores in which an earlier raysft wrote wrong windows.
 
 Before revision 8, a long chat of short messages could be cut by its estimated lengths. Its windows then lack tokens,
-which shifts the other samples of their packs, or they hold the tokens of a later part of the chat.
+which shifts the other samples of their packs, or they all hold the tokens of one later part of the chat.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,12 +13,13 @@ import pyarrow as pa
 from raysft.store.arrays import sizes_of
 from raysft.store.manifest import Manifest, Shard
 from raysft.store.shards import from_table
-from raysft.types import Sample
+from raysft.types import Ids
 
 _MENDED_IN = 8
 _FEWEST_TURNS = 150
 """The markers of a shorter chat were too few to bring its estimate on."""
 _FEWEST_ASTRAY = 20
+_REPEATS = 10
 
 ReadColumns = Callable[[Shard, Sequence[str] | None], pa.Table]
 """Gives some columns of a shard, or all of them."""
@@ -33,16 +34,20 @@ def has_wrong_windows(manifest: Manifest, read: ReadColumns) -> bool:
     tokens = manifest.counts["tokens"]
     if manifest.recipe["layout"] == "flat" and total.get("counts", {}).get("flat_tokens", tokens) != tokens:
         return True
-    if _trains_more_than_turns(manifest):
-        return False
-    suspects = (shard for shard in manifest.shards if _has_a_long_chat(read(shard, ["samples"])))
-    return any(_has_targets_astray(read(shard, None), manifest.tokenizer.stop_ids) for shard in suspects)
+    spared = _sources_trained_whole(manifest)
+    for shard in manifest.shards:
+        if shard.source in spared or not _has_a_long_chat(read(shard, ["samples"])):
+            continue
+        if _has_targets_astray(read(shard, None), manifest.tokenizer.stop_ids):
+            return True
+    return False
 
 
-def _trains_more_than_turns(manifest: Manifest) -> bool:
+def _sources_trained_whole(manifest: Manifest) -> set[str]:
+    """Their windows were never cut by estimates, and their targets run over the ends of turns."""
     recipe = manifest.recipe
-    train_on = [recipe.get("train_on"), *(source.get("train_on") for source in recipe["sources"])]
-    return "all" in train_on or bool(recipe.get("concat_docs"))
+    sources = zip(manifest.sources, [*recipe["sources"], *recipe["eval"]], strict=True)
+    return {info.name for info, source in sources if (source.get("train_on") or recipe.get("train_on")) == "all"}
 
 
 def _has_a_long_chat(packs: pa.Table) -> bool:
@@ -54,18 +59,21 @@ def _has_a_long_chat(packs: pa.Table) -> bool:
 
 
 def _has_targets_astray(packs: pa.Table, stop_ids: list[int]) -> bool:
-    astray = Counter[tuple[str, int]]()
+    """A right target ends with a stop token, unless its message is trained in part."""
+    unclosed: defaultdict[tuple[str, int], list[Ids]] = defaultdict(list)
     for pack in from_table(packs):
         for sample in pack.samples():
-            astray[sample.source, sample.line] += _targets_astray(sample, stop_ids)
-    return max(astray.values(), default=0) >= _FEWEST_ASTRAY
+            is_stop = np.isin(sample.ids, stop_ids)
+            if np.count_nonzero(is_stop) > 1:  # else it is no chat, or its turns end with no token
+                targets = [sample.ids[start:end] for start, end, _ in sample.targets if not is_stop[end - 1]]
+                unclosed[sample.source, sample.line] += targets
+    return any(_are_astray(targets, stop_ids) for targets in unclosed.values())
 
 
-def _targets_astray(sample: Sample, stop_ids: list[int]) -> int:
-    """How many of its targets lie in a turn whose stop token ends no target."""
-    turn_ends = np.flatnonzero(np.isin(sample.ids, stop_ids)) + 1
-    if len(turn_ends) < 2:  # it is no chat, or its turns end with no token
-        return 0
-    ends = np.array([end for _, end, _ in sample.targets])
-    own_turn_ends = np.append(turn_ends, -1)[np.searchsorted(turn_ends, ends)]
-    return int(np.count_nonzero(~np.isin(own_turn_ends, ends)))
+def _are_astray(targets: list[Ids], stop_ids: list[int]) -> bool:
+    """Whether a record's unclosed targets run over the ends of turns, or are the same few again and again."""
+    if len(targets) < _FEWEST_ASTRAY:
+        return False
+    running_over = sum(bool(np.isin(target, stop_ids).any()) for target in targets)
+    distinct = {target.tobytes() for target in targets}
+    return running_over >= _FEWEST_ASTRAY or len(distinct) * _REPEATS <= len(targets)

@@ -4,9 +4,11 @@ from collections import Counter
 from itertools import pairwise
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import raysft
 from raysft.packing.packs import flat_pack, pack_samples
 from raysft.samples.columns import SampleColumns
 from raysft.samples.prefixes import Prefixes
@@ -101,3 +103,12 @@ def test_groups_are_counted_as_their_answers_are_one_by_one(groups):
         held = answers_of(list(pack.members))
         assert list(dict.fromkeys(one.group for one in pack.members)) == list(range(count))
         assert best == sum(answer.tokens for group in held for answer in best_answers(group))
+
+
+@pytest.mark.parametrize("layout", ["flat", "tree"])
+def test_a_caller_s_ids_may_be_a_list_and_a_pack_s_can_be_written(layout):
+    [pack] = raysft.pack([Sample([1, 2, 3], [(1, 3, 1.0)])], 16, layout)
+    pack.ids[0] = 4
+    assert pack.ids.tolist() == [4, 2, 3]
+    with pytest.raises(raysft.RaysftError, match="has no tokens"):
+        raysft.pack([Sample(np.zeros(0, np.int32), [])], 16, layout)

@@ -88,7 +88,7 @@ def as_of_the_release(store, change_ids):
     ids=["tokens are missing", "tokens are another window's", "in trees"],
 )
 def test_an_earlier_store_with_wrong_windows_is_refused_until_it_is_overwritten(keys, layout, change_ids, capsys):
-    keys["layout"] = layout
+    keys |= {"layout": layout, "concat_docs": True}
     right = raysft.prepare(**keys)
     as_of_the_release(right, change_ids)
     for use in (raysft.open_store, lambda path: raysft.Batches(path, 1), lambda path: raysft.prepare(**keys)):
@@ -102,5 +102,14 @@ def test_an_earlier_store_with_wrong_windows_is_refused_until_it_is_overwritten(
 
 
 def test_an_earlier_store_with_right_windows_opens(keys):
+    as_of_the_release(raysft.prepare(**keys), list)
+    assert raysft.open_store(keys["out"]).manifest.statistics["total"]["notes"]["windowed"] == 1
+
+
+def test_an_earlier_store_of_answers_that_are_trained_in_part_opens(keys, tmp_path):
+    def answer(at):
+        return [{"type": "text", "text": f"{at} it is", "weight": 1}, {"type": "text", "text": " or so", "weight": 0}]
+
+    write_jsonl(tmp_path / "sums.jsonl", [chat(*(text for at in range(160) for text in (f"{at}?", answer(at))))])
     as_of_the_release(raysft.prepare(**keys), list)
     assert raysft.open_store(keys["out"]).manifest.statistics["total"]["notes"]["windowed"] == 1

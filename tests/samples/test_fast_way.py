@@ -1,5 +1,6 @@
 """The fast way against the definition, and what it is for: work and memory that follow a chat's length."""
 
+import random
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -12,6 +13,7 @@ from raysft.preparing import sharding
 from raysft.preparing.prepare import prepare_store
 from raysft.recipe.load import load_recipe
 from raysft.rendering.jinja.sandbox import Jinja
+from raysft.rendering.jinja.trials import Trials
 from raysft.samples import branches
 from raysft.samples.length.laid_out import LaidOutWindows
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
@@ -76,6 +78,28 @@ def test_a_template_that_reacts_to_other_messages_still_gives_the_definition(how
         for row in ({"messages": messages}, chat("Q", "A"), chat("A word", "A"), chat("Q" * 600, "A")):
             assert plain(fast := bench(row)) == plain(bench(row, slow=True))
             assert fast.samples
+
+
+def test_a_template_that_reacts_to_some_lengths_alone_still_gives_the_definition():
+    bench = bench_of("{{ 'Mind. ' if 70 < messages | length < 100 }}" + CHATML)
+    row = chat(*(f"Text {at}." for at in range(110)))
+    assert plain(fast := bench(row)) == plain(bench(row, slow=True))
+    assert len(fast.samples) == 3
+
+
+def test_the_trials_of_a_trace_follow_its_kinds_of_rounds_and_not_their_pairs(monkeypatch):
+    dice, messages, tried = random.Random(0), [say("user", "Go.")], []
+    for at in range(150):
+        cities = [f"C{at}{letter}" for letter in "abc"[: dice.randint(1, 3)]]
+        thought = {"reasoning_content": "Well."} if dice.random() < 0.5 else {}
+        messages += [
+            calls(*cities, content=dice.choice(["", "So."]), **thought),
+            *(result(one, "Hot") for one in cities),
+        ]
+    bench, try_ = bench_of(Path(QWEN3).read_text(), max_length=1_000_000), Trials._try
+    monkeypatch.setattr(Trials, "_try", lambda *given: tried.append(1) or try_(*given))
+    assert bench({"messages": [*messages, say("assistant", "Done.")], "tools": TOOLS}).samples
+    assert 50 < len(tried) < 150 and not bench.builder.by_definition
 
 
 def trace(count):

@@ -23,7 +23,7 @@ from raysft.formats.ledger import holds
 from raysft.formats.nulls import may_have_null
 from raysft.formats.values import without_eos
 from raysft.objectives import OBJECTIVES
-from raysft.ragged import Flags, Indices, Objects, bounds_of, flags_of, lengths_of, objects, owners_of
+from raysft.ragged import Flags, Indices, Objects, bounds_of, flags_of, lengths_of, objects
 
 
 class Parsed(NamedTuple):
@@ -242,19 +242,18 @@ def _where(texts: Objects, character: str, test: Callable[[str], bool]) -> Flags
 
 def _cells(messages: Messages, rows: Indices, after: list[list[Sequence[Any]]]) -> Objects:
     """The cells of these rows: those of their messages, and then each row's own in each list of `after`."""
-    cells = [messages.contents]
-    places = [2 * np.arange(len(messages.rows))]
+    # Each cell is listed with the message that it is of, or follows. A stable sort by that puts them in order.
     detailed = np.flatnonzero(flags_of(messages.details))
-    cells.append(objects(chain.from_iterable(messages.details[detailed])))
-    places.append(2 * np.repeat(detailed, lengths_of(messages.details[detailed])))
-    ends = 2 * np.flatnonzero(messages.are_last()) + 1
+    cells = [messages.contents, objects(chain.from_iterable(messages.details[detailed]))]
+    owners = [np.arange(len(messages.rows)), np.repeat(detailed, lengths_of(messages.details[detailed]))]
+    last_messages = np.flatnonzero(messages.are_last())
     for of_rows in filter(any, after):
         own = objects(of_rows)[rows]
         cells.append(objects(chain.from_iterable(own)))
-        places.append(ends[owners_of(lengths_of(own))])
+        owners.append(np.repeat(last_messages, lengths_of(own)))
     if not any(map(len, cells[1:])):
         return messages.contents
-    return np.concatenate(cells)[np.argsort(np.concatenate(places), kind="stable")]
+    return np.concatenate(cells)[np.argsort(np.concatenate(owners), kind="stable")]
 
 
 def _held(values: Sequence[Any] | Objects) -> Objects:

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import repeat
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,17 @@ from raysft.objectives import OBJECTIVES
 from raysft.ragged import Flags, Indices, Objects, flags_of, objects, owners_of
 from raysft.reading.excerpts import Excerpt, decoded
 
-PlacedRow = tuple[Excerpt, int, Any]
-"""A row that `raw_rows_of` gave, after its excerpt and its line."""
-
 _EXAMPLE_ROWS = 8
 """So many of a batch's rows that do not fit are searched for new keys."""
+
+
+class PlacedRow(NamedTuple):
+    excerpt: Excerpt
+    format: Format | None
+    """That of its file."""
+    line: int
+    raw: Any
+    """As `raw_rows_of` gave it."""
 
 
 class ColumnReader:
@@ -41,12 +47,13 @@ class ColumnReader:
     def read(self, rows: list[PlacedRow]) -> tuple[ChatColumns, Flags]:
         """The chats of the rows that it takes, and whether it takes each."""
         is_taken = np.zeros(len(rows), bool)
-        structs = self._structs([row for _, _, row in rows])
-        fit = np.flatnonzero(flags_of(map(is_not, structs, repeat(None))))
+        own = np.flatnonzero(flags_of([row.format is self._format for row in rows]))
+        structs = self._structs([row.raw for row in rows if row.format is self._format])
+        fit = own[flags_of(map(is_not, structs, repeat(None)))]
         if self._keys is None or not len(fit):
             return NO_CHATS, is_taken
-        sources = objects([excerpt.name for excerpt, _, _ in rows])
-        lines = np.array([line for _, line, _ in rows], np.int64)
+        sources = objects([row.excerpt.name for row in rows])
+        lines = np.array([row.line for row in rows], np.int64)
         typed = [struct for struct in structs if struct is not None]
         try:
             taken, chats = parse_rows(typed, sources[fit], lines[fit], self._keys, self._context)

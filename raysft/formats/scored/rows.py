@@ -149,6 +149,12 @@ def context_of_one_answer(record: Record | Reject) -> list[Message] | None:
     return record.messages[: record.answers[0].start] if is_thread and record.answers else None
 
 
+def reads_sides(context: Context) -> bool:
+    """Whether the recipe leaves `chosen` and `rejected` their meaning."""
+    is_kept = all(context.keys.known(side) == side and not context.ledger.ignores(side) for side in SIDES)
+    return is_kept and context.format in (None, "preference")
+
+
 def holds_whole_group(row: Any) -> bool:
     """Whether a row plainly has both sides of a pair, and so need not be parsed to be placed."""
     return isinstance(row, dict) and all(row.get(side) and isinstance(row[side], str | list | dict) for side in SIDES)

@@ -11,7 +11,7 @@ from raysft.errors import RaysftError, Reject
 from raysft.formats.context import context_of
 from raysft.formats.entries import parse_record
 from raysft.formats.registry import FORMATS
-from raysft.formats.scored.rows import SIDES, context_of_one_answer, holds_whole_group
+from raysft.formats.scored.rows import SIDES, context_of_one_answer, holds_whole_group, reads_sides
 from raysft.objectives import OBJECTIVES
 from raysft.reading.arrow_rows import are_all_filled
 from raysft.reading.decode import to_json
@@ -37,7 +37,7 @@ class _ByContext:
     transforms: list[Step]
 
     def is_whole(self, excerpt: Excerpt) -> bool:
-        if self.transforms:
+        if self.transforms or not reads_sides(context_of(self.source, self.recipe)):
             return False
         if excerpt.kind == "arrow":
             return are_all_filled(excerpt.data, SIDES)
@@ -46,9 +46,10 @@ class _ByContext:
     def __call__(self, excerpt: Excerpt) -> Iterator[tuple[int, Any, bytes | None]]:
         context, edit = context_of(self.source, self.recipe), row_edit(self.transforms)
         rows, named = rows_of(excerpt, self.recipe.limits), FORMATS.get(context.format or "")
+        has_sides = reads_sides(context)
         for line, row in edit(excerpt.name, rows) if edit else rows:
             messages = None
-            if isinstance(row, dict | list) and not holds_whole_group(row):
+            if isinstance(row, dict | list) and not (has_sides and holds_whole_group(row)):
                 try:
                     messages = context_of_one_answer(parse_record(row, named, context))
                 except RaysftError:

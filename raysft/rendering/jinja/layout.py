@@ -18,7 +18,7 @@ from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 _MOST_TEXTS = 130_000
 _MOST_VERDICTS = 20_000
 _FIRST_SIZE = 16
-_LONG_CHAT = 200
+LONG_CHAT = 200
 """Messages."""
 
 
@@ -280,7 +280,7 @@ class Layout:
                 self._vouched_size *= 2
                 self.guards |= self._of_size(self._vouched_size)
             is_early = number - bisect_left(self._turns, window.start) < 2
-            ends_long_chat = size > _LONG_CHAT and turn == self._turns[-1]
+            ends_long_chat = size > LONG_CHAT and turn == self._turns[-1]
             if not (is_early or ends_long_chat):
                 return
         positions = window.positions(turn)[self.whole.start :]

@@ -99,9 +99,11 @@ class GroupBuilder(SampleBuilder):
         about.scores = scores[owners, about.answers]
         answers = 2 * owners + about.answers
         about.closes = np.diff(answers, append=-1) != 0
-        if not OBJECTIVES[self.recipe.objective].compares:  # each answer is a group of its own
+        if OBJECTIVES[self.recipe.objective].compares:
+            about.groups = self._groups + owners
+        else:  # each answer is a group of its own
+            about.groups = self._groups + answers
             about.answers[:] = 0
-        about.groups = self._groups + answers - about.answers
         self._groups += 2 * len(chats)
 
         better, worse = np.flatnonzero(about.closes).reshape(-1, 2).T
