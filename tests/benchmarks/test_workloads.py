@@ -1,6 +1,8 @@
 import json
 
 import numpy as np
+import orjson
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 from tokenizers import Tokenizer
@@ -8,7 +10,9 @@ from tokenizers import Tokenizer
 from benchmarks import text
 from benchmarks.peers import PeerInput, floor
 from benchmarks.peers.rows import flatten
-from benchmarks.workloads import COMPARED, SMALL_FILE, WORKLOADS, generate
+from benchmarks.workloads import COMPARED, HUB_SHAPES, SMALL_FILE, WORKLOADS, generate
+
+TEXT_KEYS = ("content", "text", "value", "instruction", "output")
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +26,8 @@ def tokenizer():
 
 
 def content(path):
+    if path.suffix == ".parquet":
+        return b"".join(orjson.dumps(row) + b"\n" for row in pq.read_table(path).to_pylist())
     if path.suffix == ".zst":
         with zstandard.open(path) as file:
             return file.read()
@@ -36,19 +42,34 @@ def messages(value, role=None):
     """Every message's text that is not empty, in any of the formats."""
     if isinstance(value, dict):
         if role in (None, value.get("role")):
-            yield from filter(None, map(value.get, ("content", "text", "instruction", "output")))
+            yield from (said for said in map(value.get, TEXT_KEYS) if said and isinstance(said, str))
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
             yield from messages(item, role)
 
 
+def said_once(row):
+    """A pair holds its prompt three times and its chosen answer twice, as the Hub's pairs do."""
+    return [row["chosen"], row["rejected"][-1]] if "chosen" in row else row
+
+
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_has_its_size_and_never_repeats_a_message(name, work):
-    path = generate(name, 1_200_000, work)
-    lines, said = content(path).splitlines(keepends=True), list(messages(records(path)))
-    assert sum(map(len, lines[:-1])) < 1_200_000 <= sum(map(len, lines))
+    size = 6_000_000 if name == "reasoning" else 1_200_000
+    path = generate(name, size, work)
+    lines, said = content(path).splitlines(keepends=True), list(messages(list(map(said_once, records(path)))))
+    assert sum(map(len, lines[:-1])) < size <= sum(map(len, lines))
     assert len(set(said)) == len(said) > 500
+
+
+@pytest.mark.parametrize("name", HUB_SHAPES)
+def test_the_hubs_shapes_take_their_words_from_the_prose_that_is_given(name, tmp_path):
+    prose = tmp_path / "prose.json"
+    prose.write_text(json.dumps([f"Paragraph {at} is here. " + "It tells of a red kite. " * 9 for at in range(400)]))
+    said = " ".join(messages(records(generate(name, 50_000, tmp_path, english=[prose]))))
+    words = {word for word in said.replace(".", " ").split() if word.isalpha()}
+    assert words == {"Paragraph", "is", "here", "It", "tells", "of", "a", "red", "kite"}
 
 
 def test_even_messages_of_one_word_never_repeat():
