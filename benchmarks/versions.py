@@ -19,7 +19,8 @@ from benchmarks.text import MODEL
 from benchmarks.workloads import HUB_SHAPES, MB, WORKLOADS, generate, stock_template
 
 _TIMED = """
-import json, re, sys, time, raysft
+import json, re, sys, time, raysft, raysft.cluster.choosing
+raysft.cluster.choosing.SMALL_BYTES = float("inf")  # with Ray, the work would be in other processes
 for keys in json.loads(sys.argv[1]):  # the first run pays for imports and the tokenizer
     start = time.process_time()
     raysft.prepare(**keys)
@@ -62,7 +63,7 @@ def main() -> None:
         default=[],
         help="JSON or JSON Lines files whose prose fills the Hub's shapes",
     )
-    parser.add_argument("--size", type=float, default=15, help="in MB. Past 15, a compressed file would start Ray")
+    parser.add_argument("--size", type=float, default=60, help="in MB of JSON lines")
     parser.add_argument("--rounds", type=int, default=3, help="each version gets its best")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "raysft-benchmarks"))
     given = parser.parse_args()

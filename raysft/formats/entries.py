@@ -50,9 +50,9 @@ _TEXT_KEYS = frozenset(["prompt", *ASKS, *ANSWERS])
 _OF_SHAPE = ("unknown_format", "missing_field", "ambiguous_key")
 """The reasons that a mapping or a transform may end."""
 _MOST_SHAPES = 20
-_BATCH_CHARACTERS = 1_000_000
+_BATCH_CHARACTERS = 2_000_000
 _FEWEST_ROWS = 64
-_MOST_ROWS = 1024
+_MOST_ROWS = 2048
 _GATHERED_ROWS = 256
 
 
@@ -128,20 +128,20 @@ class _Parser:
         entries: list[Entry] = []
         records = np.ones(len(rows), np.int64)  # a log gives any number
         for at in np.flatnonzero(~is_taken).tolist():
-            own = self._entries(*rows[at])
+            own = self._entries(rows[at])
             records[at] = len(own)
             entries += own
         return Batch(chats, entries, np.repeat(is_taken, records))
 
-    def _entries(self, excerpt: Excerpt, found: Format | None, line: int, raw: Any) -> list[Entry]:
-        context = self.context
+    def _entries(self, placed: PlacedRow) -> list[Entry]:
+        context, excerpt, line = self.context, placed.excerpt, placed.line
         context.file = excerpt.name
-        row = decoded(raw, context.recipe.limits)
+        row = decoded(placed.raw, context.recipe.limits)
         may_be_log = type(row) is dict and not LOG_KEYS.isdisjoint(row)
         session = session_in(row, excerpt.name, line, context) if may_be_log else None
         if session:
             return self._of_session(session, excerpt.name, line)
-        return [self._entry(Thread(excerpt.name, line, row), context, found, excerpt)]
+        return [self._entry(Thread(excerpt.name, line, row), context, placed.format, excerpt)]
 
     def _entry(self, given: Thread, context: Context, found: Format | None, excerpt: Excerpt | None = None) -> Entry:
         """A row's entry. With the `excerpt` that it is from, a row of an unknown shape gets advice."""

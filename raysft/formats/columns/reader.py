@@ -3,8 +3,9 @@
 from collections import Counter
 from itertools import repeat
 from operator import is_not
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from raysft.accounting.tally import Counted
@@ -24,7 +25,7 @@ _EXAMPLE_ROWS = 8
 """So many of a batch's rows that do not fit are searched for new keys."""
 
 
-class PlacedRow(NamedTuple):
+class PlacedRow(msgspec.Struct, gc=False):
     excerpt: Excerpt
     format: Format | None
     """That of its file."""
