@@ -76,10 +76,9 @@ def slices_of(values: NDArray, starts: Indices, lengths: Indices) -> NDArray:
     return np.from_dlpack(views.flatten())
 
 
-def end_to_end(arrays: Sequence[NDArray], kind: DTypeLike) -> NDArray:
+def empty(size: int, kind: DTypeLike) -> NDArray:
     """In Arrow's own memory, which it uses again with no page faults."""
-    joined = np.frombuffer(pa.allocate_buffer(np.dtype(kind).itemsize * sum(map(len, arrays))), kind)
-    return np.concatenate(arrays, out=joined) if arrays else joined
+    return np.frombuffer(pa.allocate_buffer(np.dtype(kind).itemsize * size), kind)
 
 
 def in_arrow(values: ArrayLike, kind: DTypeLike | None = None) -> pa.Array:

@@ -12,6 +12,7 @@ from raysft.curation.scores import with_scores
 from raysft.curation.transform import load_transform
 from raysft.curation.where import Where, parsed_where
 from raysft.errors import Reject
+from raysft.formats.columns.chats import ChatColumns
 from raysft.formats.entries import Edit
 from raysft.reading.excerpts import GatheredRows, NumberedRow, rows_of, rows_within, with_rows
 from raysft.reading.splits import Split, make_split
@@ -40,6 +41,8 @@ class Step:
 
     A transform can depend on anything, and has none: its splits are named by the rows that it gives.
     """
+    on_columns: Callable[[ChatColumns], ChatColumns] | None = None
+    """The fast twin of `apply`, for a step that gives one record for each. Without it, chats become objects."""
 
 
 def _transform(source: Source, recipe: Recipe) -> Step | None:
@@ -74,7 +77,10 @@ def _within_groups(where: Where, entries: list[Entry]) -> list[Any]:
 
 
 def _system(source: Source, recipe: Recipe) -> Step | None:
-    return Step("system", partial(_with_system, source.system), fingerprint=source.system) if source.system else None
+    if not source.system:
+        return None
+    on_columns = partial(ChatColumns.with_system, prompt=source.system)
+    return Step("system", partial(_with_system, source.system), fingerprint=source.system, on_columns=on_columns)
 
 
 def _with_system(prompt: str, entries: list[Entry]) -> list[Any]:

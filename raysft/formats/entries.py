@@ -53,6 +53,8 @@ _MOST_SHAPES = 20
 _BATCH_CHARACTERS = 2_000_000
 _FEWEST_ROWS = 64
 _MOST_ROWS = 2048
+_GROWTH_AS_OBJECTS = 6
+"""About how many times as much of the cache a record takes as objects."""
 _GATHERED_ROWS = 256
 
 
@@ -112,7 +114,10 @@ class _Parser:
             before = counts[TEXT]
             batch = self._batch(some, reader_of(some[-1].format))
             size = len(some) * _BATCH_CHARACTERS // (counts[TEXT] - before + 1)
-            size = min(max(size, _FEWEST_ROWS), _MOST_ROWS)
+            size = min(size, _MOST_ROWS)
+            if not len(batch.chats):
+                size //= _GROWTH_AS_OBJECTS
+            size = max(size, _FEWEST_ROWS)
             yield batch
         if self.context.rejected_answers:
             counts[REJECTED_ANSWERS] += self.context.rejected_answers

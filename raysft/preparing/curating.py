@@ -17,17 +17,21 @@ from raysft.recipe.source import Source
 def curated(
     job: Job, source: Source, split: Split, seen: Seen | None = None, images: SplitImages | None = None
 ) -> Iterator[Batch]:
-    """Chats stay in columns, unless a step takes records or the template reads a key of their metadata."""
+    """Chats stay in columns, unless a step needs objects or the template reads a key of their metadata."""
     steps = job.steps[source.name]
     record_steps = [step for step in steps if step.takes == "records"]
+    on_columns = [step.on_columns for step in record_steps if step.on_columns]
     image_step = (images or SplitImages(job, source)).step
     template_keys = _template_keys(job, source)
     for batch in parse_batches(split, source, job.recipe, row_edit(steps, split), seen, template_keys):
         has_template_keys = len(batch.chats) and template_keys and template_keys([batch.chats.with_every_key()])
-        if record_steps or has_template_keys:
+        if len(on_columns) < len(record_steps) or has_template_keys:
             yield Batch.of(through([image_step, *record_steps], batch.all_entries()))
-        else:
-            yield Batch(batch.chats, through([image_step], batch.entries), batch.in_columns)
+            continue
+        chats = batch.chats
+        for apply in on_columns if len(chats) else ():
+            chats = apply(chats)
+        yield Batch(chats, through([image_step, *record_steps], batch.entries), batch.in_columns)
 
 
 def hashed(job: Job, source: Source, batches: Iterator[Batch], hashes: Hashes, drops: Drops) -> Iterator[Batch]:

@@ -13,7 +13,7 @@ from raysft.packing.trees import grow_trees
 from raysft.ragged import Flags, Indices
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
-from raysft.samples.columns import NO_GROUP, SampleColumns, concatenated
+from raysft.samples.columns import NO_GROUP, SampleBuffer, SampleColumns
 from raysft.samples.length.overflow import concatenate
 from raysft.samples.scored.group_counts import count_groups
 from raysft.samples.scored.mismatches import add_mismatches
@@ -41,7 +41,7 @@ class Sharder:
         self._random = random
         self._tally = tally
         self._write = write
-        self._samples: list[SampleColumns] = []
+        self._buffer: SampleBuffer | None = None
         self._places: list[Indices] = []
         self._held_out: list[Flags] = []
         self._documents: dict[Side, list[Sample]] = {"train": [], "eval": []}
@@ -50,7 +50,8 @@ class Sharder:
     def add(self, samples: SampleColumns, places: Indices, is_held_out: Flags) -> None:
         """`places` has the place in the split of each sample's record. Samples are packed in that order."""
         if len(samples):
-            self._samples.append(samples)
+            self._buffer = self._buffer or SampleBuffer(_SHARD_TOKENS)
+            self._buffer.add(samples)
             self._places.append(places)
             self._held_out.append(is_held_out)
             self._tokens += int(samples.lengths.sum())
@@ -71,12 +72,12 @@ class Sharder:
                 self.add(windows, last, np.full(len(windows), side == "eval"))
                 documents.clear()
         self._tokens = 0
-        if not self._samples:
+        if self._buffer is None:
             return
-        samples = concatenated(self._samples)
+        samples = self._buffer.samples()
         order = np.argsort(np.concatenate(self._places), kind="stable")
         is_held_out = np.concatenate(self._held_out)[order]
-        self._samples, self._places, self._held_out = [], [], []
+        self._buffer, self._places, self._held_out = None, [], []
         self._pack_side(samples.select(order[~is_held_out]), "train")
         self._pack_side(samples.select(order[is_held_out]), "eval")
 

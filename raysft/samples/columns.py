@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raysft.ragged import Flags, Indices, Objects, bounds_of, end_to_end, items_of, lengths_of, objects, sums_of
+from raysft.ragged import Flags, Indices, Objects, bounds_of, empty, items_of, lengths_of, objects, sums_of
 from raysft.samples.sharing import SharedSample
 from raysft.types import AnswerPart, Ids, ImageSpan, Sample
 
@@ -145,17 +145,35 @@ class SampleColumns:
         )
 
 
-def concatenated(parts: Sequence[SampleColumns]) -> SampleColumns:
-    ids, places = _end_to_end([part.ids for part in parts])
-    slices = [
-        replace(part.slices, starts=part.slices.starts + place) for part, place in zip(parts, places, strict=True)
-    ]
-    return SampleColumns(
-        ids,
-        Slices(*_joined(slices)),
-        Targets(*_joined([part.targets for part in parts])),
-        About(*_joined([part.about for part in parts])),
-    )
+class SampleBuffer:
+    """Collects samples. Their ids are copied as they come, while the CPU's cache still holds them."""
+
+    def __init__(self, expected_tokens: int) -> None:
+        self._ids = empty(expected_tokens, np.int32)
+        self._used = 0
+        self._slices: list[Slices] = []
+        self._targets: list[Targets] = []
+        self._about: list[About] = []
+
+    def add(self, samples: SampleColumns) -> None:
+        start, end = self._used, self._used + len(samples.ids)
+        if end > len(self._ids):
+            larger = empty(2 * end, np.int32)
+            larger[:start] = self._ids[:start]
+            self._ids = larger
+        self._ids[start:end] = samples.ids
+        self._used = end
+        self._slices.append(replace(samples.slices, starts=samples.slices.starts + start))
+        self._targets.append(samples.targets)
+        self._about.append(samples.about)
+
+    def samples(self) -> SampleColumns:
+        return SampleColumns(
+            self._ids[: self._used],
+            Slices(*_joined(self._slices)),
+            Targets(*_joined(self._targets)),
+            About(*_joined(self._about)),
+        )
 
 
 def _columns(table: Slices | Targets | About) -> list[Any]:
@@ -170,8 +188,8 @@ def _end_to_end(arrays: list[Ids]) -> tuple[Ids, Indices]:
     """The distinct arrays as one, and where each of `arrays` begins in that."""
     distinct = {id(array): array for array in arrays}
     places = dict(zip(distinct, bounds_of(lengths_of(list(distinct.values()))).tolist(), strict=False))
-    ids = arrays[0] if len(distinct) == 1 else end_to_end(list(distinct.values()), np.int32)
-    return np.asarray(ids, np.int32), np.array([places[id(array)] for array in arrays], np.int64)
+    ids = np.concatenate([np.zeros(0, np.int32), *distinct.values()], dtype=np.int32)
+    return ids, np.array([places[id(array)] for array in arrays], np.int64)
 
 
 def _about(samples: Sequence[Sample]) -> About:

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 from raysft.curation.identity import chat_hashes, record_hash
+from raysft.curation.steps import steps_of
 from raysft.formats.columns.chats import NO_CHATS
 from raysft.formats.columns.reader import ColumnReader
 from raysft.formats.entries import parse_batches
@@ -17,6 +18,7 @@ from raysft.reading.excerpts import Excerpt
 from raysft.reading.spellings import RECORD_KEYS, SCORE_KEYS
 from raysft.reading.splits import make_split
 from raysft.recipe.load import load_recipe
+from raysft.types import Entry
 from tests.formats.seeds import CALL, SCHEMA
 from tests.formats.test_broken_records import JUNK, broken
 from tests.samples.building import say
@@ -163,3 +165,21 @@ def test_a_row_whose_metadata_nests_deep_does_not_take_its_batch_with_it(depth):
 def test_rows_with_new_keys_are_read_in_columns_once_those_have_been_seen(monkeypatch):
     rows = [chat(f"q{at}", "a", **({f"key{at // 300}": at} if at % 2 else {})) for at in range(1500)]
     assert assert_agree(lines_of(rows), load_recipe(sources=["a"]), monkeypatch) > 900
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_system_prompt_is_added_to_columns_as_it_is_to_objects(name):
+    bare = {key: value for key, value in ROWS[name].items() if not key.startswith("system")}
+    rows = [bare, bare | {"system": "their own"}, bare]
+    for objective in objectives_of(name):
+        recipe = load_recipe(sources=["a"], objective=objective)
+        (step,) = steps_of(recipe.sources[0].model_copy(update={"system": "Be brief."}), recipe)
+        (batch,) = parse_batches(make_split(0, [lines_of(rows)], 0), recipe.sources[0], recipe)
+        fast = step.on_columns(batch.chats).chats()
+        slow = step.apply([Entry("a", 1, one) for one in batch.chats.chats()])
+        assert [one.messages[0].content for one in fast] == ["Be brief.", "their own", "Be brief."]
+        assert fast == slow
+        assert [[one.unread for one in chat.messages] for chat in fast] == [
+            [one.unread for one in chat.messages] for chat in slow
+        ]
+        assert chat_hashes(step.on_columns(batch.chats)) == list(map(record_hash, slow))

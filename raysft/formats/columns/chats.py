@@ -1,7 +1,7 @@
 """Chats in columns: a skeleton for each chat, and the cells of them all in one array."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raysft.errors import Reject
-from raysft.ragged import Flags, Indices, Objects, bounds_of, interleaved, items_of, lengths_of, objects, repeated
+from raysft.ragged import (
+    Flags,
+    Indices,
+    Objects,
+    bounds_of,
+    flags_of,
+    interleaved,
+    items_of,
+    lengths_of,
+    objects,
+    repeated,
+    starts_of,
+)
 from raysft.types import Answer, Chat, Entry, Message
 
 
@@ -96,7 +108,6 @@ class ChatColumns:
     sources: Objects
     lines: Indices
     skeletons: list[Skeleton]
-    """The distinct ones."""
     skeleton_numbers: Indices
     cells: Objects
     metadata: dict[str, Objects] = field(default_factory=dict)
@@ -143,6 +154,19 @@ class ChatColumns:
             {key: values[numbers] for key, values in self.metadata.items()},
             {key: values[messages] for key, values in self.message_metadata.items()},
         )
+
+    def with_system(self, prompt: str) -> "ChatColumns":
+        """With this system message in each chat that does not open with one."""
+        lacks = flags_of(skeleton.messages[0].role != "system" for skeleton in self.skeletons)
+        skeletons = [
+            replace(skeleton, messages=(MessageKind("system"), *skeleton.messages)) if lacking else skeleton
+            for skeleton, lacking in zip(self.skeletons, lacks, strict=True)
+        ]
+        changed = lacks[self.skeleton_numbers]
+        cells = np.insert(self.cells, starts_of(self.cell_counts)[changed], objects([prompt]))
+        first_messages = starts_of(self.message_counts)[changed]
+        metadata = {key: np.insert(one, first_messages, objects([None])) for key, one in self.message_metadata.items()}
+        return replace(self, skeletons=skeletons, cells=cells, message_metadata=metadata)
 
     def chats(self) -> list[Chat]:
         """Each as the object that `parse_record` would give."""
