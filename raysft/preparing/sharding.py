@@ -50,7 +50,7 @@ class Sharder:
     def add(self, samples: SampleColumns, places: Indices, is_held_out: Flags) -> None:
         """`places` has the place in the split of each sample's record. Samples are packed in that order."""
         if len(samples):
-            self._buffer = self._buffer or SampleBuffer(_SHARD_TOKENS)
+            self._buffer = self._buffer or SampleBuffer(2 * _SHARD_TOKENS)
             self._buffer.add(samples)
             self._places.append(places)
             self._held_out.append(is_held_out)

@@ -29,6 +29,10 @@ from raysft.samples.columns import SampleColumns
 from raysft.store.checks import PackLimits, fault_in
 from raysft.types import Chat, Record, Sample, Side
 
+_FEWEST_BUILT = 32
+_BUILT_TOKENS = 1_000_000
+"""About so many are made at once. A system prompt or a template may add far more to a record than its row holds."""
+
 
 @dataclass
 class Result(Generic[Sunk]):
@@ -69,17 +73,16 @@ class _Pass(Generic[Sunk]):
         random, audit_random = np.random.default_rng([self.recipe.seed, int(split.digest, 16)]).spawn(2)
         self.sharder = Sharder(self.recipe, source, random, self.result.tally, self._write)
         self.auditor = Auditor(builder, audit_random) if builder and audited else None
+        self.portion_size = _FEWEST_BUILT
 
     def run(self, drops: Drops) -> Result[Sunk]:
         tally, by_file, seen = self.result.tally, Counter[str](), Seen()
         fallbacks, defined = (self.builder.tokenizer.fallbacks, self.builder.by_definition) if self.builder else (0, 0)
         batches = curated(self.job, self.source, self.split, seen, self.result.images)
         for batch in hashed(self.job, self.source, batches, self.result.hashes, drops):
-            self._build(batch, first_place=by_file.total())
+            self._build_in_portions(batch, first_place=by_file.total())
             by_file.update(batch.chats.sources.tolist())
             by_file.update([entry.source for entry in batch.entries])
-            if self.sharder.is_full():
-                self.sharder.flush()
         self.sharder.flush()
         tally.counts["records"] = by_file.total()
         for name, count in by_file.items():
@@ -91,13 +94,25 @@ class _Pass(Generic[Sunk]):
             tally.counts += Counter(by_definition=self.builder.by_definition - defined)
         return self.result
 
-    def _build(self, batch: Batch, first_place: int) -> None:
+    def _build_in_portions(self, batch: Batch, first_place: int) -> None:
+        """Each is sized by the tokens of the one before it."""
+        start = 0
+        while start < len(batch):
+            portion = batch.between(start, start + self.portion_size)
+            tokens = self._build(portion, first_place + start)
+            start += len(portion)
+            self.portion_size = max(_FEWEST_BUILT, _BUILT_TOKENS * len(portion) // (tokens + 1))
+            if self.sharder.is_full():
+                self.sharder.flush()
+
+    def _build(self, batch: Batch, first_place: int) -> int:
+        """Gives the number of tokens that it made."""
         chats = batch.chats
         if not self.builder:
             self.result.tally.counts += Counter(kept=len(chats))
             records = [entry.record for entry in batch.entries if not isinstance(entry.record, Reject)]
             self._keep_entries(batch, first_place, [Outcome(dropped=list(one.left_out or ())) for one in records])
-            return
+            return 0
         of_chats = self.builder.build_columns(chats)
         self._keep_columns(batch, first_place, of_chats)
         batch = batch.as_entries(~of_chats.are_built())
@@ -106,6 +121,7 @@ class _Pass(Generic[Sunk]):
         self._keep_entries(batch, first_place, outcomes)
         if self.auditor:
             self.auditor.audit_batch(chats, of_chats, records, outcomes)
+        return len(of_chats.samples.ids) + sum([sample.length for outcome in outcomes for sample in outcome.samples])
 
     def _keep_columns(self, batch: Batch, first_place: int, outcomes: ColumnOutcomes) -> None:
         if not len(outcomes.samples):

@@ -205,6 +205,19 @@ class Batch:
     def of(cls, entries: list[Entry]) -> "Batch":
         return cls(NO_CHATS, entries, np.zeros(len(entries), bool))
 
+    def __len__(self) -> int:
+        return len(self.in_columns)
+
+    def between(self, start: int, end: int) -> "Batch":
+        if start == 0 and end >= len(self):
+            return self
+        in_columns = self.in_columns[start:end]
+        first_chat = int(self.in_columns[:start].sum())
+        chat_count = int(in_columns.sum())
+        chats = self.chats.select(np.arange(first_chat, first_chat + chat_count)) if chat_count else NO_CHATS
+        first_entry = start - first_chat
+        return Batch(chats, self.entries[first_entry : first_entry + len(in_columns) - chat_count], in_columns)
+
     def are_sound(self) -> Flags:
         """For each record, whether it has not been refused."""
         is_sound = self.in_columns.copy()
