@@ -45,6 +45,8 @@ def own_format(row: Row, found: Format | None, context: Context) -> Format:
         return own
     if found:
         return found
+    if row.get("chosen") == "" and row.get("rejected"):  # as it would be read among other pairs
+        return FORMATS["preference"]
     if "prompt" in row and len(row) == 1:
         raise Skip("no_reply", "it has a `prompt` and no `completion`.")
     raise Reject("unknown_format", f"no format has the keys {', '.join(map(str, row)):.300}.")

@@ -77,3 +77,10 @@ def test_a_turn_that_rewrites_the_history_is_not_trained_with_that_history(asked
     messages = [say("user", "t0x"), say("assistant", "<think>t1x</think>t2x"), say("user", "t5x"), say("user", asked)]
     case = Case(CHATML.replace("{{ m.content }}", written), {}, [{"messages": [*messages, calls("t4x")]}])
     assert not case.samples(case.job(), [0])
+
+
+def test_a_pair_whose_chosen_answer_is_empty_is_read_alone_as_it_is_among_others():
+    rows = [{"prompt": "t1x", "chosen": "t2x", "rejected": "t3x"}, {"prompt": "t4x", "chosen": "", "rejected": "t5x"}]
+    case = Case(CHATML, {"objective": "binary"}, rows)
+    assert [sample.score for sample in case.samples(case.job(), [1])[1]] == [0.0]
+    assert check(case)
