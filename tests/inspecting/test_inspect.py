@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raysft.loading.plan import Plan
-from raysft.preparing import split
+from raysft.preparing import curating
 from tests.support import chat, write_jsonl
 
 END = "⟪<|im_end|>⟫"
@@ -126,13 +126,13 @@ def write_as(name):
 def test_every_line_of_a_file_of_many_splits_is_found_without_parsing_the_others(raysft, monkeypatch, name):
     write_as(name)
     Path("r.yaml").write_text("split_bytes: 321")
-    parse, parsed = split.parse_split, []
-    monkeypatch.setattr(split, "parse_split", lambda *given: (parsed.append(one) or one for one in parse(*given)))
+    parse, parsed = curating.parse_batches, []
+    monkeypatch.setattr(curating, "parse_batches", lambda *given: (parsed.append(one) or one for one in parse(*given)))
     for line in range(1, 61):
         parsed.clear()
         done = raysft("inspect", f"{name}:{line}", "--recipe", "r.yaml")
         assert re.findall(r"answer (\d+)", done.out) == [str(line)]
-        assert len(parsed) <= 15
+        assert 0 < sum(map(len, parsed)) <= 15
     done = raysft("inspect", name, "--line", "9-21", "--line", "2", "--recipe", "r.yaml")
     assert re.findall(r"answer (\d+)", done.out) == [*map(str, range(9, 22)), "2"]
     done = raysft("inspect", f"{name}:61", "--recipe", "r.yaml")
