@@ -116,7 +116,8 @@ class _Judge:
 
     def _histories(self, at, context):
         """The whole history of a turn, and the shortest windows that have all that its context shows."""
-        outline, shown = Outline(self.chat.messages), self._holders(context)
+        outline = Outline(self.chat.messages)
+        shown = self._holders(context) - {at}  # a template may mark the reasoning of the turn itself as context
         windows = ([*outline.kept(start), *range(start, at)] for start in reversed(outline.starts) if start <= at)
         found = 0
         for window in windows:
