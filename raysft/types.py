@@ -52,6 +52,15 @@ class ImageSpan(NamedTuple):
     """What the vision tower has to compute for it."""
 
 
+class Omission(NamedTuple):
+    """Why a turn or a record is left out."""
+
+    reason: str
+    """A name from `accounting/table.py`."""
+    detail: str
+    """The cause and the remedy, for the user."""
+
+
 class PartWeights(NamedTuple):
     """The weights within a message that is trained in part. The message's own weight scales them."""
 
@@ -116,7 +125,7 @@ class Chat:
     """Template variables of this record, such as `enable_thinking`."""
     fields: dict[str, float] | None = None
     """Numbers that travel with each sample into the batch."""
-    left_out: list[tuple[str, str]] | None = None
+    left_out: list[Omission] | None = None
     """Reason and detail of each turn that the format dropped."""
     prompt: str | None = None
     """The text that picks its side, where that is not all before the first answer."""
@@ -193,7 +202,7 @@ class Document:
     prompt: str
     """What stands before the first trained text, or the whole text where all is trained. It picks the side."""
     fields: dict[str, float] | None = None
-    left_out: list[tuple[str, str]] | None = None
+    left_out: list[Omission] | None = None
     score: float | None = None
     """Of its trained text, under `binary`."""
     is_rendered: bool = False
@@ -207,7 +216,7 @@ class Tokens:
     prompt: list[int]
     completion: list[int]
     fields: dict[str, float] | None = None
-    left_out: list[tuple[str, str]] | None = None
+    left_out: list[Omission] | None = None
     weights: list[float] | None = None
     """The loss weight of each token of the completion, where they are not all 1."""
     score: float | None = None

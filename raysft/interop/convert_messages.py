@@ -29,7 +29,7 @@ from raysft.reading.spellings import SCORE_KEYS
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
-from raysft.rendering.renderer import Outcome
+from raysft.rendering.outcome import Outcome
 from raysft.samples.flatten import flatten
 from raysft.samples.scored.groups import Group, groups_of
 from raysft.store.export import check_target, is_parquet, write_rows

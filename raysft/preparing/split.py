@@ -22,7 +22,7 @@ from raysft.preparing.sharding import Sharder
 from raysft.preparing.sinks import Sink, Sunk
 from raysft.reading.splits import Split
 from raysft.recipe.source import Source
-from raysft.rendering.renderer import Outcome
+from raysft.rendering.outcome import Outcome
 from raysft.samples.answers import answers_in_columns, answers_in_records
 from raysft.samples.audit import Auditor, Disagreement
 from raysft.samples.builder import SampleBuilder

@@ -7,8 +7,10 @@ import numpy as np
 
 from raysft.errors import Reject, UsageError
 from raysft.recipe.schema import Recipe
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.dialect import with_call_ids
-from raysft.rendering.renderer import Branch, Outcome, Renderer, unverified
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import Renderer, unverified
 from raysft.tokenizing.mistral import MistralTokenizer, shared_tokens
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft

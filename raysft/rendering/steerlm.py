@@ -5,7 +5,9 @@ from itertools import accumulate, pairwise
 from raysft.errors import Skip
 from raysft.recipe.reading import SPEAKERS
 from raysft.recipe.schema import Recipe
-from raysft.rendering.renderer import Branch, Outcome, ReadKeys, Renderer, marker_warnings
+from raysft.rendering.branch import Branch
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import ReadKeys, Renderer, marker_warnings
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft, joined

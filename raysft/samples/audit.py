@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from raysft.formats.columns.chats import ChatColumns
-from raysft.rendering.renderer import Outcome
+from raysft.rendering.outcome import Outcome
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.column_builder import ColumnOutcomes
 from raysft.samples.length.windows import characters

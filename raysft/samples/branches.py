@@ -9,8 +9,10 @@ import numpy as np
 from raysft.ragged import flags_of, lengths_of, objects, starts_of
 from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.layout import Layout, LaysOut
-from raysft.rendering.renderer import Branch, Outcome, Renderer
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import Renderer
 from raysft.samples.assembly import Branches, assemble
 from raysft.samples.images import Expander, find_images
 from raysft.samples.length.laid_out import LaidOutWindows

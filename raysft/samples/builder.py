@@ -16,10 +16,13 @@ from raysft.errors import RaysftError, Reject, Skip, unexpected
 from raysft.formats.columns.chats import ChatColumns
 from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
+from raysft.rendering.branch import Branch
+from raysft.rendering.framing import Framing
 from raysft.rendering.jinja.layout import LaysOut
 from raysft.rendering.jinja.shapes import Parter
+from raysft.rendering.outcome import Outcome, UntrainedTokens, estimated_tokens
 from raysft.rendering.registry import RENDERERS
-from raysft.rendering.renderer import Branch, Framing, Outcome, ReadKeys, estimated_tokens
+from raysft.rendering.renderer import ReadKeys
 from raysft.samples.branches import BranchSampler, Drafted, Tokenized
 from raysft.samples.column_builder import ColumnBuilder, ColumnOutcomes, PlannedChat
 from raysft.samples.flatten import flatten
@@ -100,7 +103,7 @@ class SampleBuilder:
                 outcome.notes = [*outcome.notes, notes[at]]
             if outcome.notes and (refusal := first_harm(outcome.notes, self.recipe.allow)):
                 lost = sum(sample.trained_tokens for sample in outcome.samples)
-                outcomes[at] = Outcome(refusal=refusal, untrained=[(refusal.reason, lost)])
+                outcomes[at] = Outcome(refusal=refusal, untrained=[UntrainedTokens(refusal.reason, lost)])
         return outcomes
 
     def build_columns(self, chats: ChatColumns) -> ColumnOutcomes:
@@ -187,7 +190,9 @@ class SampleBuilder:
         if record.left_out:
             outcome.dropped += record.left_out
             if isinstance(record, Chat):
-                outcome.untrained += [(one.harm, estimated_tokens(one)) for one in record.messages if one.harm]
+                outcome.untrained += [
+                    UntrainedTokens(one.harm, estimated_tokens(one)) for one in record.messages if one.harm
+                ]
         if isinstance(record, Tokens):
             return []
         if isinstance(record, Document):

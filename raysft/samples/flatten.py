@@ -3,7 +3,8 @@
 from raysft.errors import Skip
 from raysft.formats.chat.reasoning import is_blank
 from raysft.recipe.schema import Recipe
-from raysft.rendering.renderer import Branch, Outcome
+from raysft.rendering.branch import Branch
+from raysft.rendering.outcome import Outcome
 from raysft.types import Chat, Message, leaf_paths
 
 

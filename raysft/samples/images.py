@@ -10,7 +10,7 @@ import numpy as np
 from raysft.errors import Reject, Skip
 from raysft.images.places import MARK
 from raysft.images.rules import RULES, Expansion, family_of, settings_of
-from raysft.rendering.renderer import Branch
+from raysft.rendering.branch import Branch
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft, Tokenizer
 from raysft.types import Image, ImageSpan, Sample, Target

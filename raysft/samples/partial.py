@@ -3,7 +3,8 @@
 import re
 from itertools import groupby
 
-from raysft.rendering.renderer import Branch, unverified
+from raysft.rendering.branch import Branch
+from raysft.rendering.renderer import unverified
 from raysft.tokenizing.tokenizer import Draft, joined
 from raysft.types import Message, PartWeights, Target
 

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from raysft.ragged import Flags, flags_of
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.layout import Layout, LaysOut
 from raysft.rendering.jinja.rounds import Guards
 from raysft.rendering.jinja.shapes import Parted
-from raysft.rendering.renderer import Branch, Outcome, Unsure
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import Unsure
 from raysft.samples.assembly import Plan
 from raysft.tokenizing.specials import Finder
 

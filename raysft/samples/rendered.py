@@ -2,7 +2,7 @@
 
 import re
 
-from raysft.rendering.renderer import Framing
+from raysft.rendering.framing import Framing
 from raysft.types import Chat, Document, Passage, Record, Span
 
 _OPENING = 200

@@ -6,7 +6,8 @@ from typing import Any
 
 from raysft.accounting.notes import TEMPLATE_IGNORES, TEMPLATE_READS
 from raysft.formats.values import plain_json
-from raysft.rendering.renderer import Outcome, ReadKeys
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import ReadKeys
 from raysft.types import Chat, Message, Record
 
 _OUR_MESSAGE_KEYS = frozenset(["role", "content", "tool_calls", "reasoning", "reasoning_content", "thinking", "get"])

@@ -13,7 +13,8 @@ from raysft.formats.context import context_of
 from raysft.formats.entries import parse_record
 from raysft.formats.registry import commonest_format
 from raysft.preparing.plan import builder_of
-from raysft.rendering.renderer import Branch, Outcome
+from raysft.rendering.branch import Branch
+from raysft.rendering.outcome import Outcome
 from raysft.samples.length.outline import Outline
 from raysft.samples.scored.groups import groups_of
 from tests.differential.cases import drawn_case

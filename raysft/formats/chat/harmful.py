@@ -16,7 +16,7 @@ from raysft.formats.chat.endings import cut_off_by
 from raysft.formats.chat.reasoning import unclosed_tag
 from raysft.formats.context import Context
 from raysft.objectives import OBJECTIVES
-from raysft.types import Answer, Chat, Entry, Message, Record, trained_turns
+from raysft.types import Answer, Chat, Entry, Message, Omission, Record, trained_turns
 
 Harms = dict[int, list[Skip]]
 """By the index of their message."""
@@ -149,5 +149,5 @@ def _preferred(chat: Chat, compares: bool) -> list[Answer]:
 
 
 def _listing(chat: Chat, lost: dict[int, Skip]) -> Chat:
-    left_out = [(refusal.reason, refusal.detail) for refusal in lost.values()]
+    left_out = [Omission(refusal.reason, refusal.detail) for refusal in lost.values()]
     return replace(chat, left_out=[*(chat.left_out or ()), *left_out])

@@ -10,27 +10,26 @@ from raysft.formats.chat.turns import check_depth
 from raysft.formats.chat.weights import take_weight
 from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, items, take_text, without_eos, wrong_type
-from raysft.types import Chat, Document, Message, Passage, Span
+from raysft.types import Chat, Document, Message, Omission, Passage, Span
 
 Exchanges = list[tuple[str, str]]
-LeftOut = list[tuple[str, str]]
 
 _SHARD = re.compile(r"(?:^|[/\\])part-([^/\\]+)-\d+\.jsonl(?:\.\w+)?$")
 
 
-def _self_instruct(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
+def _self_instruct(row: Row, context: Context, left_out: list[Omission]) -> Exchanges:
     prompt, completion = (take_text(row, first_key(row, key)) for key in ("prompt", "completion"))
     return [(prompt.removesuffix("Output:").strip(), completion.strip())]
 
 
-def _instruction(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
+def _instruction(row: Row, context: Context, left_out: list[Omission]) -> Exchanges:
     key, answer = first_key(row, "instruction"), take_text(row, first_key(row, "output", "response", "answer"))
     if _is_exact(context):
         return [(take_text(row, key).replace("\\n", ""), answer.replace("\\n", ""))]
     return [(take_ask(row), answer)]
 
 
-def _belle_multiturn(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
+def _belle_multiturn(row: Row, context: Context, left_out: list[Omission]) -> Exchanges:
     parts = [take_text(row, first_key(row, key)) for key in ("instruction", "output")]
     whole = "".join(part.replace("\\n", "") if _is_exact(context) else part for part in parts)
     exchanges = []
@@ -39,11 +38,13 @@ def _belle_multiturn(row: Row, context: Context, left_out: LeftOut) -> Exchanges
         if len(sides) == 2:
             exchanges.append((sides[0].strip(), sides[1].strip()))
         else:
-            left_out.append(("unpaired_turn", f"{piece.strip()!r:.60} has {len(sides) - 1} `Assistant:` marks, not 1."))
+            left_out.append(
+                Omission("unpaired_turn", f"{piece.strip()!r:.60} has {len(sides) - 1} `Assistant:` marks, not 1.")
+            )
     return exchanges
 
 
-def _sharegpt(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
+def _sharegpt(row: Row, context: Context, left_out: list[Omission]) -> Exchanges:
     turns = []
     for given in items("conversations", row.pop(first_key(row, "conversations"))):
         if not isinstance(given, dict):
@@ -57,11 +58,13 @@ def _sharegpt(row: Row, context: Context, left_out: LeftOut) -> Exchanges:
     roles = [role for role, _ in turns]
     firsts = [at for at in range(roles[:1] != ["human"], len(turns), 2) if roles[at : at + 2] == ["human", "gpt"]]
     for at in sorted(set(range(len(turns))) - {*firsts, *(first + 1 for first in firsts)}):
-        left_out.append(("unpaired_turn", f"turn {at + 1}, from {roles[at]!r:.40}, is not in a human and gpt pair."))
+        left_out.append(
+            Omission("unpaired_turn", f"turn {at + 1}, from {roles[at]!r:.40}, is not in a human and gpt pair.")
+        )
     return [(turns[at][1].strip(), turns[at + 1][1].strip()) for at in firsts]
 
 
-_CONVERTERS: dict[str, Callable[[Row, Context, LeftOut], Exchanges]] = {
+_CONVERTERS: dict[str, Callable[[Row, Context, list[Omission]], Exchanges]] = {
     "self_instruct": _self_instruct,
     "belle_1M": _instruction,
     "belle_0.5M": _instruction,
@@ -95,7 +98,7 @@ def parse_open_llama(row: Row, context: Context) -> Chat | Document:
             "unknown_format",
             "it has no `conversations`, `prompt` or `instruction`. If one has another name, map it in `field_names`.",
         )
-    left_out: LeftOut = []
+    left_out: list[Omission] = []
     exchanges = convert(row, context, left_out)
     if not exchanges:
         raise Skip("no_reply", "it holds no prompt with an answer.")

@@ -14,9 +14,7 @@ from raysft.formats.values import Row, first_key, flag, items, maybe_flag, numbe
 from raysft.objectives import OBJECTIVES
 from raysft.reading.spellings import IMAGE_KEYS, SYSTEM_KEYS, VARIABLE_KEYS
 from raysft.recipe.reading import OpenAssistantOptions
-from raysft.types import Answer, Chat, Message
-
-LeftOut = list[tuple[str, str]]
+from raysft.types import Answer, Chat, Message, Omission
 
 _TURN_BYTES = 32
 """What a turn costs beside its text, so that a tree of empty turns has a size too."""
@@ -73,14 +71,16 @@ def parse_tree(row: Row, context: Context) -> Chat:
     return chat
 
 
-def _ranked(turns: list[Row], messages: list[Message], left_out: LeftOut) -> list[Answer]:
+def _ranked(turns: list[Row], messages: list[Message], left_out: list[Omission]) -> list[Answer]:
     """The assistant's messages that have a rank. The others are added to `left_out`."""
     answers = []
     for at, (turn, message) in enumerate(zip(turns, messages, strict=True)):
         if message.role != "assistant":
             continue
         if turn.get("rank", "") == "" or message.parent < 0:
-            left_out.append(("no_score", f"{_named(turn)} has no rank among other answers, so it is not trained."))
+            left_out.append(
+                Omission("no_score", f"{_named(turn)} has no rank among other answers, so it is not trained.")
+            )
         else:
             answers.append(Answer(at - len(messages), 1, 0.0 - number("rank", turn["rank"])))
     if not answers:
@@ -88,7 +88,7 @@ def _ranked(turns: list[Row], messages: list[Message], left_out: LeftOut) -> lis
     return answers
 
 
-def take_tree(row: Row, context: Context) -> tuple[list[Node], LeftOut]:
+def take_tree(row: Row, context: Context) -> tuple[list[Node], list[Omission]]:
     """Walk a record's tree under the recipe's filters, and take it out of the row."""
     nodes, left_out = walk(row, context, context.recipe.openassistant)
     if "role" in row:  # the row is the first message, but for its keys that bear on the whole chat
@@ -109,7 +109,7 @@ def _message(turn: Row, context: Context) -> Message:
     return message
 
 
-def walk(row: Row, context: Context, filters: OpenAssistantOptions | None) -> tuple[list[Node], LeftOut]:
+def walk(row: Row, context: Context, filters: OpenAssistantOptions | None) -> tuple[list[Node], list[Omission]]:
     """The messages depth first, with replies in file order, and the turns that the filters left out."""
     if row.get("parent_id") and "replies" not in row and "prompt" not in row:
         raise Reject("orphan", "it is a row of a flat table among trees. Save such rows to a file of their own.")
@@ -117,7 +117,7 @@ def walk(row: Row, context: Context, filters: OpenAssistantOptions | None) -> tu
     if not _is_whole(root):
         raise Reject("missing_field", "the tree's first message needs `text` and `role`.")
     nodes: list[Node] = []
-    left_out: LeftOut = []
+    left_out: list[Omission] = []
     paths = written_out = 0
     # A message, its parent, its depth, the size of the path above it, and why it is left out.
     pending: list[tuple[Row, int, int, int, tuple[str, str] | None]] = [(root, -1, 1, 0, _cause(root, False, filters))]
@@ -132,7 +132,7 @@ def walk(row: Row, context: Context, filters: OpenAssistantOptions | None) -> tu
         elif parent < 0:
             raise Skip(cause[0], f"the tree's first message is left out: {cause[1]}.")
         if cause:
-            left_out.append((cause[0], f"{_named(turn)} is left out: {cause[1]}."))
+            left_out.append(Omission(cause[0], f"{_named(turn)} is left out: {cause[1]}."))
             below = (cause[0], "it follows one that is left out")
             pending += [(reply, parent, depth + 1, size, below) for reply in reversed(replies)]
         else:

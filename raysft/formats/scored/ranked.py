@@ -10,7 +10,7 @@ from raysft.formats.scored.sides import answer_of, prompt_of_answers
 from raysft.formats.values import Row, first_key, holds_messages, is_list, is_number, items, number, structure
 from raysft.objectives import OBJECTIVES
 from raysft.reading.spellings import SCORE_KEYS, spelling, squeezed
-from raysft.types import Chat
+from raysft.types import Chat, Omission
 
 _LISTS = ("completions", "responses", "answers", "generations", "candidates", "outputs")
 _SCORE_LISTS = ("scores", "ratings", "rewards", "ranks")
@@ -46,7 +46,7 @@ def parse_ranked(row: Row, context: Context) -> Chat:
         messages = answer_of(answer, context)
         if score is None:
             detail = f"answer {at + 1} of `{key}` lacks the score that the others are compared by, so it is left out."
-            unscored.append(("no_score", detail))
+            unscored.append(Omission("no_score", detail))
         else:
             replies.append((messages, score))
     if not replies:

@@ -24,7 +24,7 @@ from raysft.formats.scored.scales import Score, Scores, peek_scores, scale_of
 from raysft.formats.values import Row, is_number
 from raysft.objectives import OBJECTIVES
 from raysft.reading.decode import to_json
-from raysft.types import Chat, Entry, Message, Record
+from raysft.types import Chat, Entry, Message, Omission, Record
 
 TemplateKeys = Callable[[Sequence[Record]], Mapping[int, object]]
 """Gives, by a record's index, the keys that only the chat template reads."""
@@ -151,7 +151,9 @@ def _on_one_scale(chat: Chat, replies: list[Reply], context: Context) -> Chat:
     scored = [
         (reply, scores[scale].value) for (reply, _), scores in zip(replies, group, strict=True) if scale in scores
     ]
-    unscored = [("no_score", f"an answer lacks the `{scale}` that the others are compared by, so it is left out.")]
+    unscored = [
+        Omission("no_score", f"an answer lacks the `{scale}` that the others are compared by, so it is left out.")
+    ]
     chat.left_out = [*(chat.left_out or ()), *unscored * (len(replies) - len(scored))] or None
     return with_answers(chat, scored)
 

@@ -10,6 +10,7 @@ from raysft.formats.chat.turns import check_paths
 from raysft.formats.context import Context
 from raysft.formats.values import Row, structure, wrong_type
 from raysft.reading.decode import to_json
+from raysft.types import Omission
 
 
 class Event(NamedTuple):
@@ -24,7 +25,7 @@ class Thread(NamedTuple):
     file: str
     line: int
     row: Row | Reject
-    left_out: tuple[tuple[str, str], ...] = ()
+    left_out: tuple[Omission, ...] = ()
 
 
 class Gap(NamedTuple):
@@ -57,7 +58,7 @@ def thread_of(start: Event, turns: list[Turn], context: Context, *, may_greet: b
         return thread
     refusal = harm("context_not_logged", f"{gap.cause}, so the turns after that are left out", gap.remedy)
     if any(map(is_trained, messages)):
-        return thread._replace(left_out=((refusal.reason, refusal.detail),))
+        return thread._replace(left_out=(Omission(refusal.reason, refusal.detail),))
     return thread._replace(row=refusal)
 
 

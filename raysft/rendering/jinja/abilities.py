@@ -9,10 +9,11 @@ from jinja2 import nodes
 
 from raysft.errors import Reject
 from raysft.reading.decode import from_json
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.probes import ANSWER, probe
 from raysft.rendering.jinja.sandbox import syntax_of
 from raysft.rendering.jinja.template import Template
-from raysft.rendering.renderer import Branch, ReadKeys
+from raysft.rendering.renderer import ReadKeys
 
 _SEEKS_THOUGHTS = re.compile(
     r"""</think>[^'"]*['"]\s*(not\s+)?in\b|(split|partition|find|replace|with)\(['"][^'"]*</think>"""

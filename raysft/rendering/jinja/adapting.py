@@ -6,9 +6,10 @@ from typing import NamedTuple
 from raysft.errors import Skip
 from raysft.formats.chat.calls.tagged import TOOL_LIST, split_calls, split_results, split_thought
 from raysft.formats.chat.calls.tools import is_broken
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.abilities import Abilities
 from raysft.rendering.jinja.probes import CALL, assistant_letter
-from raysft.rendering.renderer import Branch, Outcome
+from raysft.rendering.outcome import Outcome
 from raysft.types import Message
 
 CALL_TAGS = ("</tool_call>", "</tool_response>", "<tools>")

@@ -12,8 +12,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from raysft.errors import Reject, Skip
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.template import Template
-from raysft.rendering.renderer import Branch, Outcome, unverified
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import unverified
 from raysft.tokenizing.specials import MARK_CLOSE, MARK_OPEN
 from raysft.tokenizing.tokenizer import Draft, shared_length
 from raysft.types import Message

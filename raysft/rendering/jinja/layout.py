@@ -9,10 +9,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from raysft.rendering.branch import Branch, Window, head_of
 from raysft.rendering.jinja.rounds import Form, Guards, Head, Piece, Rounds, Run
 from raysft.rendering.jinja.shapes import Parted, Shape
 from raysft.rendering.jinja.watch import FIRST_BLANK
-from raysft.rendering.renderer import Branch, Outcome, Unsure, Window, head_of
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 
 _MOST_TEXTS = 130_000

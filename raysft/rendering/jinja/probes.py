@@ -6,7 +6,7 @@ assistant the digit 0 to 7 or the letter A to H, by what the turn holds.
 
 from typing import Any
 
-from raysft.rendering.renderer import Branch
+from raysft.rendering.branch import Branch
 from raysft.types import Message
 
 TOOL_NAME = "probe_function"

@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 
 from raysft.reading.decode import from_json, to_json
 from raysft.recipe.schema import Recipe
+from raysft.rendering.branch import Branch
+from raysft.rendering.framing import Framing
 from raysft.rendering.jinja.abilities import Abilities
 from raysft.rendering.jinja.adapting import TAGS, Adapted, adapted, is_plain
 from raysft.rendering.jinja.definition import draft_everything, draft_turns
@@ -16,7 +18,8 @@ from raysft.rendering.jinja.rounds import Rounds
 from raysft.rendering.jinja.shapes import Parted, Parter
 from raysft.rendering.jinja.template import Template
 from raysft.rendering.jinja.trials import Trials
-from raysft.rendering.renderer import Branch, Framing, Outcome, ReadKeys, Renderer, Unsure, marker_warnings, unverified
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import ReadKeys, Renderer, Unsure, marker_warnings, unverified
 from raysft.tokenizing.finding import no_template
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles

@@ -12,12 +12,14 @@ from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from raysft.errors import Reject
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja import probes
 from raysft.rendering.jinja.definition import RenderedTurn, define_turn, draft_turns
 from raysft.rendering.jinja.shapes import Shape, with_blanks
 from raysft.rendering.jinja.template import Template
 from raysft.rendering.jinja.watch import BLANK, FIRST_BLANK, Watch
-from raysft.rendering.renderer import Branch, Outcome, Unsure
+from raysft.rendering.outcome import Outcome
+from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.types import Message
 

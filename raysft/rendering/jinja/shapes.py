@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import msgspec
 import orjson
 
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.watch import BLANK, FIRST_BLANK, JsonBlank
-from raysft.rendering.renderer import Branch, Unsure
+from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.specials import Finder
 from raysft.types import Message
 

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from raysft.errors import Reject
+from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.dialect import learn_dialect
 from raysft.rendering.jinja.probes import ANSWER, CALL, TWO_CALLS, probe
 from raysft.rendering.jinja.sandbox import Jinja
 from raysft.rendering.jinja.thinking import learn_empty_thought
 from raysft.rendering.jinja.watch import Watch
-from raysft.rendering.renderer import Branch
 from raysft.tokenizing.specials import Finder
 from raysft.tokenizing.tokenizer import shared_length
 

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 from jinja2 import nodes
 
 from raysft.errors import Reject
+from raysft.rendering.branch import Branch
+from raysft.rendering.framing import EmptyThought
 from raysft.rendering.jinja.probes import ANSWER, REASONED_ANSWER
 from raysft.rendering.jinja.sandbox import Jinja, syntax_of
-from raysft.rendering.renderer import Branch, EmptyThought
 
 _USUAL_TAGS = ("<think>", "</think>")
 _NO_SWITCHES = frozenset(["messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"])

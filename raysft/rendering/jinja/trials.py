@@ -8,11 +8,11 @@ length. The trials follow from the chat's shape alone, and so does the verdict.
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from raysft.rendering.branch import head_of
 from raysft.rendering.jinja.layout import LONG_CHAT, Layout, Verdicts, round_spans
 from raysft.rendering.jinja.probes import TOOL_NAME
 from raysft.rendering.jinja.rounds import Guards, Rounds
 from raysft.rendering.jinja.shapes import TEXT, Parted, Shape
-from raysft.rendering.renderer import head_of
 
 _EVERY_FEATURE_UP_TO = 128
 """Messages. Longer trials are of plain exchanges alone."""

@@ -6,8 +6,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from raysft.ragged import objects
+from raysft.rendering.branch import Branch, Window
 from raysft.rendering.jinja.layout import Layout, Sketch
-from raysft.rendering.renderer import Branch, Outcome, Window
+from raysft.rendering.outcome import Outcome
 from raysft.samples.assembly import Filler, Texts, fill, target_runs
 from raysft.samples.length.oversized import LengthEstimate, encode_others, estimate_past
 from raysft.samples.length.windows import Built

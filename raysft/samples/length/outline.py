@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from raysft.curation.questions import is_greeting
-from raysft.rendering.renderer import head_of
+from raysft.rendering.branch import head_of
 from raysft.types import Message
 
 _MOST_REQUESTS = 8

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from raysft.errors import Skip
-from raysft.rendering.renderer import Outcome
+from raysft.rendering.outcome import LengthLoss, Outcome
 from raysft.samples.length.oversized import EXACT_PAST_LIMIT, LengthEstimate
 from raysft.tokenizing.tokenizer import disjoint, joined
-from raysft.types import Sample, Target
+from raysft.types import Omission, Sample, Target
 
 
 def too_long(needed: int, limit: int) -> Skip:
@@ -45,8 +45,8 @@ def keep(sample: Sample | LengthEstimate, limit: int, how: str, outcome: Outcome
     if not sample.targets:
         return
     if isinstance(sample, LengthEstimate):
-        outcome.lost.append((sample.length, sample.trained_tokens))
-        outcome.dropped.append(("too_long", too_long(sample.length, limit).detail))
+        outcome.lost.append(LengthLoss(sample.length, sample.trained_tokens))
+        outcome.dropped.append(Omission("too_long", too_long(sample.length, limit).detail))
     elif sample.length <= limit:
         outcome.samples.append(sample)
     else:
@@ -70,13 +70,13 @@ def fit(sample: Sample, limit: int, how: str, outcome: Outcome, bos_id: int | No
     if kept and note == "truncated":
         for start, end, _ in sample.targets:
             if end > len(kept[0].ids):
-                outcome.lost.append((end, end - max(start, len(kept[0].ids))))
+                outcome.lost.append(LengthLoss(end, end - max(start, len(kept[0].ids))))
                 if start >= len(kept[0].ids):
-                    outcome.dropped.append(("too_long", f"a turn is cut off: {too_long(end, limit).detail}"))
+                    outcome.dropped.append(Omission("too_long", f"a turn is cut off: {too_long(end, limit).detail}"))
     elif lost := sample.trained_tokens - sum(part.trained_tokens for part in kept):
-        outcome.lost.append((sample.length, lost))
+        outcome.lost.append(LengthLoss(sample.length, lost))
     if not kept:
-        outcome.dropped.append(("too_long", too_long(sample.length, limit).detail))
+        outcome.dropped.append(Omission("too_long", too_long(sample.length, limit).detail))
     return kept
 
 

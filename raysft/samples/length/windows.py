@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
-from raysft.rendering.renderer import Branch, Outcome, Window
+from raysft.rendering.branch import Branch, Window
+from raysft.rendering.outcome import LengthLoss, Outcome
 from raysft.samples.length.outline import Outline
 from raysft.samples.length.overflow import too_long
 from raysft.samples.length.oversized import LengthEstimate
@@ -155,7 +156,7 @@ def cut_into_windows(branch: Branch, limit: int, capacity: int, maker: Maker, ou
         nearest = strides.starts[strides.nearest(turn)]
         if (least := strides.size(nearest, turn)) > limit:
             outcome.drop(branch, turn, too_long(least, limit))
-            outcome.lost.append((least, maker.measure(strides.window(nearest), first, turn)[1]))
+            outcome.lost.append(LengthLoss(least, maker.measure(strides.window(nearest), first, turn)[1]))
         else:
             whole = not done and strides.size(strides.head, turn) <= limit
             start = strides.head if whole else strides.stride(turn, whole=turn == turns[-1])

@@ -12,14 +12,14 @@ from raysft.errors import Reject, Skip
 from raysft.formats.columns.chats import Cell, ChatColumns
 from raysft.objectives import OBJECTIVES
 from raysft.recipe.schema import Recipe
-from raysft.rendering.renderer import Outcome
+from raysft.rendering.outcome import LengthLoss, Outcome
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.column_builder import ColumnOutcomes, PlannedChat
 from raysft.samples.length.outline import Outline
 from raysft.samples.prefixes import Prefixes
 from raysft.samples.sharing import common_length
 from raysft.tokenizing.model_files import ModelFiles
-from raysft.types import Answer, AnswerPart, Chat, ObjectiveName, Record, Sample
+from raysft.types import Answer, AnswerPart, Chat, ObjectiveName, Omission, Record, Sample
 
 
 def make_builder(model: ModelFiles, recipe: Recipe, fast: bool = True) -> SampleBuilder:
@@ -142,7 +142,7 @@ class GroupBuilder(SampleBuilder):
                 whole.samples += self._of_group(group, built, whole)
             except Skip as skip:
                 place = f"the answers to message {group.history[-1] + 1}: " * (len(groups) > 1)
-                skips.append((skip.reason, place + skip.detail))
+                skips.append(Omission(skip.reason, place + skip.detail))
             except Reject as refusal:
                 return Outcome(refusal=refusal)
         if not whole.samples:
@@ -163,10 +163,10 @@ class GroupBuilder(SampleBuilder):
             same = seen.setdefault(b"".join(map(Sample.key, outcome.samples)), answer)
             if outcome.refusal or outcome.dropped:
                 reason, detail = _first_fault(outcome)
-                unusable.append((reason, f"the answer at message {group.number(answer)}: {detail}"))
+                unusable.append(Omission(reason, f"the answer at message {group.number(answer)}: {detail}"))
             elif same is not answer:
                 numbers = f"{group.number(same)} and {group.number(answer)}"
-                unusable.append(("identical_answers", f"the answers at messages {numbers} are the same."))
+                unusable.append(Omission("identical_answers", f"the answers at messages {numbers} are the same."))
             else:
                 kept[answer] = outcome
         if len(kept) < min(2, len(built)):
@@ -212,7 +212,7 @@ class GroupBuilder(SampleBuilder):
         lost = [one for outcome in least for one in outcome.lost]
         sizes = lost + [(sample.length, sample.trained_tokens) for outcome in least for sample in outcome.samples]
         needed = self._estimated_size(sizes) if lost else self._size(least)
-        whole.lost.append((needed, sum(trained for _, trained in sizes)))
+        whole.lost.append(LengthLoss(needed, sum(trained for _, trained in sizes)))
         if any(map(_is_too_long, least)):
             detail = _first_fault(next(filter(_is_too_long, least)))[1]
             raise Skip("too_long", f"an answer is never cut, and with its context {detail}")
@@ -245,15 +245,15 @@ def _tree_size(samples: Sequence[Sample]) -> int:
     return sum(sample.length for sample in ordered) - sum(common_length(*pair) for pair in pairwise(ordered))
 
 
-def _faults(outcome: Outcome) -> list[tuple[str, str]]:
-    return [(outcome.refusal.reason, outcome.refusal.detail)] if outcome.refusal else outcome.dropped
+def _faults(outcome: Outcome) -> list[Omission]:
+    return [Omission(outcome.refusal.reason, outcome.refusal.detail)] if outcome.refusal else outcome.dropped
 
 
 def _is_too_long(outcome: Outcome) -> bool:
     return bool(outcome.lost) or any(reason == "too_long" for reason, _ in _faults(outcome))
 
 
-def _first_fault(outcome: Outcome) -> tuple[str, str]:
+def _first_fault(outcome: Outcome) -> Omission:
     """Without the number of its message, which counts in the answer's own chat."""
     reason, detail = _faults(outcome)[0]
-    return reason, next((cause.detail for cause in outcome.causes if cause.reason == reason), detail)
+    return Omission(reason, next((cause.detail for cause in outcome.causes if cause.reason == reason), detail))

@@ -6,7 +6,7 @@ from itertools import pairwise, takewhile
 from raysft.accounting.table import harm
 from raysft.formats.chat.calls.tools import is_broken
 from raysft.formats.context import Context
-from raysft.types import Chat, Message
+from raysft.types import Chat, Message, Omission
 
 
 def paired(messages: list[Message], context: Context) -> list[Message]:
@@ -81,12 +81,12 @@ def up_to_unanswered_call(chat: Chat) -> Chat:
         if any(one.role != "tool" for one in messages[at : at + len(message.tool_calls or ())]):
             refusal = harm("no_result", f"message {at} is a call that has no result, so the later turns are left out")
             is_loss = any(one.role == "assistant" for one in messages[at:])
-            left_out = [*(chat.left_out or ()), *[(refusal.reason, refusal.detail)] * is_loss]
+            left_out = [*(chat.left_out or ()), *[Omission(refusal.reason, refusal.detail)] * is_loss]
             return replace(chat, messages=messages[:at], left_out=left_out or None)
     return chat
 
 
-def without_broken_calls(messages: list[Message]) -> list[tuple[str, str]]:
+def without_broken_calls(messages: list[Message]) -> list[Omission]:
     """Make context of each turn with a call whose arguments are no JSON object. Gives each one's reason and detail."""
     left_out = []
     for number, message in enumerate(messages, 1):
@@ -95,5 +95,5 @@ def without_broken_calls(messages: list[Message]) -> list[tuple[str, str]]:
             message.weight = 0.0
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             detail = f"the arguments of {name:.60} are no JSON object ({arguments!r:.60}), so the turn is context."
-            left_out.append(("broken_call", f"message {number}: {detail} To train it, mend them."))
+            left_out.append(Omission("broken_call", f"message {number}: {detail} To train it, mend them."))
     return left_out
