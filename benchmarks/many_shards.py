@@ -23,11 +23,11 @@ from raysft import files
 from raysft.cluster.connecting import connect
 from raysft.cluster.ray_data import OnRay
 from raysft.console import say
-from raysft.curation.duplicates import KEY, Overlap
+from raysft.curation.duplicates import KEY
 from raysft.loading.plan import Plan
 from raysft.preparing.account import Account
 from raysft.preparing.plan import file_units, make_job
-from raysft.preparing.searches.overlap import Search, parts_for, sort_keys
+from raysft.preparing.searches.overlap import Search, find_copies, parts_for, send_keys
 from raysft.preparing.storing.commit import make_manifest
 from raysft.recipe.load import load_recipe
 from raysft.store.cleanup import delete_unused
@@ -90,11 +90,11 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     Plan(opened, global_batch=256).packs(0)
     yield "plan the first batch", count
     parts = parts_for(sum(size for name, size in sizes.items() if name.endswith(".keys")))
-    file, _ = sort_keys(Search(job, [(receipt.name, False) for receipt in receipts], parts), 0)
+    sent = send_keys(Search(job, [receipt.name for receipt in receipts], parts).shares(), 0)
     # A part is as large as one task's share. The splits are copies, so their hashes are made distinct.
-    rows = np.fromfile(Path(store, file), KEY)
+    rows = np.fromfile(Path(store, sent.file), KEY, count=sent.offsets[-1] // KEY.itemsize)
     rows["high"] += rows["split"].astype(np.uint64)
-    Overlap(rows, [False] * len(receipts), lambda _: [])
+    find_copies(rows)
     yield "count duplicates: one of its pairs of tasks", count | {"tasks": parts}
     with connect("local"):
         OnRay(can_grow=False).map(lambda *_: None, None, units[:8], "tasks")

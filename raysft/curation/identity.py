@@ -1,4 +1,8 @@
-"""The hash that says when two records are the same, whatever format they came in."""
+"""The hash that says when two records are exact duplicates, whatever format they came in.
+
+A chat is hashed as its outline followed by the contents of its messages. The outline is JSON of everything else, with
+each content's length in its place.
+"""
 
 from functools import lru_cache
 from itertools import pairwise
@@ -12,54 +16,69 @@ from raysft.ragged import bounds_of, objects
 from raysft.reading.decode import to_json
 from raysft.types import Chat, Document, Record
 
-_OF_LENGTH = "\U0010fffe"
-_OF_JSON = "\U0010ffff"
-"""What stands for a cell in a skeleton's outline."""
+_LENGTH_PLACEHOLDER = "\U0010fffe"
+_JSON_PLACEHOLDER = "\U0010ffff"
 
 
 def record_hash(record: Record) -> bytes:
-    """A hash of sixteen bytes over the texts, weights, tools and variables of a record."""
+    """Return a hash of sixteen bytes over the texts, weights, tools and variables of a record."""
     if isinstance(record, Chat):
-        # Texts are hashed as they are, since escaping them as JSON would cost more than the hash.
+        # Contents are hashed as they are, since escaping them as JSON would cost more than the hash.
         contents = [message.content for message in record.messages]
         return xxh3_128_digest(_outline(record, list(map(len, contents))) + "".join(contents).encode())
-    value = record.passages if isinstance(record, Document) else (record.prompt, record.completion, record.weights)
-    return xxh3_128_digest(to_json((value, record.fields)) + (b"" if record.score is None else to_json(record.score)))
+    if isinstance(record, Document):
+        data = to_json((record.passages, record.fields))
+    else:
+        data = to_json(((record.prompt, record.completion, record.weights), record.fields))
+    if record.score is not None:
+        data += to_json(record.score)
+    return xxh3_128_digest(data)
 
 
-def _outline(chat: Chat, lengths: list[Any]) -> bytes:
-    """All of a chat but the contents of its messages, which have these lengths."""
-    layout = [
-        (one.role, length, one.parent, one.weight, one.reasoning, one.tool_calls, one.extra, one.parts)
-        for one, length in zip(chat.messages, lengths, strict=True)
+def _outline(chat: Chat, content_lengths: list[Any]) -> bytes:
+    messages = [
+        (
+            message.role,
+            length,
+            message.parent,
+            message.weight,
+            message.reasoning,
+            message.tool_calls,
+            message.extra,
+            message.parts,
+        )
+        for message, length in zip(chat.messages, content_lengths, strict=True)
     ]
-    outline = to_json((layout, chat.tools, chat.only_last, chat.variables, chat.fields))
+    outline = to_json((messages, chat.tools, chat.only_last, chat.variables, chat.fields))
     if chat.answers:
         outline += to_json([tuple(answer) for answer in chat.answers])
     return outline
 
 
 def chat_hashes(chats: ChatColumns) -> list[bytes]:
-    """The fast twin of `record_hash`. Each skeleton's outline is written once, and its cells are filled in."""
+    """Return the `record_hash` of each chat. This fast path writes each skeleton's outline once, and fills it in."""
     is_content = chats.cell_kinds == Cell.CONTENT
-    contents = chats.cells[is_content].tolist()
+    contents = list(map(str.encode, chats.cells[is_content].tolist()))
     cells = np.empty_like(chats.cells)
     cells[is_content] = chats.cell_lengths[is_content]
     cells[~is_content] = objects(map(to_json, chats.cells[~is_content]))
-    values = tuple(cells.tolist())
-    encoded = list(map(str.encode, contents))
-    outlines = objects(map(_blank_outline, chats.skeletons))[chats.skeleton_numbers]
+    arguments = tuple(cells.tolist())
+
+    templates = objects(map(_outline_template, chats.skeletons))[chats.skeleton_numbers]
     cell_bounds = pairwise(bounds_of(chats.cell_counts).tolist())
     message_bounds = pairwise(bounds_of(chats.message_counts).tolist())
     return [
-        xxh3_128_digest(b"".join([outline % values[first_cell:last_cell], *encoded[first:last]]))
-        for outline, (first_cell, last_cell), (first, last) in zip(outlines, cell_bounds, message_bounds, strict=True)
+        xxh3_128_digest(b"".join([template % arguments[first_cell:end_cell], *contents[first_message:end_message]]))
+        for template, (first_cell, end_cell), (first_message, end_message) in zip(
+            templates, cell_bounds, message_bounds, strict=True
+        )
     ]
 
 
 @lru_cache(maxsize=2000)
-def _blank_outline(skeleton: Skeleton) -> bytes:
-    """A format for the `%` of bytes. It takes the length of each content, and the JSON of each other cell."""
-    chat = skeleton.chat([_OF_LENGTH if kind == Cell.CONTENT else _OF_JSON for kind in skeleton.cells.tolist()])
+def _outline_template(skeleton: Skeleton) -> bytes:
+    """Return an outline for the `%` operator. It takes the length of each content, and the JSON of each other cell."""
+    kinds = skeleton.cells.tolist()
+    chat = skeleton.chat([_LENGTH_PLACEHOLDER if kind == Cell.CONTENT else _JSON_PLACEHOLDER for kind in kinds])
     outline = _outline(chat, [message.content for message in chat.messages]).replace(b"%", b"%%")
-    return outline.replace(to_json(_OF_LENGTH), b"%d").replace(to_json(_OF_JSON), b"%b")
+    return outline.replace(to_json(_LENGTH_PLACEHOLDER), b"%d").replace(to_json(_JSON_PLACEHOLDER), b"%b")

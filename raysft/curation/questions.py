@@ -1,4 +1,9 @@
-"""What a record asks, so that evaluation and training can be kept from sharing a question."""
+"""What a record asks, so that evaluation and training can be kept from sharing a question.
+
+A request is a user's turn that is more than a greeting. A record's question is its first request, and `HeldOut` picks
+the evaluation data by it. Where that request is an instruction (see `instructions.py`), the question also holds the
+document in the system prompt.
+"""
 
 import re
 import unicodedata
@@ -24,8 +29,8 @@ _GREETING = re.compile(
     r"|hola|bonjour|salut|hallo|ciao|olá|привет|здравствуйте|你好|您好|嗨|在吗|谢谢|こんにちは|안녕하세요| )*"
 )
 _LONGEST_GREETING = 60
-_FEWEST_LATER = 10
-"""Characters. A shorter turn after the first, such as `Why?`, is no question of its own."""
+_SHORTEST_LATER_QUESTION = 10
+"""A later request with fewer characters, such as `Why?`, is no question of its own."""
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
 _STAMP = re.compile(
     rf"""(?<![0-9A-Za-z])(?:
@@ -37,39 +42,42 @@ _STAMP = re.compile(
     )""",
     re.VERBOSE,
 )
-"""A UUID, a date, a time or a weekday, as an application puts in the system prompt of each request."""
+"""A stamp is a UUID, a date, a time or a weekday, such as an application puts in each system prompt."""
 _MOST_STAMPS = 4
-"""A text with more is about them, as a calendar or a log is."""
+"""A text with more stamps is about them, as a calendar or a log is."""
 
 Instructions = frozenset[int]
-"""The hashes of the questions that are about a document in the system prompt."""
+"""The `question_hash` of each request that is an instruction about a document in the system prompt."""
+_NO_INSTRUCTIONS: Instructions = frozenset()
 
 
 def is_greeting(text: str) -> bool:
-    """Whether a turn holds nothing but a greeting, thanks or a farewell, or nothing at all."""
+    """Return whether a turn holds nothing but a greeting, thanks or a farewell, or nothing at all."""
     if len(text) > _LONGEST_GREETING:
         return False
-    return _GREETING.fullmatch(re.sub(r"[\s!.,?'’！，。？~]+", " ", text.casefold())) is not None
+    without_punctuation = re.sub(r"[\s!.,?'’！，。？~]+", " ", text.casefold())
+    return _GREETING.fullmatch(without_punctuation) is not None
 
 
-def normalised(text: str) -> str:
-    """The text without its case, its spacing and its closing punctuation."""
+def normalise_question(text: str) -> str:
+    """Return the text without its case, its spacing and its closing punctuation."""
     return "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".?!。")
 
 
-def text_hash(text: str) -> int:
-    return xxh3_64_intdigest(normalised(text).encode(errors="surrogatepass"))
+def question_hash(text: str) -> int:
+    return xxh3_64_intdigest(normalise_question(text).encode(errors="surrogatepass"))
 
 
 def question_of(record: Record, instructions: Instructions) -> str:
-    """The first thing that a user asks. A chat that asks nothing gives all its text.
+    """Return the first thing that a user asks. For a chat that asks nothing, return all its text.
 
-    The system prompt is part of it only for an instruction. A chat with images asks about its first, whatever its
-    words are.
+    A chat with images asks about its first image, whatever its words are.
     """
     if isinstance(record, Chat):
-        if record.images and shown_images(record):
-            return shown_images(record)[0]
+        if record.images:
+            marks = image_marks(record)
+            if marks:
+                return marks[0]
         request = next(_requests(record), None) or record.prompt or own_text(record)
         return _with_document(request, record, instructions)
     if isinstance(record, Document):
@@ -77,7 +85,64 @@ def question_of(record: Record, instructions: Instructions) -> str:
     return ",".join(map(str, record.prompt or record.completion))
 
 
-def system_prompt(record: Record) -> str:
+def later_questions(record: Record, instructions: Instructions) -> list[str]:
+    """Return what users ask beside the record's first question, on any branch."""
+    if not isinstance(record, Chat):
+        return []
+    requests = list(_requests(record))
+    if not image_marks(record):  # with an image, that is the first question
+        requests = requests[1:]
+    return [_with_document(text, record, instructions) for text in requests if len(text) >= _SHORTEST_LATER_QUESTION]
+
+
+def document_of(record: Record, instructions: Instructions) -> str:
+    """Return the system prompt of a record that opens with an instruction, and an empty text for any other."""
+    if instructions and question_hash(question_of(record, _NO_INSTRUCTIONS)) in instructions:
+        return _system_prompt(record)
+    return ""
+
+
+def openings_of(records: Sequence[Record]) -> NDArray:
+    """Return a row of `OPENING` for each record."""
+    rows = np.zeros(len(records), OPENING)
+    for index, record in enumerate(records):
+        system = _without_stamps(_system_prompt(record)).encode(errors="surrogatepass")
+        if system:
+            rows[index] = (question_hash(question_of(record, _NO_INSTRUCTIONS)), xxh3_64_intdigest(system))
+    return rows
+
+
+def image_marks(record: Record) -> list[str]:
+    """Return the placeholder of each of a record's images, but for those in a system prompt."""
+    if not (isinstance(record, Chat) and record.images):
+        return []
+    marks = []
+    for message in record.messages:
+        if message.role != "system":
+            marks += MARK.findall(message.content)
+    return marks
+
+
+def _requests(chat: Chat) -> Iterator[str]:
+    """Yield each user's turn but the greetings. Consecutive messages of a user are one turn."""
+    turn: list[str] = []
+    for index, message in enumerate(chat.messages):
+        if turn and (message.role != "user" or message.parent != index - 1):
+            yield "\n".join(turn)
+            turn = []
+        if message.role == "user" and not is_greeting(message.content):
+            turn.append(message.content)
+    if turn:
+        yield "\n".join(turn)
+
+
+def _with_document(request: str, chat: Chat, instructions: Instructions) -> str:
+    if instructions and question_hash(request) in instructions:
+        return f"{_without_stamps(_system_prompt(chat))}\n{request}"
+    return request
+
+
+def _system_prompt(record: Record) -> str:
     if not isinstance(record, Chat):
         return ""
     return "\n".join(message.content for message in record.messages if message.role == "system")
@@ -85,67 +150,16 @@ def system_prompt(record: Record) -> str:
 
 @lru_cache(maxsize=16)
 def _without_stamps(system: str) -> str:
-    """Another date makes no other document."""
-    unstamped, stamps = _STAMP.subn("0", system, count=_MOST_STAMPS + 1)
-    return unstamped if stamps <= _MOST_STAMPS else system
-
-
-def _with_document(request: str, chat: Chat, instructions: Instructions) -> str:
-    if instructions and text_hash(request) in instructions:
-        return f"{_without_stamps(system_prompt(chat))}\n{request}"
-    return request
-
-
-def document_of(record: Record, instructions: Instructions) -> str:
-    """The system prompt of a record that opens with an instruction. Any other record has none."""
-    if instructions and text_hash(question_of(record, frozenset())) in instructions:
-        return system_prompt(record)
-    return ""
-
-
-def openings_of(records: Sequence[Record]) -> NDArray:
-    """Rows of `OPENING`."""
-    rows = np.zeros(len(records), OPENING)
-    for number, record in enumerate(records):
-        system = _without_stamps(system_prompt(record)).encode(errors="surrogatepass")
-        if system:
-            rows[number] = text_hash(question_of(record, frozenset())), xxh3_64_intdigest(system)
-    return rows
-
-
-def shown_images(record: Record) -> list[str]:
-    """The marks of a record's images, but for those of a system prompt."""
-    if not (isinstance(record, Chat) and record.images):
-        return []
-    return [mark for one in record.messages if one.role != "system" for mark in MARK.findall(one.content)]
-
-
-def later_questions(record: Record, instructions: Instructions) -> list[str]:
-    """What users ask beside that, on any branch."""
-    if not isinstance(record, Chat):
-        return []
-    requests = list(_requests(record))
-    if not shown_images(record):
-        requests = requests[1:]
-    return [_with_document(text, record, instructions) for text in requests if len(text) >= _FEWEST_LATER]
-
-
-def _requests(chat: Chat) -> Iterator[str]:
-    """Each user's turn but the greetings. Messages in a row are one turn."""
-    parts: list[str] = []
-    for at, message in enumerate(chat.messages):
-        if parts and (message.role != "user" or message.parent != at - 1):
-            yield "\n".join(parts)
-            parts = []
-        if message.role == "user" and not is_greeting(message.content):
-            parts.append(message.content)
-    if parts:
-        yield "\n".join(parts)
+    """Replace each stamp with `0`, so that another date does not make another document."""
+    unstamped, stamp_count = _STAMP.subn("0", system, count=_MOST_STAMPS + 1)
+    if stamp_count > _MOST_STAMPS:
+        return system
+    return unstamped
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Says whether a record is evaluation data. Records with one question all are, or none is."""
+    """Tells whether a record is evaluation data. Records with the same question all are, or none is."""
 
     fraction: float
     seed: int
@@ -153,12 +167,13 @@ class HeldOut:
 
     def __call__(self, record: Record) -> bool:
         if self.fraction in (0, 1):
-            return bool(self.fraction)
+            return self.fraction == 1
         question = question_of(record, self.instructions)
-        picked = xxh3_64_intdigest(text_hash(question).to_bytes(8, "little"), self.seed)
-        return picked < self.fraction * 2**64
+        draw = xxh3_64_intdigest(question_hash(question).to_bytes(8, "little"), self.seed)
+        return draw < self.fraction * 2**64
 
     def of_chats(self, chats: ChatColumns) -> Flags:
+        """Return the same answer for each chat in columns."""
         if self.fraction in (0, 1):
-            return np.full(len(chats), bool(self.fraction))
+            return np.full(len(chats), self.fraction == 1)
         return flags_of(map(self, chats.chats()))

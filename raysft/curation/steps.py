@@ -1,148 +1,185 @@
-"""Steps: named functions that see a batch of rows or of records, and say what becomes of each."""
+"""Steps change or filter a source's rows or records, one batch at a time. This file defines, lists and runs them.
+
+A row step runs before parsing, and sees the file's own JSON values: `transform` and `where` are row steps. A record
+step runs after parsing, and sees a `Chat`, a `Document` or `Tokens`: `system` is one. Anything that compares records
+with each other, as `dedup` does, is a search instead (see `preparing/searches/`).
+
+To add a step, with `system` as the example:
+
+1. Give it a recipe key: a field of `Source` in `recipe/source.py`, whose default turns the step off. Then renew
+   `jobs/recipe.schema.json` with `raysft schema`.
+2. Write its work in a new file of this package, as a function like `Step.apply`. See `system_prompt.py`.
+3. Write a function here that returns its `Step`, or None where the key is not set, and list that in `STEPS`.
+4. If it drops records, return `Skip("your_reason", "a sentence for the user.")` for each, and list the reason in
+   `ASKED_FOR` in `accounting/table.py`, so that it does not count towards `max_lost`. The summary and the store's
+   rejects then show it with no further code.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from operator import attrgetter
 from typing import Any, Literal
 
 from raysft import files
-from raysft.curation.scores import with_scores
+from raysft.curation.scores import filter_with_scores
+from raysft.curation.system_prompt import add_system_prompt
 from raysft.curation.transform import load_transform
-from raysft.curation.where import Where, parsed_where
+from raysft.curation.where import filter_within_groups, parsed_where
 from raysft.errors import Reject
 from raysft.formats.columns.chats import ChatColumns
 from raysft.formats.entries import Edit
-from raysft.reading.excerpts import GatheredRows, NumberedRow, rows_of, rows_within, with_rows
+from raysft.reading.excerpts import NumberedRow, rows_of, with_rows
 from raysft.reading.splits import Split, make_split
 from raysft.recipe.reading import Limits
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
-from raysft.types import Chat, Entry, Message
+from raysft.types import Entry
 
-BATCH = 64
-_after_parent = attrgetter(*(field.name for field in fields(Message)[3:]))
-"""The other fields of a message. `replace` takes five times as long."""
+_BATCH_SIZE = 64
+_TRANSFORM = "transform"
 
 
 @dataclass(frozen=True)
 class Step:
+    """One change or filter for one source. It is pickled, and sent to every worker."""
+
     name: str
+    """This is hashed into the names of work files, and is by custom the step's recipe key."""
+
     apply: Callable[[list[Entry]], Sequence[Any]]
-    """Gives one result for each entry: its row or record, changed or not; a tuple of several; or a Skip or a Reject.
+    """The function that does the work. It gets a batch of entries, and returns one result for each, in their order.
 
-    So nothing leaves without a reason. It never sees an entry that was refused before it.
+    An entry has the name of its file in `source`, its `line`, and the row or record itself in `record`. Entries that
+    were dropped earlier are not in the batch, which may so be empty. A result is one of these:
+
+    - `entry.record`, to keep it as it is;
+    - another row or record, to replace it;
+    - a tuple of rows or records that is not empty, to replace it with several;
+    - `Skip(reason, detail)`, to drop it on purpose;
+    - `Reject(reason, detail)`, to drop it as malformed, which counts towards `max_rejects`.
+
+    A Skip or a Reject is returned, not raised. A split may go through a step several times and in different processes,
+    so a result must depend on its entry alone.
     """
+
     takes: Literal["rows", "records"] = "records"
-    """A row is the file's own JSON value. A record is parsed."""
+    """Whether this is a row step or a record step."""
+
     fingerprint: Any = None
-    """A JSON value that changes whenever `apply` might give other results. The splits that it saw are then redone.
+    """A JSON value that changes whenever `apply` might give other results, usually the value of the recipe key.
 
-    A transform can depend on anything, and has none: its splits are named by the rows that it gives.
+    When it changes, `prepare` redoes the source's splits. A transform can depend on anything, so it has none, and its
+    splits are named by the rows that it returns.
     """
+
     on_columns: Callable[[ChatColumns], ChatColumns] | None = None
-    """The fast twin of `apply`, for a step that gives one record for each. Without it, chats become objects."""
+    """An optional fast path, for a record step that returns one record for each.
+
+    Chats in columns go to it instead of to `apply`, and must come out the same. Without it, every chat of the source
+    is made into an object, which is slower.
+    """
 
 
-def _transform(source: Source, recipe: Recipe) -> Step | None:
+def _transform_step(source: Source, recipe: Recipe) -> Step | None:
     if source.transform is None:
         return None
-    return Step("transform", load_transform(source.transform), "rows")
+    return Step(_TRANSFORM, load_transform(source.transform), takes="rows")
 
 
-def _where(source: Source, recipe: Recipe) -> Step | None:
+def _where_step(source: Source, recipe: Recipe) -> Step | None:
     if not source.where:
         return None
     where = parsed_where(source.where)
-    reads_groups = any(path[0] == "rows" for path in where.paths)
-    if source.scores:  # they are of whole records
+    if source.scores:  # scores are of whole records, so a group is judged as a whole
         table = files.locate(source.scores)
         checksum = files.file_checksum(table)
-        return Step("where", partial(with_scores, table, checksum, where), "rows", [source.where, checksum])
-    return Step("where", where if reads_groups else partial(_within_groups, where), "rows", source.where)
+        apply = partial(filter_with_scores, table, checksum, where)
+        return Step("where", apply, takes="rows", fingerprint=[source.where, checksum])
+    reads_whole_groups = any(path[0] == "rows" for path in where.paths)
+    if reads_whole_groups:
+        return Step("where", where, takes="rows", fingerprint=source.where)
+    return Step("where", partial(filter_within_groups, where), takes="rows", fingerprint=source.where)
 
 
-def _within_groups(where: Where, entries: list[Entry]) -> list[Any]:
-    """`where` for each entry. Of a gathered record it keeps the rows for which it is true."""
-    results = where(entries)
-    for at, entry in enumerate(entries):
-        rows = rows_within(entry.record)
-        if rows:
-            own = where([entry._replace(record=row) for row in rows])
-            kept = [(*place, row) for place, row in zip(rows.places, own, strict=True) if not isinstance(row, Reject)]
-            errors = [one for one in own if type(one) is Reject]
-            results[at] = errors[0] if errors else {"rows": GatheredRows(kept)} if kept else own[0]
-    return results
-
-
-def _system(source: Source, recipe: Recipe) -> Step | None:
+def _system_step(source: Source, recipe: Recipe) -> Step | None:
     if not source.system:
         return None
-    on_columns = partial(ChatColumns.with_system, prompt=source.system)
-    return Step("system", partial(_with_system, source.system), fingerprint=source.system, on_columns=on_columns)
+    return Step(
+        "system",
+        apply=partial(add_system_prompt, source.system),
+        takes="records",
+        fingerprint=source.system,
+        on_columns=partial(ChatColumns.with_system, prompt=source.system),
+    )
 
 
-def _with_system(prompt: str, entries: list[Entry]) -> list[Any]:
-    records = [entry.record for entry in entries]
-    for at, record in enumerate(records):
-        if isinstance(record, Chat) and record.messages[0].role != "system":
-            below = [Message(one.role, one.content, one.parent + 1, *_after_parent(one)) for one in record.messages]
-            records[at] = replace(record, messages=[Message("system", prompt, -1), *below], rendered=None)
-    return records
-
-
-STEPS: list[Callable[[Source, Recipe], Step | None]] = [_transform, _where, _system]
-"""Each gives its step for a source, or None where the recipe asks for none. They run in this order, rows first."""
+STEPS: list[Callable[[Source, Recipe], Step | None]] = [_transform_step, _where_step, _system_step]
+"""Each function returns its step for a source, or None. The row steps run in this order, and then the record steps."""
 
 
 def steps_of(source: Source, recipe: Recipe) -> list[Step]:
-    return [step for make in STEPS if (step := make(source, recipe))]
-
-
-def batches_through(steps: Sequence[Step], entries: Iterator[Entry]) -> Iterator[list[Entry]]:
-    """The entries after these steps, in order, a batch at a time."""
-    while batch := list(islice(entries, BATCH)):
-        for step in steps:
-            batch = _applied(step, batch)
-        yield batch
+    """Return the steps that the recipe asks for on this source."""
+    steps = [make_step(source, recipe) for make_step in STEPS]
+    return [step for step in steps if step is not None]
 
 
 def through(steps: Sequence[Step], entries: list[Entry]) -> list[Entry]:
-    return [entry for batch in batches_through(steps, iter(entries)) for entry in batch]
-
-
-def transformed(steps: Sequence[Step], split: Split, limits: Limits) -> Split:
-    """The split with the rows that the transform among these steps gives, and named by those."""
-    edit = row_edit([step for step in steps if step.name == "transform"], split)
-    if edit is None:
-        return split
-    excerpts = [with_rows(one, edit(one.name, rows_of(one, limits))) for one in split.excerpts]
-    return replace(make_split(split.index, excerpts, split.size), is_transformed=True)
+    """Run the entries through the steps. A dropped entry stays in the list, with its Skip or Reject as its record."""
+    return [entry for batch in _run_in_batches(steps, iter(entries)) for entry in batch]
 
 
 def row_edit(steps: Sequence[Step], split: Split | None = None) -> Edit | None:
-    """The steps that the split's rows are yet to take, in the form that `parse_split` wants. None if there are none."""
-    done = "transform" if split and split.is_transformed else None
-    on_rows = [step for step in steps if step.takes == "rows" and step.name != done]
+    """Return one function that runs a file's rows through the row steps, for the parser to call, or None for no step.
 
-    def edit(name: str, rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
-        batches = batches_through(on_rows, (Entry(name, line, row) for line, row in rows))
+    If the split has been through `transformed`, the transform is not run again.
+    """
+    row_steps = [step for step in steps if step.takes == "rows"]
+    if split and split.is_transformed:
+        row_steps = [step for step in row_steps if step.name != _TRANSFORM]
+    if not row_steps:
+        return None
+
+    def edit(file: str, rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+        batches = _run_in_batches(row_steps, (Entry(file, line, row) for line, row in rows))
         return ((entry.line, entry.record) for batch in batches for entry in batch)
 
-    return edit if on_rows else None
+    return edit
 
 
-def _applied(step: Step, batch: list[Entry]) -> list[Entry]:
-    live = [entry for entry in batch if not isinstance(entry.record, Reject)]
-    results = step.apply(live)
-    if len(results) != len(live) or any(type(result) is tuple and not result for result in results):
+def transformed(steps: Sequence[Step], split: Split, limits: Limits) -> Split:
+    """Run only the transform among these steps. Return a split of the rows that it gives, which is named by them."""
+    edit = row_edit([step for step in steps if step.name == _TRANSFORM], split)
+    if edit is None:
+        return split
+    excerpts = [with_rows(excerpt, edit(excerpt.name, rows_of(excerpt, limits))) for excerpt in split.excerpts]
+    return replace(make_split(split.index, excerpts, split.size), is_transformed=True)
+
+
+def _run_in_batches(steps: Sequence[Step], entries: Iterator[Entry]) -> Iterator[list[Entry]]:
+    while batch := list(islice(entries, _BATCH_SIZE)):
+        for step in steps:
+            batch = _run_step(step, batch)
+        yield batch
+
+
+def _run_step(step: Step, batch: list[Entry]) -> list[Entry]:
+    remaining = [entry for entry in batch if not isinstance(entry.record, Reject)]
+    results = step.apply(remaining)
+    if len(results) != len(remaining) or any(type(result) is tuple and not result for result in results):
         raise ValueError(f"the step {step.name} must give a result for each entry, and a Skip for one that it drops")
-    waiting, after = iter(results), []
+
+    unused_results = iter(results)
+    new_batch = []
     for entry in batch:
-        result = entry.record if isinstance(entry.record, Reject) else next(waiting)
+        if isinstance(entry.record, Reject):
+            new_batch.append(entry)
+            continue
+        result = next(unused_results)
         if result is entry.record:
-            after.append(entry)
+            new_batch.append(entry)
+        elif type(result) is tuple:
+            new_batch += [Entry(entry.source, entry.line, record) for record in result]
         else:
-            after += [Entry(entry.source, entry.line, one) for one in (result if type(result) is tuple else [result])]
-    return after
+            new_batch.append(Entry(entry.source, entry.line, result))
+    return new_batch

@@ -1,79 +1,96 @@
-"""The parts of a record that are compared with other records and with benchmarks."""
+"""The parts of a record's text that are compared with other records and with benchmarks.
+
+`by` is the recipe's `near_duplicates.by`: `record` takes the whole record, and `prompt` stops before its first answer.
+"""
 
 from raysft.accounting.secrets import without_secrets
 from raysft.reading.decode import to_json
 from raysft.types import Chat, Document, Message, Record, Tokens
 
-EXCERPT_CHARACTERS = 600
+_PREVIEW_CHARACTERS = 600
 
 
 def own_text(record: Record, by: str = "record") -> str:
-    """All of a record but its system prompt and its list of tools. By `prompt`, it ends before the first answer."""
+    """Return all the text of a record but its system prompt and its list of tools."""
     if isinstance(record, Chat):
-        return "\n".join(map(_with_calls, _own_messages(record, by)))
-    return "\n".join(filter(None, asked_and_answered(record, by)))
+        return "\n".join(map(_full_text, _compared_messages(record, by)))
+    return "\n".join(filter(None, prompt_and_answer(record, by)))
 
 
-def asked_and_answered(record: Record, by: str = "record") -> tuple[str, str]:
-    """That text in two parts: the answers are the second. Of a chat with scored answers, only those are."""
+def prompt_and_answer(record: Record, by: str = "record") -> tuple[str, str]:
+    """Return that same text in two parts: all that is not an answer, and the answers."""
     if isinstance(record, Tokens):
-        answer = [] if by == "prompt" and record.prompt else record.completion
-        return " ".join(map(str, record.prompt)), " ".join(map(str, answer))
+        prompt = " ".join(map(str, record.prompt))
+        if by == "prompt" and record.prompt:
+            return prompt, ""
+        return prompt, " ".join(map(str, record.completion))
+
+    prompts: list[str] = []
+    answers: list[str] = []
     if isinstance(record, Document):
         if by == "prompt":
             return record.prompt, ""
-        texts = [(span.text, span.weight > 0) for passage in record.passages for span in passage.spans]
+        for passage in record.passages:
+            for span in passage.spans:
+                part = answers if span.weight > 0 else prompts
+                part.append(span.text)
     else:
-        size = len(record.messages)
-        scored = {size + one.start + offset for one in record.answers or () for offset in range(one.length)}
-        answers = {id(record.messages[at]) for at in scored}
-        texts = [
-            (_with_calls(one), id(one) in answers if answers else one.role == "assistant")
-            for one in _own_messages(record, by)
-        ]
-    asked = "\n".join(text for text, is_answer in texts if not is_answer)
-    return asked, "\n".join(text for text, is_answer in texts if is_answer)
+        # In a chat with scored answers, the assistant's other turns are part of the prompt.
+        scored = {id(record.messages[index]) for answer in record.answers or () for index in answer.indices(record)}
+        for message in _compared_messages(record, by):
+            is_answer = id(message) in scored if scored else message.role == "assistant"
+            if is_answer:
+                answers.append(_full_text(message))
+            else:
+                prompts.append(_full_text(message))
+    return "\n".join(prompts), "\n".join(answers)
 
 
-def _own_messages(chat: Chat, by: str) -> list[Message]:
-    messages, asked = [], False
+def _compared_messages(chat: Chat, by: str) -> list[Message]:
+    messages = []
+    user_has_spoken = False
     for message in chat.messages:
-        if by == "prompt" and asked and message.role == "assistant":
-            break
-        asked = asked or (by == "prompt" and message.role == "user")
+        if by == "prompt":
+            if message.role == "user":
+                user_has_spoken = True
+            elif message.role == "assistant" and user_has_spoken:
+                break
         if message.role != "system":
             messages.append(message)
     return messages
 
 
-def _with_calls(message: Message) -> str:
+def _full_text(message: Message) -> str:
+    """Return a message's reasoning, content and tool calls as one text."""
     if not (message.reasoning or message.tool_calls):
         return message.content
-    calls = (to_json(call["function"]).decode() for call in message.tool_calls or ())
+    calls = [to_json(call["function"]).decode() for call in message.tool_calls or ()]
     return "\n".join(filter(None, [message.reasoning, message.content, *calls]))
 
 
 def user_turns(record: Record) -> list[str]:
-    """What a record asks. For text without roles, that is its untrained parts, or all of it if all is trained."""
+    """Return what a record asks. For text without roles, that is its untrained parts, or all if all is trained."""
     if isinstance(record, Chat):
         return [message.content for message in record.messages if message.role == "user"]
     if isinstance(record, Document):
         spans = [span for passage in record.passages for span in passage.spans if not span.markup]
-        return [span.text for span in spans if not span.weight and span.text] or [span.text for span in spans]
+        untrained = [span.text for span in spans if span.text and not span.weight]
+        return untrained or [span.text for span in spans]
     return []
 
 
 def searched_turns(record: Record) -> list[tuple[str, bool]]:
-    """Every text of a record in which a benchmark's question may lie, and whether a user asks it."""
+    """Return every text of a record in which a benchmark's question may lie, each with whether a user wrote it."""
     if isinstance(record, Chat):
-        return [(_with_calls(message), message.role == "user") for message in record.messages]
+        return [(_full_text(message), message.role == "user") for message in record.messages]
     if isinstance(record, Document):
         return [(span.text, True) for passage in record.passages for span in passage.spans]
     return []
 
 
-def excerpt(text: str) -> str:
-    """The start of a text, short enough to be shown beside another."""
+def preview_of(text: str) -> str:
+    """Return the start of a text without its secrets, short enough to be shown beside another."""
     text = without_secrets(text)
-    shown = text if len(text) <= EXCERPT_CHARACTERS else text[:EXCERPT_CHARACTERS] + "…"
-    return shown.encode(errors="backslashreplace").decode()
+    if len(text) > _PREVIEW_CHARACTERS:
+        text = text[:_PREVIEW_CHARACTERS] + "…"
+    return text.encode(errors="backslashreplace").decode()

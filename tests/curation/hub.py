@@ -17,10 +17,11 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
+        self.root = root
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
         self.busy = set()
-        """Words. The first request that has one gets a 429."""
+        """The first request that holds each of these texts gets a 429."""
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
@@ -29,26 +30,31 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def reply(self, status, body=b"", **headers):
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        if not isinstance(body, bytes):
+            body = json.dumps(body).encode()
         self.send_response(status)
         for name, value in {"Content_Length": len(body), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
+        hub = self.server
+        url = urlsplit(self.path)
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         hub.requests.append(f"{self.command} {self.path}")
-        if words := {word for word in hub.busy if word in hub.requests[-1]}:
-            hub.busy -= words
+        rate_limited = {text for text in hub.busy if text in hub.requests[-1]}
+        if rate_limited:
+            hub.busy -= rate_limited
             return self.reply(429, Retry_After=0)
         route = _ROUTE.fullmatch(unquote(url.path))
         if not route or not (hub.root / route[1]).is_dir():
             return self.reply(404, X_Error_Code="RepoNotFound")
         name, verb, revision, path = route.groups()
         branch = {commit: branch for branch, commit in COMMITS.items()}.get(revision, revision or "main")
-        if not (folder := hub.root / name / branch).is_dir():
+        folder = hub.root / name / branch
+        if not folder.is_dir():
             return self.reply(404, X_Error_Code="RevisionNotFound")
         if verb in (None, "revision"):
             return self.reply(200, {"id": name, "sha": COMMITS[branch]})
@@ -57,28 +63,40 @@ class _Handler(BaseHTTPRequestHandler):
         if locked and verb == "resolve" and path != "README.md":
             return self.reply(401, X_Error_Code="GatedRepo")
         if verb == "paths-info":
-            return self.reply(200, [_entry(folder, folder / one) for one in form["paths"] if (folder / one).exists()])
+            files = [folder / file for file in form["paths"]]
+            return self.reply(200, [_entry(folder, file) for file in files if file.exists()])
         if not (folder / path).exists():
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMITS[branch])
         if verb == "tree":
             return self.page(folder, path, url)
         data = (folder / path).read_bytes()
         headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X_Repo_Commit": COMMITS[branch]}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-            return self.reply(206, data[int(wanted[1]) : int(wanted[2] or len(data)) + 1], **headers)
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if byte_range:
+            return self.reply(206, data[int(byte_range[1]) : int(byte_range[2] or len(data)) + 1], **headers)
         return self.reply(200, data, **headers)
 
     do_HEAD = do_POST = do_GET
 
     def page(self, folder, path, url):
         query = parse_qs(url.query)
-        deep, start = query.get("recursive", [""])[0].lower() == "true", int(query.get("cursor", [0])[0])
-        entries = [_entry(folder, one) for one in sorted((folder / path).glob("**/*" if deep else "*"))]
-        link = f'<{self.server.url}{url.path}?recursive={deep}&cursor={start + 2}>; rel="next"'
-        self.reply(200, entries[start : start + 2], **{"Link": link} if start + 2 < len(entries) else {})
+        recursive = query.get("recursive", [""])[0].lower() == "true"
+        start = int(query.get("cursor", [0])[0])
+        end = start + 2
+        pattern = "**/*" if recursive else "*"
+        entries = [_entry(folder, file) for file in sorted((folder / path).glob(pattern))]
+        headers = {}
+        if end < len(entries):
+            headers["Link"] = f'<{self.server.url}{url.path}?recursive={recursive}&cursor={end}>; rel="next"'
+        self.reply(200, entries[start:end], **headers)
 
 
 def _entry(folder, path):
-    data = path.read_bytes() if path.is_file() else b""
-    kind, oid = "file" if path.is_file() else "directory", hashlib.sha1(data).hexdigest()
+    if path.is_file():
+        kind = "file"
+        data = path.read_bytes()
+    else:
+        kind = "directory"
+        data = b""
+    oid = hashlib.sha1(data).hexdigest()
     return {"type": kind, "path": str(path.relative_to(folder)), "size": len(data), "oid": oid}

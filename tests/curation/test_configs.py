@@ -11,6 +11,7 @@ from tests.support import chat, write_jsonl
 
 
 def converted(raysft, kind, config):
+    """Convert the config to `recipe.yaml`. Return that recipe, and what the command wrote to stderr."""
     Path("config.yaml").write_text(yaml.safe_dump(config))
     done = raysft("convert", kind, "config.yaml")
     Path("recipe.yaml").write_text(done.out)
@@ -19,14 +20,26 @@ def converted(raysft, kind, config):
 
 def test_an_axolotl_config_becomes_a_recipe_that_prepares(raysft, tiny_tokenizer):
     write_jsonl(Path("a.jsonl"), [{"talk": [{"who": "me", "said": "q"}, {"who": "it", "said": "a"}]}])
-    own = {"path": "a.jsonl", "ds_type": "json", "split": "train", "type": "chat_template", "field_messages": "talk"}
-    own |= {"message_property_mappings": {"role": "who", "content": "said"}, "train_on_eos": "turn"}
-    own["roles"] = {"user": ["me"], "assistant": ["it"]}
-    config = {"base_model": tiny_tokenizer, "datasets": [own], "sequence_len": 256, "adapter": "qlora", "lora_r": 32}
+    data_set = {
+        "path": "a.jsonl",
+        "ds_type": "json",
+        "split": "train",
+        "type": "chat_template",
+        "field_messages": "talk",
+    }
+    data_set |= {"message_property_mappings": {"role": "who", "content": "said"}, "train_on_eos": "turn"}
+    data_set["roles"] = {"user": ["me"], "assistant": ["it"]}
+    config = {
+        "base_model": tiny_tokenizer,
+        "datasets": [data_set],
+        "sequence_len": 256,
+        "adapter": "qlora",
+        "lora_r": 32,
+    }
     config |= {"micro_batch_size": 2, "gradient_accumulation_steps": 4, "optimizer": "adamw_8bit", "wandb_name": None}
-    recipe, said = converted(raysft, "axolotl", config)
+    recipe, stderr = converted(raysft, "axolotl", config)
     assert recipe["train"] == {"decay": "cosine", "final_rate": 0, "worker_samples": 8, "lora_rank": 32}
-    assert recipe["max_length"] == 256 and "unlike `adamw_8bit`" in said and "not quantized" in said
+    assert recipe["max_length"] == 256 and "unlike `adamw_8bit`" in stderr and "not quantized" in stderr
     assert "1 = 1 kept" in raysft("prepare", "--recipe", "recipe.yaml").out
     config["datasets"] = [
         {"path": "org/a", "name": "en", "split": "train_sft[:20%]", "type": "alpaca"},
@@ -42,13 +55,13 @@ def test_an_axolotl_config_becomes_a_recipe_that_prepares(raysft, tiny_tokenizer
 
 
 def test_a_llama_factory_config_becomes_a_recipe_that_prepares(raysft, tiny_tokenizer):
-    write_jsonl(Path("data/a.jsonl"), [{"ask": f"q{at}", "tell": "a"} for at in range(5)])
-    known = {"mine": {"file_name": "a.jsonl", "columns": {"prompt": "ask", "response": "tell"}}}
-    known["hub"] = {"hf_hub_url": "org/a", "subset": "en", "num_samples": 2, "tags": {"user_tag": "me"}}
-    Path("data/dataset_info.json").write_text(json.dumps(known))
+    write_jsonl(Path("data/a.jsonl"), [{"ask": f"q{index}", "tell": "a"} for index in range(5)])
+    dataset_info = {"mine": {"file_name": "a.jsonl", "columns": {"prompt": "ask", "response": "tell"}}}
+    dataset_info["hub"] = {"hf_hub_url": "org/a", "subset": "en", "num_samples": 2, "tags": {"user_tag": "me"}}
+    Path("data/dataset_info.json").write_text(json.dumps(dataset_info))
     config = {"model_name_or_path": tiny_tokenizer, "dataset": "mine", "max_samples": 3, "template": "llama3"}
     config |= {"cutoff_len": 128, "lora_target": "all", "mask_history": True, "plot_loss": True}
-    recipe, said = converted(raysft, "llama-factory", config)
+    recipe, stderr = converted(raysft, "llama-factory", config)
     defaults = {
         "learning_rate": 5e-5,
         "warmup": 0,
@@ -58,7 +71,7 @@ def test_a_llama_factory_config_becomes_a_recipe_that_prepares(raysft, tiny_toke
         "epochs": 3,
     }
     assert (recipe["train"], recipe["train_on"]) == (defaults | {"lora_rank": 8}, "last")
-    assert "is learnt: plot_loss." in said and "`llama3`" in said
+    assert "is learnt: plot_loss." in stderr and "`llama3`" in stderr
     assert "mine: 5 read − 2 not_taken = 3 kept" in raysft("prepare", "--recipe", "recipe.yaml").out
     mixed = config | {"dataset": "mine, hub", "mix_strategy": "interleave_over", "interleave_probs": "0.7,0.3"}
     wanted = {"name": "hub", "path": "org/a", "config": "en", "take": 2, "role_names": {"me": "user"}, "weight": 0.3}
@@ -100,8 +113,8 @@ def test_a_config_for_preferences_keeps_its_loss(raysft, tiny_tokenizer, trainer
     assert "train    2 sample" in raysft("prepare", "--recipe", "recipe.yaml", "--model", tiny_tokenizer).out
 
 
-def least(trainer, **keys):
-    write_jsonl(Path("data/a.jsonl"), [chat(f"question {at}", "a") for at in range(400)])
+def smallest_config(trainer, **keys):
+    write_jsonl(Path("data/a.jsonl"), [chat(f"question {index}", "a") for index in range(400)])
     Path("data/dataset_info.json").write_text(json.dumps({"a": {"file_name": "a.jsonl"}}))
     return {"axolotl": {"datasets": [{"path": "data/a.jsonl"}]}, "llama-factory": {"dataset": "a"}}[trainer] | keys
 
@@ -125,7 +138,7 @@ def least(trainer, **keys):
     ],
 )
 def test_a_key_that_would_change_the_experiment_fails_the_conversion_by_name(raysft, trainer, keys, named):
-    Path("config.yaml").write_text(yaml.safe_dump(least(trainer, **keys)))
+    Path("config.yaml").write_text(yaml.safe_dump(smallest_config(trainer, **keys)))
     done = raysft("convert", trainer, "config.yaml")
     assert (done.status, done.out, done.err.count("\n  `")) == (2, "", 1) and f"`{named}`" in done.err
 
@@ -138,12 +151,13 @@ def test_a_step_keeps_about_its_number_of_samples(raysft, tiny_tokenizer, length
         "micro_batch_size": 2,
         "gradient_accumulation_steps": 4,
     }
-    recipe, _ = converted(raysft, "axolotl", least("axolotl", **keys))
-    store, options = package.prepare(recipe), package.load_recipe(recipe).train
+    recipe, _ = converted(raysft, "axolotl", smallest_config("axolotl", **keys))
+    store = package.prepare(recipe)
+    options = package.load_recipe(recipe).train
     for workers in (1, 4):
         steps = store.counts["packs"] / options.step_packs(workers, store.samples_per_pack())
         assert steps == pytest.approx(400 / 8 / workers, rel=0.15)
-    packed, _ = converted(raysft, "axolotl", least("axolotl", sample_packing=True, **keys))
+    packed, _ = converted(raysft, "axolotl", smallest_config("axolotl", sample_packing=True, **keys))
     assert package.load_recipe(packed).train.step_packs(4, 99) == 32 and "pack_samples" not in packed
 
 
@@ -154,19 +168,23 @@ def test_keys_that_raysft_has_are_carried_over(raysft):
     recipe, _ = converted(raysft, "axolotl", keys)
     assert (recipe["sources"], recipe["eval_fraction"]) == ([{"path": "org/a", "system": "Hi."}], 0.1)
     assert {"lora_dropout": 0.05, "warmup_steps": 7}.items() <= recipe["train"].items() and "eval" not in recipe
-    local, _ = converted(raysft, "axolotl", least("axolotl", datasets=[{"path": "data", "data_files": "a.jsonl"}]))
+    local, _ = converted(
+        raysft, "axolotl", smallest_config("axolotl", datasets=[{"path": "data", "data_files": "a.jsonl"}])
+    )
     assert local["sources"] == [{"path": "data/a.jsonl"}]
 
 
 def test_a_config_for_images_says_where_they_are_and_what_learns(raysft):
     pattern = r"model.language_model.layers.[\d]+.(mlp|cross_attn|self_attn).(up|q)_proj"
-    keys = least("axolotl", processor_type="AutoProcessor", skip_prepare_dataset=True)
+    keys = smallest_config("axolotl", processor_type="AutoProcessor", skip_prepare_dataset=True)
     whole, _ = converted(raysft, "axolotl", keys)
     adapted, _ = converted(raysft, "axolotl", keys | {"adapter": "lora", "lora_r": 4, "lora_target_modules": pattern})
     assert whole["sources"][0]["image_root"] == "." and whole["train"]["vision"] == "all"
     assert {"vision": "none", "lora_targets": ["up_proj", "q_proj"]}.items() <= adapted["train"].items()
 
-    keys = least("llama-factory", image_max_pixels=1000, video_max_pixels=9, freeze_multi_modal_projector=False)
+    keys = smallest_config(
+        "llama-factory", image_max_pixels=1000, video_max_pixels=9, freeze_multi_modal_projector=False
+    )
     assert "images" not in converted(raysft, "llama-factory", keys)[0]
     Path("data/dataset_info.json").write_text(
         json.dumps({"a": {"file_name": "a.jsonl", "columns": {"images": "pics"}}})

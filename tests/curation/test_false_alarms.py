@@ -38,14 +38,17 @@ def test_shared_words_are_those_of_the_slow_definition():
         words = text.split()
         return [tuple(words[start : start + RUN_WORDS]) for start in range(len(words) - RUN_WORDS + 1)]
 
-    counted = [*{asked for asked, _ in records}, *(answer for _, answer in set(records))]
+    counted = [*{prompt for prompt, _ in records}, *(answer for _, answer in set(records))]
     counts = Counter(run for text in counted for run in set(runs_in(text)))
     wanted = []
     for text in texts:
-        sharers = [counts[run] * (counts[run] >= FEWEST_SHARERS) for run in runs_in(text)]
-        wanted += [max(sharers[max(0, at - RUN_WORDS + 1) : at + 1], default=0) for at in range(len(text.split()))]
+        run_counts = [counts[run] for run in runs_in(text)]
+        for position in range(len(text.split())):
+            of_runs_with_word = run_counts[max(0, position - RUN_WORDS + 1) : position + 1]
+            wanted.append(max((count for count in of_runs_with_word if count >= FEWEST_SHARERS), default=0))
     shared = SharedText(shared_runs([[counter.counts()]]))
-    assert shared.sharers(words_of(texts)).tolist() == wanted and 0.1 < np.mean(np.array(wanted) > 0) < 0.9
+    assert shared.sharers(words_of(texts)).tolist() == wanted
+    assert 0.1 < np.mean(np.array(wanted) > 0) < 0.9
 
 
 @pytest.mark.parametrize("split_bytes", [1024, 1 << 20])
@@ -80,8 +83,8 @@ def test_a_stock_answer_a_shared_passage_or_plain_text_makes_no_duplicates(prepa
 
 def test_many_edited_copies_of_one_record_are_no_instruction(prepared):
     dice = random.Random(3)
-    asked, answer, text = (sentence(dice, 200) for _ in range(3))
-    rows = [chat(with_a_word_changed(dice, asked), with_a_word_changed(dice, answer)) for _ in range(20)]
+    prompt, answer, text = (sentence(dice, 200) for _ in range(3))
+    rows = [chat(with_a_word_changed(dice, prompt), with_a_word_changed(dice, answer)) for _ in range(20)]
     write_jsonl(Path("b.jsonl"), [{"text": with_a_word_changed(dice, text)} for _ in range(20)])
     store = prepared(write_jsonl(Path("a.jsonl"), rows), "b.jsonl", **NEAR)
     assert lines(store) == [1, 1]
@@ -89,14 +92,15 @@ def test_many_edited_copies_of_one_record_are_no_instruction(prepared):
 
 def test_an_instruction_is_no_leak_and_a_near_copy_of_an_input_is(prepared):
     dice = random.Random(4)
-    instruction, held_input, question = sentence(dice, 200), sentence(dice, 100), sentence(dice, 100)
-    held = [chat(f"{instruction} {text}", "held") for text in (held_input, sentence(dice, 4))] + [
-        chat(question, "held")
-    ]
+    instruction = sentence(dice, 200)
+    held_input = sentence(dice, 100)
+    question = sentence(dice, 100)
+    held_out = [chat(f"{instruction} {text}", "held") for text in (held_input, sentence(dice, 4))]
+    held_out.append(chat(question, "held"))
     rows = [chat(f"{instruction} {sentence(dice, 4)}", "clean") for _ in range(8)]
     rows.append(chat(f"{instruction} {with_a_word_changed(dice, held_input)}", "leak"))
     rows += [chat(f"{word}, {question}", "leak") for word in ("So", "Well", "Please", "Now", "Quick")]
-    write_jsonl(Path("b.jsonl"), held)
+    write_jsonl(Path("b.jsonl"), held_out)
     assert lines(prepared(write_jsonl(Path("a.jsonl"), rows), eval=["b.jsonl"], **NEAR)) == list(range(1, 9))
 
 
@@ -111,8 +115,8 @@ def test_a_document_in_every_system_prompt_is_split_by_document(prepared, capsys
     write_jsonl(Path("a.jsonl"), rows + again)
     keys = {"eval_fraction": 0.3, "dedup": dedup, "max_length": 256, "split_bytes": 1024}
     store = prepared("a.jsonl", **keys)
-    trained, held = ({line % 20 for line in lines(store, side)} for side in ("train", "eval"))
-    assert len(trained) > len(held) > 1 and not trained & held and store.counts["kept"] == 40
+    trained, held_out = ({line % 20 for line in lines(store, side)} for side in ("train", "eval"))
+    assert len(trained) > len(held_out) > 1 and not trained & held_out and store.counts["kept"] == 40
     capsys.readouterr()
     assert prepared("a.jsonl", **keys).manifest == store.manifest
     assert capsys.readouterr().err == "The store is up to date.\n"
@@ -141,8 +145,8 @@ def test_a_question_under_stock_personas_stays_on_one_side(prepared, personas):
     questions = [sentence(dice) for _ in range(12)]
     write_jsonl(Path("a.jsonl"), [chat(question, "A", system=system) for question in questions for system in systems])
     store = prepared("a.jsonl", eval_fraction=0.4, max_length=256)
-    trained, held = ({(line - 1) // personas for line in lines(store, side)} for side in ("train", "eval"))
-    assert trained and held and not trained & held
+    trained, held_out = ({(line - 1) // personas for line in lines(store, side)} for side in ("train", "eval"))
+    assert trained and held_out and not trained & held_out
 
 
 def test_a_popular_question_leaks_though_each_system_prompt_has_another_date(prepared):
@@ -175,6 +179,6 @@ def test_a_document_is_held_out_under_any_date_and_a_calendar_is_a_document(prep
     texts = [sentence(dice, 12) for _ in range(8)]
     texts += [", ".join(f"{hour}:{minute}0" for hour in range(9, 15)) for minute in range(3)]
     write_jsonl(Path("a.jsonl"), [chat(SUMMARIZE, "A", system=f"Date: 2025-03-01. {text}") for text in texts])
-    held = [f"Date: 2025-04-02. {texts[0]}", f"Date: 2025-03-01. {texts[8]}"]
-    write_jsonl(Path("b.jsonl"), [chat(SUMMARIZE, "B", system=system) for system in held])
+    held_out = [f"Date: 2025-04-02. {texts[0]}", f"Date: 2025-03-01. {texts[8]}"]
+    write_jsonl(Path("b.jsonl"), [chat(SUMMARIZE, "B", system=system) for system in held_out])
     assert removed(prepared("a.jsonl", eval=["b.jsonl"], max_length=256), "eval_prompt") == [1, 9]

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.accounting.decoded import texts
+from tests.curation.texts import lines
 from tests.support import ROOT, chat, read_jsonl, stock_template, write_jsonl
 
 
@@ -19,8 +20,12 @@ def rows_in(file):
         return [json.loads(line) for line in stream.read().splitlines()]
 
 
+def labels_and_ids(store):
+    return sorted(sample.labels().tolist() + sample.ids.tolist() for sample in store.samples())
+
+
 def test_export_goes_by_the_extension_and_with_steps_gives_the_training_order(raysft, prepared):
-    write_jsonl(Path("a.jsonl"), [chat(f"question {at}", "answer") for at in range(30)])
+    write_jsonl(Path("a.jsonl"), [chat(f"question {index}", "answer") for index in range(30)])
     write_jsonl(Path("b.jsonl"), [chat("other", "answer")])
     store = prepared("a.jsonl:1", "b.jsonl:1")
     for file in ("o.jsonl", "o.jsonl.gz", "o.jsonl.zst", "o.parquet"):
@@ -29,7 +34,7 @@ def test_export_goes_by_the_extension_and_with_steps_gives_the_training_order(ra
     order = ["--steps", 9, "--global-batch", 3, "--seed", 5]
     raysft("export", "store", "--to", "mix.parquet", *order)
     steps = [json.loads(line) for line in raysft("batches", "store", *order).out.splitlines()]
-    packs = [(one["step"], pack) for one in steps for pack in one["ranks"][0]]
+    packs = [(step["step"], pack) for step in steps for pack in step["ranks"][0]]
     wanted = [(step, pack, sample.ids.tolist()) for step, pack in packs for sample in store.pack(pack).samples()]
     assert [(row["step"], row["pack"], row["input_ids"]) for row in rows_in("mix.parquet")] == wanted
 
@@ -37,7 +42,8 @@ def test_export_goes_by_the_extension_and_with_steps_gives_the_training_order(ra
 def test_no_input_is_overwritten(raysft, prepared, tmp_path, monkeypatch):
     for name in ("a.jsonl", "folder/b.jsonl", "glob-1.jsonl", "test.jsonl"):
         write_jsonl(Path(name), [chat(name, "answer")])
-    sources, flags = ["a.jsonl", "folder", "glob-*.jsonl"], ["--decontaminate", "test.jsonl"]
+    sources = ["a.jsonl", "folder", "glob-*.jsonl"]
+    flags = ["--decontaminate", "test.jsonl"]
     prepared(*sources, decontaminate="test.jsonl")
     Path("link.jsonl").symlink_to("a.jsonl")
     before = {file: file.read_bytes() for file in tmp_path.rglob("*.json*")}
@@ -77,9 +83,9 @@ def test_converted_messages_train_what_their_records_did(raysft, prepared, file)
         *[("trees.jsonl", 1)] * 3,
     ]
     keys = {"max_length": 2048, "chat_template": stock_template("qwen2_5")}
-    stores = prepared("a.jsonl", "trees.jsonl", dedup=True, system="Hi.", **keys), prepared(file, out="b", **keys)
-    direct, converted = (sorted(one.labels().tolist() + one.ids.tolist() for one in it.samples()) for it in stores)
-    assert direct == converted
+    direct = prepared("a.jsonl", "trees.jsonl", dedup=True, system="Hi.", **keys)
+    converted = prepared(file, out="b", **keys)
+    assert labels_and_ids(direct) == labels_and_ids(converted)
 
 
 def test_records_that_are_no_chats_stay_text_or_ids(raysft):
@@ -92,13 +98,13 @@ def test_records_that_are_no_chats_stay_text_or_ids(raysft):
 
 
 def test_converted_messages_have_the_store_s_sides(raysft, prepared):
-    write_jsonl(Path("a.jsonl"), [chat(f"question {at}", "answer") for at in range(30)])
+    write_jsonl(Path("a.jsonl"), [chat(f"question {index}", "answer") for index in range(30)])
     store = prepared("a.jsonl", eval_fraction=0.3, take=20)
     for side in ("train", "eval"):
         raysft(
             "convert", "messages", "a.jsonl", "--eval-fraction", 0.3, "--take", 20, "--side", side, "--to", "o.jsonl"
         )
-        assert [row["line"] for row in read_jsonl("o.jsonl")] == sorted(one.line for one in store.samples(side))
+        assert [row["line"] for row in read_jsonl("o.jsonl")] == lines(store, side)
 
 
 def test_converted_messages_render_in_transformers_as_here_and_keep_their_grades(raysft, prepared, tiny_tokenizer):
@@ -108,7 +114,8 @@ def test_converted_messages_render_in_transformers_as_here_and_keep_their_grades
     turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     file = write_jsonl(Path("a.jsonl").absolute(), [{"messages": turns, "reward": 0.5}])
     raysft("convert", "messages", file, "--to", "out.jsonl")
-    [row], template = read_jsonl("out.jsonl"), stock_template("qwen2_5")
+    [row] = read_jsonl("out.jsonl")
+    template = stock_template("qwen2_5")
     [text] = texts(prepared("a.jsonl", chat_template=template, max_length=512))
     tokenizer = AutoTokenizer.from_pretrained(tiny_tokenizer, chat_template=Path(template).read_text())
     assert tokenizer.apply_chat_template(row["messages"], tokenize=False) == text

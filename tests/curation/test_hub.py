@@ -18,15 +18,15 @@ from tests.curation.hub import COMMITS, TOKEN, Hub
 from tests.support import chat, write_jsonl
 
 
-def write_data_set(folder, parts, files=1, mark=""):
-    """`parts` has the splits of each config. Each file has three records."""
+def write_data_set(folder, splits_by_config, files=1, prefix=""):
+    """Write a data set with its card. Each split has this many files, of three records each."""
     configs = []
-    for config, splits in parts.items():
+    for config, splits in splits_by_config.items():
         (folder / config).mkdir(parents=True)
         for split in splits:
-            for at in range(files):
-                rows = [chat(f"{mark}{config} {split} {at} {row}", "yes") for row in range(3)]
-                pq.write_table(pa.Table.from_pylist(rows), folder / config / f"{split}-{at:05}.parquet")
+            for index in range(files):
+                rows = [chat(f"{prefix}{config} {split} {index} {row}", "yes") for row in range(3)]
+                pq.write_table(pa.Table.from_pylist(rows), folder / config / f"{split}-{index:05}.parquet")
         configs.append({"config_name": config, "data_files": [{"split": s, "path": f"{config}/{s}-*"} for s in splits]})
     (folder / "README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
 
@@ -38,7 +38,7 @@ def files_in(store, side="train"):
 def test_a_local_folder_is_read_by_config_and_split_and_an_ambiguous_one_lists_them(prepared):
     write_data_set(Path("set"), {"en": ["train", "test"], "de": ["dev", "test"], "fr": ["only"]})
     store = prepared({"path": "set", "config": "en"}, eval=[{"path": "set", "config": "en", "split": "test"}])
-    assert [one.name for one in store.manifest.sources] == ["set/en", "set/en/test"]
+    assert [source.name for source in store.manifest.sources] == ["set/en", "set/en/test"]
     assert (files_in(store), files_in(store, "eval")) == (["set/en/train-00000.parquet"], ["set/en/test-00000.parquet"])
     assert files_in(prepared("set", config="fr")) == ["set/fr/only-00000.parquet"]
     for keys, message in (
@@ -64,17 +64,17 @@ def test_a_folder_without_a_card_has_the_splits_that_its_files_are_named_for(pre
         prepared("set/test.jsonl", split="test")
 
 
-@pytest.mark.parametrize("given", ["parquet", "saved", "dataset"])
-def test_a_class_is_read_by_its_name(prepared, given):
+@pytest.mark.parametrize("form", ["parquet", "saved", "dataset"])
+def test_a_class_is_read_by_its_name(prepared, form):
     import datasets
 
     rows = datasets.Dataset.from_list(
-        [{"prompt": "q", "completion": text, "label": at} for at, text in enumerate("AB")]
+        [{"prompt": "q", "completion": text, "label": index} for index, text in enumerate("AB")]
     )
     rows = rows.cast_column("label", datasets.ClassLabel(names=["good", "bad"]))
     rows.to_parquet("parquet")
     rows.save_to_disk("saved")
-    assert answers(prepared({"dataset": rows, "name": given} if given == "dataset" else given)) == ["A"]
+    assert answers(prepared({"dataset": rows, "name": form} if form == "dataset" else form)) == ["A"]
 
 
 @pytest.mark.parametrize("option", ["filters", "field", "features"])
@@ -82,7 +82,7 @@ def test_a_card_s_options_give_the_rows_of_load_dataset(prepared, monkeypatch, t
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    rows = [{"prompt": f"q{at}", "completion": f"a{at}", "kind": at % 2} for at in range(6)]
+    rows = [{"prompt": f"q{index}", "completion": f"a{index}", "kind": index % 2} for index in range(6)]
     Path("set").mkdir()
     card = {"configs": [{"config_name": "default", "data_files": "rows.*"}]}
     if option == "filters":
@@ -98,11 +98,11 @@ def test_a_card_s_options_give_the_rows_of_load_dataset(prepared, monkeypatch, t
             "features": [{"name": "prompt", "dtype": "string"}, {"name": "completion", "dtype": names}]
         }
     Path("set/README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
-    found = answers(prepared("set"))
+    trained = answers(prepared("set"))
     with _quiet_datasets():
         loaded = datasets.load_dataset(str(tmp_path / "set"), split="train")
     named = getattr(loaded.features["completion"], "int2str", list)(list(loaded["completion"]))
-    assert found == sorted(named) and len(named) == (6 if option == "features" else 3)
+    assert trained == sorted(named) and len(named) == (6 if option == "features" else 3)
 
 
 # The Hub's address is read when its libraries are imported, so the calls are made in one process of their own.
@@ -127,11 +127,12 @@ for name, keys in json.loads(sys.argv[1]).items():
 def test_the_hub_by_name_with_paging_a_rate_limit_revisions_and_a_gated_set(tiny_tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_data_set(Path("hub/org/chats/main"), {"default": ["train", "test"]}, files=5)
-    write_data_set(Path("hub/org/chats/v1"), {"default": ["train"]}, mark="old ")
+    write_data_set(Path("hub/org/chats/v1"), {"default": ["train"]}, prefix="old ")
     write_data_set(Path("hub/org/gated/main"), {"default": ["train"]})
     write_jsonl(Path("own.jsonl"), [chat("Default test 4 2!", "leaked"), chat("default train 4 2", "clean")])
     for branch in COMMITS:
-        write_data_set(folder := Path("hub/org/filtered", branch), {"default": ["train"]})
+        folder = Path("hub/org/filtered", branch)
+        write_data_set(folder, {"default": ["train"]})
         card = folder / "README.md"
         card.write_text(card.read_text().replace('"config_name"', '"columns": ["messages"], "config_name"'))
     calls = {
@@ -159,9 +160,9 @@ def test_the_hub_by_name_with_paging_a_rate_limit_revisions_and_a_gated_set(tiny
     assert "is no file or folder" in failures["missing"] and "'v9' doesn't exist" in failures["no-branch"]
     assert "is a gated dataset" in failures["locked"] and "hf auth login" in failures["locked"]
     plain, old, clean, opened = map(package.open_store, ["plain", "old", "clean", "opened"])
-    assert files_in(plain) == [f"hf://datasets/org/chats/default/train-0000{at}.parquet" for at in range(5)]
+    assert files_in(plain) == [f"hf://datasets/org/chats/default/train-0000{index}.parquet" for index in range(5)]
     assert [package.open_store(name).counts["kept"] for name in ("filtered", "cached")] == [3, 3]
-    assert [one.counts["kept"] for one in (plain, old, opened)] == [15, 3, 3]
-    assert [one.manifest.recipe["sources"][0]["revision"] for one in (plain, old)] == list(COMMITS.values())
+    assert [store.counts["kept"] for store in (plain, old, opened)] == [15, 3, 3]
+    assert [store.manifest.recipe["sources"][0]["revision"] for store in (plain, old)] == list(COMMITS.values())
     assert [sample.line for sample in clean.samples()] == [2]
     assert clean.manifest.recipe["decontaminate"][0]["revision"] == COMMITS["main"]

@@ -1,3 +1,5 @@
+"""`decontaminate`: finding the questions of a benchmark in the records."""
+
 import json
 import random
 import re
@@ -10,21 +12,24 @@ from hypothesis import strategies as st
 from raysft.curation.leaks import Question, Questions
 from raysft.errors import RaysftError
 from raysft.types import Chat, Message
-from tests.curation.texts import left_out, lines, sentence, slow_share, some_words
+from tests.curation.texts import left_out, lines, sentence, slow_coverage, some_words
 from tests.support import chat, write_jsonl
 
 TEXT = st.lists(st.sampled_from(["a", "a", "a", "A,", "b"]), max_size=22).map(" ".join)
 
 
 @given(st.lists(TEXT, min_size=1, max_size=5), st.lists(st.lists(TEXT, max_size=3), min_size=1, max_size=4))
-def test_leaks_are_those_of_the_slow_definition(questions, asked):
+def test_leaks_are_those_of_the_slow_definition(questions, turns_by_record):
+    records = []
+    wanted = {}
+    for record, turns in enumerate(turns_by_record):
+        records.append(Chat([Message("user", turn, index - 1) for index, turn in enumerate(turns)]))
+        for question, text in enumerate(questions):
+            coverage = slow_coverage(text, turns, questions)
+            if coverage > 0.5:
+                wanted[record, question] = coverage
     table = Questions([Question("b", "b", 1, text) for text in questions])
-    records = [Chat([Message("user", turn, at - 1) for at, turn in enumerate(turns)]) for turns in asked]
-    shares = {
-        (at, n): slow_share(one, turns, questions) for at, turns in enumerate(asked) for n, one in enumerate(questions)
-    }
-    found = {(leak.record, leak.question): leak.share for leak in table.leaks(records)}
-    assert found == {key: share for key, share in shares.items() if share > 0.5}
+    assert {(leak.record, leak.question): leak.coverage for leak in table.leaks(records)} == wanted
 
 
 DISGUISES = [
@@ -45,11 +50,10 @@ def test_every_question_is_found_in_every_disguise_and_nothing_else_is(prepared)
     innocent = [chat(text[: len(text) // 3], "done") for text in questions]
     write_jsonl(Path("b.jsonl"), [*innocent, chat(questions[0], "yes")])
     store = prepared("a.jsonl", "b.jsonl", decontaminate=["test.jsonl"], max_length=1024)
-    found = left_out(store, "contaminated")
-    assert [(one["source"], one["line"]) for one in found] == [("a.jsonl", at + 1) for at in range(1000)] + [
-        ("b.jsonl", 201)
-    ]
-    assert all(one["detail"].endswith(f"test.jsonl:{(one['line'] + 4) // 5}.") for one in found[:-1])
+    leaks = left_out(store, "contaminated")
+    disguised = [("a.jsonl", line) for line in range(1, 1001)]
+    assert [(leak["source"], leak["line"]) for leak in leaks] == [*disguised, ("b.jsonl", 201)]
+    assert all(leak["detail"].endswith(f"test.jsonl:{(leak['line'] + 4) // 5}.") for leak in leaks[:-1])
     assert store.manifest.statistics["curation"]["benchmarks"] == [
         {"name": "test.jsonl", "questions": 200, "found": 200, "sources": {"a.jsonl": 200, "b.jsonl": 1}}
     ]

@@ -1,3 +1,5 @@
+"""`dedup: near`, and the word hashes that it rests on."""
+
 import random
 import re
 from pathlib import Path
@@ -16,34 +18,39 @@ TEXTS = st.lists(st.text("abAB é\u0301ß1１.,'’-\n中文あ😀", max_size=3
 @given(TEXTS)
 def test_words_are_those_of_the_slow_definition(texts):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("raysft.curation.words._CHUNK", 7)
-        found = words_of(texts)
+        patch.setattr("raysft.curation.words._CHUNK_CHARACTERS", 7)
+        hashed = words_of(texts)
     wanted = list(map(slow_words, texts))
-    assert (found.starts[1:] - found.starts[:-1]).tolist() == list(map(len, wanted))
+    assert (hashed.starts[1:] - hashed.starts[:-1]).tolist() == list(map(len, wanted))
     flat = [word for words in wanted for word in words]
-    assert len(set(flat)) == len(set(found.hashes.tolist())) == len(set(zip(flat, found.hashes.tolist(), strict=True)))
+    assert (
+        len(set(flat)) == len(set(hashed.hashes.tolist())) == len(set(zip(flat, hashed.hashes.tolist(), strict=True)))
+    )
 
 
-def as_chat(words, joint=" "):
-    return chat(joint.join(words[:20]), joint.join(words[20:]))
+def as_chat(words, separator=" "):
+    return chat(separator.join(words[:20]), separator.join(words[20:]))
 
 
 @pytest.mark.parametrize("chinese", [False, True])
 def test_planted_copies_are_found_at_similarity_09_and_kept_at_05(prepared, chinese):
-    dice, joint = random.Random(1), "" if chinese else " "
+    dice = random.Random(1)
+    separator = "" if chinese else " "
     originals = [some_words(dice, dice.randint(60, 200), chinese) for _ in range(600)]
-    copies = [edited(dice, words, 0.9 if at % 2 else 0.5, chinese) for at, words in enumerate(originals)]
-    exact = [jaccard(joint.join(one), joint.join(other)) for one, other in zip(originals, copies, strict=True)]
-    assert all(abs(value - (0.9 if at % 2 else 0.5)) < 0.02 for at, value in enumerate(exact))
+    copies = []
+    for words, similarity in zip(originals, [0.5, 0.9] * 300, strict=True):
+        copies.append(edited(dice, words, similarity, chinese))
+        assert abs(jaccard(separator.join(words), separator.join(copies[-1])) - similarity) < 0.02
     for name, rows in (("a.jsonl", originals), ("b.jsonl", copies)):
-        write_jsonl(Path(name), [as_chat(words, joint) for words in rows])
-    found = left_out(prepared("a.jsonl", "b.jsonl", dedup="near", max_length=2048), "near_duplicate")
-    assert all(one["source"] == "b.jsonl" and f"a.jsonl:{one['line']}, which" in one["detail"] for one in found)
-    recall, false = (sum(one["line"] % 2 == side for one in found) / 300 for side in (0, 1))
-    print(f"recall {recall:.1%}, false removals {false:.1%}")
-    assert recall >= 0.95 and false < 0.01
-    said = [int(re.search(r"(\d+)%", one["detail"])[1]) for one in found]
-    assert abs(sum(said) / len(said) - 90) < 1.5
+        write_jsonl(Path(name), [as_chat(words, separator) for words in rows])
+    drops = left_out(prepared("a.jsonl", "b.jsonl", dedup="near", max_length=2048), "near_duplicate")
+    assert all(drop["source"] == "b.jsonl" and f"a.jsonl:{drop['line']}, which" in drop["detail"] for drop in drops)
+    recall = sum(drop["line"] % 2 == 0 for drop in drops) / 300  # the copies at 0.9 are on the even lines
+    false_removals = sum(drop["line"] % 2 == 1 for drop in drops) / 300
+    print(f"recall {recall:.1%}, false removals {false_removals:.1%}")
+    assert recall >= 0.95 and false_removals < 0.01
+    percentages = [int(re.search(r"(\d+)%", drop["detail"])[1]) for drop in drops]
+    assert abs(sum(percentages) / len(percentages) - 90) < 1.5
 
 
 def test_shared_system_prompts_and_tools_do_not_make_records_alike(prepared):
@@ -57,7 +64,7 @@ def test_shared_system_prompts_and_tools_do_not_make_records_alike(prepared):
         chat("?", "👎"),
     ]
     store = prepared(write_jsonl(Path("a.jsonl"), rows), dedup="near", max_length=4096, allow=["tools_dropped"])
-    assert [one["line"] for one in store.rejects()] == [7]
+    assert [reject["line"] for reject in store.rejects()] == [7]
 
 
 def test_prompts_alone_are_compared_only_on_request(prepared):
@@ -70,16 +77,18 @@ def test_prompts_alone_are_compared_only_on_request(prepared):
 
 def test_the_record_that_is_named_stays_and_a_chain_does_not_run_on(prepared):
     words = some_words(random.Random(4), 700)
-    write_jsonl(Path("a.jsonl"), [as_chat(words[at * 16 : at * 16 + 400]) for at in range(12)])
+    write_jsonl(Path("a.jsonl"), [as_chat(words[index * 16 : index * 16 + 400]) for index in range(12)])
     store = prepared("a.jsonl", dedup="near", max_length=4096)
-    named = {int(re.search(r":(\d+), which", one["detail"])[1]) for one in store.rejects()}
+    named = {int(re.search(r":(\d+), which", reject["detail"])[1]) for reject in store.rejects()}
     assert named <= set(lines(store)) and 1 in named and 3 <= store.counts["kept"] <= 6
 
 
 def test_a_lower_threshold_finds_looser_copies(prepared):
     dice = random.Random(7)
     originals = [some_words(dice, 100) for _ in range(30)]
-    write_jsonl(Path("a.jsonl"), [as_chat(one) for one in originals + [edited(dice, one, 0.67) for one in originals]])
+    write_jsonl(
+        Path("a.jsonl"), [as_chat(words) for words in originals + [edited(dice, words, 0.67) for words in originals]]
+    )
     for threshold, kept in ((0.5, 30), (0.8, 60)):
         keys = {"near_duplicates": {"threshold": threshold}, "max_length": 1024, "overwrite": True}
         assert prepared("a.jsonl", dedup="near", **keys).counts["kept"] == kept
@@ -96,7 +105,7 @@ def test_evaluation_keeps_its_own_copy_and_training_loses_its(prepared):
 def test_any_number_of_shares_and_a_file_added_later_give_the_same_store(prepared, monkeypatch, capsys):
     dice = random.Random(6)
     originals = [some_words(dice, 60) for _ in range(60)]
-    write_jsonl(Path("d/2.jsonl"), [as_chat(words) for words in originals + [[*one, "x"] for one in originals[:9]]])
+    write_jsonl(Path("d/2.jsonl"), [as_chat(words) for words in originals + [[*words, "x"] for words in originals[:9]]])
     write_jsonl(Path("other.jsonl"), [chat(sentence(dice), "yes") for _ in range(30)])
     write_jsonl(Path("test.jsonl"), [{"question": " ".join(words[:20])} for words in originals[5:20:3]])
     sources = [{"path": "d", "take": 25}, "other.jsonl"]

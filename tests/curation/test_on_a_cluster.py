@@ -21,19 +21,24 @@ def places(store):
 
 
 def test_rows_that_went_through_ray_keep_their_file_line_and_key_order(cluster, prepared, tiny_tokenizer, tmp_path):
-    rows = [{"z": at, **chat(f"question {at}", "answer"), "a": {"y": 1, "b": 2} if at % 2 else 3} for at in range(40)]
+    rows = [
+        {"z": index, **chat(f"question {index}", "answer"), "a": {"y": 1, "b": 2} if index % 2 else 3}
+        for index in range(40)
+    ]
     text = "".join(json.dumps(row) + "\n" for row in rows)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/1.jsonl.gz").write_bytes(gzip.compress(text.encode()))
     (tmp_path / "data/2.jsonl").write_text(f"{text}\n{{broken\n{text}")
     source = {"path": str(tmp_path / "data"), "where": "z % 3"}
     dataset = package.read(source, split_bytes=3000).materialize()
-    found, wanted = dataset.take_all(), [row for row in rows if row["z"] % 3]
-    assert [row["record"] for row in found[:52]] == [json.dumps(row, separators=(",", ":")) for row in wanted * 2]
-    through, direct = package.prepare(sources=[dataset], model=tiny_tokenizer, out="through"), prepared(source)
-    assert places(through) == places(direct) and len(places(direct)) == 78
-    assert list(through.rejects()) == list(direct.rejects()) and direct.counts["rejected"] == 1
-    assert places(prepared({"dataset": found[::-1]}, out="reversed")) == places(direct)
+    read_rows = dataset.take_all()
+    wanted = [row for row in rows if row["z"] % 3]
+    assert [row["record"] for row in read_rows[:52]] == [json.dumps(row, separators=(",", ":")) for row in wanted * 2]
+    through_ray = package.prepare(sources=[dataset], model=tiny_tokenizer, out="through")
+    direct = prepared(source)
+    assert places(through_ray) == places(direct) and len(places(direct)) == 78
+    assert list(through_ray.rejects()) == list(direct.rejects()) and direct.counts["rejected"] == 1
+    assert places(prepared({"dataset": read_rows[::-1]}, out="reversed")) == places(direct)
 
 
 def test_the_classifier_example_keeps_the_records_that_score_high(cluster, tiny_tokenizer, tmp_path, monkeypatch):
@@ -43,9 +48,11 @@ def test_the_classifier_example_keeps_the_records_that_score_high(cluster, tiny_
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = BertConfig(vocab_size=512, num_labels=1, initializer_range=1.0, **sizes)
-    BertForSequenceClassification(config).save_pretrained(folder := tmp_path / "classifier")
+    folder = tmp_path / "classifier"
+    BertForSequenceClassification(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tiny_tokenizer, pad_token="<|endoftext|>").save_pretrained(folder)
-    example, data = str(ROOT / "examples/classify.py"), ROOT / "examples/chats.jsonl"
+    example = str(ROOT / "examples/classify.py")
+    data = ROOT / "examples/chats.jsonl"
     scores = runpy.run_path(example)["Scorer"](folder)({"record": data.read_text().splitlines()})["quality"].tolist()
     least = sum(sorted(scores)[14:16]) / 2
     arguments = [example, data, folder, tiny_tokenizer, tmp_path / "store", f"--least={least}"]
@@ -85,16 +92,17 @@ def test_a_mix_of_five_real_files_is_the_same_in_one_process_and_on_two_nodes(sh
         "oaast_sft_zh.json": {"transform": "own_edits:shout", "train_on": "last", "take": 200},
         "oasst1_en_validation.trees.jsonl": {"take": 30},
     }
-    asked = [row["instruction"] for row in json.loads((shared / "data/oaast_sft_zh.json").read_text())[:40]]
+    questions = [row["instruction"] for row in json.loads((shared / "data/oaast_sft_zh.json").read_text())[:40]]
     recipe |= {"model": tiny_tokenizer, "chat_template": None, "split_bytes": 400_000, "max_length": 8192}
     recipe["max_lost"] = 1  # this template shows no tools
     recipe["sources"] = [{"path": str(shared / "data" / name), "name": name, **keys} for name, keys in files.items()]
-    recipe["decontaminate"] = [write_jsonl(Path("test.jsonl").absolute(), [{"question": text} for text in asked])]
+    recipe["decontaminate"] = [write_jsonl(Path("test.jsonl").absolute(), [{"question": text} for text in questions])]
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe))
     done = subprocess.run([sys.executable, "-c", TWO_NODES], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    one, two = prepare_store(package.load_recipe(recipe, out="one"), prefer_here=True), package.open_store("two")
-    assert one.manifest == two.manifest and list(one.rejects()) == list(two.rejects())
-    reasons = {key.partition(":")[2] for key in one.manifest.statistics["total"]["reasons"]}
+    in_process = prepare_store(package.load_recipe(recipe, out="one"), prefer_here=True)
+    on_nodes = package.open_store("two")
+    assert in_process.manifest == on_nodes.manifest and list(in_process.rejects()) == list(on_nodes.rejects())
+    reasons = {key.partition(":")[2] for key in in_process.manifest.statistics["total"]["reasons"]}
     assert reasons >= {"filtered", "duplicate", "contaminated", "near_duplicate", "not_taken"}
-    assert one.manifest.statistics["curation"]["benchmarks"][0]["found"] == 40
+    assert in_process.manifest.statistics["curation"]["benchmarks"][0]["found"] == 40

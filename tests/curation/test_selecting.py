@@ -18,7 +18,9 @@ ROW = {"score": 4, "meta": {"lang": "en", "values": [1]}, "I-all": 2, "text": "5
 
 @pytest.fixture
 def data(prepared):
-    rows = [chat(f"question {at}", f"answer {at}", score=at % 5, meta={"lang": "en"}) for at in range(1, 41)]
+    rows = [
+        chat(f"question {number}", f"answer {number}", score=number % 5, meta={"lang": "en"}) for number in range(1, 41)
+    ]
     return write_jsonl(Path("a.jsonl"), rows)
 
 
@@ -83,7 +85,7 @@ def tidy(row):
 def test_a_transform_drops_adds_and_rejects_rows_before_where(prepared, data, name):
     Path(name.partition(":")[0].removesuffix(".py") + ".py").write_text(EDITS)
     store = prepared(data, transform=name, where="score == 4")
-    assert lines(store) == [at for at in range(1, 41) if at % 5 in (1, 4)]
+    assert lines(store) == [line for line in range(1, 41) if line % 5 in (1, 4)]
     (reject,) = store.rejects()
     assert (reject["line"], reject["reason"]) == (7, "transform_error")
     assert f"{name} raised KeyError on line 6: 'seven'" in reject["detail"]
@@ -107,7 +109,7 @@ def test_a_changed_transform_or_a_value_that_it_uses_redoes_the_store(prepared, 
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("transform", "message"),
     [
         ("none.py:tidy", "no such file"),
         ("edits.py:other", "names no function"),
@@ -118,11 +120,11 @@ def test_a_changed_transform_or_a_value_that_it_uses_redoes_the_store(prepared, 
         (lambda row: {"x": object()}, "not JSON"),
     ],
 )
-def test_a_wrong_transform_is_explained(prepared, data, given, message):
+def test_a_wrong_transform_is_explained(prepared, data, transform, message):
     Path("edits.py").write_text(EDITS)
     Path("broken.py").write_text("1 / 0")
     with pytest.raises(RaysftError, match=message):
-        prepared(data, transform=given)
+        prepared(data, transform=transform)
 
 
 def test_a_transform_that_drops_rows_at_random_fails_a_run_that_searches(prepared, data):
@@ -148,8 +150,8 @@ def test_a_store_with_unlisted_records_verifies(raysft, prepared, data):
 
 
 def test_a_key_that_where_reads_is_not_reported_as_unread(raysft, data):
-    found = json.loads(raysft("validate", data, "--where", "score > 0", "--json").out)
-    assert [one["key"] for one in found["unread"]] == ["meta"]
+    findings = json.loads(raysft("validate", data, "--where", "score > 0", "--json").out)
+    assert [unread["key"] for unread in findings["unread"]] == ["meta"]
 
 
 def test_take_is_exact_seeded_and_nested_whatever_the_splits(prepared, data, capsys):
@@ -174,9 +176,10 @@ def test_take_is_exact_seeded_and_nested_whatever_the_splits(prepared, data, cap
 def test_repeat_shows_each_pack_so_often_in_an_epoch_and_a_resumed_run_sees_a_change(prepared, data):
     sources = [{"path": data, "name": "thrice", "repeat": 3}, {"path": data, "name": "once"}]
     store = prepared(*sources)
-    plan, packs = Plan(store, 4), store.counts["sources"]["thrice"]["packs"]
-    seen = Counter(one for step in range(plan.steps_per_epoch) for one in plan.packs(step))
-    assert [seen[at] for at in range(store.counts["packs"])] == [3] * packs + [1] * (store.counts["packs"] - packs)
+    plan = Plan(store, 4)
+    packs = store.counts["sources"]["thrice"]["packs"]
+    seen = Counter(pack for step in range(plan.steps_per_epoch) for pack in plan.packs(step))
+    assert [seen[pack] for pack in range(store.counts["packs"])] == [3] * packs + [1] * (store.counts["packs"] - packs)
     assert Plan(store, 4, weights={"once": 1}).epoch_packs == store.counts["packs"]
     again = prepared(sources[0] | {"repeat": 2}, sources[1])
     assert again.shards() == store.shards() and "repeat" in Plan(again, 4).changes(plan.state(0))[0]
@@ -185,15 +188,15 @@ def test_repeat_shows_each_pack_so_often_in_an_epoch_and_a_resumed_run_sees_a_ch
 def test_a_source_has_its_own_system_prompt_masks_and_template_variables(raysft, prepared, tmp_path):
     model = write_tokenizer(tmp_path / "model", "{{ mood }}" + CHATML)
     write_jsonl(Path("a.jsonl"), [chat("q1", "a1", "q2", "a2"), chat("q", "a", system="its own")])
-    own = {"name": "own", "system": "Be brief.", "train_on": "last", "template_variables": {"mood": "calm"}}
+    options = {"name": "own", "system": "Be brief.", "train_on": "last", "template_variables": {"mood": "calm"}}
     recipe = {"model": model, "template_variables": {"mood": "plain"}, "max_length": 256}
-    recipe["sources"] = ["a.jsonl", {"path": "a.jsonl", **own}]
+    recipe["sources"] = ["a.jsonl", {"path": "a.jsonl", **options}]
     store = prepared(*recipe.pop("sources"), **recipe)
-    plain, changed = (raysft("inspect", "store", "--pack", at) for at in (0, store.counts["packs"] - 1))
+    plain, changed = (raysft("inspect", "store", "--pack", pack) for pack in (0, store.counts["packs"] - 1))
     assert "plain⟪" in plain.out and "Be brief." not in plain.out and "⟦a1" in plain.out
     assert changed.out.count("Be brief.") == changed.out.count("its own") == 1 and changed.out.count("calm⟪") == 2
     assert "⟦a1" not in changed.out and "⟦a2" in changed.out
-    Path("r.yaml").write_text(json.dumps(recipe | {"sources": [{"path": "a.jsonl", **own}]}))
+    Path("r.yaml").write_text(json.dumps(recipe | {"sources": [{"path": "a.jsonl", **options}]}))
     shown = raysft("inspect", "--recipe", "r.yaml", "--line", 1).out
     assert "calm⟪" in shown and "Be brief." in shown and "⟦a1" not in shown
 
@@ -211,14 +214,20 @@ def test_lists_frames_and_datasets_are_named_and_weighted_sources(prepared):
     import datasets
     import pandas as pd
 
-    rows = [{"prompt": f"q{at}", "completion": "a", "score": at} for at in range(1, 9)]
+    rows = [{"prompt": f"q{number}", "completion": "a", "score": number} for number in range(1, 9)]
     kinds = {"list": rows, "frame": pd.DataFrame(rows), "hf": datasets.Dataset.from_list(rows)}
     sources = [
-        {"dataset": one, "name": name, "weight": 2, "where": "score > 2", "take": 4} for name, one in kinds.items()
+        {"dataset": dataset, "name": name, "weight": 2, "where": "score > 2", "take": 4}
+        for name, dataset in kinds.items()
     ]
     store = prepared(*sources, split_bytes=100)
-    assert [(one.name, one.weight) for one in store.manifest.sources] == [(name, 2) for name in kinds]
-    found = [sorted((one.line, one.ids.tolist()) for one in store.samples() if one.source == name) for name in kinds]
-    assert found[0] == found[1] == found[2] and len(found[0]) == 4 and found[0][0][0] > 2
+    assert [(source.name, source.weight) for source in store.manifest.sources] == [(name, 2) for name in kinds]
+
+    def samples_of(name):
+        return sorted((sample.line, sample.ids.tolist()) for sample in store.samples() if sample.source == name)
+
+    samples = samples_of("list")
+    assert samples == samples_of("frame") == samples_of("hf")
+    assert len(samples) == 4 and all(line > 2 for line, _ in samples)
     with pytest.raises(UsageError, match="give one split"):
         prepared({"dataset": datasets.DatasetDict(train=kinds["hf"])})

@@ -32,10 +32,12 @@ def test_the_summary_and_validate_give_the_same_funnel_from_flags_or_a_recipe(ra
     losses = "".join(f" − {count} {reason}" for reason, count in FUNNEL)
     assert f"a.jsonl: 30 read{losses} − 4 not_taken = 20 kept" in shown
     assert "test.jsonl: found 1 of 2 questions (50.0%): 50.0% in a.jsonl" in shown
-    given = ["a.jsonl", "--where", "ok", "--take", "20", "--near-dedup", "--decontaminate", "test.jsonl"]
-    found = json.loads(raysft("validate", *given, "--model", tiny_tokenizer, "--json").out)
-    assert [(one["reason"], one["count"]) for one in found["funnels"][0]["steps"]] == [*FUNNEL, ("not_taken", 4)]
-    pairs = [(one["reason"], one["line"], one["matches"]["source"], one["matches"]["line"]) for one in found["pairs"]]
+    arguments = ["a.jsonl", "--where", "ok", "--take", "20", "--near-dedup", "--decontaminate", "test.jsonl"]
+    findings = json.loads(raysft("validate", *arguments, "--model", tiny_tokenizer, "--json").out)
+    assert [(step["reason"], step["count"]) for step in findings["funnels"][0]["steps"]] == [*FUNNEL, ("not_taken", 4)]
+    pairs = [
+        (pair["reason"], pair["line"], pair["matches"]["source"], pair["matches"]["line"]) for pair in findings["pairs"]
+    ]
     assert pairs == [("contaminated", 27, "test.jsonl", 1), ("near_duplicate", 26, "a.jsonl", 1)]
     assert "2 exact duplicates; they are left out" in raysft("validate", "--dedup", "a.jsonl").out
 

@@ -1,177 +1,223 @@
-"""Near-duplicates across all splits. A record is left out if it is like an earlier one that stays, on its own side.
-A training record is also left out if it is like any of the evaluation data, as a whole or in its first question.
+"""The search for near-duplicates, under `dedup: near`. `curation/likeness.py` says when two records are alike.
+
+Among the training records, and among the held-out ones, a record is left out if it is like an earlier one that stays.
+A training record is also left out if it is like any held-out record, as a whole or in its first question.
 
 Each stage is a task for each share, and holds the signatures of that share alone:
 
-1. `_send_bands` sends the key of each band of each signature to the share that the key picks.
-2. `_send_pairs` pairs the records that share a key, and sends each pair to the share of its earlier record.
-3. `_send_signatures` adds that record's signature, and sends the pair on to the share of its later record.
-4. `_compare` keeps the pairs that are alike.
+1. `_send_bands` sends each band of each signature to the share that its hash picks.
+2. `_send_pairs` pairs the records that have an equal band, and sends each pair to the share of its earlier record.
+3. `_send_likenesses` adds that record's likeness, and sends the pair on to the share of its later record.
+4. `_compare_pairs` keeps the pairs that are alike.
 
-One task then goes through those pairs in order, with a byte for each record, to settle which records stay.
+One last task, `_pick_drops`, goes through those pairs in order, with a byte for each record, to settle which stay.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raysft.cluster.executor import Executor
-from raysft.curation.duplicates import files_of
-from raysft.curation.likeness import LIKENESS, how_alike
-from raysft.curation.minhash import band_keys, candidates
-from raysft.preparing.searches.eval_questions import DETAIL as SHARED
-from raysft.preparing.searches.shares import Sent, Shares, receive, send, write_drops
+from raysft.curation.likeness import LIKENESS, similarity_of
+from raysft.curation.minhash import band_hashes, candidate_pairs
+from raysft.curation.sorted_hashes import opens_group
+from raysft.preparing.searches.eval_questions import eval_prompt_omission
+from raysft.preparing.searches.shares import DropFiles, SentRows, Shares
+from raysft.ragged import Indices
+from raysft.types import Omission
 
-DETAIL = "it is about {:.0%} like {}:{}, which stays."
-_PAIRS_SHOWN = 2
-"""For each source."""
+LikenessKind = Literal["signatures", "questions"]
+"""The work files to compare: those of whole records, or those of first questions. The latter are compared only between
+training and held-out records."""
+
+_EXAMPLES_PER_SOURCE = 2
 _COMPARED_AT_ONCE = 50_000
-_SHARED_BY = 3
-"""A band that so many evaluation questions have is their common instructions, and says nothing of a leak."""
-# Records are numbered from 0 through all splits.
-_BAND = np.dtype([("key", "<u8"), ("record", "<i8"), ("held", "?")])
-_PAIR = np.dtype([("earlier", "<i8"), ("later", "<i8"), ("across", "?")])
-"""In a pair `across` the sides, the record that is held out counts as the earlier."""
-_PLACED = [*_PAIR.descr, ("file", "<i4"), ("line", "<i8")]
-"""A pair, and where its earlier record is."""
-_SIGNED = np.dtype([*_PLACED, ("likeness", LIKENESS)])
-_ALIKE = np.dtype([*_PLACED, ("similarity", "<f4")])
+_MOST_QUESTIONS_WITH_A_BAND = 3
+"""A band that more evaluation questions have is their common instructions, and says nothing of a leak."""
+
+# In these rows, a record goes by its id, which counts from 0 through all splits.
+_BAND = np.dtype([("hash", "<u8"), ("record", "<i8"), ("held_out", "?")])
+_PAIR_FIELDS = [("earlier", "<i8"), ("later", "<i8"), ("across", "?")]
+"""A pair is `across` if it has a held-out record and a training record. The held-out one then counts as the earlier."""
+_LOCATED_PAIR_FIELDS = [*_PAIR_FIELDS, ("file", "<i4"), ("line", "<i8")]
+"""The `file`, the `line` and the `likeness` below are those of the earlier record."""
+_PAIR = np.dtype(_PAIR_FIELDS)
+_PAIR_WITH_LIKENESS = np.dtype([*_LOCATED_PAIR_FIELDS, ("likeness", LIKENESS)])
+_SIMILAR_PAIR = np.dtype([*_LOCATED_PAIR_FIELDS, ("similarity", "<f4")])
+
+
+class RecordInSplit(NamedTuple):
+    split: int
+    number: int
+
+
+class NearCopy(NamedTuple):
+    """A record that is left out, and the earlier one that it is like."""
+
+    similarity: float
+    record: RecordInSplit
+    original: RecordInSplit
+
+
+class NearDuplicates(NamedTuple):
+    examples: list[NearCopy]
+    drop_files: DropFiles
 
 
 @dataclass(frozen=True)
-class _Search:
+class _Stage:
+    """What each task of a stage gets."""
+
     shares: Shares
-    kind: str
-    """Of the work files that are compared: `signatures`, or `questions` to look only across the sides."""
-    firsts: NDArray[np.int64]
-    """The number of each split's first record, and lastly the number of records."""
-    sent: Sequence[Sent] = ()
-    """By the stage before."""
+    kind: LikenessKind
+    first_ids: Indices
+    """The id of each split's first record, and then the number of records."""
+    sent: Sequence[SentRows] = ()
+    """What the tasks of the stage before have sent."""
 
-    def first_of(self, share: int) -> int:
-        return int(self.firsts[self.shares.bounds[share]])
+    def first_id_in(self, share: int) -> int:
+        return int(self.first_ids[self.shares.bounds[share]])
 
-    def share_of(self, records: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self.firsts[self.shares.bounds], records, "right") - 1
+    def shares_of(self, ids: Indices) -> Indices:
+        return np.searchsorted(self.first_ids[self.shares.bounds], ids, "right") - 1
 
-    def place_of(self, record: int) -> tuple[int, int]:
-        """A record's split, and its number in that."""
-        split = int(np.searchsorted(self.firsts, record, "right")) - 1
-        return split, record - int(self.firsts[split])
+    def find_record(self, record_id: int) -> RecordInSplit:
+        split = int(np.searchsorted(self.first_ids, record_id, "right")) - 1
+        return RecordInSplit(split, record_id - int(self.first_ids[split]))
 
-    def likeness(self, splits: Sequence[int]) -> NDArray:
+    def read_likenesses(self, splits: Sequence[int]) -> NDArray:
         return np.frombuffer(b"".join([self.shares.read(split, self.kind) for split in splits]), LIKENESS)
-
-    def send(self, rows: NDArray, shares: NDArray) -> Sent:
-        return send(self.shares.job.folder, rows, shares, len(self.shares.all))
-
-    def receive(self, share: int, kind: np.dtype) -> NDArray:
-        return receive(self.shares.job.folder, self.sent, share, kind)
 
 
 def find_near_duplicates(
-    shares: Shares, kind: str, sizes: dict[str, int], executor: Executor
-) -> tuple[dict[str, str], list[Any]]:
-    """The drops file of each split that loses records, and some pairs as (similarity, later place, earlier place)."""
-    counts = (sizes[shares.job.signature_files(split.name)[kind]] // LIKENESS.itemsize for split in shares.splits)
-    search, what = _Search(shares, kind, np.cumsum([0, *counts])), "near-duplicates to be found"
-    for stage in (_send_bands, _send_pairs, _send_signatures, _compare):
-        search = replace(search, sent=executor.map(stage, search, shares.all, what))
-    return executor.map(_settle, search, [None], what)[0]
+    shares: Shares, kind: LikenessKind, sizes: dict[str, int], executor: Executor
+) -> NearDuplicates:
+    """Run the search on one kind of work file. `sizes` has the size of each work file."""
+    files = [shares.job.signature_files(split.name)[kind] for split in shares.splits]
+    record_counts = [sizes[file] // LIKENESS.itemsize for file in files]
+    stage = _Stage(shares, kind, first_ids=np.cumsum([0, *record_counts]))
+    label = "near-duplicates to be found"
+    for task in (_send_bands, _send_pairs, _send_likenesses, _compare_pairs):
+        stage = replace(stage, sent=executor.map(task, stage, shares.all, label))
+    (result,) = executor.map(_pick_drops, stage, [None], label)
+    return result
 
 
-def _send_bands(search: _Search, share: int) -> Sent:
-    shares, found = search.shares, []
-    for split, own, still_in in shares.keys(shares.of_share(share)):
-        likeness = search.likeness([split])
-        wanted = np.flatnonzero(still_in & likeness["signature"].any(axis=1))
-        keys = band_keys(likeness["signature"][wanted], shares.job.recipe.near_duplicates.threshold)
-        rows = np.empty(keys.shape, _BAND)
-        rows["key"] = keys ^ likeness["facts"][wanted, None]
-        rows["record"], rows["held"] = (search.firsts[split] + wanted)[:, None], own["held"][wanted, None]
-        found.append(rows.ravel())
-    rows = np.concatenate(found)
-    return search.send(rows, rows["key"] % np.uint64(len(shares.all)))
+def _send_bands(stage: _Stage, share: int) -> SentRows:
+    shares = stage.shares
+    parts = []
+    for split, keys, is_kept in shares.read_keyed_splits(shares.splits_in(share)):
+        likenesses = stage.read_likenesses([split])
+        has_words = likenesses["signature"].any(axis=1)
+        numbers = np.flatnonzero(is_kept & has_words)
+        hashes = band_hashes(likenesses["signature"][numbers], shares.job.recipe.near_duplicates.threshold)
+        bands = np.empty(hashes.shape, _BAND)  # a row for each record, and a column for each band
+        bands["hash"] = hashes ^ likenesses["facts"][numbers, None]  # records with other facts are never paired
+        bands["record"] = stage.first_ids[split] + numbers[:, None]
+        bands["held_out"] = keys["held_out"][numbers, None]
+        parts.append(bands.ravel())
+    all_bands = np.concatenate(parts)
+    return shares.send_by_hash(all_bands, all_bands["hash"])
 
 
-def _send_pairs(search: _Search, share: int) -> Sent:
-    bands, parts = search.receive(share, _BAND), []
-    held, trained = bands[bands["held"]], bands[~bands["held"]]
-    if search.kind == "questions":
-        keys, counts = np.unique(held["key"], return_counts=True)
-        held = held[np.isin(held["key"], keys[counts <= _SHARED_BY])]
+def _send_pairs(stage: _Stage, share: int) -> SentRows:
+    shares = stage.shares
+    bands = shares.receive(stage.sent, share, _BAND)
+    held_out = bands[bands["held_out"]]
+    trained = bands[~bands["held_out"]]
+    parts = []
+    if stage.kind == "questions":
+        hashes, counts = np.unique(held_out["hash"], return_counts=True)
+        held_out = held_out[np.isin(held_out["hash"], hashes[counts <= _MOST_QUESTIONS_WITH_A_BAND])]
     else:
-        parts += [_pairs(held), _pairs(trained)]
-    if not search.shares.job.recipe.keep_eval_prompts:
-        across = _pairs(np.concatenate([held, trained[np.isin(trained["key"], held["key"])]]))
-        parts.append(across[across["across"]])
+        parts.append(_pair_up(held_out))
+        parts.append(_pair_up(trained))
+    if not shares.job.recipe.keep_eval_prompts:
+        like_held_out = trained[np.isin(trained["hash"], held_out["hash"])]
+        mixed_pairs = _pair_up(np.concatenate([held_out, like_held_out]))
+        parts.append(mixed_pairs[mixed_pairs["across"]])
     pairs = _distinct(np.concatenate(parts))
-    return search.send(pairs, search.share_of(pairs["earlier"]))
+    return shares.send(pairs, stage.shares_of(pairs["earlier"]))
 
 
-def _pairs(bands: NDArray) -> NDArray:
-    earlier, later = (bands[indices] for indices in candidates(bands["key"]))
+def _pair_up(bands: NDArray) -> NDArray:
+    earlier, later = candidate_pairs(bands["hash"])
     pairs = np.empty(len(earlier), _PAIR)
-    pairs["earlier"], pairs["later"], pairs["across"] = (
-        earlier["record"],
-        later["record"],
-        earlier["held"] & ~later["held"],
-    )
+    pairs["earlier"] = bands["record"][earlier]
+    pairs["later"] = bands["record"][later]
+    pairs["across"] = bands["held_out"][earlier] & ~bands["held_out"][later]
     return pairs
 
 
 def _distinct(pairs: NDArray) -> NDArray:
     pairs = pairs[np.lexsort((pairs["earlier"], pairs["later"]))]
-    is_new = (np.diff(pairs["earlier"], prepend=-1) != 0) | (np.diff(pairs["later"], prepend=-1) != 0)
-    return pairs[is_new]
+    return pairs[opens_group(pairs["earlier"]) | opens_group(pairs["later"])]
 
 
-def _send_signatures(search: _Search, share: int) -> Sent:
-    given, splits = search.receive(share, _PAIR), search.shares.of_share(share)
-    pairs = _distinct(given)
-    keys = np.concatenate([rows for _, rows, _ in search.shares.keys(splits)])
-    rows, own = np.empty(len(pairs), _SIGNED), pairs["earlier"] - search.first_of(share)
-    rows[list(_PAIR.names or ())] = pairs
-    rows["file"], rows["line"], rows["likeness"] = keys["file"][own], keys["line"][own], search.likeness(splits)[own]
-    return search.send(rows, search.share_of(rows["later"]))
+def _send_likenesses(stage: _Stage, share: int) -> SentRows:
+    shares = stage.shares
+    splits = shares.splits_in(share)
+    pairs = _distinct(shares.receive(stage.sent, share, _PAIR))  # several bands may have found the same pair
+    earlier = pairs["earlier"] - stage.first_id_in(share)
+    keys = shares.read_keys(splits)
+
+    rows = np.empty(len(pairs), _PAIR_WITH_LIKENESS)
+    for name, _ in _PAIR_FIELDS:
+        rows[name] = pairs[name]
+    rows["file"] = keys["file"][earlier]
+    rows["line"] = keys["line"][earlier]
+    rows["likeness"] = stage.read_likenesses(splits)[earlier]
+    return shares.send(rows, stage.shares_of(rows["later"]))
 
 
-def _compare(search: _Search, share: int) -> Sent:
-    pairs, likeness = search.receive(share, _SIGNED), search.likeness(search.shares.of_share(share))
-    rows, placed = np.empty(len(pairs), _ALIKE), [column[0] for column in _PLACED]
-    rows[placed] = pairs[placed]
+def _compare_pairs(stage: _Stage, share: int) -> SentRows:
+    shares = stage.shares
+    pairs = shares.receive(stage.sent, share, _PAIR_WITH_LIKENESS)
+    likenesses = stage.read_likenesses(shares.splits_in(share))
+    later = pairs["later"] - stage.first_id_in(share)
+
+    rows = np.empty(len(pairs), _SIMILAR_PAIR)
+    for name, _ in _LOCATED_PAIR_FIELDS:
+        rows[name] = pairs[name]
     for start in range(0, len(pairs), _COMPARED_AT_ONCE):
-        some = pairs[start : start + _COMPARED_AT_ONCE]
-        own = likeness[some["later"] - search.first_of(share)]
-        rows["similarity"][start : start + len(some)] = how_alike(some["likeness"], own)
-    rows = rows[rows["similarity"] >= search.shares.job.recipe.near_duplicates.threshold]
-    return search.send(rows[np.lexsort((rows["earlier"], ~rows["across"], rows["later"]))], np.full(len(rows), share))
+        chunk = slice(start, start + _COMPARED_AT_ONCE)
+        rows["similarity"][chunk] = similarity_of(pairs["likeness"][chunk], likenesses[later[chunk]])
+    rows = rows[rows["similarity"] >= shares.job.recipe.near_duplicates.threshold]
+
+    # `_pick_drops` takes them by their later record, and of its pairs first those with held-out records.
+    rows = rows[np.lexsort((rows["earlier"], ~rows["across"], rows["later"]))]
+    return shares.send(rows, np.full(len(rows), share))
 
 
-def _settle(search: _Search, _: None) -> tuple[dict[str, str], list[Any]]:
-    shares, is_out = search.shares, bytearray(int(search.firsts[-1]))
-    files_in = cache(lambda split: files_of(shares.read(split, "keys")))
-    files: dict[str, str] = {}
-    examples, shown = [], Counter[str]()
+def _pick_drops(stage: _Stage, _: None) -> NearDuplicates:
+    shares = stage.shares
+    locate = shares.locator()
+    is_dropped = bytearray(int(stage.first_ids[-1]))
+    drop_files: DropFiles = {}
+    examples = []
+    example_counts: Counter[str] = Counter()
     for share in shares.all:
-        drops: defaultdict[int, dict[int, tuple[str, str]]] = defaultdict(dict)
-        rows = receive(shares.job.folder, search.sent[share : share + 1], share, _ALIKE)
-        for earlier, later, across, file, line, alike in rows.tolist():
-            if is_out[later] or (is_out[earlier] and not across):
+        drops: defaultdict[int, dict[int, Omission]] = defaultdict(dict)
+        pairs = shares.receive([stage.sent[share]], share, _SIMILAR_PAIR)
+        for earlier, later, is_across, file, line, similarity in pairs.tolist():
+            if is_dropped[later] or (is_dropped[earlier] and not is_across):
                 continue
-            is_out[later] = True
-            (split, at), original = search.place_of(later), search.place_of(earlier)
-            if across:
-                drops[split][at] = ("eval_prompt", SHARED.format("nearly", files_in(original[0])[file], line))
+            is_dropped[later] = True
+            record = stage.find_record(later)
+            original = stage.find_record(earlier)
+            location = locate(original.split, file, line)
+            if is_across:
+                drops[record.split][record.number] = eval_prompt_omission(location, is_exact=False)
                 continue
-            drops[split][at] = ("near_duplicate", DETAIL.format(alike, files_in(original[0])[file], line))
-            shown[source := shares.splits[split].source] += 1
-            if shown[source] <= _PAIRS_SHOWN:
-                examples.append((round(alike, 2), (split, at), original))
-        files |= {shares.splits[split].name: write_drops(shares.job.folder, own) for split, own in drops.items()}
-    return files, examples
+            detail = f"it is about {similarity:.0%} like {location}, which stays."
+            drops[record.split][record.number] = Omission("near_duplicate", detail)
+            source = shares.splits[record.split].source
+            if example_counts[source] < _EXAMPLES_PER_SOURCE:
+                example_counts[source] += 1
+                examples.append(NearCopy(round(similarity, 2), record, original))
+        drop_files |= shares.write_drops(drops)
+    return NearDuplicates(examples, drop_files)

@@ -1,104 +1,142 @@
-"""The search for exact duplicates across splits.
+"""The search for exact duplicates. It always counts them, and under `dedup` it leaves out all but the first of each.
 
-One task can search a few million records' keys. Past that, some tasks sort the keys into parts by hash, and others
-each search one part. They meet in work files, not in a shuffle, whose actors a small cluster has no CPU for.
+One task can search the keys of a few million records. Past that, a first stage sends the keys to shares by their hash,
+and a second searches each share.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from raysft.accounting.tally import EXAMPLES
 from raysft.cluster.executor import Executor
-from raysft.curation.duplicates import KEY, Overlap, files_of, rows_of
+from raysft.curation.duplicates import KEY, decode_file_names, decode_keys
+from raysft.curation.sorted_hashes import SortedHashes, opens_group
 from raysft.preparing.plan import Job
-from raysft.preparing.searches.shares import Sent, read_drops, receive, send, write_drops
+from raysft.preparing.searches.shares import Collision, DropFiles, FileLine, Indexed, SentRows, Shares, read_drops
+from raysft.ragged import Indices
 from raysft.recipe.schema import Recipe
-from raysft.store.work import for_each, read_sealed, work_file
+from raysft.store.work import read_sealed, work_file
+from raysft.types import Omission
 
 PART_RECORDS = 2_000_000
+"""This search holds nothing but keys, so its shares have this many records in place of `SHARE_RECORDS`."""
 
 
 @dataclass(frozen=True)
 class Search:
+    """What `find_overlap` is to search."""
+
     job: Job
     splits: list[str]
-    """Their names."""
+    """The names of all splits, in the order of the input."""
     parts: int
-    sorted_keys: Sequence[Sent] = ()
+    """The number of shares, from `parts_for`."""
 
-    def keys(self, split: int) -> bytes:
-        return read_sealed(self.job.folder, work_file(self.splits[split], "keys"))
+    def shares(self) -> Shares:
+        splits = [Indexed(name, source="", unit=0, index_in_unit=0) for name in self.splits]  # only names are used
+        return Shares.evenly(replace(self.job, drops={}), splits, self.parts)
 
-    def rows(self, splits: range) -> NDArray:
-        return rows_of(zip(splits, for_each(self.job.folder.location, self.keys, splits), strict=True))
+
+class _Stage(NamedTuple):
+    shares: Shares
+    sent: Sequence[SentRows]
+    """The keys by their hash. This is empty where one task searches them all."""
+
+
+class _Duplicates(NamedTuple):
+    """What one task found."""
+
+    total: int
+    examples: list[Collision]
+    drop_files: DropFiles
 
 
 def removes_records(recipe: Recipe) -> bool:
-    """Whether some search must see every record before any is tokenized."""
+    """Return whether some search must see every record before any is tokenized."""
     return bool(recipe.dedup or recipe.holds_out or recipe.selects)
 
 
 def parts_for(key_bytes: int) -> int:
+    """Return how many tasks it takes to search this many bytes of keys."""
     return 1 + key_bytes // KEY.itemsize // PART_RECORDS
 
 
 def find_overlap(search: Search, executor: Executor) -> dict[str, Any]:
-    """The count of `duplicates`, their first `examples`, and the `drops` files of each split that loses records."""
-    shares, what = range(search.parts), "duplicates to be counted"
-    if search.parts > 1:
-        search = replace(search, sorted_keys=executor.map(sort_keys, search, shares, what))
-    parts = executor.map(search_part, search, shares, what)
-    drops: dict[str, list[str]] = {}
-    for part in parts:
-        for split, file in part["drops"].items():
-            drops.setdefault(split, []).append(file)
-    examples = sorted(case for part in parts for case in part["examples"])[:EXAMPLES]
-    count = sum(part["count"] for part in parts)
+    """Return JSON with the number of `duplicates`, their first `examples`, and the `drops` files of each split.
+
+    Its `eval_prompts` are empty. The run fills them in from a later search.
+    """
+    shares = search.shares()
+    label = "duplicates to be counted"
+    sent = []
+    if len(shares.all) > 1:
+        sent = executor.map(send_keys, shares, shares.all, label)
+    results = executor.map(_search_share, _Stage(shares, sent), shares.all, label)
+    examples = sorted(example for result in results for example in result.examples)[:EXAMPLES]
     return {
-        "drops": drops,
-        "examples": {"duplicates": examples, "eval_prompts": []},
-        "duplicates": count,
+        "drops": shares.with_drops(result.drop_files for result in results).job.drops,
+        "examples": {"duplicates": [example.to_json() for example in examples], "eval_prompts": []},
+        "duplicates": sum(result.total for result in results),
         "eval_prompts": 0,
     }
 
 
-def sort_keys(search: Search, share: int) -> Sent:
-    count = len(search.splits)
-    rows = search.rows(range(count * share // search.parts, count * (share + 1) // search.parts))
-    return send(search.job.folder, rows, rows["high"] % search.parts, search.parts)
+def send_keys(shares: Shares, share: int) -> SentRows:
+    keys = shares.read_keys(shares.splits_in(share))
+    return shares.send_by_hash(keys, keys["high"])
 
 
-def search_part(search: Search, part: int) -> dict[str, Any]:
-    folder, recipe = search.job.folder, search.job.recipe
-    if search.sorted_keys:
-        keys = receive(folder, search.sorted_keys, part, KEY)
-    else:
-        keys = search.rows(range(len(search.splits)))
-    overlap = Overlap(keys, lambda split: files_of(search.keys(split)))
-    drops: defaultdict[int, dict[int, tuple[str, str]]] = defaultdict(dict)
-    for split, at, _, (file, line) in overlap.cases(overlap.duplicates) if recipe.dedup else ():
-        drops[split][at] = ("duplicate", f"it repeats {file}:{line}.")
-
-    def write(split: int) -> tuple[str, str]:
-        return search.splits[split], write_drops(folder, drops[split])
-
-    return {
-        "drops": dict(for_each(folder.location, write, list(drops))),
-        "examples": list(islice(overlap.cases(overlap.duplicates), EXAMPLES)),
-        "count": len(overlap.duplicates[0]),
-    }
+def find_copies(keys: NDArray) -> tuple[Indices, Indices]:
+    """Return the index of each key that equals an earlier one, and for each the index of the first that it equals."""
+    # Sorting half of each hash is quick, and leaves only a few suspects to be compared in full.
+    ordered = np.sort(keys["high"])
+    repeated = SortedHashes(ordered[~opens_group(ordered)])
+    suspects, _ = repeated.find(keys["high"])
+    # A held-out record is no copy of a training record: evaluation keeps it, and the search for shared questions
+    # drops the other.
+    identities = np.stack([keys[column][suspects] for column in ("high", "low", "held_out")], axis=1)
+    _, first_of_group, group_of_suspect = np.unique(identities, axis=0, return_index=True, return_inverse=True)
+    originals = suspects[first_of_group[group_of_suspect.reshape(-1)]]
+    is_copy = suspects != originals
+    return suspects[is_copy], originals[is_copy]
 
 
-def dropped_lines(job: Job) -> dict[tuple[str, int], tuple[str, str]]:
-    """Reason and detail of every record that the search leaves out, by file and line."""
-    dropped: dict[tuple[str, int], tuple[str, str]] = {}
+def _search_share(stage: _Stage, share: int) -> _Duplicates:
+    shares = stage.shares
+    keys = shares.receive(stage.sent, share, KEY) if stage.sent else shares.read_keys(shares.splits_in(share))
+    copy_indices, original_indices = find_copies(keys)
+    copies = keys[copy_indices]
+    originals = keys[original_indices]
+    locate = shares.locator()
+
+    def location_of(key: np.void) -> FileLine:
+        return locate(int(key["split"]), int(key["file"]), int(key["line"]))
+
+    drops: defaultdict[int, dict[int, Omission]] = defaultdict(dict)
+    if shares.job.recipe.dedup:
+        for copy, original in zip(copies, originals, strict=True):
+            omission = Omission("duplicate", f"it repeats {location_of(original)}.")
+            drops[int(copy["split"])][int(copy["number"])] = omission
+    examples = [
+        Collision(int(copy["split"]), int(copy["number"]), location_of(copy), location_of(original))
+        for copy, original in zip(copies[:EXAMPLES], originals[:EXAMPLES], strict=True)
+    ]
+    return _Duplicates(len(copies), examples, shares.write_drops(drops))
+
+
+def dropped_lines(job: Job) -> dict[tuple[str, int], Omission]:
+    """Return why each record that any search leaves out is left out, by its file and line."""
+    dropped = {}
     for split in job.drops:
-        keys = read_sealed(job.folder, work_file(split, "keys"))
-        names, rows = files_of(keys), rows_of([(0, keys)])
-        dropped |= {(names[rows["file"][at]], int(rows["line"][at])): why for at, why in read_drops(job, split).items()}
+        keys_file = read_sealed(job.folder, work_file(split, "keys"))
+        file_names = decode_file_names(keys_file)
+        keys = decode_keys([(0, keys_file)])
+        for number, omission in read_drops(job, split).items():
+            key = keys[number]
+            dropped[file_names[key["file"]], int(key["line"])] = omission
     return dropped

@@ -1,84 +1,139 @@
-"""`take`: of a source's records that are still in, those with the lowest seeded hashes.
+"""The search for a source's `take`, which keeps the records with the lowest draws among those that are still in.
 
-No task holds all the hashes. One pass counts them by their top bits, a second fetches those of the one bucket in which
-the cut falls, and a third lists the records past the cut.
+A record's draw is a seeded hash, and the cut is the first record that is not taken. No task holds all the draws. One
+stage counts them in buckets by their top bits, a second fetches the one bucket in which the cut falls, and a third
+drops the records from the cut on.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raysft.cluster.executor import Executor
-from raysft.curation.words import Hashes, scrambled
-from raysft.preparing.searches.shares import Shares, write_drops
+from raysft.curation.words import HashArray, scramble
+from raysft.preparing.searches.shares import DropFiles, Shares
+from raysft.ragged import Indices
+from raysft.types import Omission
 
 _BUCKET_BITS = 12
-_Cut = tuple[int, int, int]
-"""The hash, split and number of the first record that is not taken."""
+_BUCKETS = 1 << _BUCKET_BITS
+_NOT_TAKEN = Omission("not_taken", "`take` did not pick it.")
 
 
-def find_not_taken(shares: Shares, executor: Executor) -> dict[str, str]:
-    """The drops file of each split that loses records."""
-    what, counts = "records to be picked", defaultdict[str, NDArray](lambda: np.zeros(1 << _BUCKET_BITS, np.int64))
-    for found in executor.map(_count, shares, shares.all, what):
-        for name, own in found:
-            counts[name] += own
-    buckets, ranks = {}, {}
+class _Rank(NamedTuple):
+    """Records are taken in this order. Equal draws go by the order of the input."""
+
+    draw: int
+    split: int
+    number: int
+
+
+class _CutPosition(NamedTuple):
+    bucket: int
+    index_in_bucket: int
+
+
+class _SplitDraws(NamedTuple):
+    """The records of a split that are still in."""
+
+    source: str
+    split: int
+    numbers: NDArray[np.int32]
+    draws: HashArray
+
+
+class _FetchStage(NamedTuple):
+    shares: Shares
+    positions: dict[str, _CutPosition]
+    """By the name of each source that loses records."""
+
+
+class _DropStage(NamedTuple):
+    shares: Shares
+    cuts: dict[str, _Rank]
+    """By the name of each source that loses records."""
+
+
+def find_not_taken(shares: Shares, executor: Executor) -> list[DropFiles]:
+    label = "records to be picked"
+    counts = {source.name: np.zeros(_BUCKETS, np.int64) for source in shares.job.recipe.all_sources}
+    for counts_of_share in executor.map(_count_draws, shares, shares.all, label):
+        for name, bucket_sizes in counts_of_share.items():
+            counts[name] += bucket_sizes
+
+    positions = {}
     for source in shares.job.recipe.all_sources:
-        ends = np.cumsum(counts[source.name])
-        wanted = max(1, round(source.take * int(ends[-1]))) if isinstance(source.take, float) else source.take
-        if wanted and wanted < ends[-1]:
-            bucket = buckets[source.name] = int(np.searchsorted(ends, wanted, "right"))
-            ranks[source.name] = wanted - int(ends[bucket] - counts[source.name][bucket])
-    if not buckets:
-        return {}
-    near = [one for found in executor.map(_in_buckets, (shares, buckets), shares.all, what) for one in found]
-    cuts = {name: sorted(cut for own, cut in near if own == name)[rank] for name, rank in ranks.items()}
-    listed = executor.map(_list_past_cuts, (shares, cuts), shares.all, what)
-    return {split: file for found in listed for split, file in found.items()}
+        position = _locate_cut(source.take, counts[source.name])
+        if position is not None:
+            positions[source.name] = position
+    if not positions:
+        return []
+
+    ranks: defaultdict[str, list[_Rank]] = defaultdict(list)
+    for ranks_of_share in executor.map(_fetch_cut_buckets, _FetchStage(shares, positions), shares.all, label):
+        for name, bucket in ranks_of_share.items():
+            ranks[name] += bucket
+    cuts = {name: sorted(ranks[name])[position.index_in_bucket] for name, position in positions.items()}
+
+    return executor.map(_drop_from_cuts, _DropStage(shares, cuts), shares.all, label)
 
 
-def _draws(shares: Shares, share: int) -> Iterator[tuple[str, int, NDArray[np.int32], Hashes]]:
-    """For each split of a source with `take`: the source, the split, and the numbers and hashes of its records."""
+def _locate_cut(take: int | float | None, bucket_sizes: Indices) -> _CutPosition | None:
+    """Return where the first record that is not taken lies, or None if all are taken."""
+    total = int(bucket_sizes.sum())
+    if isinstance(take, float):
+        take = max(1, round(take * total))
+    if not take or take >= total:
+        return None
+    bucket = int(np.searchsorted(np.cumsum(bucket_sizes), take, "right"))
+    return _CutPosition(bucket, take - int(bucket_sizes[:bucket].sum()))
+
+
+def _read_draws(shares: Shares, share: int) -> Iterator[_SplitDraws]:
+    """Yield the draws of each of the share's splits whose source has a `take`."""
     recipe = shares.job.recipe
-    capped = {source.name for source in recipe.all_sources if source.take}
-    splits = [split for split in shares.of_share(share) if shares.splits[split].source in capped]
-    for split, keys, still_in in shares.keys(splits):
-        rows = keys[still_in]
-        # With the line in it, copies of a record are not taken or left all together.
-        draws = scrambled(scrambled(rows["high"] ^ np.uint64(recipe.seed)) + rows["line"].astype(np.uint64))
-        yield shares.splits[split].source, split, rows["at"], draws
+    sources_with_take = {source.name for source in recipe.all_sources if source.take}
+    splits = [split for split in shares.splits_in(share) if shares.splits[split].source in sources_with_take]
+    for split, keys, is_kept in shares.read_keyed_splits(splits):
+        kept = keys[is_kept]
+        # The line is part of the draw, so that the copies of a record are not all taken or all left.
+        draws = scramble(scramble(kept["high"] ^ np.uint64(recipe.seed)) + kept["line"].astype(np.uint64))
+        yield _SplitDraws(shares.splits[split].source, split, kept["number"], draws)
 
 
-def _bucket(draws: Hashes) -> NDArray[np.int64]:
+def _buckets_of(draws: HashArray) -> Indices:
     return (draws >> np.uint64(64 - _BUCKET_BITS)).astype(np.int64)
 
 
-def _count(shares: Shares, share: int) -> list[tuple[str, NDArray[np.int64]]]:
-    buckets = defaultdict(list)
-    for source, _, _, draws in _draws(shares, share):
-        buckets[source].append(_bucket(draws))
-    return [(source, np.bincount(np.concatenate(own), minlength=1 << _BUCKET_BITS)) for source, own in buckets.items()]
+def _count_draws(shares: Shares, share: int) -> dict[str, Indices]:
+    """Return the size of each bucket, by source."""
+    counts: defaultdict[str, Indices] = defaultdict(lambda: np.zeros(_BUCKETS, np.int64))
+    for source, _, _, draws in _read_draws(shares, share):
+        counts[source] += np.bincount(_buckets_of(draws), minlength=_BUCKETS)
+    return dict(counts)
 
 
-def _in_buckets(given: tuple[Shares, dict[str, int]], share: int) -> list[tuple[str, _Cut]]:
-    shares, buckets = given
-    return [
-        (source, (int(draws[at]), split, int(numbers[at])))
-        for source, split, numbers, draws in _draws(shares, share)
-        for at in np.flatnonzero(_bucket(draws) == buckets.get(source, -1))
-    ]
+def _fetch_cut_buckets(stage: _FetchStage, share: int) -> dict[str, list[_Rank]]:
+    """Return, by source, the records in the bucket that holds its cut."""
+    ranks = defaultdict(list)
+    for source, split, numbers, draws in _read_draws(stage.shares, share):
+        if source in stage.positions:
+            for index in np.flatnonzero(_buckets_of(draws) == stage.positions[source].bucket):
+                ranks[source].append(_Rank(int(draws[index]), split, int(numbers[index])))
+    return dict(ranks)
 
 
-def _list_past_cuts(given: tuple[Shares, dict[str, _Cut]], share: int) -> dict[str, str]:
-    (shares, cuts), files = given, {}
-    for source, split, numbers, draws in _draws(shares, share):
-        if source in cuts:
-            pairs = zip(draws.tolist(), numbers.tolist(), strict=True)
-            past = [at for draw, at in pairs if (draw, split, at) >= cuts[source]]
-            if past:
-                drops = dict.fromkeys(past, ("not_taken", "`take` did not pick it."))
-                files[shares.splits[split].name] = write_drops(shares.job.folder, drops)
-    return files
+def _drop_from_cuts(stage: _DropStage, share: int) -> DropFiles:
+    drops = {}
+    for source, split, numbers, draws in _read_draws(stage.shares, share):
+        if source not in stage.cuts:
+            continue
+        cut = stage.cuts[source]
+        is_dropped = draws > np.uint64(cut.draw)
+        for index in np.flatnonzero(draws == np.uint64(cut.draw)):
+            is_dropped[index] = _Rank(cut.draw, split, int(numbers[index])) >= cut
+        drops[split] = dict.fromkeys(numbers[is_dropped].tolist(), _NOT_TAKEN)
+    return stage.shares.write_drops(drops)
