@@ -124,8 +124,11 @@ def _parse(text: str) -> ast.expr:
 
 
 def _is_allowed(node: ast.AST) -> bool:
+    # No bitwise operator is allowed. Users of pandas would mean `and`, `or` and `not` by them.
     if isinstance(node, ast.BinOp):
-        return type(node.op).__name__ in where_values.ARITHMETIC  # which leaves out the bitwise operators
+        return type(node.op).__name__ in where_values.ARITHMETIC
+    if isinstance(node, ast.UnaryOp):
+        return not isinstance(node.op, ast.Invert)
     if isinstance(node, ast.Attribute | ast.Subscript):
         return not isinstance(node.ctx, ast.Store)  # as a comprehension's target, it would change the row
     return isinstance(node, _ALLOWED_NODES)

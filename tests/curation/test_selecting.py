@@ -54,6 +54,7 @@ def test_where_has_python_s_meaning_and_a_missing_key_is_none(text, fate):
         ("open('a.jsonl')", "cannot call `open`"),
         ("messages.pop()", "cannot call `messages.pop`"),
         ("max(messages, key=lambda m: 1)", "cannot use `lambda"),
+        ("~(score > 3)", "cannot use `~"),
         ("score >= 0 or scroe > 1", "`scroe`, which no row has. Did you mean `score`"),
         ("meta.language == 'en'", "Did you mean `meta.lang`"),
         ("meta.lang == en", "`en`, which no row has.* needs quotes"),
