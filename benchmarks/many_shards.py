@@ -33,7 +33,7 @@ from raysft.recipe.load import load_recipe
 from raysft.store.cleanup import delete_unused
 from raysft.store.manifest import MANIFEST, read_manifest, write_manifest
 from raysft.store.reader import open_store
-from raysft.store.work import Receipt, StoreFolder, read_receipt, work_file, write_receipt
+from raysft.store.work import Receipt, StoreFolder, read_receipt, read_sealed, work_file, write_receipt, write_sealed
 
 _SPLIT = 15 * MB
 _LINKS = 30_000
@@ -59,6 +59,11 @@ def _simulate(split: Path, folder: Path, shards: int) -> None:
     _link(split, [folder / "input" / f"{at:06}.jsonl" for at in range(shards)])
     _link(seed / shard.file, [store / f"train/{name}.parquet" for name in names])
     _link(file.with_suffix(".keys"), [store / work_file(name, "keys") for name in names])
+    # A work file's checksum covers its name, so the keys that the first task reads cannot be links.
+    keys = read_sealed(StoreFolder(str(seed)), work_file(file.stem, "keys"))
+    parts = parts_for(shards * file.with_suffix(".keys").stat().st_size)
+    for name in names[: shards // parts]:
+        write_sealed(StoreFolder(str(store)), work_file(name, "keys"), keys)
     for name in names:
         copy = replace(shard, file=f"train/{name}.parquet", checksum=name, source=str(folder / "input"))
         write_receipt(StoreFolder(str(store)), Receipt(name, [copy], receipt.tally), [])
@@ -83,14 +88,14 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     manifest = make_manifest(account, seed.tokenizer)
     write_manifest(store, manifest)
     yield "make and write the manifest", count | {"written": Path(store, MANIFEST).stat().st_size}
-    delete_unused(store, manifest, None, {name for name in sizes if name.startswith("work/")})
+    delete_unused(store, manifest, None, {name for name in sizes if name.startswith("work/")}, force=False)
     yield "look for leftover files", count
     opened = open_store(store)
     yield "open the store", {"shards": len(opened.shards())}
     Plan(opened, global_batch=256).packs(0)
     yield "plan the first batch", count
     parts = parts_for(sum(size for name, size in sizes.items() if name.endswith(".keys")))
-    sent = send_keys(Search(job, [receipt.name for receipt in receipts], parts).shares(), 0)
+    sent = send_keys(Search(job, sorted(receipt.name for receipt in receipts), parts).shares(), 0)
     # A part is as large as one task's share. The splits are copies, so their hashes are made distinct.
     rows = np.fromfile(Path(store, sent.file), KEY, count=sent.offsets[-1] // KEY.itemsize)
     rows["high"] += rows["split"].astype(np.uint64)
