@@ -1,14 +1,17 @@
-"""The typed parts of a message's content, as OpenAI, Anthropic, Gemini, Bedrock and Harmony write them."""
+"""The typed parts of a message's content, as OpenAI, Anthropic, Gemini, Bedrock and Harmony write them.
+
+Each becomes a `Part` of text, reasoning, calls or a tool's result, and `message.py` joins those into messages. An image
+becomes text that holds its mark. Any other media, and a type that is not known, make the record a Reject.
+"""
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from raysft.errors import Reject
 from raysft.formats.chat.calls.builtin_tools import code_call, code_result, named_by_type, without_ciphertext
 from raysft.formats.chat.calls.tools import calls_of, tools_of
-from raysft.formats.chat.images import is_image_part, part_text
+from raysft.formats.chat.images import is_image_part, mark_image_part
 from raysft.formats.chat.weights import take_weight
 from raysft.formats.context import Context
 from raysft.formats.values import Row, items, plain_json, take, take_text, wrong_type
@@ -16,189 +19,248 @@ from raysft.reading.spellings import squeezed
 from raysft.types import Message
 
 MEDIA_KEYS = frozenset(["audio", "audios", "video", "videos"])
-_MEDIA_PART = re.compile("audio|video|file|document|binary|inlinedata")
+_TEXT_KEYS = ("text", "value", "content")
+
+# The types of parts, squeezed. The code calls a squeezed type a `kind`.
 _TEXTS = ("text", "inputtext", "outputtext", "refusal")
-_THOUGHTS = ("reasoning", "thinking", "reasoningtext", "summarytext")
+_REASONINGS = ("reasoning", "thinking", "reasoningtext", "summarytext")
+_TEXTS_AND_REASONINGS = (*_TEXTS, *_REASONINGS)
 _CALLS = ("toolcall", "functioncall", "tooluse", "servertooluse", "mcptooluse", "executablecode")
 _RESULTS = ("toolresult", "toolresponse", "functionresponse", "codeexecutionresult")
+_DOCUMENTS = ("document", "searchresult", "compaction")
+_MEDIA = re.compile("audio|video|file|document|binary|inlinedata")
 _WRAPPERS = ("reasoningcontent", "guardcontent")
-_NO_TEXT = ("cachepoint", "redactedthinking", "redactedcontent", "thoughtsignature", "thought")
+_OPAQUE = ("cachepoint", "redactedthinking", "redactedcontent")
+_WITHOUT_TEXT = (*_OPAQUE, "thoughtsignature", "thought")
 _HARMONY_SETTINGS = ("systemcontent", "developercontent", "modelidentity", "instructions")
-"""Its types, and the keys that open them where a dump has no type."""
-_KINDS = frozenset([*_TEXTS, *_THOUGHTS, *_CALLS, *_RESULTS, *_WRAPPERS, *_NO_TEXT[:3]])
+"""These are Harmony's two types, and the keys that open them where a dump has no type."""
+_KEYS_THAT_NAME_A_TYPE = frozenset([*_TEXTS_AND_REASONINGS, *_CALLS, *_RESULTS, *_WRAPPERS, *_OPAQUE])
 
 
 class Part(NamedTuple):
     kind: Literal["text", "reasoning", "calls", "result"]
     value: Any
-    """A string, a list of calls, or a tool's message."""
+    """It is a string for text and reasoning, a list for calls, and the tool's `Message` for a result."""
     weight: float | None = None
 
 
 def check_no_media(row: Row, context: Context) -> None:
+    """Take the keys for audio and video out of a record or a turn. Raises Reject if one holds anything."""
     for key in sorted(MEDIA_KEYS.intersection(row)):
-        if (value := row.pop(key)) and value != "[]" and not context.ledger.ignores(key):
-            raise media(f"`{key}`", f" If it is no such thing, give `ignore_keys: [{key}]`.")
+        media = row.pop(key)
+        if media and media != "[]" and not context.ledger.ignores(key):
+            raise unsupported_media(f"`{key}`", f" If it is no such thing, give `ignore_keys: [{key}]`.")
 
 
-def media(what: str, other_remedy: str = "") -> Reject:
+def unsupported_media(what: str, other_remedy: str = "") -> Reject:
     detail = f"it has {what}, and raysft prepares text and images alone. Remove such records or parts."
     return Reject("unsupported_media", detail + other_remedy)
 
 
 def parts_of(content: Any, context: Context) -> list[Part]:
-    """The parts of a string, of one typed part, or of a list of either."""
-    return [part for given in (content if isinstance(content, list) else [content]) for part in _read(given, context)]
+    """Return the parts of a string, of one typed part, or of a list of either."""
+    if not isinstance(content, list):
+        content = [content]
+    parts = []
+    for raw_part in content:
+        if isinstance(raw_part, str):
+            parts.append(Part("text", raw_part))
+            continue
+        if not isinstance(raw_part, dict):
+            raise wrong_type("content", raw_part, "a string or a list of typed parts")
+        part = _parse_part(raw_part, context)
+        if part is not None:
+            parts.append(part)
+    return parts
 
 
-def text_of(key: str, content: Any, context: Context, between: str = "") -> str:
-    """The text of content that may hold nothing else."""
+def text_of(key: str, content: Any, context: Context, separator: str = "") -> str:
+    """Return the text of some content. Raises Reject if it also has calls, results or a weight other than 0."""
     parts = parts_of(content, context)
     if any(part.kind not in ("text", "reasoning") or part.weight not in (None, 0) for part in parts):
         raise wrong_type(key, content, "text alone")
-    return between.join(part.value for part in parts)
+    return separator.join(part.value for part in parts)
 
 
-def _read(given: Any, context: Context) -> Iterator[Part]:
-    if isinstance(given, str):
-        yield Part("text", given)
-        return
-    if not isinstance(given, dict):
-        raise wrong_type("content", given, "a string or a list of typed parts")
-    part = context.inner(given)
-    weight = take_weight(part, context)
-    # Gemini and Bedrock give no type: the key that holds the value says what it is.
-    own = next((key for key in part if squeezed(str(key)) in _KINDS), next(iter(part), ""))
-    named = str(part.pop("type", "") or own).strip().lower()
-    kind = squeezed(named)
-    own = next((key for key in part if squeezed(str(key)) == kind), "")
-    if kind == "thought" and (
-        not part.keys().isdisjoint(("text", "value", "content")) or isinstance(part.get(own), str)
-    ):
+def _parse_part(raw_part: Row, context: Context) -> Part | None:
+    """Return one typed part, or None if the model sees nothing of it. The keys that are left go to the ledger."""
+    fields = context.inner(raw_part)
+    weight = take_weight(fields, context)
+    type_name = _take_type(fields)
+    kind = squeezed(type_name)
+    # A part may keep its value under the name of its type, as in {"type": "thinking", "thinking": "..."}.
+    value_key = next((key for key in fields if squeezed(str(key)) == kind), "")
+    value = fields.get(value_key)
+    if kind == "thought" and (isinstance(value, str) or not fields.keys().isdisjoint(_TEXT_KEYS)):
         kind = "reasoning"
-    if kind in ("document", "searchresult", "compaction") and (said := _take_source(part, context)) is not None:
-        yield Part("text", said, weight)
-    elif is_image_part(kind, part):
-        yield Part("text", part_text(part, context))
-        return
-    elif _MEDIA_PART.search(kind) or kind == "containerupload":
-        raise media(f"a part of type {named!r:.40}")
-    elif kind in _WRAPPERS or (isinstance(part.get(own), dict | list) and kind in (*_TEXTS, *_THOUGHTS)):
-        said = text_of(named, part.pop(own, []), context)
-        yield Part("reasoning" if kind.startswith(("reasoning", "thinking")) else "text", said, weight)
-    elif kind in _TEXTS or kind in _THOUGHTS:
-        if not {"text", "value", "content", own} & part.keys():
-            raise Reject("missing_field", f"a part of type {named!r} has no `text`.")
-        is_thought = part.pop("thought") if isinstance(part.get("thought"), bool) else kind in _THOUGHTS
-        yield Part("reasoning" if is_thought else "text", take_text(part, "text", "value", "content", own), weight)
+    document = _take_document(fields, context) if kind in _DOCUMENTS else None
+
+    if document is not None:
+        part = Part("text", document, weight)
+    elif is_image_part(kind, fields):
+        return Part("text", mark_image_part(fields, context))
+    elif _MEDIA.search(kind) or kind == "containerupload":
+        raise unsupported_media(f"a part of type {type_name!r:.40}")
+    elif kind in _WRAPPERS or (kind in _TEXTS_AND_REASONINGS and isinstance(value, dict | list)):
+        text = text_of(type_name, fields.pop(value_key, []), context)
+        is_reasoning = kind.startswith(("reasoning", "thinking"))
+        part = Part("reasoning" if is_reasoning else "text", text, weight)
+    elif kind in _TEXTS_AND_REASONINGS:
+        if value_key not in fields and fields.keys().isdisjoint(_TEXT_KEYS):
+            raise Reject("missing_field", f"a part of type {type_name!r} has no `text`.")
+        is_reasoning = kind in _REASONINGS
+        if isinstance(fields.get("thought"), bool):  # Gemini flags a text as reasoning
+            is_reasoning = fields.pop("thought")
+        text = take_text(fields, *_TEXT_KEYS, value_key)
+        part = Part("reasoning" if is_reasoning else "text", text, weight)
     elif kind in _CALLS:
-        key, value = ("", None) if "name" in part else take(part, "text", "value", "content", own)
-        if isinstance(value, dict):
-            value = (code_call if kind == "executablecode" else named_by_type)(context.inner(value))
-        yield Part("calls", calls_of(named, value if key else part, context), weight)
-        part = part if key else {}
+        call = _take_call(fields, kind, value_key, context)
+        part = Part("calls", calls_of(type_name, call, context), weight)
     elif kind in _RESULTS or kind.endswith("toolresult"):
-        if isinstance(part.get(own), dict):
-            part = context.inner(part.pop(own)) | part
-        part = code_result(part) if kind == "codeexecutionresult" else named_by_type(part)
-        yield Part("result", take_result(part, context))
+        if isinstance(value, dict):
+            fields = context.inner(fields.pop(value_key)) | fields
+        fields = code_result(fields) if kind == "codeexecutionresult" else named_by_type(fields)
+        part = Part("result", take_result(fields, context))
     elif kind in _HARMONY_SETTINGS:
-        yield from _harmony_settings(part, context)
-    elif kind in _NO_TEXT:
-        part = {own or named: given}
+        part = Part("text", take_text(fields, "instructions"))
+        _take_harmony_settings(fields, context)
+    elif kind in _WITHOUT_TEXT:
+        context.ledger.unread("part", {value_key or type_name: raw_part})
+        return None
     else:
         raise Reject(
             "unknown_part",
-            f"a part has the type {named!r:.40}. Text, reasoning, tool calls and results are known. "
+            f"a part has the type {type_name!r:.40}. Text, reasoning, tool calls and results are known. "
             'Make it `{"type": "text", "text": ...}`, or remove it.',
         )
-    context.ledger.unread("part", part)
+    context.ledger.unread("part", fields)
+    return part
 
 
-def _take_source(part: Row, context: Context) -> str | None:
-    """Anthropic's document, search result or summary, as lines and a blank one. None if it is no text."""
-    holder = part
-    if isinstance(part.get("source"), dict):
-        holder = context.inner(part.pop("source"))
-        if holder.pop("type", None) not in ("text", "content"):
+def _take_type(fields: Row) -> str:
+    """Return a part's type in lower case. Gemini and Bedrock give none: the key that holds the value says it."""
+    type_name = fields.get("type")
+    if not type_name:
+        first_key = next(iter(fields), "")
+        type_name = next((key for key in fields if squeezed(str(key)) in _KEYS_THAT_NAME_A_TYPE), first_key)
+    fields.pop("type", None)
+    return str(type_name).strip().lower()
+
+
+def _take_call(fields: Row, kind: str, value_key: str, context: Context) -> Any:
+    """Take the call out of a part. It is either under one key, or it is all of the part's keys."""
+    if "name" not in fields:
+        key, call = take(fields, *_TEXT_KEYS, value_key)
+        if isinstance(call, dict):
+            call = context.inner(call)
+            return code_call(call) if kind == "executablecode" else named_by_type(call)
+        if key:
+            return call
+    call = dict(fields)
+    fields.clear()
+    return call
+
+
+def _take_document(fields: Row, context: Context) -> str | None:
+    """Return Anthropic's document, search result or summary as a paragraph of text. Return None if it is no text."""
+    source = fields
+    if isinstance(fields.get("source"), dict):
+        source = context.inner(fields.pop("source"))
+        if source.pop("type", None) not in ("text", "content"):
             return None
-    key, body = take(holder, "data", "content")
+    key, body = take(source, "data", "content")
     if not key:
         return None
-    lines = [take_text(part, name) for name in ("title", "source", "context")]
-    if holder is not part:
-        context.ledger.unread("part", holder)
-    return "\n".join(filter(None, [*lines, text_of(key, body, context, "\n")])) + "\n\n"
+    lines = [take_text(fields, name) for name in ("title", "source", "context")]
+    if source is not fields:
+        context.ledger.unread("part", source)
+    lines.append(text_of(key, body, context, separator="\n"))
+    return "\n".join(filter(None, lines)) + "\n\n"
 
 
-def _harmony_settings(part: Row, context: Context) -> Iterator[Part]:
-    """Harmony's system and developer content: instructions, tools by namespace, and variables of the template."""
-    yield Part("text", take_text(part, "instructions"))
-    for key in ("model_identity", "reasoning_effort"):
-        if value := take_text(part, key):
-            context.shared[key] = value.lower() if key == "reasoning_effort" else value
-    spaces = dict(part.pop("tools")) if isinstance(part.get("tools"), dict) else {}
-    if isinstance(spaces.get("functions"), dict):
-        functions = dict(spaces.pop("functions"))
+def _take_harmony_settings(fields: Row, context: Context) -> None:
+    """Give the record the template variables and the tools of Harmony's system or developer content."""
+    model_identity = take_text(fields, "model_identity")
+    if model_identity:
+        context.shared["model_identity"] = model_identity
+    reasoning_effort = take_text(fields, "reasoning_effort")
+    if reasoning_effort:
+        context.shared["reasoning_effort"] = reasoning_effort.lower()
+
+    if not isinstance(fields.get("tools"), dict):
+        return
+    namespaces = dict(fields.pop("tools"))
+    if isinstance(namespaces.get("functions"), dict):
+        functions = dict(namespaces.pop("functions"))
         add_tools("tools", items("tools", functions.pop("tools", None)), context)
-        context.ledger.unread("tool", {key: value for key, value in functions.items() if key != "name"})
-    # The template has its own descriptions of these two.
-    if builtin := [name for name in ("browser", "python") if spaces.pop(name, None)]:
-        context.shared["builtin_tools"] = builtin
-    context.ledger.unread("tool", spaces)
+        functions.pop("name", None)
+        context.ledger.unread("tool", functions)
+    builtin_tools = []
+    for name in ("browser", "python"):  # the template has its own descriptions of these two
+        if namespaces.pop(name, None):
+            builtin_tools.append(name)
+    if builtin_tools:
+        context.shared["builtin_tools"] = builtin_tools
+    context.ledger.unread("tool", namespaces)
 
 
-def add_tools(key: str, given: Any, context: Context) -> None:
-    """Add tools that a message declares to those of its record."""
+def add_tools(key: str, tools: Any, context: Context) -> None:
+    """Add the tools that a message declares to those of its record."""
     if not context.ledger.ignores(key):
-        context.shared.setdefault("tools", []).extend(tools_of(key, given, context))
+        context.shared.setdefault("tools", []).extend(tools_of(key, tools, context))
 
 
-def take_result(holder: Row, context: Context) -> Message:
-    """A tool's message, from the keys that providers give a result."""
-    key, value = take(holder, "content", "response", "output", "result", "text", "value")
-    if key == "content" and "tool_use_id" in holder:
-        value = without_ciphertext(value, context)
-        if isinstance(value, list):
-            value = [_typed_block(without_ciphertext(block, context)) for block in value]
+def take_result(fields: Row, context: Context) -> Message:
+    """Return a tool's message, from the keys that any provider gives a result."""
+    key, result = take(fields, "content", "response", "output", "result", "text", "value")
+    if key == "content" and "tool_use_id" in fields:  # Anthropic's or Bedrock's
+        result = without_ciphertext(result, context)
+        if isinstance(result, list):
+            result = [_with_type(without_ciphertext(block, context)) for block in result]
     extra = {
-        "name": take_text(holder, "name"),
-        "tool_call_id": take_text(holder, "tool_call_id", "tool_use_id", "call_id", "id"),
+        "name": take_text(fields, "name"),
+        "tool_call_id": take_text(fields, "tool_call_id", "tool_use_id", "call_id", "id"),
     }
-    message = Message("tool", result_text(value, context) if key else "", -1)
-    message.extra = {name: value for name, value in extra.items() if value} or None
-    message.structured = key == "response" and isinstance(value, dict)
+    content = result_text(result, context) if key else ""
+    message = Message("tool", content, -1)
+    message.extra = {name: text for name, text in extra.items() if text} or None
+    message.structured = key == "response" and isinstance(result, dict)
     return message
 
 
-def _typed_block(block: Any) -> Any:
-    """Bedrock's blocks of a result have no type."""
+def _with_type(block: Any) -> Any:
+    """Return a block of one of Bedrock's results, which has no type, as a typed part."""
     if not isinstance(block, dict) or "type" in block:
         return block
     if "json" in block:
-        rest = {key: value for key, value in block.items() if key != "json"}
-        return rest | {"type": "text", "text": json.dumps(plain_json("json", block["json"]), ensure_ascii=False)}
-    kind = next((key for key in ("text", "image", "video") if key in block), None)
-    return block | {"type": kind} if kind else block
+        other_keys = {key: value for key, value in block.items() if key != "json"}
+        text = json.dumps(plain_json("json", block["json"]), ensure_ascii=False)
+        return other_keys | {"type": "text", "text": text}
+    for key in ("text", "image", "video"):
+        if key in block:
+            return block | {"type": key}
+    return block
 
 
-def result_text(value: Any, context: Context) -> str:
-    """A result may be text, typed parts, or any JSON."""
-    if not isinstance(value, list | dict | bool):
-        return take_text({"content": value}, "content")
-    parts = value if isinstance(value, list) else [value]
-    if parts and all(map(_is_typed, parts)):
-        return text_of("content", parts, context)
-    return json.dumps(plain_json("content", value), ensure_ascii=False)
+def result_text(result: Any, context: Context) -> str:
+    """Return the text of a tool's result, which may be a string, typed parts, or any JSON."""
+    if not isinstance(result, list | dict | bool):
+        return take_text({"content": result}, "content")
+    blocks = result if isinstance(result, list) else [result]
+    if blocks and all(map(_is_typed_part, blocks)):
+        return text_of("content", blocks, context)
+    return json.dumps(plain_json("content", result), ensure_ascii=False)
 
 
-def _is_typed(part: Any) -> bool:
-    """A tool's own JSON may have a `type` too."""
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in ("text", "input_text", "output_text", "refusal"):
-        return "text" in part or "value" in part
-    if kind in ("document", "search_result"):
-        return isinstance(part.get("source"), dict) or isinstance(part.get("content"), list)
-    if kind in ("image", "image_url", "input_image", "computer_screenshot"):
+def _is_typed_part(block: Any) -> bool:
+    """Return whether a block is a provider's part. A tool's own JSON may have a `type` too."""
+    if not isinstance(block, dict):
+        return False
+    type_name = block.get("type")
+    if type_name in ("text", "input_text", "output_text", "refusal"):
+        return "text" in block or "value" in block
+    if type_name in ("document", "search_result"):
+        return isinstance(block.get("source"), dict) or isinstance(block.get("content"), list)
+    if type_name in ("image", "image_url", "input_image", "computer_screenshot"):
         return True
-    return kind in ("audio", "input_audio", "video", "input_file")
+    return type_name in ("audio", "input_audio", "video", "input_file")

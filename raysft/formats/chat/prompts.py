@@ -1,7 +1,11 @@
-"""A prompt that is spread over columns: the request, its context and its options, and the exchanges before it."""
+"""The prompt of a record that keeps it in columns, as Alpaca's, a multiple-choice question's or a pair's does.
+
+The ask is the text of the user's last turn. It is joined from columns such as `instruction`, `input`, `context` and
+`options`. Earlier exchanges may stand in `history`, or `prompt` may be a list of messages.
+"""
 
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.turns import thread
@@ -14,118 +18,168 @@ ASKS = ("instruction", "question")
 """Beside these, a `prompt` is often the whole record rendered, with its answer."""
 OTHER_ASKS = ("query", "problem", "inputs", "text_input", "input_text", "request", "user", "human")
 OPTION_KEYS = ("options", "choices", "A")
-_READ_FOR_A_PROMPT = frozenset([*ASKS, *OTHER_ASKS, "input", "context", "contexts", "passage", *OPTION_KEYS])
+_QUESTION_KEYS = ("question", "query", "problem")
+"""One of these is read beside an `instruction` or an `input`. The rest of `OTHER_ASKS` are read only without those."""
+_CONTEXT_KEYS = ("context", "contexts", "passage")
+_KEYS_OF_AN_ASK = frozenset([*ASKS, *OTHER_ASKS, "input", *_CONTEXT_KEYS, *OPTION_KEYS])
 
 
-def map_prompt(example: Row, use_prompt: bool = True) -> RowKeys | None:
-    """The keys that `take_prompt` would read."""
-    if use_prompt and isinstance(example.get("prompt"), list):
-        return RowKeys(messages="prompt")
-    if use_prompt and "prompt" in example:
-        keys = RowKeys(asks=("prompt",), refused=_READ_FOR_A_PROMPT, guards={"prompt": opens_as_messages})
-    else:
-        question = [key for key in ("question", *OTHER_ASKS[:2]) if key in example][:1]
-        asks = tuple(key for key in ("instruction", "input", *question) if key in example)
-        keys = RowKeys(asks=asks, refused=_READ_FOR_A_PROMPT)
-    return keys if keys.asks and all(isinstance(example[key], str) for key in keys.asks) else None
+class Options(NamedTuple):
+    """The options of a multiple-choice question."""
+
+    keys: list[str]
+    """These columns hold them."""
+    by_label: dict[str, str]
+
+
+_NO_OPTIONS = Options([], {})
 
 
 def take_prompt(row: Row, context: Context, use_prompt: bool = True) -> list[Message]:
-    """The messages before the answer. Their columns are taken out of `row`."""
-    if use_prompt and (messages := _prompt_messages(row, context)) is not None:
-        return messages
-    history, ask = _take_history(row, context), take_ask(row, use_prompt)
+    """Return the messages before the answer. Without `use_prompt`, the column `prompt` is left unread."""
+    if use_prompt and _prompt_is_chat(row.get("prompt")):
+        return listed_turns("prompt", row.pop("prompt"), context)
+    history = _take_history(row, context)
+    ask = take_ask(row, use_prompt=use_prompt)
     if not ask.strip() and not history:
         raise Skip("empty_prompt", "its prompt is empty, so its answer answers nothing. Fill it in, or remove it.")
     return [*history, Message("user", ask, -1)]
 
 
-def _prompt_messages(row: Row, context: Context) -> list[Message] | None:
-    given = row.get("prompt")
-    if isinstance(given, str) and opens_as_messages(given):
-        try:
-            structure("prompt", given)
-        except Reject:  # it only begins with a chat, and goes on as text
-            return None
-    elif not isinstance(given, list | dict):
-        return None
-    return listed_turns("prompt", row.pop("prompt"), context)
-
-
-def listed_turns(key: str, value: Any, context: Context) -> list[Message]:
-    """The messages of a column that holds one, or a list of them."""
-    if isinstance(value, list) and any(isinstance(turn, str) and not turn.startswith('{"') for turn in value):
-        raise wrong_type(key, value, "a string, or messages with `role` and `content`")
-    return thread(key, [value] if isinstance(value, dict) else value, context)
-
-
-def take_ask(row: Row, use_prompt: bool = False) -> str:
-    """Every part of the request that the record has, with a blank line between them."""
-    first_key(row, *(("prompt",) if use_prompt else ()), *ASKS, "input", *OTHER_ASKS)
-    if use_prompt and "prompt" in row:
-        ask = take_text(row, "prompt")
-        given = take_text(row, "input") if not isinstance(row.get("input"), list | dict) else ""
-        # A prompt that was built from the other columns holds them already.
-        parts = [ask, *(part for part in (given, _take_context(row)) if part.strip() not in ask)]
+def map_prompt(example: Row, use_prompt: bool = True) -> RowKeys | None:
+    """Return the keys that `take_prompt` would read, for the fast path. Return None if that cannot read them."""
+    if use_prompt and isinstance(example.get("prompt"), list):
+        return RowKeys(messages="prompt")
+    if use_prompt and "prompt" in example:
+        keys = RowKeys(asks=("prompt",), refused=_KEYS_OF_AN_ASK, guards={"prompt": opens_as_messages})
     else:
-        parts = [take_text(row, "instruction"), take_text(row, "input")]
-        question = take_text(row, "question", *OTHER_ASKS[: 2 if any(parts) else None])
-        parts += [_take_context(row), question]
-    ask = "\n\n".join(filter(None, parts))
-    options = _take_options(row)
-    if not ask.strip() or all(_is_listed(label, option, ask) for label, option in options.items()):
-        return ask
-    return ask + "\n\n" + "\n".join(f"{label}. {option}" for label, option in options.items())
+        asks = [key for key in ("instruction", "input") if key in example]
+        questions = [key for key in _QUESTION_KEYS if key in example]
+        keys = RowKeys(asks=tuple(asks + questions[:1]), refused=_KEYS_OF_AN_ASK)
+    if keys.asks and all(isinstance(example[key], str) for key in keys.asks):
+        return keys
+    return None
 
 
-def _is_listed(label: str, option: str, ask: str) -> bool:
-    """Whether the request has the option already, and its label, as in `A.` or `(A)`."""
-    return option in ask and any(f"{label}{mark}" in ask for mark in ".):")
+def _prompt_is_chat(prompt: Any) -> bool:
+    if isinstance(prompt, list | dict):
+        return True
+    if not opens_as_messages(prompt):
+        return False
+    try:
+        structure("prompt", prompt)
+    except Reject:  # it only begins with a chat, and goes on as text
+        return False
+    return True
 
 
-def _take_context(row: Row) -> str:
-    """A text or a list of texts. Anything else is left unread."""
-    found = []
-    for key in ("context", "contexts", "passage"):
-        value = row.get(key)
-        if isinstance(value, list) and all(isinstance(one, str) for one in value):
-            found += row.pop(key)
-        elif not isinstance(value, list | dict):
-            found.append(take_text(row, key))
-    return "\n\n".join(filter(None, found))
-
-
-def peek_options(row: Row) -> tuple[list[str], dict[str, str]]:
-    """The columns that hold a question's options, and the options by label. A list is labelled A, B, C."""
-    for key in ("options", "choices"):
-        value = row.get(key)
-        if isinstance(value, str) and value.strip():
-            try:
-                value = structure(key, value)
-            except Reject:
-                continue
-        if isinstance(value, dict) and value.keys() == {"label", "text"} and isinstance(value["label"], list):
-            value = items(key, value)
-        if isinstance(value, list) and all(isinstance(one, dict) and one.keys() == {"label", "text"} for one in value):
-            value = {str(one["label"]): one["text"] for one in value}
-        if isinstance(value, list) and len(value) <= len(ascii_uppercase):
-            value = dict(zip(ascii_uppercase, value, strict=False))
-        if isinstance(value, dict) and value and all(isinstance(one, str | int | float) for one in value.values()):
-            return [key], {str(label): text(value, label) for label in value}
-    letters = [letter for letter in "ABCDEFGH" if isinstance(row.get(letter), str | int | float)] if "A" in row else []
-    return (letters, {one: text(row, one) for one in letters if row[one] != ""}) if "B" in letters else ([], {})
-
-
-def _take_options(row: Row) -> dict[str, str]:
-    keys, options = peek_options(row)
-    for key in keys:
-        del row[key]
-    return options
+def listed_turns(key: str, turns: Any, context: Context) -> list[Message]:
+    """Return the messages of a column that holds one message, or a list of them."""
+    if isinstance(turns, list) and any(isinstance(turn, str) and not turn.startswith('{"') for turn in turns):
+        raise wrong_type(key, turns, "a string, or messages with `role` and `content`")
+    if isinstance(turns, dict):
+        turns = [turns]
+    return thread(key, turns, context)
 
 
 def _take_history(row: Row, context: Context) -> list[Message]:
-    """Earlier exchanges, as pairs of strings or as messages."""
+    """Return the earlier exchanges, which are pairs of strings or messages."""
     history = items("history", row.pop("history", None))
+    if not history:
+        return []
     if not all(isinstance(turn, dict) or (isinstance(turn, list) and len(turn) == 2) for turn in history):
         raise Reject("wrong_type", "`history` should be a list of [prompt, answer] pairs.")
-    return thread("history", history, context) if history else []
+    return thread("history", history, context)
+
+
+def take_ask(row: Row, use_prompt: bool = False) -> str:
+    """Return the ask: the text of each column that belongs to it, with a blank line between them."""
+    if use_prompt and "prompt" in row:
+        paragraphs = _take_paragraphs_of_prompt(row)
+    else:
+        prompt_keys = ("prompt",) if use_prompt else ()
+        first_key(row, *prompt_keys, *ASKS, "input", *OTHER_ASKS)  # raises Reject if the row has none of them
+        paragraphs = _take_paragraphs_of_instruction(row)
+    ask = "\n\n".join(filter(None, paragraphs))
+
+    options = peek_options(row)
+    for key in options.keys:
+        del row[key]
+    if not ask.strip() or all(_is_listed(label, option, ask) for label, option in options.by_label.items()):
+        return ask
+    return ask + "\n\n" + "\n".join(f"{label}. {option}" for label, option in options.by_label.items())
+
+
+def _take_paragraphs_of_prompt(row: Row) -> list[str]:
+    prompt = take_text(row, "prompt")
+    others = []
+    if not isinstance(row.get("input"), list | dict):
+        others.append(take_text(row, "input"))
+    others.append(_take_context(row))
+    # A prompt that was built from the other columns holds them already.
+    return [prompt, *(other for other in others if other.strip() not in prompt)]
+
+
+def _take_paragraphs_of_instruction(row: Row) -> list[str]:
+    instruction = take_text(row, "instruction")
+    input_text = take_text(row, "input")
+    question_keys = _QUESTION_KEYS if instruction or input_text else ("question", *OTHER_ASKS)
+    question = take_text(row, *question_keys)
+    return [instruction, input_text, _take_context(row), question]
+
+
+def _take_context(row: Row) -> str:
+    """Return the passages that the ask is about. Each column is a text or a list of texts, or else is left unread."""
+    passages = []
+    for key in _CONTEXT_KEYS:
+        column = row.get(key)
+        if isinstance(column, list) and all(isinstance(passage, str) for passage in column):
+            passages += row.pop(key)
+        elif not isinstance(column, list | dict):
+            passages.append(take_text(row, key))
+    return "\n\n".join(filter(None, passages))
+
+
+def _is_listed(label: str, option: str, ask: str) -> bool:
+    """Return whether the ask has the option already, and its label, as in `A.` or `(A)`."""
+    return option in ask and any(f"{label}{punctuation}" in ask for punctuation in ".):")
+
+
+def peek_options(row: Row) -> Options:
+    """Return a question's options, and leave the row as it is. They are in one column, or in columns A, B and so on."""
+    for key in ("options", "choices"):
+        if key in row:
+            by_label = _options_in_column(key, row[key])
+            if by_label:
+                return Options([key], by_label)
+    if "A" not in row:
+        return _NO_OPTIONS
+    letters = [letter for letter in "ABCDEFGH" if isinstance(row.get(letter), str | int | float)]
+    if "B" not in letters:
+        return _NO_OPTIONS
+    return Options(letters, {letter: text(row, letter) for letter in letters if row[letter] != ""})
+
+
+def _options_in_column(key: str, options: Any) -> dict[str, str]:
+    """Return the options by label, or an empty dict if the column holds something else.
+
+    Each step below turns one shape of the column into the next. A plain list is labelled A, B, C.
+    """
+    if isinstance(options, str):
+        try:
+            options = structure(key, options)
+        except Reject:
+            return {}
+    if _has_label_and_text(options) and isinstance(options["label"], list):
+        options = items(key, options)
+    if isinstance(options, list) and all(map(_has_label_and_text, options)):
+        options = {str(option["label"]): option["text"] for option in options}
+    if isinstance(options, list) and len(options) <= len(ascii_uppercase):
+        options = dict(zip(ascii_uppercase, options, strict=False))
+    if isinstance(options, dict) and all(isinstance(option, str | int | float) for option in options.values()):
+        return {str(label): text(options, label) for label in options}
+    return {}
+
+
+def _has_label_and_text(option: Any) -> bool:
+    return isinstance(option, dict) and option.keys() == {"label", "text"}

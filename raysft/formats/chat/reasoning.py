@@ -1,4 +1,8 @@
-"""Reasoning that stands between tags in an answer's text: whether there is any, and whether it is closed."""
+"""Reasoning that stands between tags in an answer's text: whether there is any, and whether it is closed.
+
+Parsing asks here to find unclosed reasoning, and the sample builder asks to find empty answers and to count the answers
+that reason. These functions only look at a text. `split_thought` in `calls/tagged.py` takes one apart.
+"""
 
 import re
 from itertools import repeat
@@ -6,47 +10,56 @@ from operator import contains
 
 from raysft.ragged import Flags, Objects, flags_of
 
-_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+_CLOSING_TAGS = {THINK_OPEN: THINK_CLOSE, "[THINK]": "[/THINK]"}
 
-_OPENING = "|".join(map(re.escape, _TAGS))
-_CLOSING = "|".join(map(re.escape, _TAGS.values()))
-_OPENS = re.compile(rf"\s*({_OPENING})")
-_EMPTY_BLOCK = re.compile(rf"\s*(?:{_OPENING})\s*(?:{_CLOSING})\s*")
+_ANY_OPENING = "|".join(map(re.escape, _CLOSING_TAGS))
+_ANY_CLOSING = "|".join(map(re.escape, _CLOSING_TAGS.values()))
+_LEADING_TAG = re.compile(rf"\s*({_ANY_OPENING})")
+_EMPTY_BLOCK = re.compile(rf"\s*(?:{_ANY_OPENING})\s*(?:{_ANY_CLOSING})\s*")
 _SENTENCE_GOES_ON = re.compile(r",? [a-z]")
 
 
 def may_have_tags(answers: Objects) -> Flags:
-    """The texts that might hold reasoning, closed or not. Few do, and this is far quicker to see."""
+    """Flag the texts that might hold reasoning, closed or not. Few do, and this is far quicker than the full checks."""
     texts = answers.tolist()
-    return flags_of(map(contains, texts, repeat("<"))) | flags_of(map(_OPENS.match, texts))
+    has_bracket = flags_of(map(contains, texts, repeat("<")))
+    return has_bracket | flags_of(map(_LEADING_TAG.match, texts))
 
 
 def is_blank(answer: str) -> bool:
-    """Whether a text holds nothing but white space and an empty think block."""
+    """Return whether a text holds nothing but white space and an empty think block."""
     return not answer.strip() or _EMPTY_BLOCK.fullmatch(answer) is not None
 
 
 def holds_reasoning(answer: str) -> bool:
-    """Whether a text opens with reasoning. `<think>` itself may be missing, since many prompts supply it."""
-    if _OPENS.match(answer):
+    """Return whether a text opens with reasoning. `<think>` itself may be missing, since many prompts supply it."""
+    if _LEADING_TAG.match(answer):
         return not _EMPTY_BLOCK.match(answer)
-    return "<" in answer and "\n</think>" in answer.lstrip() and "<think>" not in answer
+    return "<" in answer and f"\n{THINK_CLOSE}" in answer.lstrip() and THINK_OPEN not in answer
 
 
 def unclosed_tag(answer: str, request: str = "") -> str | None:
-    """The tag that opens reasoning which the answer never closes.
+    """Return the tag that opens reasoning which the answer never closes.
 
-    Such a tag opens the answer, or is a `<think>` with a line to itself outside code. Any other is only mentioned, and
-    so is one that begins a sentence in reply to a `request` that names it.
+    Such a tag opens the answer, or has a line to itself outside a code block. Any other tag is only mentioned, and so
+    is one that begins a sentence in reply to a `request` that names it.
     """
-    opened = _OPENS.match(answer)
-    if not opened and "<" not in answer:
+    leading = _LEADING_TAG.match(answer)
+    if not leading and "<" not in answer:
         return None
-    opening = opened[1] if opened else "<think>"
-    closed = answer.rfind(_TAGS[opening])
-    if opened and closed < 0 and not (opening in request and _SENTENCE_GOES_ON.match(answer, opened.end())):
-        return opening
-    line = max(answer.rfind(f"\n{opening}{line_end}", closed + 1) for line_end in ("\n", "\r\n"))
-    if line >= 0 and answer.count("```", 0, line) % 2 == 0 and answer.count("\n~~~", 0, line) % 2 == 0:
-        return opening
+    tag = leading[1] if leading else THINK_OPEN
+    last_close = answer.rfind(_CLOSING_TAGS[tag])
+    if leading and last_close < 0:
+        is_mentioned = tag in request and _SENTENCE_GOES_ON.match(answer, leading.end())
+        if not is_mentioned:
+            return tag
+    line_start = max(answer.rfind(f"\n{tag}{line_end}", last_close + 1) for line_end in ("\n", "\r\n"))
+    if line_start >= 0 and not _is_in_code_block(answer, line_start):
+        return tag
     return None
+
+
+def _is_in_code_block(text: str, position: int) -> bool:
+    return text.count("```", 0, position) % 2 == 1 or text.count("\n~~~", 0, position) % 2 == 1

@@ -1,22 +1,35 @@
-"""What can be seen in a parsed chat alone. The names are those of the table of notes and harms."""
+"""The notes and harms that show in a parsed chat, without its row. `accounting/table.py` explains each name."""
 
 from raysft.formats.chat.images import has_lone_marker
 from raysft.formats.chat.rendered import opens_with_marker
-from raysft.types import Chat, Record
+from raysft.types import Chat, Message, Record
 
 
 def remarks_on(record: Record, format_name: str, train_all: bool) -> list[str]:
+    """Return the names of a record's notes and harms. With `train_all`, a last turn that has no answer is no loss."""
     if not isinstance(record, Chat):
         return []
-    messages, found = record.messages, []
-    unanswered = messages[-1].role != "assistant"
+    messages = record.messages
+    remarks = []
+
     if format_name.startswith("openassistant"):
-        answered = {message.parent for message in messages}
-        unanswered = any(one.role != "assistant" and at not in answered for at, one in enumerate(messages))
-    if unanswered and not train_all and any(message.role == "assistant" for message in messages):
-        found.append("unanswered")
-    if opens_with_marker(messages[messages[0].role == "system" and len(messages) > 1].content):
-        found.append("rendered_prompt")
-    if any(one.role == "user" and has_lone_marker(one.content) for one in messages):
-        found.append("lone_image_marker")
-    return found
+        is_unanswered = _has_unanswered_leaf(messages)
+    else:
+        is_unanswered = messages[-1].role != "assistant"
+    if is_unanswered and not train_all and any(message.role == "assistant" for message in messages):
+        remarks.append("unanswered")
+
+    prompt = messages[0]
+    if prompt.role == "system" and len(messages) > 1:
+        prompt = messages[1]
+    if opens_with_marker(prompt.content):
+        remarks.append("rendered_prompt")
+
+    if any(message.role == "user" and has_lone_marker(message.content) for message in messages):
+        remarks.append("lone_image_marker")
+    return remarks
+
+
+def _has_unanswered_leaf(messages: list[Message]) -> bool:
+    parents = {message.parent for message in messages}
+    return any(message.role != "assistant" and index not in parents for index, message in enumerate(messages))

@@ -1,20 +1,25 @@
-"""Chats that some template has rendered already, read back into messages."""
+"""Read a chat that some template has rendered already back into messages, so that it is not rendered twice.
+
+A marker is a template's special text, such as `<|im_start|>`. A header opens a turn and names its speaker, and a closer
+ends it. The `text` format, rendered prompts and the sides of a pair are read back here.
+"""
 
 import re
 from dataclasses import replace
 
+from raysft.formats.chat.tree import link_chain
 from raysft.types import Chat, Message
 
-_BOS = r"\s*(?:<[^<>\s]{1,30}>\s*)?"
+_LEADING_BOS = re.compile(r"^\s*(?:<[^<>\s]{1,30}>\s*)?")
 _MARKER = re.compile(
     r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|start\|>|<\|(?:user|system|assistant)\|>|<｜User｜>|\[INST\]"
     r"|<extra_id_0>System\n|<extra_id_1>\w+\n|<extra_id_2>\w+:"
 )
 _OPENS_WITH_MARKER = re.compile(rf"\s*(?P<bos><[^<>\s]{{1,30}}>\s*)??(?:{_MARKER.pattern})")
-_ENDS_A_HEADER = re.compile(r"(?:[a-z]+(?:<\||\s*\n)|[ ]*\n)")
-"""What follows the marker in a turn's header: the speaker's name and the end of its line, or that alone."""
+_REST_OF_HEADER = re.compile(r"(?:[a-z]+(?:<\||\s*\n)|[ ]*\n)")
+"""In a header, the marker is followed by the speaker's name and a line break, or by the line break alone."""
 _LATER_MARKER = re.compile(r"<\|[a-z_]+\|>|<(?:start|end)_of_turn>|<｜Assistant｜>|\[/INST\]|<<SYS>>|<extra_id_1>")
-_OPENS_IN_WORDS = re.compile(r"(?:[^#]{0,400}\n)?### ?(?:Instruction|Human|User):|\s*(?:Human|USER|<human>):")
+_OPENS_WITH_PLAIN_HEADER = re.compile(r"(?:[^#]{0,400}\n)?### ?(?:Instruction|Human|User):|\s*(?:Human|USER|<human>):")
 _CLOSER = re.compile(
     r"(?:\s*(?:<\|(?:im_end|eot_id|eom_id|end|endoftext|end_of_text)\|>|<end_of_turn>|<eos>|</?s>|<extra_id_1>"
     r"|<｜end▁of▁sentence｜>))*\s*$"
@@ -36,7 +41,7 @@ _HEADERS = [
     re.compile(r"<(human|bot)>:"),
     re.compile(r"<extra_id_[01]>(\w+)(?:\n|$)"),
 ]
-"""What opens a turn in each family of templates. The group names the speaker."""
+"""Each family of templates has one pattern, whose group is the speaker."""
 _ROLES = {
     **dict.fromkeys(["system", "developer", "<<sys>>"], "system"),
     **dict.fromkeys(["user", "human", "instruction", "input", "[inst]", "<</sys>>"], "user"),
@@ -46,56 +51,86 @@ _ROLES = {
 
 
 def opens_with_marker(text: str) -> bool:
-    """Whether a text opens as a rendered chat does. A question about a marker has neither a header nor a second one."""
-    opening = None if text[:1].isalpha() else _OPENS_WITH_MARKER.match(text)
+    """Return whether a text opens with a template's marker, as a rendered chat does.
+
+    A question about a marker does not count: it has no BOS before it, no whole header and no second marker.
+    """
+    if text[:1].isalpha():
+        return False
+    opening = _OPENS_WITH_MARKER.match(text)
     if opening is None:
         return False
     if opening["bos"]:
         return True
-    return bool(_ENDS_A_HEADER.match(text, opening.end()) or _LATER_MARKER.search(text, opening.end()))
+    return bool(_REST_OF_HEADER.match(text, opening.end()) or _LATER_MARKER.search(text, opening.end()))
 
 
 def looks_rendered(text: str) -> bool:
-    """Whether a text opens as a chat does. One that only quotes a chat further on is plain text."""
-    return opens_with_marker(text) or _OPENS_IN_WORDS.match(text) is not None
+    """Return whether a text opens as a chat does. One that only quotes a chat further on is plain text."""
+    return opens_with_marker(text) or _OPENS_WITH_PLAIN_HEADER.match(text) is not None
 
 
 def read_back(text: str) -> list[Message] | None:
-    """The messages of a rendered chat, without an empty last turn. None if anything in it is left unexplained."""
-    firsts = [(found.start(), at) for at, header in enumerate(_HEADERS) if (found := header.search(text))]
-    if not firsts:
+    """Return the messages of a rendered chat, without its empty turns. Return None if any of it cannot be explained."""
+    header = _earliest_header(text)
+    if header is None:
         return None
-    before, *rest = _HEADERS[min(firsts)[1]].split(text)
-    turns = [("system", re.sub(rf"^{_BOS}", "", before))]
-    turns += [(speaker.lower(), said) for speaker, said in zip(rest[::2], rest[1::2], strict=True)]
+    # The split gives the text before the first header, and then each speaker and that speaker's text in turn.
+    preamble, *pieces = header.split(text)
+    speakers = ["system", *(speaker.lower() for speaker in pieces[::2])]
+    bodies = [_LEADING_BOS.sub("", preamble), *pieces[1::2]]
+
     messages: list[Message] = []
-    for speaker, said in turns:
-        content = without_closer(said).strip()
+    for speaker, body in zip(speakers, bodies, strict=True):
+        content = _without_closer(body).strip()
         if speaker not in _ROLES or _MARKER.search(content) or _RESULT_WITHIN_A_TURN in content:
             return None
-        if speaker == "input" and messages and content:  # Alpaca's second part of a request
+        if not content:
+            continue
+        if speaker == "input" and messages:  # Alpaca's second part of a request
             messages[-1].content += f"\n\n{content}"
-        elif content:
-            messages.append(Message(_ROLES[speaker], content, len(messages) - 1))
-    return messages if any(message.role == "user" for message in messages) else None
+        else:
+            messages.append(Message(_ROLES[speaker], content, -1))
+    if not any(message.role == "user" for message in messages):
+        return None
+    link_chain(messages)
+    return messages
 
 
-def without_closer(text: str) -> str:
-    """The text without the markers that end its turn."""
+def _earliest_header(text: str) -> re.Pattern[str] | None:
+    """Return the pattern of the family whose header comes first in the text."""
+    matches = list(filter(None, [header.search(text) for header in _HEADERS]))
+    if not matches:
+        return None
+    return min(matches, key=lambda match: match.start()).re
+
+
+def _without_closer(text: str) -> str:
     closer = _CLOSER.search(text, max(0, len(text) - _LONGEST_CLOSER))
     return text[: closer.start()] if closer else text
 
 
 def with_prompt_read_back(chat: Chat) -> Chat:
-    """The chat with the turns that its rendered prompt holds in place of that prompt, if they can be read."""
-    at = int(chat.messages[0].role == "system")
-    turns = read_back(chat.messages[at].content)
-    if not turns or turns[-1].role == "assistant" or (at and turns[0].role == "system"):
+    """Return the chat with its rendered prompt replaced by the turns within it, if they can be read.
+
+    The answers among those turns become context.
+    """
+    has_system = chat.messages[0].role == "system"
+    prompt_index = 1 if has_system else 0
+    turns = read_back(chat.messages[prompt_index].content)
+    if not turns or turns[-1].role == "assistant" or (has_system and turns[0].role == "system"):
         return chat
-    added = len(turns) - 1
-    context = [replace(one, parent=one.parent + at, weight=0.0 if one.role == "assistant" else None) for one in turns]
-    after = [
-        replace(one, parent=one.parent + added, content=one.content if one.parts else without_closer(one.content))
-        for one in chat.messages[at + 1 :]
-    ]
-    return replace(chat, messages=[*chat.messages[:at], *context, *after])
+    for turn in turns:
+        if turn.role == "assistant":
+            turn.weight = 0.0
+    messages = [*chat.messages[:prompt_index], *turns]
+    link_chain(messages, start=prompt_index, parent=prompt_index - 1)
+
+    # The later messages may be a tree, so their links are shifted and not made anew.
+    shift = len(turns) - 1
+    for message in chat.messages[prompt_index + 1 :]:
+        content = message.content
+        if not message.parts:  # the weights of parts count on the text's length
+            content = _without_closer(content)
+        messages.append(replace(message, parent=message.parent + shift, content=content))
+    return replace(chat, messages=messages)

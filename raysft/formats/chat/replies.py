@@ -1,9 +1,13 @@
-"""The answer beside a list of messages: a text, messages, or the body of a provider's response."""
+"""The reply that a record keeps beside its list of messages: a text, more messages, or a provider's whole response.
+
+A response wraps its message in envelopes, as in `{"choices": [{"message": ...}]}`. They are opened here, and a response
+that did not finish is refused.
+"""
 
 from typing import Any
 
 from raysft.errors import Skip
-from raysft.formats.chat.endings import first_ending, signs_of_no_end
+from raysft.formats.chat.endings import outermost_ending, signs_of_no_end
 from raysft.formats.chat.turns import thread
 from raysft.formats.context import Context
 from raysft.formats.values import Row, answer_text, holds_messages, take
@@ -11,45 +15,46 @@ from raysft.reading.spellings import squeezed
 from raysft.types import Message
 
 REPLY_KEYS = ("completion", "response", "output", "model_output", "choices", "candidates", "assistant", "reply")
-_ENVELOPES = ("body", "output_body_json", "choices", "candidates", "output", "message")
+_ALTERNATIVES_KEYS = ("choices", "candidates")
+_ENVELOPE_KEYS = ("body", "output_body_json", *_ALTERNATIVES_KEYS, "output", "message")
+_TURN_OR_ENVELOPE_KEYS = frozenset(["role", "from", "type", "content", "outputBodyJson", *_ENVELOPE_KEYS])
+_MESSAGE_KEYS = ("content", "text", "value", "tool_calls", "type")
+_ECHOED_KEYS = {"tools": "tools", "instructions": "system", "output_text": "output_text"}
+"""OpenAI's response repeats its request's tools and instructions, and its own text. The values are the row's keys."""
 
 
 def take_reply(row: Row, context: Context) -> list[Message]:
-    """The messages of the record's reply, which is taken out of `row`. Empty where it has none.
+    """Return the messages of the record's reply, or an empty list if it has none.
 
-    An `answer` beside a prompt alone is not one: in data for reinforcement learning it is what a grader checks.
+    An `answer` beside a prompt alone is no reply: in data for reinforcement learning it is what a grader checks.
     """
-    batched = isinstance(row.get("result"), dict) and isinstance(row["result"].get("message"), dict)
-    for key in (*REPLY_KEYS, "result") if batched else REPLY_KEYS:
-        value, is_option = row.get(key, ""), key in ("choices", "candidates")
-        if isinstance(value, str | int | float) and value != "" and not is_option:
+    keys: tuple[str, ...] = REPLY_KEYS
+    if isinstance(row.get("result"), dict) and isinstance(row["result"].get("message"), dict):  # Anthropic's batches
+        keys = (*REPLY_KEYS, "result")
+    for key in keys:
+        reply = row.get(key, "")
+        if isinstance(reply, str | int | float) and reply != "" and key not in _ALTERNATIVES_KEYS:
             check_finished(key, row, context)
             return [Message("assistant", answer_text(row, key), -1)]
-        if key == "completion" and isinstance(value, list) and value and all(isinstance(one, str) for one in value):
+        if key == "completion" and _is_list_of_texts(reply):
             check_finished(key, row, context)
-            row[key] = value[0]
-            context.ledger.unread("response", {"other_answers": [one for one in value if one != value[0]]})
+            row[key] = reply[0]
+            context.ledger.unread("response", {"other_answers": [text for text in reply if text != reply[0]]})
             return [Message("assistant", answer_text(row, key), -1)]
-        if isinstance(value, list | dict) and value and _holds_turn(value):
-            with_reply = dict(row)
-            turns = _turns(key, row.pop(key), row, context)
-            check_finished(key, with_reply, context)
-            reply = thread(key, turns, context)
-            if reply and (copy := row.get("output_text")) and copy == "".join(one.content for one in reply):
-                del row["output_text"]
-            return reply
+        if isinstance(reply, list | dict) and reply and _is_turn_or_envelope(reply):
+            return _take_response(key, row, context)
     return []
 
 
 def continues_last(row: Row) -> bool:
-    """Whether the record has a response of Anthropic's or Bedrock's, which goes on with a closing assistant turn."""
-    inner = {key: value for key, value in row.items() if isinstance(value, dict)}
-    ending = first_ending(inner)
+    """Return whether the reply is Anthropic's or Bedrock's, which continues a last message of the assistant's."""
+    objects = {key: value for key, value in row.items() if isinstance(value, dict)}
+    ending = outermost_ending(objects)
     return ending is not None and squeezed(ending.key) == "stopreason"
 
 
 def check_finished(key: str, row: Row, context: Context) -> None:
-    """Raise Skip where the response under `key` failed, was filtered or was cut off."""
+    """Raise Skip if the response under `key` failed, was filtered or was cut off."""
     signs = [sign for sign in signs_of_no_end(row, key) if not context.ledger.ignores(sign.key)]
     if signs:
         keys = ", ".join(dict.fromkeys(sign.key for sign in signs))
@@ -60,50 +65,81 @@ def check_finished(key: str, row: Row, context: Context) -> None:
         )
 
 
-def _holds_turn(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) else value
-    known = {"role", "from", "type", "content", "outputBodyJson", *_ENVELOPES}
-    return isinstance(first, dict) and not known.isdisjoint(first)
+def _is_list_of_texts(reply: Any) -> bool:
+    return isinstance(reply, list) and len(reply) > 0 and all(isinstance(text, str) for text in reply)
 
 
-def _turns(key: str, value: Any, row: Row, context: Context) -> list[Any]:
-    """The turns within a response's envelopes. Of several choices the first is read, and the others are noted."""
+def _is_turn_or_envelope(reply: Any) -> bool:
+    first = reply[0] if isinstance(reply, list) else reply
+    return isinstance(first, dict) and not _TURN_OR_ENVELOPE_KEYS.isdisjoint(first)
+
+
+def _take_response(key: str, row: Row, context: Context) -> list[Message]:
+    original_row = dict(row)
+    turns = _open_envelopes(key, row.pop(key), row, context)
+    check_finished(key, original_row, context)
+    messages = thread(key, turns, context)
+    output_text = row.get("output_text")
+    if messages and output_text and output_text == "".join(message.content for message in messages):
+        del row["output_text"]
+    return messages
+
+
+def _open_envelopes(key: str, response: Any, row: Row, context: Context) -> list[Any]:
+    """Return the turns within a response. Of several choices the first is read, and the others are noted as unread."""
     while True:
-        if key in ("choices", "candidates") and isinstance(value, list) and value:
-            context.ledger.unread("response", {f"other_{key}": value[1:]})
-            value = value[0]
-        if not isinstance(value, dict):
-            return value if isinstance(value, list) else [value]
+        if key in _ALTERNATIVES_KEYS and isinstance(response, list) and response:
+            context.ledger.unread("response", {f"other_{key}": response[1:]})
+            response = response[0]
+        if isinstance(response, list):
+            return response
+        if not isinstance(response, dict):
+            return [response]
         # A response's `user` is the id of whoever asked, and does not make it an exchange.
-        if holds_messages([value]) and not isinstance(value.get("output"), list):
-            return [value]
-        body = context.inner(value)
-        key, inner = take(body, *_ENVELOPES)
-        if not key and isinstance(body.get("content"), dict):  # a candidate of Gemini's
-            key, inner = "content", context.inner(body.pop("content"))
-            inner = {"role": "model"} | inner if inner.keys() - {"role"} else ""
-        is_text = isinstance(inner, str) and not inner.startswith('{"')
-        is_bare = not key and body.keys().isdisjoint(("content", "text", "value", "tool_calls", "type"))
-        if is_text or is_bare or body.get("type") == "error":
-            raise Skip("no_reply", f"its response holds no message of the assistant's: {value!r:.200}")
-        if not key:
-            return [{"role": "assistant"} | value]
-        _take_echoes(body, row)
-        context.ledger.unread("response", body)
-        value = inner
+        if holds_messages([response]) and not isinstance(response.get("output"), list):
+            return [response]
+
+        envelope = context.inner(response)
+        key, inner = take(envelope, *_ENVELOPE_KEYS)
+        if not key and isinstance(envelope.get("content"), dict):
+            key = "content"
+            inner = _gemini_turn(envelope.pop("content"), context)
+        holds_plain_text = isinstance(inner, str) and not inner.startswith('{"')
+        holds_nothing = not key and envelope.keys().isdisjoint(_MESSAGE_KEYS)
+        if holds_plain_text or holds_nothing or envelope.get("type") == "error":
+            raise Skip("no_reply", f"its response holds no message of the assistant's: {response!r:.200}")
+        if not key:  # it is the message itself, without a role
+            return [{"role": "assistant"} | response]
+        _take_echoes(envelope, row)
+        context.ledger.unread("response", envelope)
+        response = inner
 
 
-def _take_echoes(body: Row, row: Row) -> None:
-    """OpenAI's response repeats its request's tools and instructions, and its own text. The record gets each once."""
-    for key, ours in (("tools", "tools"), ("instructions", "system"), ("output_text", "output_text")):
-        if body.get(key) and not row.get(ours):
-            row[ours] = body.pop(key)
-        elif key in body and _names(body[key]) == _names(row.get(ours)):
-            del body[key]
+def _gemini_turn(content: Row, context: Context) -> Row | str:
+    """Return the turn of one of Gemini's candidates, or an empty string if it has nothing but a role."""
+    turn = context.inner(content)
+    if turn.keys() <= {"role"}:
+        return ""
+    return {"role": "model"} | turn
 
 
-def _names(value: Any) -> Any:
-    """A response fills in its tools' defaults, so tools are compared by name."""
-    if not isinstance(value, list):
-        return value
-    return [tool.get("name") or tool if isinstance(tool, dict) else tool for tool in value]
+def _take_echoes(envelope: Row, row: Row) -> None:
+    """Move what a response repeats to the row, or drop it if the row has the same."""
+    for key, row_key in _ECHOED_KEYS.items():
+        if envelope.get(key) and not row.get(row_key):
+            row[row_key] = envelope.pop(key)
+        elif key in envelope and _comparable(envelope[key]) == _comparable(row.get(row_key)):
+            del envelope[key]
+
+
+def _comparable(echo: Any) -> Any:
+    """Reduce a list of tools to their names, since a response fills in their defaults."""
+    if not isinstance(echo, list):
+        return echo
+    names = []
+    for tool in echo:
+        if isinstance(tool, dict) and tool.get("name"):
+            names.append(tool["name"])
+        else:
+            names.append(tool)
+    return names

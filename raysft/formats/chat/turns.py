@@ -1,24 +1,152 @@
-"""A list of turns in any spelling to a thread of messages, each the answer to the one before."""
+"""Parse a record's list of messages, in any spelling, into a chain of `Message`s.
 
+Each entry of the list goes through `items.py` and `message.py`. Providers may save one answer as several entries (its
+reasoning, its text and each call), and those are merged here.
+"""
+
+from itertools import cycle
 from typing import Any
 
 from raysft.errors import Reject
-from raysft.formats.chat.calls.traces import paired
-from raysft.formats.chat.items import OPENS, turns_in
+from raysft.formats.chat.calls.traces import pair_results_with_calls
+from raysft.formats.chat.items import REASONING_ONLY, turns_in
 from raysft.formats.chat.message import messages_of, weigh_parts
 from raysft.formats.chat.parts import Part
-from raysft.formats.chat.weights import scale
+from raysft.formats.chat.tree import link_chain
+from raysft.formats.chat.weights import scale_weight
 from raysft.formats.context import Context
 from raysft.formats.values import items, structure
 from raysft.types import Message
 
 
+def thread(key: str, entries: Any, context: Context, weights: list[float] | None = None) -> list[Message]:
+    """Return the messages of the list under `key`. `weights` has one for each entry, if the record lists them."""
+    if type(entries) is not list:
+        entries = items(key, entries)
+    check_depth(len(entries), context)
+    role_key = "role"
+    text_key = "content"
+    if entries and type(entries[0]) is dict and "from" in entries[0]:
+        role_key = "from"
+        text_key = "value"
+    plain_roles = context.plain_roles
+    allows_fast_path = not context.keys.maps_names and not weights
+
+    messages: list[Message] = []
+    all_plain = True
+    awaits_answer = False  # the last message is only reasoning so far
+    for index, entry in enumerate(entries):
+        # The fast path takes an entry that has a known role, a text and nothing else.
+        try:
+            role = plain_roles[entry[role_key]]
+            content = entry[text_key]
+            if len(entry) == 2 and type(content) is str and allows_fast_path and not awaits_answer:
+                messages.append(Message(role, content, len(messages) - 1))
+                continue
+        except (KeyError, TypeError):
+            pass
+
+        if isinstance(entry, str) and all(isinstance(other, str) for other in entries):
+            return thread(key, _entries_of_strings(key, entries), context, weights)
+        all_plain = False
+        weight = weights[index] if weights else None
+        try:
+            awaits_answer = _append_entry(messages, entry, weight, context, awaits_answer=awaits_answer)
+        except Reject as refusal:
+            raise Reject(refusal.reason, f"message {index + 1}: {refusal.detail}") from None
+
+    if awaits_answer:
+        messages[-1].weight = 0.0
+        context.ledger.remarks.add("thought_alone")
+    if not all_plain:
+        messages = pair_results_with_calls(messages, context)
+        link_chain(messages)
+    return messages
+
+
+def _entries_of_strings(key: str, strings: list[str]) -> list[Any]:
+    """Return the entries of a list of strings: messages as JSON, or texts of the user and the assistant in turn."""
+    if all(string.startswith('{"') for string in strings):
+        return [structure(key, string) for string in strings]
+    return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), strings)]
+
+
+def _append_entry(
+    messages: list[Message], entry: Any, weight: float | None, context: Context, *, awaits_answer: bool
+) -> bool:
+    """Append the messages of one entry. Return whether the last message is then reasoning that awaits its answer."""
+    tools_before = len(context.shared.get("tools", ()))
+    turns = turns_in(entry, context)
+    for tool in context.shared.get("tools", ())[tools_before:]:  # the provider listed these, as an MCP server's
+        context.builtin_tools.add(str(tool["function"]["name"]))
+
+    for turn in turns:
+        previous = messages[-1] if messages else None
+        role = context.role(turn.pop("role"), previous is not None and previous.role == "user")
+        is_reasoning_only = bool(turn.pop(REASONING_ONLY, False))
+        new_messages = messages_of(turn, role, context)
+        if weight is not None:
+            for message in new_messages:
+                scale_weight(message, weight or 0.0)  # -0.0 becomes 0.0
+
+        first = new_messages[0]
+        if previous and previous.role == first.role == "assistant":
+            if awaits_answer:
+                _prepend_reasoning(first, previous)
+                messages.pop()
+            elif role == "function_call" and _can_merge_calls(previous, first):
+                previous.tool_calls = [*(previous.tool_calls or []), *(first.tool_calls or [])]
+                del new_messages[0]
+        messages += new_messages
+        awaits_answer = is_reasoning_only
+    return awaits_answer
+
+
+def _can_merge_calls(previous: Message, call: Message) -> bool:
+    """Return whether a call that is saved as a turn of its own belongs to the assistant's message before it."""
+    return not call.reasoning and not call.content and previous.weight == call.weight and not previous.parts
+
+
+def _prepend_reasoning(answer: Message, earlier: Message) -> None:
+    """Give an answer the reasoning that was saved as a message before it, with that message's weight."""
+    answer.reasoning = "\n\n".join(filter(None, [earlier.reasoning, answer.reasoning])) or None
+    reasoning_weight = 1.0 if earlier.weight is None else earlier.weight
+    if answer.parts:
+        answer.parts = answer.parts._replace(before=reasoning_weight)
+    elif earlier.weight is not None:
+        parts = [
+            Part("reasoning", answer.reasoning, reasoning_weight),
+            Part("text", answer.content),
+            Part("calls", answer.tool_calls),
+        ]
+        weigh_parts(answer, parts)
+
+
+def joined(*threads: list[Message]) -> list[Message]:
+    """Return the messages of these lists as one chain. Their parents are set in place."""
+    messages: list[Message] = []
+    for thread_messages in threads:
+        messages += thread_messages
+    link_chain(messages)
+    return messages
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    """Give each of the assistant's messages the weight 0, in place, and return the list."""
+    for message in messages:
+        if message.role == "assistant":
+            message.weight = 0.0
+    return messages
+
+
 def check_depth(turns: int, context: Context) -> None:
-    if turns > (most := context.recipe.limits.depth):
-        raise Reject("too_deep", f"it has more than {most:,} turns in a row. `limits.depth` allows more.")
+    limit = context.recipe.limits.depth
+    if turns > limit:
+        raise Reject("too_deep", f"it has more than {limit:,} turns in a row. `limits.depth` allows more.")
 
 
 def check_paths(paths: int, written_out: int, context: Context) -> None:
+    """Raise Reject if a tree has too many paths, or if they take too many bytes when each is written out in full."""
     limits = context.recipe.limits
     if paths > limits.paths:
         raise Reject("too_many_paths", f"the tree has more than {limits.paths:,} paths. `limits.paths` allows more.")
@@ -27,96 +155,3 @@ def check_paths(paths: int, written_out: int, context: Context) -> None:
             "too_large",
             f"the tree's paths, written out, pass {limits.record_bytes:,} bytes. `limits.record_bytes` allows more.",
         )
-
-
-def thread(key: str, given: Any, context: Context, weights: list[float] | None = None) -> list[Message]:
-    """The messages of the list under `key`. `weights` has one for each entry of it, where the record lists them."""
-    turns = given if type(given) is list else items(key, given)
-    check_depth(len(turns), context)
-    roles, plain = context.plain_roles, not context.keys.maps_names and not weights
-    role_key, text_key = (
-        ("from", "value") if turns and type(turns[0]) is dict and "from" in turns[0] else ("role", "content")
-    )
-    messages: list[Message] = []
-    all_plain, opened = True, False
-    for at, turn in enumerate(turns):
-        try:
-            role, content = roles[turn[role_key]], turn[text_key]
-            if len(turn) == 2 and type(content) is str and plain and not opened:
-                messages.append(Message(role, content, len(messages) - 1))
-                continue
-        except (KeyError, TypeError):
-            pass
-        if isinstance(turn, str) and all(isinstance(other, str) for other in turns):
-            return thread(key, _from_strings(key, turns), context, weights)
-        try:
-            all_plain, opened = False, _add(messages, turn, weights[at] if weights else None, opened, context)
-        except Reject as refusal:
-            raise Reject(refusal.reason, f"message {at + 1}: {refusal.detail}") from None
-    if opened:
-        messages[-1].weight = 0.0
-        context.ledger.remarks.add("thought_alone")
-    return messages if all_plain else joined(paired(messages, context))
-
-
-def _from_strings(key: str, turns: list[str]) -> list[Any]:
-    """Each is a message as JSON, or the text of turns that alternate."""
-    if all(turn.startswith('{"') for turn in turns):
-        return [structure(key, turn) for turn in turns]
-    return [{"role": "assistant" if at % 2 else "user", "content": turn} for at, turn in enumerate(turns)]
-
-
-def _add(messages: list[Message], given: Any, weight: float | None, opened: bool, context: Context) -> bool:
-    """Append the messages of one entry. `opened`, and the result, say that the last is only reasoning so far."""
-    known_tools = len(context.shared.get("tools", ()))
-    turns = turns_in(given, context)
-    for tool in context.shared.get("tools", ())[known_tools:]:  # the provider listed these, as an MCP server's
-        context.builtin_tools.add(str(tool["function"]["name"]))
-    for turn in turns:
-        last = messages[-1] if messages else None
-        role = context.role(turn.pop("role"), last is not None and last.role == "user")
-        opens = bool(turn.pop(OPENS, False))
-        made = messages_of(turn, role, context)
-        for message in made if weight is not None else ():
-            scale(message, weight or 0.0)
-        first = made[0]
-        if last and last.role == first.role == "assistant":
-            # A call may be a turn of its own, after the assistant's text or another call.
-            is_call = role == "function_call" and not (first.reasoning or first.content) and last.weight == first.weight
-            if opened:
-                messages[-1] = _with_thought(last, made.pop(0))
-            elif is_call and not last.parts:
-                last.tool_calls = [*(last.tool_calls or []), *(made.pop(0).tool_calls or [])]
-        messages += made
-        opened = opens
-    return opened
-
-
-def _with_thought(thought: Message, message: Message) -> Message:
-    """The message, with the reasoning that was saved as a message before it."""
-    message.reasoning = "\n\n".join(filter(None, [thought.reasoning, message.reasoning])) or None
-    before = 1.0 if thought.weight is None else thought.weight
-    if message.parts:
-        message.parts = message.parts._replace(before=before)
-    elif thought.weight is not None:
-        parts = [
-            Part("reasoning", message.reasoning, before),
-            Part("text", message.content),
-            Part("calls", message.tool_calls),
-        ]
-        weigh_parts(message, parts)
-    return message
-
-
-def as_context(messages: list[Message]) -> list[Message]:
-    for message in messages:
-        if message.role == "assistant":
-            message.weight = 0.0
-    return messages
-
-
-def joined(*threads: list[Message]) -> list[Message]:
-    messages = [message for one in threads for message in one]
-    for parent, message in enumerate(messages, -1):
-        message.parent = parent
-    return messages

@@ -1,11 +1,17 @@
-"""A context with scored answers, as one chat. Every shape of preference data ends here."""
+"""Build one chat from a prompt and its scored answers. Every shape of preference data ends here.
+
+Each answer becomes a branch after the prompt's last message. Where the data gives whole chats, the functions at the end
+find where the shared prompt stops and the answers start.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from raysft.errors import Skip
 from raysft.formats.chat.chat_keys import chat_of
+from raysft.formats.chat.tree import link_chain
 from raysft.formats.chat.turns import as_context, check_depth, joined
 from raysft.formats.context import Context
 from raysft.formats.records.completions import continued, exchange, is_prefill
@@ -13,13 +19,63 @@ from raysft.formats.values import Row
 from raysft.reading.spellings import REASONING_KEYS
 from raysft.types import Answer, Chat, Message
 
-Reply = tuple[list[Message], float]
-"""The messages of an answer, and its score."""
+
+class Reply(NamedTuple):
+    """A reply is an answer that is not yet part of a chat."""
+
+    messages: list[Message]
+    score: float
+
+
+def scored_chat(prompt: list[Message], replies: Sequence[Reply], row: Row, context: Context) -> Chat:
+    """Return the chat of a prompt and its replies, and take the keys that apply to all of it out of `row`."""
+    if prompt and all(reply.messages and is_prefill(prompt[-1], reply.messages[0]) for reply in replies):
+        replies = [_with_prefill(prompt[-1], reply) for reply in replies]
+        prompt = prompt[:-1]
+    check_one_prompt(prompt)
+    check_depth(len(prompt) + max(len(reply.messages) for reply in replies), context)
+    # A column of reasoning beside several answers is a judge's, so the answers are not there when it is read.
+    return with_answers(chat_of(joined(prompt), row, context), replies)
+
+
+def _with_prefill(prefill: Message, reply: Reply) -> Reply:
+    first, *later = reply.messages
+    return Reply([continued(prefill, first), *later], reply.score)
+
+
+def chat_of_chosen(prompt: list[Message], chosen: list[list[Message]], row: Row, context: Context) -> Chat:
+    """Return the chat that `sft` trains: the prompt as context, and a branch for each chosen answer."""
+    if len(chosen) == 1:
+        return exchange(prompt, chosen[0], row, context)
+    replies = [Reply(messages, 1.0) for messages in chosen]
+    return replace(scored_chat(as_context(prompt), replies, row, context), answers=None)
+
+
+def with_answers(chat: Chat, replies: Sequence[Reply]) -> Chat:
+    """Return the chat with a copy of each reply as a branch after its last message."""
+    messages = list(chat.messages)
+    end_of_prompt = len(messages) - 1
+    final_length = len(messages) + sum(len(reply.messages) for reply in replies)
+    answers = []
+    for reply in replies:
+        if not any(message.role == "assistant" for message in reply.messages):
+            raise Skip("no_reply", "one of its answers has no assistant message of its own. Give it one.")
+        start = len(messages)
+        messages += map(replace, reply.messages)
+        link_chain(messages, start=start, parent=end_of_prompt)
+        answers.append(Answer(start - final_length, len(reply.messages), reply.score))  # it counts from the end
+    return replace(chat, messages=messages, answers=answers)
+
+
+def check_one_prompt(shared: list[Message]) -> None:
+    """Raise Skip if the messages that all answers follow are no more than a system prompt."""
+    if all(message.role == "system" for message in shared):
+        raise Skip("different_prompts", "its answers do not follow one prompt. Give them the same.")
 
 
 @contextmanager
 def reasoning_set_aside(row: Row) -> Iterator[None]:
-    """A column of reasoning beside several answers is a judge's, and no answer's own. It stays unread."""
+    """Hide a column of reasoning while a chat is built. Beside several answers it is a judge's, and stays unread."""
     reasoning = {key: row.pop(key) for key in REASONING_KEYS if key in row}
     try:
         yield
@@ -27,67 +83,38 @@ def reasoning_set_aside(row: Row) -> Iterator[None]:
         row.update(reasoning)
 
 
-def scored_chat(prompt: list[Message], replies: Sequence[Reply], row: Row, context: Context) -> Chat:
-    """The answers after the prompt, with the record's keys that bear on the whole chat."""
-    if prompt and all(messages and is_prefill(prompt[-1], messages[0]) for messages, _ in replies):
-        replies = [([continued(prompt[-1], messages[0]), *messages[1:]], score) for messages, score in replies]
-        prompt = prompt[:-1]
-    check_one_prompt(prompt)
-    check_depth(len(prompt) + max(len(messages) for messages, _ in replies), context)
-    # A column of reasoning beside several answers is a judge's, so the answers are not there when it is read.
-    return with_answers(chat_of(joined(prompt), row, context), replies)
+def start_of_last_answer(messages: list[Message]) -> int:
+    """Return the index after the last user's turn that gets an answer, or 0 if there is no such turn."""
+    last_assistant = len(messages)
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            last_assistant = index
+    for index in reversed(range(last_assistant)):
+        if messages[index].role == "user":
+            return index + 1
+    return 0
 
 
-def check_one_prompt(shared: list[Message]) -> None:
-    """Raise Skip unless the messages that all answers follow hold a request."""
-    if all(message.role == "system" for message in shared):
-        raise Skip("different_prompts", "its answers do not follow one prompt. Give them the same.")
-
-
-def best_answers(prompt: list[Message], replies: list[list[Message]], row: Row, context: Context) -> Chat:
-    """The chat that `sft` trains: the prompt as context, and a branch for each of the best answers."""
-    if len(replies) == 1:
-        return exchange(prompt, replies[0], row, context)
-    return replace(scored_chat(as_context(prompt), [(reply, 1.0) for reply in replies], row, context), answers=None)
-
-
-def after_last_ask(messages: list[Message]) -> int:
-    """Where the answer to a chat's last request begins."""
-    answered = max((at for at, one in enumerate(messages) if one.role == "assistant"), default=len(messages))
-    return max((at + 1 for at in range(answered) if messages[at].role == "user"), default=0)
-
-
-def _is_same(one: Message, other: Message) -> bool:
-    """Whether two messages say the same, wherever they stand."""
-    return one is other or (
-        one.content == other.content and replace(one, parent=other.parent, weight=other.weight) == other
-    )
-
-
-def shared_length(chats: list[list[Message]]) -> int:
-    """How many messages all the chats open with."""
-    for at, (first, *others) in enumerate(zip(*chats, strict=False)):
-        if not all(_is_same(first, other) for other in others):
-            return at
+def count_shared_messages(chats: list[list[Message]]) -> int:
+    """Return how many messages all the chats open with."""
+    for index, (first, *others) in enumerate(zip(*chats, strict=False)):
+        if not all(_say_the_same(first, other) for other in others):
+            return index
     return min(map(len, chats))
 
 
-def in_context(side: list[Message], asked: list[Message]) -> list[Message]:
-    """A rejected side as a whole chat. `asked` is what the chosen one answers, of which a side may repeat the end."""
+def as_whole_chat(side: list[Message], prompt: list[Message]) -> list[Message]:
+    """Return a rejected side with the chosen side's prompt before it. The side may repeat the end of that prompt."""
     if side[0].role == "assistant":
-        return [*asked, *side]
-    start = next((at for at, one in enumerate(asked) if _is_same(one, side[0])), 0)
-    return [*asked[:start], *side]
+        return [*prompt, *side]
+    for index, message in enumerate(prompt):
+        if _say_the_same(message, side[0]):
+            return [*prompt[:index], *side]
+    return list(side)
 
 
-def with_answers(chat: Chat, replies: Sequence[Reply]) -> Chat:
-    """The chat, with each answer as a branch after its last message."""
-    messages, places = list(chat.messages), []
-    for reply, score in replies:
-        if not any(message.role == "assistant" for message in reply):
-            raise Skip("no_reply", "one of its answers has no assistant message of its own. Give it one.")
-        places.append((len(messages), len(reply), score))
-        for at, message in enumerate(reply):
-            messages.append(replace(message, parent=len(messages if at else chat.messages) - 1))
-    answers = [Answer(start - len(messages), length, score) for start, length, score in places]
-    return replace(chat, messages=messages, answers=answers)
+def _say_the_same(first: Message, second: Message) -> bool:
+    """Return whether two messages are equal but for their parents and their weights."""
+    if first is second:
+        return True
+    return first.content == second.content and replace(first, parent=second.parent, weight=second.weight) == second

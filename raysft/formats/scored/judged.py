@@ -1,14 +1,18 @@
-"""Answers side by side, such as `response_a` and `response_b`, and a verdict that says which is better."""
+"""The `judged` format: answers side by side, such as `response_a` and `response_b`, and a verdict on which is better.
+
+`verdict_keys.py` finds the columns and `winners.py` reads the verdict. The row is then parsed as a pair.
+"""
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.turns import thread
 from raysft.formats.context import Context
 from raysft.formats.scored.preference import parse_sides
-from raysft.formats.scored.verdict_keys import columns_of
-from raysft.formats.scored.winners import winner_of
+from raysft.formats.scored.verdict_keys import find_judged_keys
+from raysft.formats.scored.winners import take_winner
 from raysft.formats.values import Row, holds_messages, structure
 from raysft.objectives import OBJECTIVES
 from raysft.types import Chat, Message
@@ -17,60 +21,83 @@ _LONGEST_VERDICT = 30
 
 
 def is_judged(row: Row) -> bool:
-    columns = columns_of(tuple(map(str, row)))
-    if columns is None or not all(isinstance(row[key], str | list | dict) for key in columns.sides):
+    keys = find_judged_keys(tuple(map(str, row)))
+    if keys is None or not all(isinstance(row[key], str | list | dict) for key in keys.sides):
         return False
-    if "chosen" in row and "rejected" in row:  # a pair that keeps the columns it was made from
+    if "chosen" in row and "rejected" in row:
+        # A short `chosen` is a verdict. Any other is a pair that keeps the columns which it was made from.
         return len(str(row["chosen"])) < _LONGEST_VERDICT and not isinstance(row["chosen"], list | dict)
-    return columns.is_sure or any(str(row.get(key)).strip().upper() in ("A", "B") for key in columns.verdicts)
+    return keys.is_sure or any(str(row.get(key)).strip().upper() in ("A", "B") for key in keys.verdicts)
 
 
 def may_be_judged(keys: Iterable[str]) -> bool:
-    """Whether some values under these keys would make a judged row."""
-    return columns_of(tuple(keys)) is not None
+    """Return whether some values under these keys would make a judged row."""
+    return find_judged_keys(tuple(keys)) is not None
 
 
 def parse_judged(row: Row, context: Context) -> Chat:
-    columns = columns_of(tuple(map(str, row)))
-    if columns is None:
+    keys = find_judged_keys(tuple(map(str, row)))
+    if keys is None:
         raise Reject("missing_field", "it needs two answers, such as `response_a` and `response_b`, and a `winner`.")
-    winner = winner_of(row, columns, context)
+    winner = take_winner(row, keys, context)
     if winner is None:
         reason = "tie" if OBJECTIVES[context.recipe.objective].has_groups else "no_preference"
         raise Skip(reason, "its verdict is a tie, so no answer is better.")
-    sides = [row.pop(key) for key in columns.sides]
-    sides = _as_chats(sides, row, bool(columns.flags), context) or sides
+
+    sides = [row.pop(key) for key in keys.sides]
+    zipped_sides = _zip_with_prompts(sides, row, has_flags=bool(keys.flags))
+    if zipped_sides:
+        sides = zipped_sides
+    elif _names_judged_turn(row, sides):
+        turn = int(row.pop("turn"))
+        sides = [_first_exchanges(thread("conversation", side, context), turn) for side in sides]
+
     row["chosen"] = sides.pop(winner)
-    others = [f"rejected {number}" for number in range(len(sides))] if len(sides) > 1 else ["rejected"]
-    row.update(zip(others, sides, strict=True))
-    return parse_sides(row, ["chosen"], others, context)
+    rejected_keys = ["rejected"]
+    if len(sides) > 1:
+        rejected_keys = [f"rejected {number}" for number in range(len(sides))]
+    row.update(zip(rejected_keys, sides, strict=True))
+    return parse_sides(row, "chosen", rejected_keys, context)
 
 
-def _as_chats(sides: list[object], row: Row, has_flags: bool, context: Context) -> list[object] | None:
-    """The sides of an arena's battle, each as its messages, up to the turn that was judged."""
-    asks, *answers = map(_texts, [row.get("prompt"), *sides])
-    if asks and all(own and len(own) == len(asks) for own in answers):  # a list of prompts, and a list of each side
+def _zip_with_prompts(sides: list[Any], row: Row, *, has_flags: bool) -> list[Any] | None:
+    """Return each side as a list of exchanges, if the row has a list of prompts and each side a list of answers.
+
+    Chatbot Arena saves its battles so. The result is None for any other row.
+    """
+    prompts = _list_of_texts(row.get("prompt"))
+    answer_lists = [_list_of_texts(side) for side in sides]
+    if prompts and all(len(answers) == len(prompts) for answers in answer_lists):
         del row["prompt"]
-        pairs = [zip(asks, own or (), strict=True) for own in answers]
-        return [[{"user": ask or "", "assistant": answer or ""} for ask, answer in own] for own in pairs]
-    if any(answers) and (asks or (has_flags and all(answers))):
+        return [_exchanges(prompts, answers) for answers in answer_lists]
+    if any(answer_lists) and (prompts or (has_flags and all(answer_lists))):
         raise Reject("wrong_type", "its prompt and its answers should be lists of texts of one length, or all texts.")
-    if not (re.fullmatch(r"[1-9]\d*", str(row.get("turn"))) and all(map(holds_messages, sides))):
-        return None
-    turn = int(row.pop("turn"))
-    return [_up_to(thread("conversation", side, context), turn) for side in sides]
+    return None
 
 
-def _texts(value: object) -> list[str | None] | None:
-    """A list of texts, which a table has as JSON."""
+def _list_of_texts(value: Any) -> list[str | None]:
+    """Return a list of texts, which a table holds as JSON. Return an empty list for any other value."""
     if isinstance(value, str) and value.lstrip().startswith(('["', "[null", "['")):
         try:
             value = structure("prompt", value)
         except Reject:
-            return None
-    return value if isinstance(value, list) and all(isinstance(one, str | None) for one in value) else None
+            return []
+    if isinstance(value, list) and all(isinstance(text, str | None) for text in value):
+        return value
+    return []
 
 
-def _up_to(messages: list[Message], turn: int) -> list[Message]:
-    asks = [at for at, message in enumerate(messages) if message.role == "user"]
-    return messages[: asks[turn]] if turn < len(asks) else messages
+def _exchanges(prompts: list[str | None], answers: list[str | None]) -> list[Row]:
+    return [{"user": prompt or "", "assistant": answer or ""} for prompt, answer in zip(prompts, answers, strict=True)]
+
+
+def _names_judged_turn(row: Row, sides: list[Any]) -> bool:
+    """Return whether the sides are whole chats, and `turn` says which of their exchanges was judged."""
+    return re.fullmatch(r"[1-9]\d*", str(row.get("turn"))) is not None and all(map(holds_messages, sides))
+
+
+def _first_exchanges(messages: list[Message], count: int) -> list[Message]:
+    user_indices = [index for index, message in enumerate(messages) if message.role == "user"]
+    if count < len(user_indices):
+        return messages[: user_indices[count]]
+    return messages

@@ -1,4 +1,9 @@
-"""The numbers by which the answers of a group are compared, and which of them counts."""
+"""The scores by which the answers of a group are compared, and which of them counts.
+
+A scale is one kind of score, such as `label`, `reward` or `rank`. An answer may have several, and a group is compared
+on one. A score is known if it is certain whether more is better. A `rank` is not, unless the user's mapping or a known
+schema names it, and a group that is ordered by such a score alone is a doubt.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,49 +12,71 @@ from typing import NamedTuple
 from raysft.errors import Reject
 from raysft.formats.context import Context
 from raysft.formats.ledger import yaml_key
+from raysft.formats.scored.ratings import take_label
 from raysft.formats.values import Row, is_number, number
 from raysft.objectives import OBJECTIVES
 from raysft.reading.spellings import RANK_KEYS, SCORE_KEYS, spelling, squeezed
 
 _SCALES = ("label", *map(squeezed, SCORE_KEYS))
-"""In the order in which they are preferred."""
+"""They are in the order in which they are preferred."""
 
 
 class Score(NamedTuple):
     key: str
-    """As the row spells it."""
+    """The key is spelled as in the row."""
     value: float
     """Higher is better."""
     is_known: bool
-    """It is certain which way the key counts."""
 
 
-Scores = dict[str, Score]
-"""Those of one answer, by the name of their scale."""
+ScoresByScale = dict[str, Score]
+"""It holds all the scores of one answer."""
 
 
-def peek_scores(holder: Row, context: Context, label_is_known: bool) -> Scores:
-    """The scores of a row or an answer. Where the user's mapping or a known schema names one, no other counts."""
+class ProvisionalScore(float):
+    """A row's first score, which carries all the others. Which one counts is known only once its group is gathered.
+
+    It is a float, so that it can stand in `Answer.score` until then.
+    """
+
+    by_scale: ScoresByScale
+
+
+def take_label_score(holder: Row) -> ScoresByScale:
+    """Return a label of good or bad as the score 1 or 0 on the scale `label`. Without a label, the result is empty."""
+    label = take_label(holder)
+    if label is None:
+        return {}
+    return {"label": Score(label.key, float(label.is_good), is_known=True)}
+
+
+def keys_that_count(keys: list[str], context: Context) -> list[str]:
+    """Drop the score keys that are ignored. If the user's mapping or a known schema names some, keep only those."""
+    keys = [key for key in keys if not context.ledger.ignores(key)]
+    return [key for key in keys if context.is_known_score(key)] or keys
+
+
+def peek_scores(holder: Row, context: Context, *, label_is_known: bool) -> ScoresByScale:
+    """Return the scores of a row or an answer, and leave its keys in place."""
     keys = [key for key in spelling(holder, SCORE_KEYS) if holder[key] != ""]
     if is_number(holder.get("label")):
         keys.insert(0, "label")
-    keys = [key for key in keys if not context.ledger.ignores(key)]
-    keys = [key for key in keys if context.is_known_score(key)] or keys
-    scores: Scores = {}
-    for key in keys:
+    scores: ScoresByScale = {}
+    for key in keys_that_count(keys, context):
         scale = squeezed(key)
         is_rank = scale in RANK_KEYS
-        is_known = context.is_known_score(key) or (label_is_known if key == "label" else not is_rank)
+        is_known_by_name = label_is_known if key == "label" else not is_rank
+        is_known = context.is_known_score(key) or is_known_by_name
         try:
-            scores[scale] = Score(key, score_of(key, holder[key], is_rank, context), is_known)
+            scores[scale] = Score(key, parse_score(key, holder[key], context, is_rank=is_rank), is_known)
         except Reject:
-            if not scores:  # else it is no number, and the answer has one that is
+            if not scores:  # a value that is no score does no harm beside an earlier one that is
                 raise
     return scores
 
 
-def score_of(key: str, value: object, is_rank: bool, context: Context) -> float:
-    """A rank is negated, so that higher is better."""
+def parse_score(key: str, value: object, context: Context, *, is_rank: bool) -> float:
+    """Return a score of which more is better, so a rank is negated. Under `binary`, it must be 0 or 1."""
     score = number(key, value)
     if OBJECTIVES[context.recipe.objective].has_labels and (is_rank or score not in (0, 1)):
         raise Reject(
@@ -57,49 +84,71 @@ def score_of(key: str, value: object, is_rank: bool, context: Context) -> float:
             f"its `{key}` is {score:g}, which does not say good or bad. Use --objective preference, or give each "
             "answer a `label` of true or false.",
         )
-    return 0.0 - score if is_rank else score
+    if is_rank:
+        return 0.0 - score  # `-score` would make -0.0 of the rank 0
+    return score
 
 
-def scale_of(group: Sequence[Scores], context: Context) -> str | None:
-    """The first of the scales that most answers of a group have. It remarks on a choice that is not certain."""
-    counts = {scale: sum(scale in scores for scores in group) for scale in _SCALES}
-    scale = max(counts, key=counts.__getitem__)
-    if not counts[scale]:
+def choose_scale(group: Sequence[ScoresByScale], context: Context) -> str | None:
+    """Return the scale that most answers of a group have, and raise a doubt if the order that it gives is uncertain."""
+    answer_counts = dict.fromkeys(_SCALES, 0)
+    for scores in group:
+        for scale in scores:
+            answer_counts[scale] += 1
+    scale = max(answer_counts, key=answer_counts.__getitem__)
+    if answer_counts[scale] == 0:
         return None
-    score = _first_on(scale, group)
+
+    score = _first_score_on(scale, group)
     is_known = score.is_known
-    for other in _SCALES:
-        pairs = [(scores[scale].value, scores[other].value) for scores in group if {scale, other} <= scores.keys()]
-        if other == scale or len(pairs) < 2:
+    for other_scale in _SCALES:
+        if other_scale == scale:
             continue
-        other_score = _first_on(other, group)
-        if _disagree(pairs):
+        with_both = [scores for scores in group if scale in scores and other_scale in scores]
+        if len(with_both) < 2:
+            continue
+        other_score = _first_score_on(other_scale, group)
+        if _orders_differ(with_both, scale, other_scale):
             text = f"`{score.key}` and `{other_score.key}` put its answers in different orders"
-            second = f"`{other_score.key}` does, give `ignore_keys: [{yaml_key(score.key)}]`"
-            context.ledger.doubt("two_scores", text, second)
-        is_known |= other_score.is_known
+            other_reading = f"`{other_score.key}` does, give `ignore_keys: [{yaml_key(score.key)}]`"
+            context.ledger.doubt("two_scores", text, other_reading)
+        if other_score.is_known:  # it either confirms the order, or has just raised a doubt
+            is_known = True
+
     if not is_known and len({scores[scale].value for scores in group if scale in scores}) > 1:
-        opposite = "score" if scale in RANK_KEYS else "rank"
-        doubt_order({score.key: "scores" if squeezed(score.key) == "ranks" else opposite}, context)
+        doubt_order({score.key: _opposite_key(score.key, scale)}, context)
     return scale
 
 
-def doubt_order(opposites: dict[str, str], context: Context) -> None:
-    """Remark on scores that may count either way. `opposites` gives each key the name that would turn it round."""
-    keys = " and ".join(f"`{key:.60}`" for key in opposites)
-    mapping = ", ".join(f"{yaml_key(key)}: {opposite}" for key, opposite in opposites.items())
-    ignored = ", ".join(map(yaml_key, opposites))
-    second = (
+def values_on_scale(scale: str | None, group: Sequence[ScoresByScale]) -> list[float | None]:
+    """Return each answer's score on a scale, or None for an answer that lacks it."""
+    return [scores[scale].value if scale in scores else None for scores in group]
+
+
+def doubt_order(opposite_keys: dict[str, str], context: Context) -> None:
+    """Raise a doubt about scores that may count either way. Each key is mapped to the name that would reverse it."""
+    keys = " and ".join(f"`{key:.60}`" for key in opposite_keys)
+    mapping = ", ".join(f"{yaml_key(key)}: {opposite}" for key, opposite in opposite_keys.items())
+    ignored = ", ".join(map(yaml_key, opposite_keys))
+    other_reading = (
         f"it is the other way round, give `field_names: {{{mapping}}}`. "
         f"If something else decides, give `ignore_keys: [{ignored}]`"
     )
-    context.ledger.doubt("score_order", f"{keys} may say which answer is better", second)
+    context.ledger.doubt("score_order", f"{keys} may say which answer is better", other_reading)
 
 
-def _first_on(scale: str, group: Sequence[Scores]) -> Score:
+def _opposite_key(key: str, scale: str) -> str:
+    if squeezed(key) == "ranks":
+        return "scores"
+    return "score" if scale in RANK_KEYS else "rank"
+
+
+def _first_score_on(scale: str, group: Sequence[ScoresByScale]) -> Score:
     return next(scores[scale] for scores in group if scale in scores)
 
 
-def _disagree(pairs: list[tuple[float, float]]) -> bool:
-    """Whether some answer is better than another by the first number, and worse by the second."""
-    return any(after[1] < before[1] for before, after in pairwise(sorted(pairs)))
+def _orders_differ(group: Sequence[ScoresByScale], scale: str, other_scale: str) -> bool:
+    """Return whether some answer is better than another on one scale, and worse on the other."""
+    ordered = sorted((scores[scale].value, scores[other_scale].value) for scores in group)
+    other_values = [other_value for _, other_value in ordered]
+    return any(later < earlier for earlier, later in pairwise(other_values))

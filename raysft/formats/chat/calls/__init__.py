@@ -1,1 +1,1 @@
-"""Tools, their calls and their results."""
+"""Tools, the calls that an assistant makes to them, and their results."""

@@ -1,80 +1,118 @@
-"""Reasoning, calls, results and tools that are written into a message's text between tags, as Hermes and Qwen do."""
+"""Reasoning, calls, results and tools that are written into a message's text between tags, as Hermes and Qwen do.
+
+The `split_...` functions take a text apart for a template that writes these things itself, and return None unless
+nothing would be lost. `find_calls` only looks, so that `harmful.py` can check the calls.
+"""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysft.errors import Reject
+from raysft.formats.chat.reasoning import THINK_CLOSE
 from raysft.formats.values import plain_json, structure
 
 
-def _between(tag: str) -> re.Pattern[str]:
+def _block_pattern(tag: str) -> re.Pattern[str]:
+    """Return the pattern of `<tag>...</tag>`. Its `split` gives the text outside and inside the blocks in turn."""
     # Where a tag is a special token, a noncharacter stands for its bracket while the record is rendered.
     return re.compile(rf"[<\ufdd0-\ufded]{tag}>(.*?)[<\ufdd0-\ufded]/{tag}>", re.DOTALL)
 
 
-_THOUGHT, _CALL, _RESULT = map(_between, ("think", "tool_call", "tool_response"))
+_THINK_BLOCK = _block_pattern("think")
+_CALL_BLOCK = _block_pattern("tool_call")
+_RESULT_BLOCK = _block_pattern("tool_response")
 TOOL_LIST = re.compile(r"<tools>\s*[\[{].*?</tools>", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>")
 
 
-def split_thought(text: str) -> tuple[str, str] | None:
-    """The reasoning with which a text opens, and the rest of it."""
-    found = _THOUGHT.match(opened := text.lstrip())
-    return (found[1].strip(), opened[found.end() :].lstrip()) if found else None
+class ReasoningAndAnswer(NamedTuple):
+    reasoning: str
+    answer: str
 
 
-def split_calls(text: str) -> tuple[str, list[dict[str, Any]]] | None:
-    """The text before the calls with which it ends, and those calls. None unless each has a name and arguments."""
-    before, *pieces = _CALL.split(text) if text.rstrip().endswith("/tool_call>") else [text]
-    if not pieces or "".join(pieces[1::2]).strip():
+class TextAndCalls(NamedTuple):
+    text: str
+    calls: list[dict[str, Any]]
+    """Each has a `name` and `arguments`."""
+
+
+def split_thought(text: str) -> ReasoningAndAnswer | None:
+    """Split a text that opens with a think block."""
+    text = text.lstrip()
+    block = _THINK_BLOCK.match(text)
+    if not block:
         return None
-    try:
-        calls = [plain_json("tool_call", structure("tool_call", piece)) for piece in pieces[::2]]
-    except Reject:
+    return ReasoningAndAnswer(block[1].strip(), text[block.end() :].lstrip())
+
+
+def split_results(text: str) -> list[str] | None:
+    """Return the results in a text that holds nothing else."""
+    if not text.rstrip().endswith("/tool_response>"):
         return None
-    for call in calls:
-        if not isinstance(call, dict) or call.keys() != {"name", "arguments"}:
+    pieces = _RESULT_BLOCK.split(text)
+    outside = pieces[::2]
+    results = pieces[1::2]
+    if not results or "".join(outside).strip():
+        return None
+    return [result.strip("\n") for result in results]
+
+
+def split_calls(text: str) -> TextAndCalls | None:
+    """Split a text that ends in calls, with no text between them. Each must be JSON with just a name and arguments."""
+    if not text.rstrip().endswith("/tool_call>"):
+        return None
+    before, *pieces = _CALL_BLOCK.split(text)
+    bodies = pieces[::2]
+    between = pieces[1::2]
+    if not bodies or "".join(between).strip():
+        return None
+    calls = []
+    for body in bodies:
+        call = _parse_call(body, strict=True)
+        if call is None:
             return None
-        if not (isinstance(call["name"], str) and call["name"] and isinstance(call["arguments"], dict)):
-            return None
-    return before.rstrip(), [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+        calls.append(call)
+    return TextAndCalls(before.rstrip(), calls)
 
 
-def calls_in(text: str) -> list[dict[str, Any]]:
-    """Each call that a server would take from a text, in JSON or in Qwen's XML. Of XML, only the names are read.
-
-    One within reasoning, a code block or backticks is only mentioned.
-    """
+def find_calls(text: str) -> list[dict[str, Any]]:
+    """Return each call that a server would take from a text. One in reasoning, code or backticks is only mentioned."""
     if "/tool_call>" not in text:
         return []
-    pieces = _CALL.split(text.rpartition("</think>")[2])
+    after_reasoning = text.rpartition(THINK_CLOSE)[2]
+    pieces = _CALL_BLOCK.split(after_reasoning)
     calls = []
     fences = 0
-    for before, tagged in zip(pieces[:-1:2], pieces[1::2], strict=True):
+    for before, body in zip(pieces[:-1:2], pieces[1::2], strict=True):
         fences += before.count("```")
         is_code = fences % 2 == 1 or (before.endswith("`") and not before.endswith("```"))
-        call = _call_of(tagged)
+        call = _parse_call(body, strict=False)
         if call and not is_code:
             calls.append(call)
     return calls
 
 
-def _call_of(text: str) -> dict[str, Any] | None:
-    function = _XML_FUNCTION.match(text)
-    if function:
-        return {"name": function[1], "arguments": dict.fromkeys(_XML_PARAMETER.findall(text))}
-    try:
-        call = structure("tool_call", text)
-        if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
+def _parse_call(body: str, *, strict: bool) -> dict[str, Any] | None:
+    """Return the `name` and the `arguments` of the call between two tags, or None if there is no call.
+
+    A strict reading takes only a call that a template can write again without loss. The other also takes what a server
+    would: more keys, `parameters`, arguments in a string, and Qwen's XML, of whose arguments only the names are read.
+    """
+    xml_function = _XML_FUNCTION.match(body)
+    if xml_function:
+        if strict:
             return None
+        return {"name": xml_function[1], "arguments": dict.fromkeys(_XML_PARAMETER.findall(body))}
+    try:
+        call = structure("tool_call", body)
+        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+            return None
+        if strict:
+            call = plain_json("tool_call", call)
+            if call.keys() != {"name", "arguments"} or not call["name"] or not isinstance(call["arguments"], dict):
+                return None
         arguments = structure("arguments", call.get("arguments", call.get("parameters")) or {})
     except Reject:
         return None
     return {"name": call["name"], "arguments": arguments}
-
-
-def split_results(text: str) -> list[str] | None:
-    """The results of a text that holds nothing else."""
-    pieces = _RESULT.split(text) if text.rstrip().endswith("/tool_response>") else [text]
-    return [piece.strip("\n") for piece in pieces[1::2]] if pieces[1:] and not "".join(pieces[::2]).strip() else None

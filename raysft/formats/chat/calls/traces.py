@@ -1,7 +1,12 @@
-"""Agent traces: results are put after their calls, and a call that cannot be parsed stays as context."""
+"""Repairs to an agent's trace, which is a chat with calls and their results.
+
+Results are put in the order of their calls, a log is cut where a result is missing, and a turn with a call that cannot
+be parsed becomes context.
+"""
 
 from dataclasses import replace
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise
+from operator import attrgetter
 
 from raysft.accounting.table import harm
 from raysft.formats.chat.calls.tools import is_broken
@@ -9,91 +14,106 @@ from raysft.formats.context import Context
 from raysft.types import Chat, Message, Omission
 
 
-def paired(messages: list[Message], context: Context) -> list[Message]:
-    """The messages with each run of results in the order of its calls, which is how most templates pair them.
+def pair_results_with_calls(messages: list[Message], context: Context) -> list[Message]:
+    """Return the messages with each run of results in the order of its calls, which is how most templates pair them.
 
     Calls that are saved as a turn each, with their results after the last, become one turn, with any text among them.
     """
-    done: list[Message] = []
-    ids: set[str | None] = set()
-    at = 0
-    while at < len(messages):
-        if messages[at].role != "tool":
-            ids.update(call.get("id") for call in messages[at].tool_calls or ())
-            done.append(messages[at])
-            at += 1
+    paired: list[Message] = []
+    call_ids: set[str | None] = set()
+    for role, run in groupby(messages, key=attrgetter("role")):
+        if role != "tool":
+            for message in run:
+                paired.append(message)
+                for call in message.tool_calls or ():
+                    call_ids.add(call.get("id"))
             continue
-        results = list(takewhile(lambda one: one.role == "tool", (messages[k] for k in range(at, len(messages)))))
-        at += len(results)
-        answered = {_key(result, "tool_call_id") for result in results} - {None}
-        if answered - ids and ids - {None}:
+
+        results = list(run)
+        answered_ids = {_extra(result, "tool_call_id") for result in results} - {None}
+        if not answered_ids <= call_ids and not call_ids <= {None}:
             context.ledger.remarks.add("stray_result")
-        if (start := _first_waiting(done, answered)) is not None:
-            done[start:] = [_as_one(done[start:])]
-        done += _in_order(results, done[-1]) if done and len(results) > 1 else results
-    if any(one.tool_calls and after.role != "tool" for one, after in pairwise(done)):
+        start = _start_of_split_turn(paired, answered_ids)
+        if start is not None:
+            paired[start:] = [_merge(paired[start:])]
+        if paired and len(results) > 1:
+            results = _in_order_of_calls(results, caller=paired[-1])
+        paired += results
+
+    if any(message.tool_calls and following.role != "tool" for message, following in pairwise(paired)):
         context.ledger.remarks.add("no_result")
-    return done
+    return paired
 
 
-def _key(result: Message, name: str) -> str | None:
-    return (result.extra or {}).get(name)
+def _extra(result: Message, key: str) -> str | None:
+    return (result.extra or {}).get(key)
 
 
-def _first_waiting(done: list[Message], answered: set[str | None]) -> int | None:
-    """Of the assistant's closing messages of one weight, the first but the last that has one of the answered calls."""
-    found = None
-    for at in range(len(done) - 2, -1, -1):
-        first, second = done[at], done[at + 1]
-        if not first.role == second.role == "assistant" or first.weight != second.weight or first.parts or second.parts:
+def _start_of_split_turn(messages: list[Message], answered_ids: set[str | None]) -> int | None:
+    """Return where the turn that made these calls starts, if it is saved as several messages at the end of the list.
+
+    Those messages are all the assistant's and have one weight. The first of them has one of the calls.
+    """
+    start = None
+    for index in reversed(range(len(messages) - 1)):
+        message = messages[index]
+        following = messages[index + 1]
+        if message.role != "assistant" or following.role != "assistant":
             break
-        if any(call.get("id") in answered for call in first.tool_calls or ()):
-            found = at
-    return found
+        if message.weight != following.weight or message.parts or following.parts:
+            break
+        if any(call.get("id") in answered_ids for call in message.tool_calls or ()):
+            start = index
+    return start
 
 
-def _as_one(messages: list[Message]) -> Message:
+def _merge(messages: list[Message]) -> Message:
     return replace(
         messages[0],
-        content="\n\n".join(one.content for one in messages if one.content),
-        reasoning="\n\n".join(one.reasoning for one in messages if one.reasoning) or None,
-        tool_calls=[call for one in messages for call in one.tool_calls or ()],
+        content="\n\n".join(message.content for message in messages if message.content),
+        reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning) or None,
+        tool_calls=[call for message in messages for call in message.tool_calls or ()],
     )
 
 
-def _in_order(results: list[Message], caller: Message) -> list[Message]:
-    """By id, or else by the function's name, where each result has one that belongs to one call alone."""
+def _in_order_of_calls(results: list[Message], caller: Message) -> list[Message]:
+    """Sort results by their calls' ids, or else by the functions' names. If neither tells the calls apart, do not."""
     calls = caller.tool_calls or []
-    ids, names = [call.get("id") for call in calls], [call["function"]["name"] for call in calls]
-    for name, keys in (("tool_call_id", ids), ("name", names)):
-        places = {key: at for at, key in enumerate(keys) if key is not None}
-        if len(places) == len(calls) and all(_key(result, name) in places for result in results):
-            return [
-                result for _, _, result in sorted((places[_key(one, name)], at, one) for at, one in enumerate(results))
-            ]
+    ids = [call.get("id") for call in calls]
+    names = [call["function"]["name"] for call in calls]
+    for key, labels in (("tool_call_id", ids), ("name", names)):
+        positions = {label: position for position, label in enumerate(labels) if label is not None}
+        if len(positions) == len(calls) and all(_extra(result, key) in positions for result in results):
+            return sorted(results, key=lambda result: positions[_extra(result, key)])
     return results
 
 
 def up_to_unanswered_call(chat: Chat) -> Chat:
-    """A session that goes on after a call without its result, as one that was killed does, is trained up to there."""
+    """Cut a chat after the first call that something other than its result follows, as in a session that was killed."""
     messages = chat.messages
-    for at, message in enumerate(messages, 1):
-        if any(one.role != "tool" for one in messages[at : at + len(message.tool_calls or ())]):
-            refusal = harm("no_result", f"message {at} is a call that has no result, so the later turns are left out")
-            is_loss = any(one.role == "assistant" for one in messages[at:])
-            left_out = [*(chat.left_out or ()), *[Omission(refusal.reason, refusal.detail)] * is_loss]
-            return replace(chat, messages=messages[:at], left_out=left_out or None)
+    for index, message in enumerate(messages):
+        if not message.tool_calls:
+            continue
+        end = index + 1
+        if all(result.role == "tool" for result in messages[end : end + len(message.tool_calls)]):
+            continue
+        left_out = list(chat.left_out or ())
+        if any(later.role == "assistant" for later in messages[end:]):
+            refusal = harm("no_result", f"message {end} is a call that has no result, so the later turns are left out")
+            left_out.append(Omission(refusal.reason, refusal.detail))
+        return replace(chat, messages=messages[:end], left_out=left_out or None)
     return chat
 
 
-def without_broken_calls(messages: list[Message]) -> list[Omission]:
-    """Make context of each turn with a call whose arguments are no JSON object. Gives each one's reason and detail."""
-    left_out = []
+def mask_broken_calls(messages: list[Message]) -> list[Omission]:
+    """Give the weight 0 to each turn with a call whose arguments are no JSON object, and return why for each."""
+    omissions = []
     for number, message in enumerate(messages, 1):
         call = next(filter(is_broken, message.tool_calls or ()), None)
         if call and message.weight != 0:
             message.weight = 0.0
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            name = call["function"]["name"]
+            arguments = call["function"]["arguments"]
             detail = f"the arguments of {name:.60} are no JSON object ({arguments!r:.60}), so the turn is context."
-            left_out.append(Omission("broken_call", f"message {number}: {detail} To train it, mend them."))
-    return left_out
+            omissions.append(Omission("broken_call", f"message {number}: {detail} To train it, mend them."))
+    return omissions
