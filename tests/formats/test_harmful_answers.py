@@ -1,4 +1,4 @@
-"""Reasoning that never closes, and calls that their tools cannot take: what is lost, and what must pass."""
+"""Tests of reasoning that never closes, and of calls that their tools cannot take: what is lost, and what passes."""
 
 import json
 from dataclasses import replace
@@ -19,7 +19,7 @@ from tests.support import chat, stock_template, write_jsonl
 ASK = say("user", "Weather?")
 DONE = say("assistant", "Mild.")
 RESULT = say("tool", "12")
-OPEN = "<think>\nLet me check again and"
+UNCLOSED = "<think>\nLet me check again and"
 
 
 def call(name="get_weather", **arguments):
@@ -36,7 +36,7 @@ def context_with(**keys):
 
 
 def losses(row, context=None, **keys):
-    """The reasons of the turns that the row loses, or the reason for which it is skipped."""
+    """Return the reason for each turn that the row loses, or the one reason for which the whole row is skipped."""
     try:
         record = parse_record(row, None, context or context_with(**keys))
     except Skip as skip:
@@ -46,7 +46,7 @@ def losses(row, context=None, **keys):
 
 @pytest.mark.parametrize(
     "answer",
-    [OPEN, " \n<think>so", "<think> so x is", "[THINK]So", "Sure.\n<think>\nSo", "<think>a</think>b\n<think>\nc"],
+    [UNCLOSED, " \n<think>so", "<think> so x is", "[THINK]So", "Sure.\n<think>\nSo", "<think>a</think>b\n<think>\nc"],
 )
 def test_reasoning_that_never_closes_is_a_harm(answer):
     assert losses(chat("q", answer)) == "unclosed_reasoning"
@@ -66,7 +66,7 @@ def test_reasoning_that_never_closes_is_a_harm(answer):
         "a\n</think>\n\nb",
     ],
 )
-def test_a_tag_that_is_closed_or_only_mentioned_is_none(answer):
+def test_a_tag_that_is_closed_or_only_mentioned_is_no_harm(answer):
     assert losses(chat("What is <think>?", answer)) == []
 
 
@@ -83,7 +83,7 @@ def test_a_trace_loses_only_the_turn_of_its_bad_call(tmp_path, tiny_tokenizer):
 
 
 def test_one_harm_that_is_allowed_does_not_hide_another():
-    turn = call("forecast") | {"content": OPEN}
+    turn = call("forecast") | {"content": UNCLOSED}
     assert losses(trace(turn), allow=["unclosed_reasoning"]) == ["undeclared_tool"]
 
 
@@ -144,9 +144,9 @@ def test_python_is_the_code_interpreter():
 def test_a_turn_that_is_not_trained_is_no_harm():
     assert losses(trace(call("forecast") | {"weight": 0})) == []
     assert losses(trace(call("forecast"), only_last=True)) == []
-    assert losses(chat("q", OPEN, "r", "b"), train_on="last") == []
-    assert losses(chat("q", "a", "r", OPEN), train_on="last") == "unclosed_reasoning"
-    assert losses({"prompt": [ASK, say("assistant", OPEN), ASK], "completion": [DONE]}) == []
+    assert losses(chat("q", UNCLOSED, "r", "b"), train_on="last") == []
+    assert losses(chat("q", "a", "r", UNCLOSED), train_on="last") == "unclosed_reasoning"
+    assert losses({"prompt": [ASK, say("assistant", UNCLOSED), ASK], "completion": [DONE]}) == []
 
 
 def items(*entries, tools=TOOLS):
@@ -165,14 +165,14 @@ SHELL = [
     {"type": "local_shell_call_output", "call_id": "2", "output": "r"},
 ]
 MCP_LIST = {"type": "mcp_list_tools", "tools": [{"name": "roll", "input_schema": {}}]}
-SPACES = [{"type": "namespace", "tools": TOOLS}, {"type": "namespace", "tools": [{"name": "get_weather"}]}]
+NAMESPACES = [{"type": "namespace", "tools": TOOLS}, {"type": "namespace", "tools": [{"name": "get_weather"}]}]
 SOUND = {
     "no tools": trace(call("forecast"), tools=None),
     "a null argument": trace(call(city=None)),
     "a prefix": trace(call("functions.get_weather", city="Oslo")),
     "an MCP prefix": trace(call("mcp__sky__get_weather", city="Oslo")),
     "a declared prefix": trace(call("now"), tools=[{"name": "clock.now"}]),
-    "one name in two namespaces": trace(call(), tools=SPACES),
+    "one name in two namespaces": trace(call(), tools=NAMESPACES),
     "a built-in type": trace(call("web_search"), tools=[*TOOLS, {"type": "web_search_preview"}]),
     "a built-in of Gemini": trace(call("google_search"), tools=[*TOOLS, {"googleSearch": {}}]),
     "a built-in of the template": trace(call("browser.open"), builtin_tools=["browser"]),
@@ -199,7 +199,7 @@ def test_a_call_that_its_record_allows_raises_no_alarm(name):
 
 
 @pytest.mark.parametrize("name", UNSOUND)
-def test_its_nearest_neighbour_is_a_harm(name):
+def test_a_call_that_only_resembles_an_allowed_one_is_a_harm(name):
     assert losses(UNSOUND[name]) == ["undeclared_tool"]
 
 
@@ -210,14 +210,14 @@ def test_a_session_s_log_is_held_only_to_the_definitions_that_it_has():
 
 @pytest.mark.parametrize("objective", ["sft", "preference"])
 def test_only_the_chosen_side_of_a_pair_is_judged(objective):
-    assert losses({"prompt": "q", "chosen": "a", "rejected": OPEN}, objective=objective) == []
-    assert losses({"prompt": "q", "chosen": OPEN, "rejected": "b"}, objective=objective) == "unclosed_reasoning"
+    assert losses({"prompt": "q", "chosen": "a", "rejected": UNCLOSED}, objective=objective) == []
+    assert losses({"prompt": "q", "chosen": UNCLOSED, "rejected": "b"}, objective=objective) == "unclosed_reasoning"
     pair = {"prompt": [ASK], "chosen": [call(city="Oslo")], "rejected": [call()], "tools": TOOLS}
     assert losses(pair, objective=objective) == []
 
 
 def test_only_an_answer_that_is_labelled_as_good_is_judged():
-    row = {"prompt": "q", "completion": OPEN}
+    row = {"prompt": "q", "completion": UNCLOSED}
     assert losses(row | {"label": False}, objective="binary") == []
     assert losses(row | {"label": True}, objective="binary") == "unclosed_reasoning"
 
@@ -225,10 +225,10 @@ def test_only_an_answer_that_is_labelled_as_good_is_judged():
 def test_answers_that_come_a_row_each_are_judged_as_a_group(tmp_path):
     scored = [
         ("q", "a", 2),
-        ("q", OPEN, 1),
-        ("r", OPEN, 2),
+        ("q", UNCLOSED, 1),
+        ("r", UNCLOSED, 2),
         ("r", "b", 1),
-        ("s", OPEN, 3),
+        ("s", UNCLOSED, 3),
         ("s", "a", 2),
         ("s", "b", 1),
     ]
@@ -264,7 +264,8 @@ def test_a_call_s_turn_may_hold_the_call_in_its_own_keys(turn):
     thought = say("assistant", "<think>\nLook it up.\n</think>")
     _, caller, _, _ = parse_record(trace(thought, turn | {"role": "tool_call"}), None, context).messages
     assert caller.content == thought["content"] and not caller.extra and not context.ledger.held()
-    assert [one["function"] for one in caller.tool_calls] == [{"name": "get_weather", "arguments": {"city": "Oslo"}}]
+    functions = [tool_call["function"] for tool_call in caller.tool_calls]
+    assert functions == [{"name": "get_weather", "arguments": {"city": "Oslo"}}]
     assert caller.tool_calls[0].get("id") == turn.get("id")
 
 
@@ -279,7 +280,7 @@ def test_the_summaries_say_how_many_answers_of_each_source_reason(raysft, tiny_t
     ]
     # A row with a closing question is parsed as an object, and the others in columns.
     as_objects = [{"messages": [*row["messages"], ASK]} for row in reasoned]
-    write_jsonl(Path("a.jsonl"), [*reasoned, chat("q", OPEN)])
+    write_jsonl(Path("a.jsonl"), [*reasoned, chat("q", UNCLOSED)])
     write_jsonl(Path("b.jsonl"), as_objects)
     write_jsonl(Path("c.jsonl"), [chat("q", "It writes <think> and </think>.")])
     files = ("a.jsonl", "b.jsonl", "c.jsonl")

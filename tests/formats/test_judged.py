@@ -1,4 +1,4 @@
-"""Two answers and a verdict, and every form of a pair."""
+"""Tests of rows that have two answers and a verdict, and of every form that a pair can take."""
 
 import csv
 import json
@@ -14,28 +14,32 @@ from tests.support import chat, write_jsonl
 
 ASK, YES = chat("Q", "yes")["messages"]
 NO = YES | {"content": "no"}
-LETTERS, FROM_0, FROM_1 = ("response_a", "response_b"), ("response_0", "response_1"), ("response1", "response2")
+LETTERS = ("response_a", "response_b")
+FROM_0 = ("response_0", "response_1")
+FROM_1 = ("response1", "response2")
 
 
 def ranking(record):
-    """The context, and the texts of each answer with its score."""
+    """Return the texts of the prompt, and the score and text of each answer, best first."""
     start = min(answer.start for answer in record.answers)
-    scored = [
-        (answer.score, " ".join(one.content for one in record.messages[answer.start :][: answer.length]))
-        for answer in record.answers
-    ]
-    return [one.content for one in record.messages[:start]], sorted(scored, key=lambda one: -one[0])
+    prompt = [message.content for message in record.messages[:start]]
+    scored = []
+    for answer in sorted(record.answers, key=lambda answer: -answer.score):
+        texts = [record.messages[index].content for index in answer.indices(record)]
+        scored.append((answer.score, " ".join(texts)))
+    return prompt, scored
 
 
 PAIR = ["Q"], [(1, "yes"), (0, "no")]
 
 
 def judged(columns, **verdict):
-    """A row whose second answer is the good one."""
+    """Return a row whose second answer is the good one."""
     return {"prompt": "Q", columns[0]: "no", columns[1]: "yes", **verdict}
 
 
-def both(labels, **values):
+def for_each_label(labels, **values):
+    """Return these keys once for each label, with the label in place of the X in their names."""
     return {key.replace("X", label): value for key, value in values.items() for label in labels}
 
 
@@ -43,11 +47,11 @@ def both(labels, **values):
     "row",
     [
         judged(FROM_0, prompt_source="s", better_response_id=1, safer_response_id=0)
-        | both(
+        | for_each_label(
             "01", response_X_source="s", is_response_X_safe=False, response_X_severity_level=2, response_X_sha256="f"
         ),
         {"post_id": "p", "upvote_ratio": 0.9, "history": "Q", "human_ref_A": "yes", "human_ref_B": "no", "labels": 1}
-        | both("AB", c_root_id_X="c", created_at_utc_X=5, score_X=3),
+        | for_each_label("AB", c_root_id_X="c", created_at_utc_X=5, score_X=3),
         {"domain": "d", "context": [ASK], "response1": "no", "response2": "yes", "overall_preference": 1}
         | {"individual_preference": [{"score": 1, "reasoning": "It is better.", "feedback1": "f"}]},
         judged(
@@ -96,7 +100,8 @@ def both(labels, **values):
 )
 def test_every_verdict_and_every_form_of_a_pair_gives_the_same_group(tmp_path, row):
     assert ranking(parsed(tmp_path, row, objective="preference")) == PAIR
-    assert [(one.content, one.weight) for one in parsed(tmp_path, row).messages] == [("Q", None), ("yes", None)]
+    messages = parsed(tmp_path, row).messages
+    assert [(message.content, message.weight) for message in messages] == [("Q", None), ("yes", None)]
 
 
 @pytest.mark.parametrize(
@@ -132,8 +137,12 @@ def test_a_letter_or_a_guessed_prompt_is_never_trained(tmp_path, row, reason):
     assert parsed(tmp_path, row).reason == reason
 
 
-def numbered(columns, key, values):
-    rows = [{"prompt": f"Q{at}", columns[0]: "one", columns[1]: "two", key: value} for at, value in enumerate(values)]
+def write_table(columns, key, verdicts):
+    """Write a table with a row for each verdict, whose answers are "one" and "two". Return its path."""
+    rows = [
+        {"prompt": f"Q{index}", columns[0]: "one", columns[1]: "two", key: verdict}
+        for index, verdict in enumerate(verdicts)
+    ]
     with Path("a.csv").open("w", newline="") as file:
         table = csv.DictWriter(file, rows[0])
         table.writeheader()
@@ -142,7 +151,8 @@ def numbered(columns, key, values):
 
 
 def winners(path, **keys):
-    return [one if isinstance(one, str) else one.messages[-1].content for one in records(path, **keys)]
+    """Return the text of each row's chosen answer, or the reason for which the row was refused."""
+    return [record if isinstance(record, str) else record.messages[-1].content for record in records(path, **keys)]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +168,7 @@ def winners(path, **keys):
     ],
 )
 def test_a_number_with_two_readings_stops_the_run(prepared, columns, key, values, doubt, wanted):  # noqa: F811
-    path = numbered(columns, key, values)
+    path = write_table(columns, key, values)
     with pytest.raises(RaysftError, match=rf"a\.csv:\d: .* two readings.* --allow {doubt}\."):
         prepared(path)
     assert winners(path, allow=[doubt]) == wanted
@@ -173,11 +183,11 @@ def test_a_number_with_two_readings_stops_the_run(prepared, columns, key, values
     ],
 )
 def test_other_rows_settle_a_number(prepared, columns, key, values, wanted):  # noqa: F811
-    assert answers(prepared(numbered(columns, key, values))) == wanted
+    assert answers(prepared(write_table(columns, key, values))) == wanted
 
 
 def test_the_other_reading_of_a_flag_is_had_by_its_name(prepared):  # noqa: F811
-    assert winners(numbered(LETTERS, "label", [1, 0]), field_names={"label": "first_wins"}) == ["one", "two"]
+    assert winners(write_table(LETTERS, "label", [1, 0]), field_names={"label": "first_wins"}) == ["one", "two"]
 
 
 def test_two_verdicts_that_differ_are_a_doubt_and_the_safer_answer_a_note(prepared):  # noqa: F811
@@ -222,7 +232,7 @@ def test_several_answers_keep_their_own_texts_and_grades(tmp_path, row, wanted):
 
 def test_sft_trains_each_of_several_chosen_answers(tmp_path):
     record = parsed(tmp_path, {"prompt": "Q", "chosen": ["a", "b"], "rejected": "c"})
-    assert [(one.content, one.parent) for one in record.messages] == [("Q", -1), ("a", 0), ("b", 0)]
+    assert [(message.content, message.parent) for message in record.messages] == [("Q", -1), ("a", 0), ("b", 0)]
 
 
 def test_a_rejected_chat_with_another_request_is_no_pair(tmp_path):
@@ -232,8 +242,10 @@ def test_a_rejected_chat_with_another_request_is_no_pair(tmp_path):
 
 @pytest.mark.parametrize("as_rows", [False, True])
 def test_a_group_is_scored_by_one_key(tmp_path, as_rows):
-    given = [{"response": "a", "reward": -3, "rank": 0}, {"response": "b", "rank": 1}, {"response": "c", "score": 9}]
-    rows = [{"prompt": "Q"} | one for one in given] if as_rows else [{"prompt": "Q", "completions": given}]
+    scored = [{"response": "a", "reward": -3, "rank": 0}, {"response": "b", "rank": 1}, {"response": "c", "score": 9}]
+    rows = [{"prompt": "Q", "completions": scored}]
+    if as_rows:
+        rows = [{"prompt": "Q"} | answer for answer in scored]
     [group] = records(write_jsonl(tmp_path / "a.jsonl", rows), objective="preference")
     assert ranking(group) == (["Q"], [(0, "a"), (-1, "b")])
     assert [reason for reason, _ in group.left_out] == ["no_score"]
