@@ -1,4 +1,8 @@
-"""Failures that a user can mend, and the fates of a record that is not kept."""
+"""raysft's exceptions.
+
+A `RaysftError` ends the command. A `Reject` or a `Skip` leaves out one record, and the run goes on: either is called
+the record's refusal.
+"""
 
 
 class RaysftError(Exception):
@@ -29,11 +33,11 @@ class Reject(Exception):
 
 
 class Skip(Reject):
-    """A record is well formed, and has nothing to train."""
+    """A record is well formed, but has nothing to train."""
 
 
 def unexpected(error: Exception) -> Reject:
-    """The refusal of a record on which raysft's own code failed, so that one record cannot end a run."""
+    """Return the refusal of a record on which raysft's own code failed, so that one record cannot end a run."""
     if isinstance(error, RecursionError):
         return Reject("too_deep", "its values nest too deep to be read. Flatten them, or remove the record.")
     cause = f"{type(error).__name__}: {error!s:.200}"

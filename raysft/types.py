@@ -1,12 +1,14 @@
-"""What flows between the stages: records, samples and packs.
+"""The data that flows between the stages: records, samples and packs.
 
-These are made by the million, so they have slots and are not frozen, which would triple the cost of making one.
-Treat them as immutable.
+A record is a parsed row: a `Chat`, a `Document` or `Tokens`. It becomes samples, which are token sequences. A target
+is a stretch of a sample that is trained. A pack holds many samples in one sequence.
+
+These objects are made by the million, so they have slots and are not frozen, which would triple the cost of making
+one. Treat them as immutable.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
-from operator import attrgetter
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,16 +19,15 @@ from raysft.errors import Reject
 IGNORE = -100
 """The label of a token that is not trained."""
 _NO_TOKEN = b"\xff" * 4
+"""The bytes of the id -1, which no token has."""
 
 Ids = NDArray[np.int32]
 Slice = tuple[Ids, int, int]
-"""An array, and where a part of it starts and ends."""
+"""`(ids, start, end)` stands for `ids[start:end]`."""
 Side = Literal["train", "eval"]
 ObjectiveName = Literal["sft", "preference", "binary"]
 Target = tuple[int, int, float]
-"""Start, end and loss weight of a trained stretch."""
-
-
+"""`(start, end, weight)`: the tokens from `start` up to `end` are trained with this loss weight."""
 Values = dict[str, NDArray[Any]]
 """Named arrays with a row for each trained token, such as a teacher's log-probabilities or an advantage."""
 
@@ -34,12 +35,12 @@ Values = dict[str, NDArray[Any]]
 @dataclass(frozen=True, slots=True)
 class Image:
     name: str
-    """The checksum of its file's bytes, and the file's extension."""
+    """The checksum of the file's bytes, followed by the file's extension."""
     width: int
     height: int
-    """As the model's processor gets it: turned upright, and within `images.max_pixels`."""
+    """The size is the one that the model's processor gets: turned upright, and within `images.max_pixels`."""
     data: bytes | None = field(default=None, compare=False, repr=False)
-    """Its file, until that is in a store."""
+    """The file's bytes, which are kept here until the file is in a store."""
 
 
 class ImageSpan(NamedTuple):
@@ -49,11 +50,11 @@ class ImageSpan(NamedTuple):
     end: int
     image: Image
     patches: int
-    """What the vision tower has to compute for it."""
+    """How many patches the vision tower computes for the image."""
 
 
 class Omission(NamedTuple):
-    """Why a turn or a record is left out."""
+    """An omission says why a turn or a record is left out."""
 
     reason: str
     """A name from `accounting/table.py`."""
@@ -62,14 +63,14 @@ class Omission(NamedTuple):
 
 
 class PartWeights(NamedTuple):
-    """The weights within a message that is trained in part. The message's own weight scales them."""
+    """The loss weights within a message that is trained in part. The message's own weight scales them."""
 
     before: float
-    """Of what the template writes before the text, such as reasoning."""
+    """The weight of what the template writes before the text, such as reasoning."""
     text: list[tuple[int, float]]
-    """The length and the weight of each piece of the text. They run up to the end of the content."""
+    """The length and the weight of each piece of the text. The last piece ends where the content ends."""
     after: float
-    """Of the calls and the end-of-turn token."""
+    """The weight of the tool calls and the end-of-turn token."""
 
 
 @dataclass(slots=True)
@@ -85,24 +86,24 @@ class Message:
     tool_calls: list[dict[str, Any]] | None = None
     """Each is `{"id": optional, "type": "function", "function": {"name": str, "arguments": an object}}`.
 
-    Arguments that are no JSON object are a string, and their turn is context.
+    Arguments that are not a JSON object stay a string, and their turn is not trained.
     """
     extra: dict[str, Any] | None = None
-    """Keys that go to the template as they are: `name`, `tool_call_id`."""
+    """Keys that go to the template as they are, such as `name` and `tool_call_id`."""
     parts: PartWeights | None = None
     structured: bool = False
-    """It is a tool's result that the data gives as an object. The content is that object's JSON."""
+    """Whether this is a tool's result that the data gives as an object. The content is then that object's JSON."""
     unread: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    """Its keys that no format reads. The template gets those that it reads."""
+    """The message's keys that no format reads. The template gets those that it reads."""
     harm: str | None = field(default=None, compare=False, repr=False)
-    """The harm for which parsing made it context. Its tokens count as lost."""
+    """The name of the harm for which the parser left this turn untrained. Its tokens count as lost."""
 
 
 class Answer(NamedTuple):
-    """A scored chain of messages in a chat. Under `preference`, those that follow one message are a group."""
+    """An answer is a chain of messages with a score. Under `preference`, the answers to one message are a group."""
 
     start: int
-    """The index of its first message. It is negative, and so holds when a system prompt is put in front."""
+    """The index of its first message. It is negative, so that it stays right when a system prompt is put in front."""
     length: int
     score: float
     """Higher is better."""
@@ -114,78 +115,80 @@ class Answer(NamedTuple):
 
 @dataclass(slots=True)
 class Chat:
-    """A tree of messages with one root, laid out depth first. It goes through the chat template."""
+    """A chat is a tree of messages with one root, listed depth first. It goes through the chat template."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     """Each is `{"type": "function", "function": schema}`."""
     only_last: bool | None = None
-    """Train the last assistant turn of each branch alone. None leaves it to `train_on`."""
+    """Whether only the last assistant turn of each branch is trained. None leaves that to the recipe's `train_on`."""
     variables: dict[str, Any] | None = None
     """Template variables of this record, such as `enable_thinking`."""
     fields: dict[str, float] | None = None
     """Numbers that travel with each sample into the batch."""
     left_out: list[Omission] | None = None
-    """Reason and detail of each turn that the format dropped."""
+    """The turns that the parser dropped."""
     prompt: str | None = None
-    """The text that picks its side, where that is not all before the first answer."""
+    """The text that decides between train and eval. None means all that stands before the first answer."""
     unread: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     """The record's keys that no format reads. The template gets those that it reads, as variables."""
     answers: list[Answer] | None = None
-    """Where the objective is not `sft`. All other messages are then context."""
+    """The scored answers, where the objective is not `sft`. All other messages are then context."""
     rendered: str | None = field(default=None, compare=False, repr=False)
-    """The text that the messages were read back from."""
+    """The original text, where the messages were parsed out of a chat that some template had written."""
     images: dict[str, Any] | None = None
-    """By the mark that stands for it in the texts: where each image is, and once that is read, the `Image`."""
+    """The images, by the marks that stand for them in the texts. Each is a location, and an `Image` once it is read."""
     builtin_tools: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    """The names of the tools that its provider brings, such as web search. Most have no schema in `tools`."""
+    """The names of the tools that the provider brings, such as web search. Most have no schema in `tools`."""
 
 
 def trained_turns(chat: Chat, trains_last: bool) -> list[int]:
-    """The indices of the assistant's turns that are to be trained. `trains_last` is what the recipe says."""
+    """Return the indices of the assistant turns that are to be trained. `trains_last` is what the recipe says."""
     messages = chat.messages
     only_last = trains_last if chat.only_last is None else chat.only_last
-    stretches: Iterable[Sequence[int]] = [range(len(messages))]
+    chains: Iterable[Sequence[int]] = [range(len(messages))]
     if chat.answers:
-        stretches = [answer.indices(chat) for answer in chat.answers]
+        chains = [answer.indices(chat) for answer in chat.answers]
     elif only_last:
-        stretches = leaf_paths(messages)
+        chains = leaf_paths(messages)
     turns: list[int] = []
-    for stretch in stretches:
-        of_stretch = [index for index in stretch if messages[index].role == "assistant"]
-        turns += of_stretch[-1:] if only_last else of_stretch
+    for chain in chains:
+        assistant_turns = [index for index in chain if messages[index].role == "assistant"]
+        if only_last:
+            assistant_turns = assistant_turns[-1:]
+        turns += assistant_turns
     return [index for index in dict.fromkeys(turns) if messages[index].weight != 0]
 
 
 def leaf_paths(nodes: Sequence[Any]) -> Iterator[list[int]]:
-    """The indices along every path from the root to a leaf. The nodes lie depth first, and each has a `parent`."""
+    """Yield the indices along every path from the root to a leaf. The nodes are depth first and have a `parent`."""
     path: list[int] = []
-    for at, node in enumerate(nodes):
-        if path and path[-1] != node.parent:
+    for index, node in enumerate(nodes):
+        if path and path[-1] != node.parent:  # the node before was a leaf
             yield path.copy()
             while path and path[-1] != node.parent:
                 path.pop()
-        path.append(at)
+        path.append(index)
     yield path
 
 
 @dataclass(slots=True)
 class Span:
-    """A stretch of text that is rendered already."""
+    """A span is a stretch of text that needs no template."""
 
     text: str
     weight: float = 0.0
     markup: bool = False
-    """Special-token text in it is meant as such."""
+    """Whether the text of a special token in it is meant as that token."""
     alone: bool = False
-    """Tokenizing starts afresh here: no token joins it to the span before."""
+    """Whether tokenizing starts afresh here, so that no token joins it to the span before."""
     eos: bool = False
-    """The tokenizer's EOS follows, with this span's weight. A closing EOS text is taken as that token."""
+    """Whether the tokenizer's EOS follows, with this span's weight. An EOS text at its end is taken as that token."""
 
 
 @dataclass(slots=True)
 class Passage:
-    """The text of one sample, before it is cut to length."""
+    """A passage is the text of one sample, before it is cut to length."""
 
     spans: list[Span]
     bos: Literal["never", "tokenizer", "always"] = "tokenizer"
@@ -196,22 +199,22 @@ class Passage:
 
 @dataclass(slots=True)
 class Document:
-    """Passages that use no chat template."""
+    """A document is a record of plain text, which uses no chat template."""
 
     passages: list[Passage]
     prompt: str
-    """What stands before the first trained text, or the whole text where all is trained. It picks the side."""
+    """The text that decides between train and eval: what precedes the first trained text, or all if all is trained."""
     fields: dict[str, float] | None = None
     left_out: list[Omission] | None = None
     score: float | None = None
-    """Of its trained text, under `binary`."""
+    """The score of its trained text, under `binary`."""
     is_rendered: bool = False
-    """It is a chat in some template, and was not read back."""
+    """Whether it is a chat in some template that was not parsed back into messages."""
 
 
 @dataclass(slots=True)
 class Tokens:
-    """A prompt and its completion, tokenized already."""
+    """A record of a prompt and its completion, which are tokenized already."""
 
     prompt: list[int]
     completion: list[int]
@@ -220,14 +223,14 @@ class Tokens:
     weights: list[float] | None = None
     """The loss weight of each token of the completion, where they are not all 1."""
     score: float | None = None
-    """Of its completion, under `binary`."""
+    """The score of its completion, under `binary`."""
 
 
 Record = Chat | Document | Tokens
 
 
 class Entry(NamedTuple):
-    """One record of a file, parsed or refused."""
+    """An entry is one record of a file, or the reason why it was refused."""
 
     source: str
     """The file's name, as the user would type it."""
@@ -236,19 +239,22 @@ class Entry(NamedTuple):
 
 
 class AnswerPart(NamedTuple):
-    """What a sample is of its group. An answer takes several samples where the template rewrites its earlier turns."""
+    """This ties a sample to an answer, which takes several samples where the template rewrites its earlier turns."""
 
     answer: int
-    """The answer's number in the group."""
+    """The answer's number in its group."""
     closes: bool = True
-    """It holds the answer's last turn."""
+    """Whether the sample holds the answer's last turn."""
     mismatch: Ids | None = None
     """Under `binary`, an answer to another context, which KTO scores in place of this one."""
 
 
 @dataclass(slots=True)
 class Sample:
-    """A token sequence, and the stretches of it that are trained. The first token is never one."""
+    """A sample is a token sequence with its targets. Its first token is never trained.
+
+    Prefer `length`, `between` and `slices` to `ids`: a `SharedSample` has to put its `ids` together at each reading.
+    """
 
     ids: Ids
     targets: list[Target]
@@ -256,13 +262,13 @@ class Sample:
     line: int = 0
     fields: dict[str, float] | None = None
     group: int | None = None
-    """The samples of one record that have the same number here are a group, which packing never parts."""
+    """The samples of one record that have the same number here are a group, which always stays in one pack."""
     score: float | None = None
-    """Its standing in its group. Higher is better."""
+    """The score of its answer. Higher is better."""
     part: AnswerPart | None = None
     images: Sequence[ImageSpan] = ()
     values: Values | None = None
-    """They are no weights, so a tree never adds them up."""
+    """Numbers for each trained token. Unlike loss weights, they are not added up where samples share a token."""
     place: int | None = None
     """Its index in the list that `raysft.pack` was given."""
 
@@ -271,57 +277,75 @@ class Sample:
         return len(self.ids)
 
     @property
+    def trained_tokens(self) -> int:
+        return sum(end - start for start, end, _ in self.targets)
+
+    @property
     def slices(self) -> list[Slice]:
+        """The slices that give its ids when they are joined."""
         return [(self.ids, 0, len(self.ids))]
 
     def between(self, start: int, end: int) -> Ids:
         return self.ids[start:end]
 
     def key(self) -> bytes:
-        """Equal for equal input, which equal ids are not. Samples with a common beginning sort next to each other."""
+        """Return bytes that are equal where the model's input is equal: both the ids and the images.
+
+        Samples with a common prefix sort next to each other by this key.
+        """
         if not self.images:
             return self.ids.tobytes()
-        parts, done = list[bytes](), 0
+        pieces: list[bytes] = []
+        position = 0
         for span in self.images:
-            parts += (self.between(done, span.start).tobytes(), _NO_TOKEN, span.image.name.encode())
-            done = span.start
-        return b"".join([*parts, self.between(done, self.length).tobytes()])
+            pieces += (self.between(position, span.start).tobytes(), _NO_TOKEN, span.image.name.encode())
+            position = span.start
+        pieces.append(self.between(position, self.length).tobytes())
+        return b"".join(pieces)
 
     def derived(self, ids: Ids, targets: list[Target]) -> "Sample":
-        """A sample of other tokens and targets, with all else that this one carries.
+        """Return a copy with other tokens and targets.
 
-        It keeps the images that lie within its length, and no values, since those belong to the old targets.
+        It keeps the images that lie within its length. It has no `values`, since those belong to the old targets.
         """
-        sample = Sample(ids, targets, *carried(self))
-        sample.images, sample.values = [span for span in self.images if span.end <= len(ids)] or (), None
-        return sample
-
-    @property
-    def trained_tokens(self) -> int:
-        return sum(end - start for start, end, _ in self.targets)
+        images = [span for span in self.images if span.end <= len(ids)] or ()
+        values = None
+        return Sample(
+            ids,
+            targets,
+            self.source,
+            self.line,
+            self.fields,
+            self.group,
+            self.score,
+            self.part,
+            images,
+            values,
+            self.place,
+        )
 
     def weights(self) -> NDArray[np.float32]:
+        """Return the loss weight of each token."""
         weights = np.zeros(len(self.ids), np.float32)
         for start, end, weight in self.targets:
             weights[start:end] = weight
         return weights
 
     def labels(self) -> NDArray[np.int64]:
-        """Unshifted, as transformers takes them."""
+        """Return the labels unshifted, as transformers takes them."""
         return np.where(self.weights() > 0, self.ids, IGNORE).astype(np.int64)
-
-
-carried = attrgetter(*(one.name for one in fields(Sample)[2:]))
-"""All that a sample has beside its tokens and targets, in order. `Member` has the same fields."""
 
 
 @dataclass(slots=True)
 class Member:
-    """Where a sample lies in its pack: it is the path from a root to the end of run `run`."""
+    """A member is a sample in a pack. Its tokens are the path from a root to the end of the run `run`.
+
+    The other fields are those of `Sample`. They are passed by position, since keywords would double the cost.
+    """
 
     run: int
     targets: list[Target]
-    """Counted along the sample, not along the pack."""
+    """They are counted along the sample, not along the pack."""
     source: str
     line: int
     fields: dict[str, float] | None = None
@@ -333,15 +357,48 @@ class Member:
     place: int | None = None
 
     @classmethod
-    def of(cls, one: Sample, run: int) -> "Member":
-        return cls(run, one.targets, *carried(one))
+    def of(cls, sample: Sample, run: int) -> "Member":
+        return cls(
+            run,
+            sample.targets,
+            sample.source,
+            sample.line,
+            sample.fields,
+            sample.group,
+            sample.score,
+            sample.part,
+            sample.images,
+            sample.values,
+            sample.place,
+        )
+
+    def to_sample(self, ids: Ids) -> Sample:
+        return Sample(
+            ids,
+            self.targets,
+            self.source,
+            self.line,
+            self.fields,
+            self.group,
+            self.score,
+            self.part,
+            self.images,
+            self.values,
+            self.place,
+        )
 
 
 @dataclass(slots=True)
 class Pack:
-    """A forest of token trees, laid out depth first as runs of tokens. In a flat pack no tree branches.
+    """A pack is a forest of token trees, laid out depth first. In a flat pack no tree branches.
 
-    A run continues from the last token of its parent run (-1 for a root), and all its tokens share one loss weight.
+    Its tokens are divided into runs. A run continues from the last token of its parent run (-1 for a root), and all
+    its tokens have one loss weight. The samples `5 6 7` and `5 6 8 9`, trained after their second token, make:
+
+        ids          5 6 | 7 | 8 9
+        run_length    2    1    2
+        run_parent   -1    0    0
+        run_weight    0    1    1
     """
 
     ids: Ids
@@ -354,25 +411,29 @@ class Pack:
     sums: dict[str, NDArray[np.float64]] | None = None
     """What that pass gave for samples that are made from the pack's: `mismatched` and `alone`."""
     pixels: dict[str, Any] | None = None
-    """By name, its images as the loader has decoded them."""
+    """Its images by name, as the loader has decoded them."""
 
     def paths(self) -> Iterator[tuple[Member, list[slice]]]:
-        """Each member, with the stretches of the pack that it is made of."""
+        """Yield each member with the slices of the pack that it is made of, from the root on."""
+        lengths = self.run_length.tolist()
+        parents = self.run_parent.tolist()
         ends = np.cumsum(self.run_length).tolist()
-        lengths, parents = self.run_length.tolist(), self.run_parent.tolist()
-        for one in self.members:
-            path, run = [], one.run
+        for member in self.members:
+            path = []
+            run = member.run
             while run >= 0:
                 path.append(slice(ends[run] - lengths[run], ends[run]))
                 run = parents[run]
-            yield one, path[::-1]
+            yield member, path[::-1]
 
     def samples(self) -> Iterator[Sample]:
-        """The plain samples that were packed, each with its own targets."""
-        rows = np.cumsum(self.run_weight.repeat(self.run_length) != 0) - 1 if self.values else None
-        for one, path in self.paths():
-            sample = Sample(np.concatenate([self.ids[part] for part in path]), one.targets, *carried(one))
-            if self.values and rows is not None:
-                own = np.concatenate([rows[part] for part in path])[sample.weights() != 0]
-                sample.values = {name: values[own] for name, values in self.values.items()}
+        """Yield the samples that were packed, each with its own targets."""
+        value_rows = None  # for each trained token of the pack, its row in `values`
+        if self.values:
+            value_rows = np.cumsum(self.run_weight.repeat(self.run_length) != 0) - 1
+        for member, path in self.paths():
+            sample = member.to_sample(np.concatenate([self.ids[run] for run in path]))
+            if self.values and value_rows is not None:
+                rows = np.concatenate([value_rows[run] for run in path])[sample.weights() != 0]
+                sample.values = {name: values[rows] for name, values in self.values.items()}
             yield sample

@@ -1,1 +1,1 @@
-"""Samples to packs: bins and token trees."""
+"""This package puts samples into packs. Start with `packs.py`."""

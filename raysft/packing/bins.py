@@ -1,4 +1,4 @@
-"""Bin packing, planned from lengths alone."""
+"""Bin packing, which needs only the lengths of the items. Each bin is a list of indices into `lengths`."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -6,36 +6,37 @@ from collections.abc import Sequence
 
 
 def best_fit_decreasing(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices into `lengths`, a list per bin. Each item, longest first, goes to the fullest bin that takes it."""
+    """Put each item, longest first, into the fullest bin that has room for it."""
     bins: list[list[int]] = []
     rooms: list[int] = []  # the distinct amounts of room that some bin has, ascending
-    with_room: defaultdict[int, list[int]] = defaultdict(list)
-    for item in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        at = bisect_left(rooms, lengths[item])
-        if at == len(rooms):
-            room, chosen = capacity, len(bins)
-            bins.append([item])
+    bins_by_room: defaultdict[int, list[int]] = defaultdict(list)
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        tightest = bisect_left(rooms, lengths[index])
+        if tightest == len(rooms):
+            room = capacity
+            bin_number = len(bins)
+            bins.append([index])
         else:
-            room = rooms[at]
-            chosen = with_room[room].pop()
-            bins[chosen].append(item)
-            if not with_room[room]:
-                del rooms[at]
-        room -= lengths[item]
-        if not with_room[room]:
+            room = rooms[tightest]
+            bin_number = bins_by_room[room].pop()
+            bins[bin_number].append(index)
+            if not bins_by_room[room]:
+                del rooms[tightest]
+        room -= lengths[index]
+        if not bins_by_room[room]:
             insort(rooms, room)
-        with_room[room].append(chosen)
+        bins_by_room[room].append(bin_number)
     return bins
 
 
-def in_order(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Bins that keep the items' order: a new one opens when the next item does not fit."""
+def next_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Keep the items in their order, and open a new bin whenever the next item does not fit."""
     bins: list[list[int]] = []
     room = 0
-    for item, length in enumerate(lengths):
+    for index, length in enumerate(lengths):
         if length > room:
             bins.append([])
             room = capacity
-        bins[-1].append(item)
+        bins[-1].append(index)
         room -= length
     return bins

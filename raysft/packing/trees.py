@@ -1,11 +1,23 @@
-"""Token trees: samples merged by their common prefixes."""
+"""Merging samples into token trees, in which a common prefix is stored once.
+
+No tree is built of nodes. Sorting the samples by their tokens puts them in depth-first order, and a tree is then
+described by how many tokens each sample shares with the one before it:
+
+    ids        shared
+    5 6 7      0         opens a tree
+    5 6 8 4    2
+    5 6 8 9    3
+    9 9        0         opens the next tree
+
+The first tree stores 3 + 2 + 1 tokens. `packs.py` puts the trees into packs.
+"""
 
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
-from raysft.ragged import Indices, items_of, starts_of, sums_of
+from raysft.ragged import Indices, changes_in, items_of, sizes_of, starts_of, sums_of
 from raysft.samples.columns import SampleColumns
 from raysft.samples.prefixes import Prefixes
 
@@ -14,85 +26,100 @@ MIN_SHARED_TOKENS = 64
 
 
 class Bundles(NamedTuple):
-    """Samples in lists that stay together: trees, groups, or whole packs."""
+    """A bundle is a list of samples that stay together: a tree, a group, a forest of groups, or a whole pack."""
 
     samples: Indices
-    """Their numbers, list by list. Those of a tree are in the order of their tokens, which is depth first."""
+    """The numbers of the samples, bundle after bundle. Those of a tree are sorted by their tokens."""
     shared: Indices
-    """How many tokens each has in common with the one before it in its tree. Those are stored once."""
+    """For each of `samples`, how many tokens it shares with the one before it in its tree."""
     counts: Indices
-    """How many samples each list has."""
+    """How many samples each bundle has."""
 
     @classmethod
     def unshared(cls, samples: Indices, counts: Indices) -> "Bundles":
         return cls(samples, np.zeros(len(samples), np.int64), counts)
 
     def sizes(self, lengths: Indices) -> Indices:
-        """The tokens of each list, given the length of every sample."""
+        """Return how many tokens each bundle stores, given the length of every sample."""
         return sums_of(lengths[self.samples] - self.shared, self.counts)
 
     def select(self, numbers: Indices) -> "Bundles":
-        places = items_of(self.counts, numbers)
-        return Bundles(self.samples[places], self.shared[places], self.counts[numbers])
+        """Return the bundles with these numbers, in this order."""
+        rows = items_of(self.counts, numbers)
+        return Bundles(self.samples[rows], self.shared[rows], self.counts[numbers])
 
 
 def grow_trees(
     samples: SampleColumns, capacity: int, merge_records: bool, min_shared: int = MIN_SHARED_TOKENS
 ) -> Bundles:
-    """Trees of at most `capacity` tokens, of samples that come record by record.
+    """Return trees of at most `capacity` tokens. The samples of each record must come one after another.
 
     A sample that shares little with its neighbour from another record starts a new tree: small trees fill packs
     better than one large tree that hangs from a few header tokens.
     """
     records = samples.record_numbers()
-    order, shared = Prefixes(samples).in_order(np.zeros_like(records) if merge_records else records)
-    is_of_another_record = np.diff(records[order], prepend=-1) != 0
-    shared[is_of_another_record & (shared < min_shared)] = 0
-    trees = Bundles(order, shared, _counts_of_trees(shared))
+    scopes = np.zeros_like(records) if merge_records else records
+    order, shared = Prefixes(samples).sort(scopes)
+    follows_another_record = changes_in(records[order])
+    shared[follows_another_record & (shared < min_shared)] = 0
+
+    trees = Bundles(order, shared, sizes_of(shared == 0))
     lengths = samples.lengths[order]
-    too_large = trees.sizes(samples.lengths) > capacity
-    for start, count in zip(starts_of(trees.counts)[too_large], trees.counts[too_large], strict=True):
-        own = slice(start, start + count)
-        shared[own][_cuts(lengths[own], shared[own], capacity)] = 0
-    return Bundles(order, shared, _counts_of_trees(shared))
+    is_too_large = trees.sizes(samples.lengths) > capacity
+    for start, count in zip(starts_of(trees.counts)[is_too_large], trees.counts[is_too_large], strict=True):
+        tree = slice(start, start + count)
+        subtree_starts = _cut_tree(lengths[tree], shared[tree], capacity)
+        shared[tree][subtree_starts] = 0
+    return Bundles(order, shared, sizes_of(shared == 0))
 
 
-def _counts_of_trees(shared: Indices) -> Indices:
-    return np.diff(np.flatnonzero(np.append(shared, 0) == 0))
+def _cut_tree(lengths: Indices, shared: Indices, capacity: int) -> list[int]:
+    """Return the samples at which to start subtrees that fit, such that the fewest tokens are stored in all.
 
-
-def _cuts(lengths: Indices, shared: Indices, capacity: int) -> list[int]:
-    """The samples at which to start subtrees that fit, so that the paths to repeat are shortest in sum."""
-    # A subtree of samples i..j holds all of sample i, and what each later one adds: `opening[i] + added[j]` tokens.
+    This is dynamic programming over the subtree that ends with each sample. A subtree of the samples `first` to `last`
+    stores all of `first`, and the new tokens of each later sample: `opening[first] + added[last]` tokens.
+    """
     added = np.cumsum(lengths - shared)
     opening = (lengths - added).tolist()
-    firsts = []
-    cost = 0
-    starts: deque[tuple[int, int]] = deque()  # each start that may yet be the best, after its cost
-    for last, added_here in enumerate(added.tolist()):
-        while starts and starts[-1][0] > cost + opening[last]:
-            starts.pop()
-        starts.append((cost + opening[last], last))
-        while opening[starts[0][1]] + added_here > capacity:
-            starts.popleft()
-        firsts.append(starts[0][1])
-        cost = starts[0][0] + added_here
-    cuts = [firsts[-1]]
-    while cuts[-1]:
-        cuts.append(firsts[cuts[-1] - 1])
-    return cuts
+    best_firsts = []  # for each sample, where the best subtree that ends with it starts
+    cost = 0  # the fewest tokens in which the samples so far can be stored
+    # A candidate is `(cost before it + its opening, first sample)`. The cheapest stands at the left.
+    candidates: deque[tuple[int, int]] = deque()
+    for last, added_to_last in enumerate(added.tolist()):
+        opening_cost = cost + opening[last]
+        while candidates and candidates[-1][0] > opening_cost:
+            candidates.pop()
+        candidates.append((opening_cost, last))
+        best_cost, first = candidates[0]
+        while opening[first] + added_to_last > capacity:
+            candidates.popleft()
+            best_cost, first = candidates[0]
+        best_firsts.append(first)
+        cost = best_cost + added_to_last
+
+    starts = [best_firsts[-1]]
+    while starts[-1] > 0:
+        starts.append(best_firsts[starts[-1] - 1])
+    return starts
 
 
 def grow_forests(samples: SampleColumns, groups: Indices, capacity: int) -> Bundles:
-    """Each record's groups, merged as far as they fit a pack together. `groups` numbers them in the samples' order."""
+    """Merge the groups of each record into one bundle, a forest, and halve every forest until it fits a pack.
+
+    `groups` has the group of each sample. The groups are numbered consecutively, in the samples' order.
+    """
     prefixes = Prefixes(samples)
-    opens_forest = np.diff(samples.record_numbers(), prepend=-1) != 0
+    opens_forest = changes_in(samples.record_numbers())
     while True:
-        firsts = np.flatnonzero(opens_forest)
-        counts = np.diff(firsts, append=len(samples))
-        forests = Bundles(*prefixes.in_order(np.cumsum(opens_forest)), counts)
-        group_counts = groups[firsts + counts - 1] - groups[firsts] + 1
-        halved = (forests.sizes(samples.lengths) > capacity) & (group_counts > 1)
-        if not halved.any():
+        first_samples = np.flatnonzero(opens_forest)
+        counts = sizes_of(opens_forest)
+        order, shared = prefixes.sort(scopes=np.cumsum(opens_forest))
+        forests = Bundles(order, shared, counts)
+
+        first_groups = groups[first_samples]
+        group_counts = groups[first_samples + counts - 1] - first_groups + 1
+        must_halve = (forests.sizes(samples.lengths) > capacity) & (group_counts > 1)
+        if not must_halve.any():
             return forests
-        opens_forest[np.searchsorted(groups, groups[firsts[halved]] + group_counts[halved] // 2)] = True
+        middle_groups = first_groups[must_halve] + group_counts[must_halve] // 2
+        opens_forest[np.searchsorted(groups, middle_groups)] = True

@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of the work on a split."""
+"""Pausing Python's garbage collector during the work on a split."""
 
 import gc
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from contextlib import contextmanager
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Turn the garbage collector off: a split makes many objects and few cycles, so its scans are wasted."""
-    was_on = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()

@@ -1,4 +1,7 @@
-"""A split's records, parsed and through their source's steps. Every sink starts here."""
+"""Parsing a split, and putting its records through their source's curation steps.
+
+Everything that reads a split's records starts here: `prepare`, the searches for duplicates, `inspect` and `convert`.
+"""
 
 from collections.abc import Iterator
 
@@ -17,32 +20,45 @@ from raysft.recipe.source import Source
 def curated(
     job: Job, source: Source, split: Split, seen: Seen | None = None, images: SplitImages | None = None
 ) -> Iterator[Batch]:
-    """Chats stay in columns, unless a step needs objects or the template reads a key of their metadata."""
+    """Yield the split's batches after the steps.
+
+    Chats stay in columns, unless a step can only take objects, or the template reads a key of their metadata.
+    """
     steps = job.steps[source.name]
     record_steps = [step for step in steps if step.takes == "records"]
-    on_columns = [step.on_columns for step in record_steps if step.on_columns]
-    image_step = (images or SplitImages(job, source)).step
+    column_steps = [step.on_columns for step in record_steps if step.on_columns]
+    steps_need_objects = len(column_steps) < len(record_steps)
+    images = images or SplitImages(job, source)
+    entry_steps = [images.step, *record_steps]
     template_keys = _template_keys(job, source)
+
     for batch in parse_batches(split, source, job.recipe, row_edit(steps, split), seen, template_keys):
-        has_template_keys = len(batch.chats) and template_keys and template_keys([batch.chats.with_every_key()])
-        if len(on_columns) < len(record_steps) or has_template_keys:
-            yield Batch.of(through([image_step, *record_steps], batch.all_entries()))
-            continue
         chats = batch.chats
-        for apply in on_columns if len(chats) else ():
-            chats = apply(chats)
-        yield Batch(chats, through([image_step, *record_steps], batch.entries), batch.in_columns)
+        template_reads_metadata = False
+        if len(chats) and template_keys:
+            template_reads_metadata = bool(template_keys([chats.with_every_key()]))
+        if steps_need_objects or template_reads_metadata:
+            yield Batch.of(through(entry_steps, batch.all_entries()))
+            continue
+        if len(chats):
+            for column_step in column_steps:
+                chats = column_step(chats)
+        yield Batch(chats, through(entry_steps, batch.entries), batch.in_columns)
 
 
 def hashed(job: Job, source: Source, batches: Iterator[Batch], hashes: Hashes, drops: Drops) -> Iterator[Batch]:
-    """Notes each record's hash and side, and leaves out those that a search has listed."""
+    """Add each record's hash and side to `hashes`. Yield the batches, less the records that a search has dropped."""
     is_held_out = job.holding_out(source)
     template_keys = _template_keys(job, source)
     for batch in batches:
-        first = len(hashes.lines)
+        first_place = len(hashes.lines)
         hashes.add(batch, is_held_out, template_keys)
-        yield without_drops(batch, first, drops) if drops else batch
+        if drops:
+            batch = without_drops(batch, first_place, drops)
+        yield batch
 
 
 def _template_keys(job: Job, source: Source) -> TemplateKeys | None:
-    return builder_of(job, source).passed_keys if job.model else None
+    if not job.model:
+        return None
+    return builder_of(job, source).passed_keys

@@ -1,1 +1,1 @@
-"""Records to samples: templates, masks, tokenizing and overflow."""
+"""This package turns records into samples. Start with `builder.py`."""

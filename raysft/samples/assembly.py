@@ -1,6 +1,17 @@
-"""The fast way from branches to their samples: fill in each layout's runs, tokenize them as one text, and slice that.
+"""Assembling the samples of planned branches, which is the second step of the fast path.
 
-A plan holds tables for one shape of chat. Each step gathers them for all the branches of a batch at once.
+A layout lists the runs of one shape of chat: stretches of template output that tokenize alike wherever they stand. Each
+branch's texts are filled into its runs, all the runs are tokenized as one draft, and the samples are slices of that.
+Say that a template drops the reasoning of earlier turns, so that the first answer has two forms:
+
+    run         0          1          2          3          4
+    holds       prompt 1   answer 1   prompt 2   answer 2   answer 1 with its reasoning
+    sample 0    runs 0 and 4, which are two slices
+    sample 1    runs 0 to 3, which are one slice
+
+A span marks a run in the draft, so that the tokenizer reports where it lies among the tokens. Only the runs at which a
+slice or a target starts or ends get one. A `ShapePlan` holds all this as small tables, and `assemble` repeats their
+rows for all the branches of a batch at once.
 """
 
 from bisect import bisect_right
@@ -18,80 +29,86 @@ from raysft.samples.columns import About, SampleColumns, Slices, Targets
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.tokenizer import DraftColumns
 
-_LITERAL = -1
+_NO_TEXT = -1
 _NO_SPAN = -1
 
 _SPAN = np.dtype([("first_part", np.int64), ("start", np.int64), ("last_part", np.int64), ("end", np.int64)])
-"""From a run's own start to its end. Each is a place within a part."""
-_SAMPLE = np.dtype([("slices", np.int64), ("targets", np.int64)])
+"""A span starts `start` characters into one part of the draft, and ends `end` characters into another.
+
+It ends with its run. It starts with its run too, or where a target starts within the run.
+"""
+_SAMPLE = np.dtype([("slice_count", np.int64), ("target_count", np.int64)])
 _SLICE = np.dtype([("span_before", np.int64), ("gap", np.int64), ("last_span", np.int64)])
-"""It starts `gap` tokens after the end of one span, and ends with another."""
+"""A slice starts `gap` tokens after the end of one span, and ends with another. A gap skips a seam token."""
 _TARGET = np.dtype([(name, np.int64) for name in ("first_slice", "first_span", "last_slice", "last_span", "turn")])
-"""The slice and the span in which it starts, those in which it ends, and the position of its message."""
+"""A target starts with a span in one slice, and ends with a span in another. `turn` is its message's position."""
 
 
-class Filler:
-    """Some runs of a layout as the parts of one draft, with a span for each `wanted` run."""
+class DraftForm:
+    """A draft with gaps for the texts, made of some runs of a layout.
 
-    def __init__(self, layout: Layout, runs: range, wanted: Iterable[int]) -> None:
+    Its parts alternate: a literal that the template writes, a text of the branch, a literal, and so on. Literal `i` is
+    therefore part `2 * i`.
+    """
+
+    def __init__(self, layout: Layout, runs: range, runs_with_spans: Iterable[int]) -> None:
+        runs_with_spans = set(runs_with_spans)
         literals = [""]
-        numbers: list[int] = []
+        text_numbers: list[int] = []
         spans = []
-        wanted = set(wanted)
-        is_open = runs.start > 0
-        for at in runs:
-            run = layout.runs[at]
-            if is_open:
-                literals[-1] += layout.seam  # as it stands in a sample
-            first = len(literals) - 1
+        needs_seam = runs.start > 0
+        for number in runs:
+            run = layout.runs[number]
+            if needs_seam:
+                literals[-1] += layout.seam  # so that the run is tokenized as it is in a sample
+            first_literal = len(literals) - 1
             start = len(literals[-1]) + layout.starts.get(run, 0)
             literals[-1] += run.literals[0]
             literals += run.literals[1:]
-            numbers += run.texts
-            while start > len(literals[first]):  # each text counts as one character
-                start -= len(literals[first]) + 1
-                first += 1
-            if at in wanted:
-                spans.append((2 * first, start, 2 * len(numbers), len(literals[-1])))
-            is_open = run in layout.trailers
-        self.literals = np.full(2 * len(numbers) + 1, "", np.object_)
-        self.literals[::2] = literals
-        self.text_numbers = np.full(len(self.literals), _LITERAL)
-        """For each part, which of its branch's texts it is."""
-        self.text_numbers[1::2] = numbers
+            text_numbers += run.texts
+            while start > len(literals[first_literal]):  # in `layout.starts`, each text counts as one character
+                start -= len(literals[first_literal]) + 1
+                first_literal += 1
+            if number in runs_with_spans:
+                last_literal = len(literals) - 1
+                spans.append((2 * first_literal, start, 2 * last_literal, len(literals[-1])))
+            needs_seam = run in layout.trailers
+
+        self.parts = np.full(2 * len(text_numbers) + 1, "", np.object_)
+        self.parts[::2] = literals
+        self.text_numbers = np.full(len(self.parts), _NO_TEXT)
+        """For each part, which of the branch's texts goes there."""
+        self.text_numbers[1::2] = text_numbers
         self.spans = np.array(spans, _SPAN)
 
 
-class Texts(NamedTuple):
-    """Those of some branches."""
+def fill_forms(
+    forms: Sequence[DraftForm], form_numbers: Indices, texts: Objects, first_texts: Indices, escaped: Flags
+) -> DraftColumns:
+    """Return a draft for each of `form_numbers`, with the form's spans as its targets.
 
-    all: Objects
-    firsts: Indices
-    """Where each branch's begin."""
-    escaped: Flags
-    """Whether special-token text stands in disguise in each branch."""
-
-
-def fill(fillers: Sequence[Filler], chosen: Indices, texts: Texts) -> DraftColumns:
-    """A draft for each branch, by the filler that is chosen for it. Its targets are its spans."""
-    parts, part_counts = repeated([filler.literals for filler in fillers], chosen)
-    numbers, _ = repeated([filler.text_numbers for filler in fillers], chosen)
-    is_text = numbers != _LITERAL
-    parts[is_text] = texts.all[(numbers + np.repeat(texts.firsts, part_counts))[is_text]]
-    listed = parts.tolist()
+    `first_texts` says where each draft's texts begin in `texts`, and `escaped` whether they are escaped.
+    """
+    parts, part_counts = repeated([form.parts for form in forms], form_numbers)
+    text_numbers, _ = repeated([form.text_numbers for form in forms], form_numbers)
+    is_text = text_numbers != _NO_TEXT
+    text_indices = text_numbers + np.repeat(first_texts, part_counts)
+    parts[is_text] = texts[text_indices[is_text]]
+    part_list = parts.tolist()
     part_bounds = bounds_of(part_counts)
-    drafts = ["".join(listed[start:end]) for start, end in pairwise(part_bounds.tolist())]
+    drafts = ["".join(part_list[start:end]) for start, end in pairwise(part_bounds.tolist())]
 
-    spans, span_counts = repeated([filler.spans for filler in fillers], chosen)
-    first_parts = np.repeat(part_bounds[:-1], span_counts)
-    places = bounds_of(lengths_of(listed))
-    starts = places[first_parts + spans["first_part"]] - places[first_parts] + spans["start"]
-    ends = places[first_parts + spans["last_part"]] - places[first_parts] + spans["end"]
-    return DraftColumns(drafts, span_counts, starts, ends, texts.escaped)
+    spans, span_counts = repeated([form.spans for form in forms], form_numbers)
+    part_starts = bounds_of(lengths_of(part_list))  # in characters, through all the drafts
+    first_parts = np.repeat(part_bounds[:-1], span_counts)  # for each span, the first part of its draft
+    draft_starts = part_starts[first_parts]
+    starts = part_starts[first_parts + spans["first_part"]] + spans["start"] - draft_starts
+    ends = part_starts[first_parts + spans["last_part"]] + spans["end"] - draft_starts
+    return DraftColumns(drafts, span_counts, starts, ends, escaped)
 
 
 class TargetRuns(NamedTuple):
-    """Where a sketch's target lies: the range and the layout's run in which it starts, and those in which it ends."""
+    """Where a target starts and ends: in which of its sketch's ranges, and in which of the layout's runs."""
 
     first_range: int
     first_run: int
@@ -100,78 +117,121 @@ class TargetRuns(NamedTuple):
     turn: int
 
 
-def target_runs(sketch: Sketch) -> list[TargetRuns]:
-    before = [0, *accumulate(map(len, sketch.ranges))]
+def locate_targets(sketch: Sketch) -> list[TargetRuns]:
+    """Find the targets of a sketch among the layout's runs. The sketch itself counts runs along its sample."""
+    range_starts = [0, *accumulate(map(len, sketch.ranges))]
 
-    def locate(run: int) -> tuple[int, int]:
-        at = bisect_right(before, run) - 1
-        return at, sketch.ranges[at][run - before[at]]
+    def locate(sample_run: int) -> tuple[int, int]:
+        index = bisect_right(range_starts, sample_run) - 1
+        return index, sketch.ranges[index][sample_run - range_starts[index]]
 
-    return [TargetRuns(*locate(first), *locate(last), turn) for first, last, turn in sketch.targets]
+    targets = []
+    for first, last, turn in sketch.targets:
+        first_range, first_run = locate(first)
+        last_range, last_run = locate(last)
+        targets.append(TargetRuns(first_range, first_run, last_range, last_run, turn))
+    return targets
 
 
-class Plan:
-    """How the samples of a whole chat of one shape are made."""
+class ShapePlan:
+    """The tables by which the samples of any whole branch of one shape are made. See the dtypes above."""
 
-    def __init__(self, layout: Layout, messages: int, notes: Sequence[str]) -> None:
+    def __init__(self, layout: Layout, message_count: int, notes: Sequence[str]) -> None:
         self.notes = list(notes)
-        sketches = layout.sketches(layout.whole, 0, messages, self.notes)
+        sketches = layout.sketches(layout.whole, 0, message_count, self.notes)
         self.guards = frozenset(layout.guards)
-        targets = list(map(target_runs, sketches))
-        wanted = {run for sketch in sketches for runs in sketch.ranges for run in (runs.start - 1, runs[-1])}
-        wanted |= {run for own in targets for target in own for run in (target.first_run, target.last_run)}
-        spans = {run: at for at, run in enumerate(sorted(wanted - {-1}))} | {-1: _NO_SPAN}
-        self.filler = Filler(layout, range(len(layout.runs)), wanted)
-        self.samples = np.array([(len(sketch.ranges), len(sketch.targets)) for sketch in sketches], _SAMPLE)
+        targets_by_sample = [locate_targets(sketch) for sketch in sketches]
+        runs_with_spans = _runs_with_spans(sketches, targets_by_sample)
+        span_of_run = {run: span for span, run in enumerate(runs_with_spans)}
+
         slice_rows: list[tuple[int, int, int]] = []
         target_rows = []
-        for sketch, own in zip(sketches, targets, strict=True):
-            before = len(slice_rows)
+        for sketch, targets in zip(sketches, targets_by_sample, strict=True):
+            slices_before = len(slice_rows)
             for runs in sketch.ranges:
-                slice_rows.append((spans[runs.start - 1], layout.follows_trailer(runs.start), spans[runs[-1]]))
-            for first_range, first_run, last_range, last_run, turn in own:
-                target_rows.append((before + first_range, spans[first_run], before + last_range, spans[last_run], turn))
+                span_before = span_of_run[runs.start - 1] if runs.start > 0 else _NO_SPAN
+                gap = int(layout.follows_trailer(runs.start))
+                slice_rows.append((span_before, gap, span_of_run[runs[-1]]))
+            for target in targets:
+                first_slice = slices_before + target.first_range
+                last_slice = slices_before + target.last_range
+                first_span = span_of_run[target.first_run]
+                last_span = span_of_run[target.last_run]
+                target_rows.append((first_slice, first_span, last_slice, last_span, target.turn))
+
+        self.form = DraftForm(layout, range(len(layout.runs)), runs_with_spans)
+        self.samples = np.array([(len(sketch.ranges), len(sketch.targets)) for sketch in sketches], _SAMPLE)
         self.slices = np.array(slice_rows, _SLICE)
         self.targets = np.array(target_rows, _TARGET)
 
 
-@dataclass
-class Branches:
-    """Some branches in columns, each with its plan."""
+def _runs_with_spans(sketches: list[Sketch], targets_by_sample: list[list[TargetRuns]]) -> list[int]:
+    """Return, in order, the runs that precede or end a slice, and those that start or end a target."""
+    numbers = set()
+    for sketch, targets in zip(sketches, targets_by_sample, strict=True):
+        for runs in sketch.ranges:
+            if runs.start > 0:
+                numbers.add(runs.start - 1)
+            numbers.add(runs[-1])
+        for target in targets:
+            numbers.add(target.first_run)
+            numbers.add(target.last_run)
+    return sorted(numbers)
 
-    plans: Sequence[Plan]
+
+@dataclass
+class BranchColumns:
+    """The planned branches of a batch. `plan_numbers`, the two `first_` arrays and `escaped` have an item for each."""
+
+    plans: Sequence[ShapePlan]
     plan_numbers: Indices
     texts: Objects
     first_texts: Indices
+    """Where a branch's texts begin in `texts`."""
     weights: NDArray[np.float64]
-    """Those of the messages."""
+    """The loss weights of the messages."""
     first_weights: Indices
+    """Where a branch's weights begin in `weights`."""
     escaped: Flags
 
 
-def assemble(branches: Branches, tokenizer: HuggingFaceTokenizer) -> tuple[SampleColumns, Indices]:
-    """The samples of the branches, and how many each has."""
-    plans, chosen = branches.plans, branches.plan_numbers
-    texts = Texts(branches.texts, branches.first_texts, branches.escaped)
-    encoded = tokenizer.encode_columns(fill([plan.filler for plan in plans], chosen, texts))
+def assemble(branches: BranchColumns, tokenizer: HuggingFaceTokenizer) -> tuple[SampleColumns, Indices]:
+    """Return the samples of the branches, and how many samples each branch has."""
+    plans = branches.plans
+    plan_numbers = branches.plan_numbers
+    forms = [plan.form for plan in plans]
+    drafts = fill_forms(forms, plan_numbers, branches.texts, branches.first_texts, branches.escaped)
+    encoded = tokenizer.encode_columns(drafts)
+    # Spans are now counted in the tokens of their draft. `first_spans` has each branch's first row among them.
+    span_starts = encoded.starts
+    span_ends = encoded.ends
     first_spans = starts_of(encoded.target_counts)
-    slices, slice_counts = repeated([plan.slices for plan in plans], chosen)
-    owners = owners_of(slice_counts)
-    after_span = encoded.ends[first_spans[owners] + slices["span_before"]] + slices["gap"]
-    slice_starts = np.where(slices["span_before"] == _NO_SPAN, 0, after_span)
-    slice_lengths = encoded.ends[first_spans[owners] + slices["last_span"]] - slice_starts
+    sample_rows, sample_counts = repeated([plan.samples for plan in plans], plan_numbers)
+    slices_by_sample = sample_rows["slice_count"].copy()
+    targets_by_sample = sample_rows["target_count"].copy()
 
-    samples, sample_counts = repeated([plan.samples for plan in plans], chosen)
+    # Find each slice in its draft. These arrays have an item for each slice.
+    slice_rows, slices_by_branch = repeated([plan.slices for plan in plans], plan_numbers)
+    slice_branches = owners_of(slices_by_branch)
+    span_offsets = first_spans[slice_branches]
+    after_span = span_ends[span_offsets + slice_rows["span_before"]] + slice_rows["gap"]
+    slice_starts = np.where(slice_rows["span_before"] == _NO_SPAN, 0, after_span)
+    slice_lengths = span_ends[span_offsets + slice_rows["last_span"]] - slice_starts
+    slices = Slices(slices_by_sample, encoded.firsts[slice_branches] + slice_starts, slice_lengths)
+
+    # Adding a slice's shift turns a position in the draft into a position in the sample.
     slice_bounds = bounds_of(slice_lengths)
-    depths = slice_bounds[:-1] - np.repeat(slice_bounds[starts_of(samples["slices"])], samples["slices"])
-    shifts = depths - slice_starts
-    in_ids = Slices(samples["slices"].copy(), slice_starts + encoded.firsts[owners], slice_lengths)
+    sample_starts = slice_bounds[starts_of(slices_by_sample)]
+    shifts = slice_bounds[:-1] - np.repeat(sample_starts, slices_by_sample) - slice_starts
 
-    targets, target_counts = repeated([plan.targets for plan in plans], chosen)
-    owners = owners_of(target_counts)
-    first_slices = starts_of(slice_counts)[owners]
-    starts = encoded.starts[first_spans[owners] + targets["first_span"]] + shifts[first_slices + targets["first_slice"]]
-    ends = encoded.ends[first_spans[owners] + targets["last_span"]] + shifts[first_slices + targets["last_slice"]]
-    weights = branches.weights[branches.first_weights[owners] + targets["turn"]]
-    trained = Targets(samples["targets"].copy(), starts, ends, weights)
-    return SampleColumns(encoded.ids, in_ids, trained, About.blank(len(samples))), sample_counts
+    # Find each target in its sample. These arrays have an item for each target.
+    target_rows, targets_by_branch = repeated([plan.targets for plan in plans], plan_numbers)
+    target_branches = owners_of(targets_by_branch)
+    span_offsets = first_spans[target_branches]
+    slice_offsets = starts_of(slices_by_branch)[target_branches]
+    starts = span_starts[span_offsets + target_rows["first_span"]] + shifts[slice_offsets + target_rows["first_slice"]]
+    ends = span_ends[span_offsets + target_rows["last_span"]] + shifts[slice_offsets + target_rows["last_slice"]]
+    weights = branches.weights[branches.first_weights[target_branches] + target_rows["turn"]]
+    targets = Targets(targets_by_sample, starts, ends, weights)
+
+    return SampleColumns(encoded.ids, slices, targets, About.defaults(len(sample_rows))), sample_counts

@@ -1,4 +1,10 @@
-"""The cells of chats as the texts that a plan is filled with, and the patterns that those stand in."""
+"""Taking the cells of chats in columns apart into texts and patterns, for the column builder.
+
+A cell is one value of a chat, such as a message's content. Most cells are one plain text, which a template can only
+copy. But a template may react to white space at an end, to an empty cell, or to one of its own markers. Such a cell is
+irregular: it is split into its plain texts and a pattern that keeps the rest. With `T` for a text, the cell
+`"<think>why</think> so"` has the pattern `"<think>T</think> T"` and the texts `"why"` and `"so"`.
+"""
 
 from collections import defaultdict
 from itertools import count
@@ -14,75 +20,91 @@ from raysft.rendering.jinja.watch import FIRST_BLANK
 from raysft.types import Chat
 
 Patterns = tuple[tuple[int, str], ...]
-"""For each cell of a chat that is more or less than one plain text: its number, and its shape."""
+"""The number and the pattern of each irregular cell of one chat."""
 
 _EMPTY_OBJECT = "{}"
 
 
 class CellTexts(NamedTuple):
     texts: Objects
+    """The plain texts of all the chats, end to end."""
     counts: Indices
-    """How many each chat has."""
+    """How many texts each chat has."""
     patterns: dict[int, Patterns]
-    """By the number of each chat that has any."""
+    """The patterns, by the number of each chat that has any."""
 
 
-def cell_texts(chats: ChatColumns, parter: Parter) -> CellTexts:
-    """A cell is one text, unless it is empty, has white space at an end, or holds one of the parter's markers."""
-    kinds = chats.cell_kinds
+class PlaceholderChat(NamedTuple):
+    """A chat with a placeholder for each text. It stands for every chat of its skeleton and patterns."""
+
+    chat: Chat
+    text_numbers: dict[str, int]
+    """For each placeholder, the number of the text that it stands for."""
+
+
+def split_cells(chats: ChatColumns, parter: Parter) -> CellTexts:
+    """Return the chats' texts and patterns. An object counts as the text of its JSON, and a score has no text."""
     strings = chats.cells.copy()
-    is_object = kinds == Cell.OBJECT
+    is_object = chats.cell_kinds == Cell.OBJECT
+    is_score = chats.cell_kinds == Cell.SCORE
     strings[is_object] = objects(map(spaced_json, strings[is_object]))
-    is_score = kinds == Cell.SCORE
-    strings[is_score] = "0"
-    listed = strings.tolist()
-    is_odd = flags_of(map(is_not, map(str.strip, listed), listed)) | ~flags_of(listed)
-    is_odd |= parter.markers.is_in_each(listed)
-    is_odd[is_object] |= strings[is_object] == _EMPTY_OBJECT
+    strings[is_score] = "0"  # any plain text will do
 
-    odd = np.flatnonzero(is_odd)
-    owners = owners_of(chats.cell_counts)[odd]
-    numbers = odd - starts_of(chats.cell_counts)[owners]
-    odd_texts: list[str] = []
-    odd_counts = []
+    string_list = strings.tolist()
+    # `strip` returns the very same object if there is nothing to strip.
+    has_outer_space = flags_of(map(is_not, map(str.strip, string_list), string_list))
+    is_irregular = has_outer_space | ~flags_of(string_list) | parter.markers.is_in_each(string_list)
+    is_irregular[is_object] |= strings[is_object] == _EMPTY_OBJECT
+
+    # Only the irregular cells are looked at one by one.
+    irregular = np.flatnonzero(is_irregular)
+    chat_numbers = owners_of(chats.cell_counts)[irregular]
+    cell_numbers = irregular - starts_of(chats.cell_counts)[chat_numbers]
+    irregular_texts: list[str] = []
+    irregular_counts = []
     patterns = defaultdict(list)
-    for owner, number, text, is_json in zip(
-        owners.tolist(), numbers.tolist(), strings[odd], is_object[odd], strict=True
+    for chat_number, cell_number, string, is_json in zip(
+        chat_numbers.tolist(), cell_numbers.tolist(), strings[irregular], is_object[irregular], strict=True
     ):
-        before = len(odd_texts)
-        patterns[owner].append((number, text if is_json else parter.shape_of_text(text, odd_texts)))
-        odd_counts.append(len(odd_texts) - before)
+        texts_before = len(irregular_texts)
+        pattern = string if is_json else parter.shape_of_text(string, irregular_texts)
+        patterns[chat_number].append((cell_number, pattern))
+        irregular_counts.append(len(irregular_texts) - texts_before)
 
-    counts = (~is_score).astype(np.int64)
-    counts[odd] = odd_counts
-    texts = np.repeat(strings, counts)
-    texts[spread(starts_of(counts)[odd], counts[odd])] = objects(odd_texts)
-    return CellTexts(texts, sums_of(counts, chats.cell_counts), {at: tuple(own) for at, own in patterns.items()})
+    texts_by_cell = np.where(is_score, 0, 1)
+    texts_by_cell[irregular] = irregular_counts
+    texts = np.repeat(strings, texts_by_cell)
+    texts[spread(starts_of(texts_by_cell)[irregular], texts_by_cell[irregular])] = objects(irregular_texts)
+    return CellTexts(
+        texts=texts,
+        counts=sums_of(texts_by_cell, chats.cell_counts),
+        patterns={number: tuple(chat_patterns) for number, chat_patterns in patterns.items()},
+    )
 
 
-def with_blanks(skeleton: Skeleton, patterns: Patterns) -> tuple[Chat, dict[str, int]] | None:
-    """A chat with a blank for each text, and the number of the text that each blank stands for.
-
-    None where an object holds a marker.
-    """
-    shapes = dict(patterns)
-    blanks = map(chr, count(FIRST_BLANK))
+def placeholder_chat(skeleton: Skeleton, patterns: Patterns) -> PlaceholderChat | None:
+    """Return the chat that stands for this skeleton and these patterns, or None if an object holds a marker."""
+    patterns_by_cell = dict(patterns)
+    placeholders = map(chr, count(FIRST_BLANK))
     texts: list[str] = []
     cells: list[Any] = []
     for number, kind in enumerate(skeleton.cells.tolist()):
-        shape = shapes.get(number, TEXT)
+        pattern = patterns_by_cell.get(number, TEXT)
         if kind == Cell.SCORE:
             cells.append(0.0)
         elif kind != Cell.OBJECT:
-            first, *others = shape.split(TEXT)
-            own = [next(blanks) for _ in others]
-            cells.append(first + "".join(blank + after for blank, after in zip(own, others, strict=True)))
-            texts += own
-        elif shape == _EMPTY_OBJECT:
+            cell, *literals = pattern.split(TEXT)
+            for literal in literals:
+                placeholder = next(placeholders)
+                texts.append(placeholder)
+                cell += placeholder + literal
+            cells.append(cell)
+        elif pattern == _EMPTY_OBJECT:
             cells.append({})
-        elif number in shapes:
+        elif number in patterns_by_cell:
             return None
         else:
-            cells.append({"name": next(blanks)})
-            texts.append(spaced_json(cells[-1]))
-    return skeleton.chat(cells), {text: number for number, text in enumerate(texts)}
+            placeholder_object = {"name": next(placeholders)}
+            texts.append(spaced_json(placeholder_object))
+            cells.append(placeholder_object)
+    return PlaceholderChat(skeleton.chat(cells), {text: number for number, text in enumerate(texts)})

@@ -1,7 +1,9 @@
-"""Chats in columns to samples in columns.
+"""Building the samples of chats that are in columns, with no Python work for each chat.
 
-The builder plans one chat of blanks for each shape, just as it would plan a record. All the chats of that shape are
-then filled in, tokenized and sliced at once. A chat that is anything but whole and trained is left to the builder.
+Chats have the same shape if they have the same skeleton and the same patterns (see `cells.py`). The sample builder
+plans one chat of placeholders for each shape, just as it would plan a record. All the chats are then filled in,
+tokenized and sliced at once. A chat that is too long, or loses anything, gets no sample here. It is built as an
+object instead.
 """
 
 from collections import Counter
@@ -17,178 +19,219 @@ from raysft.ragged import Flags, Indices, items_of, lengths_of, owners_of, repea
 from raysft.recipe.schema import Recipe
 from raysft.rendering.jinja.adapting import CALL_TAGS
 from raysft.rendering.jinja.shapes import Parter
-from raysft.samples.assembly import Branches, Plan, assemble
-from raysft.samples.cells import CellTexts, Patterns, cell_texts, with_blanks
+from raysft.samples.assembly import BranchColumns, ShapePlan, assemble
+from raysft.samples.cells import CellTexts, Patterns, placeholder_chat, split_cells
 from raysft.samples.columns import SampleColumns
-from raysft.samples.planning import MOST_PLANNED_MESSAGES, Planned, against_guards
+from raysft.samples.planning import MOST_PLANNED_MESSAGES, PlannedBranch, caught_by_guards
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.types import Chat
 
 _MOST_SHAPES = 5_000
 _LIKELY_TOO_LONG = 6
-"""Characters for each token of the limit, past which a chat is left to the builder before it is tokenized."""
+"""A chat with more characters than this for each token of `max_length` is not even tokenized here."""
+_NO_PLAN = -1
 
 
 class PlannedChat(NamedTuple):
-    """What the builder would do with any chat of one shape."""
+    """What the sample builder would do with any chat of one shape."""
 
-    answers: list[list[Planned]]
-    """The branches of each scored answer. A chat with none is one list."""
+    answers: list[list[PlannedBranch]]
+    """The branches of each scored answer. A chat without scored answers has one list."""
     notes: list[str]
 
 
 @dataclass(frozen=True, eq=False)
-class _ShapePlan:
-    """The same as tables, with a row for each branch, or for each of their texts or messages."""
+class _ChatPlan:
+    """A `PlannedChat` as arrays. The first four fields have an item for each branch."""
 
-    plans: list[Plan]
+    branch_plans: list[ShapePlan]
     answers: Indices
     text_counts: Indices
-    text_numbers: Indices
     message_counts: Indices
+    text_numbers: Indices
+    """For each text of each branch, its number among the chat's texts."""
     weights: NDArray[np.float64]
+    """The loss weight of each message of each branch."""
     notes: list[str]
 
 
 class ColumnOutcomes(NamedTuple):
+    """What became of a batch of chats in columns. A chat without samples has yet to be built as an object."""
+
     samples: SampleColumns
     owners: Indices
-    """The number of each sample's chat. A chat that has none is left to the builder."""
+    """For each sample, the number of its chat."""
     notes: list[list[str]]
     note_numbers: Indices
-    """For each chat, which of the lists of notes is its own."""
+    """For each chat, the index of its list in `notes`."""
 
     @classmethod
     def none(cls, chats: ChatColumns) -> "ColumnOutcomes":
-        return cls(SampleColumns.of([]), np.zeros(0, np.int64), [[]], np.zeros(len(chats), np.int64))
+        return cls(
+            samples=SampleColumns.of([]),
+            owners=np.zeros(0, np.int64),
+            notes=[[]],
+            note_numbers=np.zeros(len(chats), np.int64),
+        )
 
     def are_built(self) -> Flags:
+        """Flag each chat that has samples."""
         return np.bincount(self.owners, minlength=len(self.note_numbers)) > 0
 
-    def without(self, chats: Indices) -> "ColumnOutcomes":
-        if not len(chats):
+    def without(self, chat_numbers: Indices) -> "ColumnOutcomes":
+        """Return the outcomes without the samples of these chats."""
+        if not len(chat_numbers):
             return self
-        kept = np.flatnonzero(~np.isin(self.owners, chats))
+        kept = np.flatnonzero(~np.isin(self.owners, chat_numbers))
         return self._replace(samples=self.samples.select(kept), owners=self.owners[kept])
 
-    def counted_notes(self) -> Counter[str]:
+    def count_notes(self) -> Counter[str]:
+        chat_counts = np.bincount(self.note_numbers[self.are_built()], minlength=len(self.notes))
         counts = Counter[str]()
-        for notes, chats in zip(self.notes, np.bincount(self.note_numbers[self.are_built()]).tolist(), strict=False):
-            for note in notes if chats else ():
-                counts[note] += chats
+        for notes, chat_count in zip(self.notes, chat_counts.tolist(), strict=True):
+            if chat_count:
+                for note in notes:
+                    counts[note] += chat_count
         return counts
 
 
 class ColumnBuilder:
     def __init__(
         self,
-        plan: Callable[[Chat], PlannedChat | None],
+        plan_chat: Callable[[Chat], PlannedChat | None],
         parter: Parter,
         tokenizer: HuggingFaceTokenizer,
         recipe: Recipe,
     ) -> None:
-        """The parter's markers are all that the template or the builder looks for in a text."""
-        self._plan = plan
+        """The parter's markers must be all that the template or the sample builder looks for in a text."""
+        self._plan_chat = plan_chat
         self._parter = parter
         self._tokenizer = tokenizer
-        self._limit = recipe.max_length
-        self._shape_plans: dict[tuple[Skeleton, Patterns], _ShapePlan | None] = {}
+        self._max_length = recipe.max_length
+        self._plans: dict[tuple[Skeleton, Patterns], _ChatPlan | None] = {}
 
     def build(self, chats: ChatColumns) -> ColumnOutcomes:
-        numbers = np.flatnonzero(self._may_fit(chats))
-        if not len(numbers):
+        short_numbers = np.flatnonzero(self._may_fit(chats))
+        if not len(short_numbers):
             return ColumnOutcomes.none(chats)
-        some = chats.select(numbers) if len(numbers) < len(chats) else chats
-        texts = cell_texts(some, self._parter)
-        shapes, shape_numbers = self._shapes(some, texts)
-        guards = frozenset().union(*(plan.guards for shape in shapes for plan in shape.plans))
-        if guards:
-            shape_numbers[sums_of(against_guards(guards, texts.texts.tolist()), texts.counts) > 0] = -1
-        planned = np.flatnonzero(shape_numbers >= 0)
+        short_chats = chats
+        if len(short_numbers) < len(chats):
+            short_chats = chats.select(short_numbers)
+
+        # `texts` and `plan_numbers` are those of the short chats.
+        texts = split_cells(short_chats, self._parter)
+        plans, plan_numbers = self._find_plans(short_chats, texts)
+        plan_numbers[_are_caught_by_guards(plans, texts)] = _NO_PLAN
+        planned = np.flatnonzero(plan_numbers != _NO_PLAN)
         if not len(planned):
             return ColumnOutcomes.none(chats)
-        samples, counts = self._samples(shapes, shape_numbers[planned], texts, planned)
-        owners = np.repeat(numbers[planned], counts)
+
+        first_texts = starts_of(texts.counts)[planned]
+        samples, sample_counts = self._assemble(plans, plan_numbers[planned], texts, first_texts)
+        chat_numbers = short_numbers[planned]
+        owners = np.repeat(chat_numbers, sample_counts)
         samples.about.sources = chats.sources[owners]
         samples.about.lines = chats.lines[owners]
         note_numbers = np.zeros(len(chats), np.int64)
-        note_numbers[numbers[planned]] = shape_numbers[planned]
-        outcomes = ColumnOutcomes(samples, owners, [shape.notes for shape in shapes], note_numbers)
-        return outcomes.without(owners[~self._are_whole(samples)])
+        note_numbers[chat_numbers] = plan_numbers[planned]
+        outcomes = ColumnOutcomes(samples, owners, [plan.notes for plan in plans], note_numbers)
+        return outcomes.without(owners[~self._are_finished(samples)])
 
     def _may_fit(self, chats: ChatColumns) -> Flags:
-        is_short = sums_of(chats.cell_lengths, chats.cell_counts) <= _LIKELY_TOO_LONG * self._limit
-        return is_short & (chats.message_counts <= MOST_PLANNED_MESSAGES)
+        characters = sums_of(chats.cell_lengths, chats.cell_counts)
+        return (characters <= _LIKELY_TOO_LONG * self._max_length) & (chats.message_counts <= MOST_PLANNED_MESSAGES)
 
-    def _shapes(self, chats: ChatColumns, texts: CellTexts) -> tuple[list[_ShapePlan], Indices]:
-        """The plans of the chats' shapes, and each chat's number among them, or -1."""
-        keys: dict[tuple[int, Patterns], int] = {(number, ()): number for number in range(len(chats.skeletons))}
-        key_numbers = chats.skeleton_numbers.copy()
-        for at, patterns in texts.patterns.items():
-            key_numbers[at] = keys.setdefault((int(key_numbers[at]), patterns), len(keys))
-        shapes: list[_ShapePlan] = []
-        numbers = np.full(len(keys), -1)
-        is_used = np.bincount(key_numbers, minlength=len(keys)) > 0
-        for (skeleton, patterns), number in keys.items():
-            if is_used[number] and (shape := self._shape_plan(chats.skeletons[skeleton], patterns)):
-                numbers[number] = len(shapes)
-                shapes.append(shape)
-        return shapes, numbers[key_numbers]
+    def _find_plans(self, chats: ChatColumns, texts: CellTexts) -> tuple[list[_ChatPlan], Indices]:
+        """Return the plans of the chats' shapes, and for each chat the number of its plan, or `_NO_PLAN`."""
+        # Number the shapes. Most chats have no patterns, and their shape takes the number of their skeleton.
+        shapes: dict[tuple[int, Patterns], int] = {(number, ()): number for number in range(len(chats.skeletons))}
+        shape_numbers = chats.skeleton_numbers.copy()
+        for chat_number, patterns in texts.patterns.items():
+            skeleton_number = int(shape_numbers[chat_number])
+            shape_numbers[chat_number] = shapes.setdefault((skeleton_number, patterns), len(shapes))
 
-    def _shape_plan(self, skeleton: Skeleton, patterns: Patterns) -> _ShapePlan | None:
-        key = skeleton, patterns
-        if key not in self._shape_plans:
-            if len(self._shape_plans) >= _MOST_SHAPES:
-                self._shape_plans.clear()
-            self._shape_plans[key] = self._new_shape_plan(skeleton, patterns)
-        return self._shape_plans[key]
+        plans: list[_ChatPlan] = []
+        plan_of_shape = np.full(len(shapes), _NO_PLAN)
+        is_used = np.bincount(shape_numbers, minlength=len(shapes)) > 0
+        for (skeleton_number, patterns), shape_number in shapes.items():
+            if not is_used[shape_number]:
+                continue
+            plan = self._cached_plan(chats.skeletons[skeleton_number], patterns)
+            if plan:
+                plan_of_shape[shape_number] = len(plans)
+                plans.append(plan)
+        return plans, plan_of_shape[shape_numbers]
 
-    def _new_shape_plan(self, skeleton: Skeleton, patterns: Patterns) -> _ShapePlan | None:
-        if any(tag in shape for _, shape in patterns for tag in CALL_TAGS):
+    def _cached_plan(self, skeleton: Skeleton, patterns: Patterns) -> _ChatPlan | None:
+        key = (skeleton, patterns)
+        if key not in self._plans:
+            if len(self._plans) >= _MOST_SHAPES:
+                self._plans.clear()
+            self._plans[key] = self._make_plan(skeleton, patterns)
+        return self._plans[key]
+
+    def _make_plan(self, skeleton: Skeleton, patterns: Patterns) -> _ChatPlan | None:
+        if any(tag in pattern for _, pattern in patterns for tag in CALL_TAGS):
             return None
-        blanked = with_blanks(skeleton, patterns)
-        planned = blanked and self._plan(blanked[0])
-        if not blanked or not planned:
+        placeholders = placeholder_chat(skeleton, patterns)
+        if placeholders is None:
             return None
-        numbers = blanked[1]
+        planned = self._plan_chat(placeholders.chat)
+        if planned is None:
+            return None
         branches = [branch for answer in planned.answers for branch in answer]
         texts = [text for branch in branches for text in branch.texts]
-        if not numbers.keys() >= set(texts):  # adapting has joined two
+        if not placeholders.text_numbers.keys() >= set(texts):  # adapting to the template has joined two texts
             return None
-        return _ShapePlan(
-            plans=[branch.plan for branch in branches],
+        weights_by_branch = [branch.branch.weights for branch in branches]
+        return _ChatPlan(
+            branch_plans=[branch.plan for branch in branches],
             answers=owners_of(lengths_of(planned.answers)),
             text_counts=lengths_of([branch.texts for branch in branches]),
-            text_numbers=np.array([numbers[text] for text in texts], np.int64),
-            message_counts=lengths_of([branch.branch.weights for branch in branches]),
-            weights=np.array([weight for branch in branches for weight in branch.branch.weights], np.float64),
+            message_counts=lengths_of(weights_by_branch),
+            text_numbers=np.array([placeholders.text_numbers[text] for text in texts], np.int64),
+            weights=np.array([weight for weights in weights_by_branch for weight in weights], np.float64),
             notes=planned.notes,
         )
 
-    def _samples(
-        self, shapes: list[_ShapePlan], chosen: Indices, texts: CellTexts, chats: Indices
+    def _assemble(
+        self, plans: list[_ChatPlan], plan_numbers: Indices, texts: CellTexts, first_texts: Indices
     ) -> tuple[SampleColumns, Indices]:
-        """The samples of these chats, whose shapes are the `chosen`, and how many each has."""
-        branch_counts = lengths_of([shape.plans for shape in shapes])
-        numbers = items_of(branch_counts, chosen)
-        text_numbers, text_counts = repeated([shape.text_numbers for shape in shapes], chosen)
-        branches = Branches(
-            plans=[plan for shape in shapes for plan in shape.plans],
-            plan_numbers=numbers,
-            texts=texts.texts[text_numbers + np.repeat(starts_of(texts.counts)[chats], text_counts)],
-            first_texts=starts_of(np.concatenate([shape.text_counts for shape in shapes])[numbers]),
-            weights=np.concatenate([shape.weights for shape in shapes]),
-            first_weights=starts_of(np.concatenate([shape.message_counts for shape in shapes]))[numbers],
-            escaped=np.zeros(len(numbers), bool),
-        )
-        samples, counts = assemble(branches, self._tokenizer)
-        samples.about.answers = np.repeat(np.concatenate([shape.answers for shape in shapes])[numbers], counts)
-        return samples, sums_of(counts, branch_counts[chosen])
+        """Return the samples of some chats, and how many each has. Each has a plan's number and a first text."""
+        # These have an item for each branch of each plan.
+        branch_plans = [branch_plan for plan in plans for branch_plan in plan.branch_plans]
+        answers = np.concatenate([plan.answers for plan in plans])
+        text_counts = np.concatenate([plan.text_counts for plan in plans])
+        message_counts = np.concatenate([plan.message_counts for plan in plans])
 
-    def _are_whole(self, samples: SampleColumns) -> Flags:
-        """Whether each fits, and has targets that need no mending."""
+        branch_counts = lengths_of([plan.branch_plans for plan in plans])
+        rows = items_of(branch_counts, plan_numbers)  # for each branch of each chat, its index in the four above
+        text_numbers, texts_by_chat = repeated([plan.text_numbers for plan in plans], plan_numbers)
+        branches = BranchColumns(
+            plans=branch_plans,
+            plan_numbers=rows,
+            texts=texts.texts[text_numbers + np.repeat(first_texts, texts_by_chat)],
+            first_texts=starts_of(text_counts[rows]),
+            weights=np.concatenate([plan.weights for plan in plans]),
+            first_weights=starts_of(message_counts)[rows],
+            escaped=np.zeros(len(rows), bool),
+        )
+        samples, samples_by_branch = assemble(branches, self._tokenizer)
+        samples.about.answers = np.repeat(answers[rows], samples_by_branch)
+        return samples, sums_of(samples_by_branch, branch_counts[plan_numbers])
+
+    def _are_finished(self, samples: SampleColumns) -> Flags:
+        """Flag each sample that fits, and whose targets are not empty, do not overlap, and spare the first token."""
         targets = samples.targets
-        earliest = np.roll(targets.ends, 1)
-        earliest[starts_of(targets.counts)] = 1
-        is_astray = (targets.starts < earliest) | (targets.ends <= targets.starts)
-        return (samples.lengths <= self._limit) & (sums_of(is_astray, targets.counts) == 0)
+        earliest_starts = np.roll(targets.ends, 1)
+        earliest_starts[starts_of(targets.counts)] = 1
+        needs_mending = (targets.starts < earliest_starts) | (targets.ends <= targets.starts)
+        return (samples.lengths <= self._max_length) & (sums_of(needs_mending, targets.counts) == 0)
+
+
+def _are_caught_by_guards(plans: list[_ChatPlan], texts: CellTexts) -> Flags:
+    """Flag each chat with a text that a guard of any of the plans catches."""
+    guards = frozenset().union(*(branch_plan.guards for plan in plans for branch_plan in plan.branch_plans))
+    if not guards:
+        return np.zeros(len(texts.counts), bool)
+    return sums_of(caught_by_guards(guards, texts.texts.tolist()), texts.counts) > 0

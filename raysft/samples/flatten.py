@@ -1,4 +1,10 @@
-"""A tree of messages to its branches, with each turn given to the branches that train it."""
+"""Flattening a chat's tree of messages into branches, and deciding which turns each branch trains.
+
+A branch is one path from the root towards a leaf, with a loss weight for each of its messages. The sample builder and
+`raysft convert` call `flatten`.
+"""
+
+from collections.abc import Callable
 
 from raysft.errors import Skip
 from raysft.formats.chat.reasoning import is_blank
@@ -8,71 +14,102 @@ from raysft.rendering.outcome import Outcome
 from raysft.types import Chat, Message, leaf_paths
 
 
-def _weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
-    """The weight of each message, whatever branch it is on."""
+def _has_no_label(turn: Message) -> bool:
+    return "label" not in (turn.extra or ())
+
+
+def flatten(
+    chat: Chat,
+    recipe: Recipe,
+    outcome: Outcome,
+    *,
+    escaped: bool = False,
+    whole: bool = False,
+    needs_prompt: Callable[[Message], bool] = _has_no_label,
+) -> list[Branch]:
+    """Return the branches that train something. Turns that cannot be trained are added to the outcome.
+
+    A branch ends with its last trained message, or with its leaf if `whole` is set. A turn that follows an empty user
+    turn is not trained if `needs_prompt` holds for it. `escaped` is passed on to each branch.
+    """
+    messages = chat.messages
+    only_last = chat.only_last
+    if only_last is None:
+        only_last = recipe.train_on == "last"
+    weights = _message_weights(chat, recipe.train_on == "all", needs_prompt, outcome)
+
+    # Most chats are one chain of messages that ends with a trained turn.
+    indices = list(range(len(messages)))
+    if weights[-1] and not only_last and [message.parent + 1 for message in messages] == indices:
+        return [Branch(messages, weights, indices, chat.tools, chat.variables, escaped, images=chat.images)]
+
+    branches: list[Branch] = []
+    for path in leaf_paths(messages):
+        path_weights = [weights[index] for index in path]
+        if only_last:
+            last_turn = max((index for index in path if messages[index].role == "assistant"), default=-1)
+            path_weights = [weights[index] if index == last_turn else 0.0 for index in path]
+        if not any(path_weights):
+            continue
+        if not whole:
+            while not path_weights[-1]:
+                path_weights.pop()
+                path.pop()
+        if recipe.shared_turns == "once" and len(path) < len(messages):
+            for index, weight in zip(path, path_weights, strict=True):
+                if weight:
+                    weights[index] = 0.0  # no later branch trains it again
+            if branches and _continues(path, branches[-1]):
+                # The branch before ended in a prompt with no reply, and all that it trains lies on this one.
+                earlier_weights = branches.pop().weights
+                path_weights[: len(earlier_weights)] = map(max, path_weights, earlier_weights)
+        path_messages = [messages[index] for index in path]
+        branch = Branch(path_messages, path_weights, path, chat.tools, chat.variables, escaped, images=chat.images)
+        branches.append(branch)
+    return branches
+
+
+def _continues(path: list[int], branch: Branch) -> bool:
+    """Return whether the path begins with the whole branch, and goes further."""
+    length = len(branch.numbers)
+    return length < len(path) and path[length - 1] == branch.numbers[-1]
+
+
+def _message_weights(
+    chat: Chat, train_all: bool, needs_prompt: Callable[[Message], bool], outcome: Outcome
+) -> list[float]:
+    """Return the loss weight of each message, whatever branch it is on."""
+    messages = chat.messages
     weights = []
-    for at, message in enumerate(chat.messages):
+    for index, message in enumerate(messages):
         weight = 1.0 if message.weight is None else message.weight
         if message.role != "assistant":
-            if message.weight and not train_all and "context_weight" not in outcome.notes:
-                outcome.notes.append("context_weight")
-            weights.append(weight if train_all else 0.0)
+            if not train_all:
+                weight = 0.0
+                if message.weight and "context_weight" not in outcome.notes:
+                    outcome.notes.append("context_weight")
+            weights.append(weight)
             continue
+
         skip = None
         if not message.tool_calls and is_blank(message.content) and not (message.reasoning or "").strip():
             skip = Skip("empty_turn", "this assistant turn is empty. Fill it in, or remove it.")
-        elif message.parent < 0 and not train_all:
-            skip = Skip("no_prompt", "this assistant turn opens the chat. To train it, put a prompt before it.")
-        elif not chat.messages[message.parent].content.strip() and not train_all and _answers_nothing(chat, message):
-            skip = Skip("empty_prompt", "the user turn before this one is empty. Fill it in, or remove both.")
-        if skip and weight:
-            outcome.drop_message(at, skip)
-        weights.append(0.0 if skip else weight)
+        elif not train_all:
+            prompt = messages[message.parent]
+            if message.parent < 0:
+                skip = Skip("no_prompt", "this assistant turn opens the chat. To train it, put a prompt before it.")
+            elif not prompt.content.strip() and _is_whole_prompt(prompt, messages) and needs_prompt(message):
+                skip = Skip("empty_prompt", "the user turn before this one is empty. Fill it in, or remove both.")
+        if skip:
+            if weight:
+                outcome.drop_message(index, skip)
+            weight = 0.0
+        weights.append(weight)
     return weights
 
 
-def _answers_nothing(chat: Chat, answer: Message) -> bool:
-    """Whether the empty message before it is a user's, with no other user turn or tool result right before that."""
-    messages = chat.messages
-    ask = messages[answer.parent]
-    if ask.role != "user" or "label" in (answer.extra or ()):
+def _is_whole_prompt(message: Message, messages: list[Message]) -> bool:
+    """Return whether the message is a user's turn with no other user turn or tool result right before it."""
+    if message.role != "user":
         return False
-    return ask.parent < 0 or messages[ask.parent].role not in ("user", "tool")
-
-
-def flatten(chat: Chat, recipe: Recipe, outcome: Outcome, escaped: bool = False, whole: bool = False) -> list[Branch]:
-    """The branches that train something, each ending on its last trained message, or `whole`."""
-    messages = chat.messages
-    only_last = recipe.train_on == "last" if chat.only_last is None else chat.only_last
-    weights = _weights(chat, recipe.train_on == "all", outcome)
-    path = list(range(len(messages)))
-    if weights[-1] and not only_last and [message.parent + 1 for message in messages] == path:
-        return [Branch(messages, weights, path, chat.tools, chat.variables, escaped, images=chat.images)]
-    branches: list[Branch] = []
-    for path in leaf_paths(messages):
-        trained = [weights[at] for at in path]
-        if only_last:
-            last = max((at for at in path if messages[at].role == "assistant"), default=-1)
-            trained = [weight if at == last else 0.0 for at, weight in zip(path, trained, strict=True)]
-        if not any(trained):
-            continue
-        while not whole and not trained[-1]:
-            trained.pop()
-        path = path[: len(trained)]
-        if recipe.shared_turns == "once" and len(path) < len(messages):
-            for at, weight in zip(path, trained, strict=True):
-                if weight:
-                    weights[at] = 0.0
-            if (
-                branches
-                and (shared := len(branches[-1].numbers)) < len(path)
-                and path[shared - 1] == branches[-1].numbers[-1]
-            ):
-                # The branch before ended in a prompt with no reply, and what it trains lies on this one.
-                trained[:shared] = map(max, trained, branches.pop().weights)
-        branches.append(
-            Branch(
-                [messages[at] for at in path], trained, path, chat.tools, chat.variables, escaped, images=chat.images
-            )
-        )
-    return branches
+    return message.parent < 0 or messages[message.parent].role not in ("user", "tool")

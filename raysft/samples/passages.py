@@ -1,4 +1,8 @@
-"""Passages, which use no chat template, to drafts and back to one sample."""
+"""Tokenizing a passage, which is plain text that uses no chat template.
+
+A passage's spans are tokenized together, except where a span asks for a fresh start or is followed by EOS. So
+`draft_passage` may make several drafts, and `join_passage` puts their tokens together into one sample.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -10,54 +14,65 @@ from raysft.tokenizing.tokenizer import Draft, Tokenizer, joined
 from raysft.types import Ids, Passage, Sample, Span, Target
 
 
-def _groups(passage: Passage) -> Iterator[list[Span]]:
-    """The spans that are tokenized together."""
-    group: list[Span] = []
-    for span in passage.spans:
-        if group and (span.alone or group[-1].eos):
-            yield group
-            group = []
-        group.append(span)
-    if group:
-        yield group
-
-
-def passage_drafts(passage: Passage, tokenizer: Tokenizer, escape: bool) -> list[Draft]:
+def draft_passage(passage: Passage, tokenizer: Tokenizer, escaped: bool) -> list[Draft]:
+    """Return the passage's drafts. With `escaped`, special-token text outside its markup stays plain text."""
     drafts = []
-    for group in _groups(passage):
-        texts, targets, length = [], [], 0
-        for span in group:
-            text = span.text.removesuffix(tokenizer.eos_text) if span.eos else span.text
+    for spans in _spans_by_draft(passage):
+        texts = []
+        targets = []
+        length = 0
+        for span in spans:
+            text = span.text
+            if span.eos:
+                text = text.removesuffix(tokenizer.eos_text)
             if text and span.weight:
                 targets.append((length, length + len(text), span.weight))
-            texts.append(tokenizer.specials.escape(text) if escape and not span.markup else text)
             length += len(text)
-        drafts.append(Draft("".join(texts), targets, escaped=escape))
+            if escaped and not span.markup:
+                text = tokenizer.specials.escape(text)
+            texts.append(text)
+        drafts.append(Draft("".join(texts), targets, escaped=escaped))
     return drafts
 
 
-def passage_sample(passage: Passage, parts: Sequence[Sample], tokenizer: Tokenizer) -> Sample:
-    """The tokenized groups end to end, with BOS and EOS. A target may still hold the first token."""
+def join_passage(passage: Passage, tokenized: Sequence[Sample], tokenizer: Tokenizer) -> Sample:
+    """Return the tokenized drafts end to end, with BOS and EOS. A target may still hold the first token."""
     pieces: list[Ids] = []
     wants_bos = passage.bos == "always" or (passage.bos == "tokenizer" and tokenizer.adds_bos)
-    if wants_bos and tokenizer.bos_id is not None and not (parts and parts[0].ids[:1].tolist() == [tokenizer.bos_id]):
-        pieces.append(_alone(tokenizer.bos_id))
+    if wants_bos and tokenizer.bos_id is not None:
+        has_bos = bool(tokenized) and tokenized[0].ids[:1].tolist() == [tokenizer.bos_id]
+        if not has_bos:
+            pieces.append(_one_token(tokenizer.bos_id))
+
     targets: list[Target] = []
     length = len(pieces)
-    for group, part in zip(_groups(passage), parts, strict=True):
-        targets += [(length + start, length + end, weight) for start, end, weight in part.targets]
-        pieces.append(part.ids)
-        length += len(part.ids)
-        if group[-1].eos:
+    for spans, sample in zip(_spans_by_draft(passage), tokenized, strict=True):
+        targets += [(length + start, length + end, weight) for start, end, weight in sample.targets]
+        pieces.append(sample.ids)
+        length += len(sample.ids)
+        last_span = spans[-1]
+        if last_span.eos:
             if tokenizer.eos_id is None:
                 raise RaysftError("the tokenizer has no EOS token to end a text with. Set eos_token in its config.")
-            pieces.append(_alone(tokenizer.eos_id))
+            if last_span.weight:
+                targets.append((length, length + 1, last_span.weight))
+            pieces.append(_one_token(tokenizer.eos_id))
             length += 1
-            if group[-1].weight:
-                targets.append((length - 1, length, group[-1].weight))
-    return Sample(np.concatenate(pieces) if pieces else np.zeros(0, np.int32), joined(targets))
+    ids = np.concatenate(pieces) if pieces else np.zeros(0, np.int32)
+    return Sample(ids, joined(targets))
+
+
+def _spans_by_draft(passage: Passage) -> Iterator[list[Span]]:
+    spans: list[Span] = []
+    for span in passage.spans:
+        if spans and (span.alone or spans[-1].eos):
+            yield spans
+            spans = []
+        spans.append(span)
+    if spans:
+        yield spans
 
 
 @cache
-def _alone(token: int) -> Ids:
+def _one_token(token: int) -> Ids:
     return np.array([token], np.int32)

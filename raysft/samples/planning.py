@@ -1,4 +1,9 @@
-"""Finding the plan of a branch's shape. Each is made once, and held to the definition when it is."""
+"""Finding the plan for a branch, which is the first step of the fast path.
+
+A branch's shape is the branch without its texts. Its plan says how the samples of any branch of that shape are made
+(see `assembly.py`), so a plan is made once, checked against the definition, and cached. A plan may have guards, which
+name texts that the template treats specially. A branch with such a text takes the slow path.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -14,20 +19,22 @@ from raysft.rendering.jinja.rounds import Guards
 from raysft.rendering.jinja.shapes import Parted
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Unsure
-from raysft.samples.assembly import Plan
+from raysft.samples.assembly import ShapePlan
 from raysft.tokenizing.specials import Finder
 
 _MOST_PLANS = 5_000
 MOST_PLANNED_MESSAGES = 200
-"""The plan of a longer chat is not kept, since no other chat is likely to have its shape."""
+"""The plan of a longer chat is not cached, since no other chat is likely to have its shape."""
 _MANY_MESSAGES = 32
-"""From so many on, a round is worth learning for one chat alone, since the definition's time is quadratic."""
+"""A chat of this many messages is worth a plan that serves it alone, since the slow path's time is quadratic."""
 
 
-class Planned(NamedTuple):
+class PlannedBranch(NamedTuple):
+    """A branch on the fast path."""
+
     branch: Branch
-    """As it is adapted for the template."""
-    plan: Plan
+    """The branch as the renderer has adapted it to the template."""
+    plan: ShapePlan
     texts: list[str]
     remarks: Outcome
     """What adapting noted."""
@@ -36,50 +43,63 @@ class Planned(NamedTuple):
 class Planner:
     def __init__(self, renderer: LaysOut) -> None:
         self._renderer = renderer
-        self._plans: dict[Hashable, Plan | None] = {}
+        self._plans: dict[Hashable, ShapePlan | None] = {}
+        """None stands for a shape that needs the slow path."""
 
-    def plan(self, branch: Branch, has_blanks: bool = False) -> Planned | None:
-        """None where it needs the definition. A branch that `has_blanks` stands for any texts that its guards admit."""
+    def plan(self, branch: Branch, has_placeholders: bool = False) -> PlannedBranch | None:
+        """Return the branch with its plan, or None if it needs the slow path.
+
+        A branch that `has_placeholders` stands for many others, and the caller holds their texts to the guards.
+        """
         remarks = Outcome()
         adapted = self._renderer.adapt(branch, remarks)
-        for keeps_tools in _ways(adapted):
-            if keeps_tools and has_blanks:
+        for keeps_tools in _keeps_tools_choices(adapted):
+            if keeps_tools and has_placeholders:
                 return None
             with suppress(Unsure):
                 parted, setting = self._renderer.parted(adapted, keeps_tools)
-                plan = self._plan(adapted, parted, setting, keeps_tools)
-                if has_blanks or admits(plan.guards, parted.texts):
-                    return Planned(adapted, plan, parted.texts, remarks)
+                plan = self._cached_plan(adapted, parted, setting, keeps_tools)
+                if has_placeholders or _pass_guards(plan.guards, parted.texts):
+                    return PlannedBranch(adapted, plan, parted.texts, remarks)
         return None
 
-    def _plan(self, branch: Branch, parted: Parted, setting: Hashable, keeps_tools: bool) -> Plan:
+    def _cached_plan(self, branch: Branch, parted: Parted, setting: Hashable, keeps_tools: bool) -> ShapePlan:
+        """Return the plan of the branch's shape. Raise `Unsure` if there can be none."""
         if len(self._plans) > _MOST_PLANS:
             self._plans.clear()
-        plans = self._plans if len(parted.messages) <= MOST_PLANNED_MESSAGES and not keeps_tools else {}
+        if keeps_tools or len(parted.messages) > MOST_PLANNED_MESSAGES:
+            return self._make_plan(branch, parted, keeps_tools)
         key = (setting, parted.tools, parted.messages, *map(bool, branch.weights))
-        if key not in plans:
-            plans[key] = None
-            layout = self._renderer.layout(branch, parted, keeps_tools)
-            plans[key] = Plan(layout, len(parted.messages), self._renderer.unshown(branch))
-        plan = plans[key]
+        if key not in self._plans:
+            self._plans[key] = None  # this stays if the next line raises
+            self._plans[key] = self._make_plan(branch, parted, keeps_tools)
+        plan = self._plans[key]
         if plan is None:
             raise Unsure
         return plan
 
-    def windows(self, branch: Branch, cut: Callable[[Layout, list[str]], Outcome]) -> Outcome | None:
-        """What `cut` makes of an adapted branch's layout and texts. None where they need the definition."""
-        for keeps_tools in _ways(branch):
+    def _make_plan(self, branch: Branch, parted: Parted, keeps_tools: bool) -> ShapePlan:
+        layout = self._renderer.layout(branch, parted, keeps_tools)
+        return ShapePlan(layout, len(parted.messages), self._renderer.unshown(branch))
+
+    def cut_with_layout(self, branch: Branch, cut: Callable[[Layout, list[str]], Outcome]) -> Outcome | None:
+        """Return what `cut` makes of an adapted branch's layout and texts, or None if it needs the slow path."""
+        for keeps_tools in _keeps_tools_choices(branch):
             with suppress(Unsure):
                 parted, _ = self._renderer.parted(branch, keeps_tools)
                 layout = self._renderer.layout(branch, parted, keeps_tools)
                 outcome = cut(layout, parted.texts)
-                if admits(frozenset(layout.guards), parted.texts):
+                if _pass_guards(frozenset(layout.guards), parted.texts):  # cutting adds to the guards
                     return outcome
         return None
 
 
-def _ways(branch: Branch) -> Sequence[bool]:
-    """For each way to try, whether it keeps tools, calls and results in the shape."""
+def _keeps_tools_choices(branch: Branch) -> Sequence[bool]:
+    """Return the values of `keeps_tools` to try, in order.
+
+    With it, tools, calls and results stay in the shape. That serves a template which looks into them, but the plan then
+    fits no other chat.
+    """
     if not branch.messages:
         return ()
     if len(branch.messages) < _MANY_MESSAGES:
@@ -87,25 +107,33 @@ def _ways(branch: Branch) -> Sequence[bool]:
     return (False, True)
 
 
-def admits(guards: Guards, texts: list[str]) -> bool:
-    """Whether a chat's texts are among those for which its pieces hold."""
-    return not guards or not against_guards(guards, texts).any()
+def _pass_guards(guards: Guards, texts: list[str]) -> bool:
+    return not guards or not caught_by_guards(guards, texts).any()
 
 
-def against_guards(guards: Guards, texts: list[str]) -> Flags:
-    """For each text, whether it holds, is, or opens with what a guard names."""
-    held, whole, openings = _sought(guards)
-    found = held.is_in_each(texts) if held.strings else np.zeros(len(texts), bool)
-    if whole:
-        found |= flags_of(map(whole.__contains__, texts))
+def caught_by_guards(guards: Guards, texts: list[str]) -> Flags:
+    """Flag each text that holds, is, or opens with what a guard names."""
+    substrings, whole_texts, openings = _sort_guards(guards)
+    is_caught = np.zeros(len(texts), bool)
+    if substrings.strings:
+        is_caught |= substrings.is_in_each(texts)
+    if whole_texts:
+        is_caught |= flags_of(map(whole_texts.__contains__, texts))
     if openings:
-        found |= flags_of(text.startswith(openings) for text in texts)
-    return found
+        is_caught |= flags_of(text.startswith(openings) for text in texts)
+    return is_caught
+
+
+class _SortedGuards(NamedTuple):
+    substrings: Finder
+    whole_texts: frozenset[str]
+    openings: tuple[str, ...]
 
 
 @lru_cache(maxsize=256)
-def _sought(guards: Guards) -> tuple[Finder, frozenset[str], tuple[str, ...]]:
-    def of_kind(kind: str) -> list[str]:
-        return [text for how, text in guards if how == kind]
-
-    return Finder(of_kind("holds")), frozenset(of_kind("is")), tuple(of_kind("opens"))
+def _sort_guards(guards: Guards) -> _SortedGuards:
+    return _SortedGuards(
+        substrings=Finder([text for kind, text in guards if kind == "holds"]),
+        whole_texts=frozenset(text for kind, text in guards if kind == "is"),
+        openings=tuple(text for kind, text in guards if kind == "opens"),
+    )

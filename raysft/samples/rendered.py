@@ -1,37 +1,55 @@
-"""Text in the model's own chat template: it is taken as it is, with its markers as tokens and its answers trained."""
+"""Recognizing a text that is a chat in the model's own template.
+
+The builder takes such a text as it is: its markers become special tokens, and only its answers are trained.
+"""
 
 import re
 
 from raysft.rendering.framing import Framing
 from raysft.types import Chat, Document, Passage, Record, Span
 
-_OPENING = 200
-"""Characters, within which such a text has its first marker."""
+_OPENING_CHARACTERS = 200
+"""Such a text has its first marker within this many characters."""
 _STARTS_AS_MARKUP = re.compile(r"\s*[<\[]")
 
 
 def as_own_template(record: Record, framing: Framing | None) -> Document | None:
-    """The record as spans, if it is a `text` in this framing whose every answer is closed."""
-    text = record.prompt if isinstance(record, Document) else getattr(record, "rendered", None)
+    """Return the record as a document that trains its answers, or None if it is not a text in this framing."""
+    text = None
+    if isinstance(record, Document):
+        text = record.prompt
+    elif isinstance(record, Chat):
+        text = record.rendered
     if framing is None or not text or not _STARTS_AS_MARKUP.match(text) or not _is_only_its_text(record):
         return None
-    if not any(marker in text[:_OPENING] for marker in framing.markers):
+    if not any(marker in text[:_OPENING_CHARACTERS] for marker in framing.markers):
         return None
-    spans, done = [], 0
-    while (header := text.find(framing.header, done)) >= 0:
-        start = header + len(framing.header)
+    spans = _split_at_answers(text, framing)
+    if not spans:
+        return None
+    return Document([Passage(spans)], prompt=spans[0].text, fields=record.fields, left_out=record.left_out)
+
+
+def _split_at_answers(text: str, framing: Framing) -> list[Span]:
+    """Return a span of context and a trained span for each answer, or nothing if any answer is not closed."""
+    spans = []
+    context_start = 0
+    while (header := text.find(framing.header, context_start)) >= 0:
+        answer_start = header + len(framing.header)
         if framing.empty_thought:
-            start = framing.empty_thought.skipped(text, start)
-        end = text.find(framing.stop, start)
-        if end < 0:
-            return None
-        end += len(framing.stop)
-        spans += [Span(text[done:start], markup=True), Span(text[start:end], 1.0, markup=True)]
-        done = end
-    return Document([Passage(spans)], spans[0].text, record.fields, record.left_out) if spans else None
+            answer_start = framing.empty_thought.skipped(text, answer_start)
+        stop = text.find(framing.stop, answer_start)
+        if stop < 0:
+            return []
+        answer_end = stop + len(framing.stop)
+        spans.append(Span(text[context_start:answer_start], markup=True))
+        spans.append(Span(text[answer_start:answer_end], weight=1.0, markup=True))
+        context_start = answer_end
+    return spans
 
 
 def _is_only_its_text(record: Record) -> bool:
+    """Return whether the record came as one text, with nothing that says which parts to train."""
     if isinstance(record, Document):
         return len(record.passages) == 1 and record.passages[0].spans == [Span(record.prompt, 1.0, eos=True)]
     return isinstance(record, Chat) and all(message.weight is None for message in record.messages)

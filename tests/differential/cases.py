@@ -33,14 +33,14 @@ class Case:
     in_arrow: bool = False
 
     def job(self):
-        """Each has a builder of its own, which has learned nothing yet."""
+        """Return a job with a builder of its own, which has learned nothing yet."""
         recipe = load_recipe(sources=["rows"], model="own", allow=UNSHOWN, **self.keys)
         files = {"tokenizer.json": byte_tokenizer(self.template)}
         model = ModelFiles("own", files, {"default": self.template}, VARIABLES)
         return Job(recipe, model, {"number": next(_jobs)}, {"rows": []}, 1)
 
     def samples(self, job, numbers):
-        """The samples of these rows when they are prepared together in this order, by the row's number."""
+        """Return these rows' samples when they are prepared together in this order, by the row's number."""
         split = make_split(0, [self._excerpt([self.rows[number] for number in numbers])], 0)
         result = process_split(job, job.recipe.sources[0], split, {}, to_dataset)
         assert not result.tally.notes["audit_failed"]

@@ -28,15 +28,21 @@ _JUDGED_TARGETS = 6
 
 
 def _plain(samples):
-    return sorted((one.ids.tolist(), one.targets, one.score, one.part and one.part[:2]) for one in samples)
+    return sorted(
+        (sample.ids.tolist(), sample.targets, sample.score, sample.part and sample.part[:2]) for sample in samples
+    )
 
 
 def check(case):
-    """Gives the number of targets that were held to transformers' rendering."""
-    dice, job, numbers = random.Random(0), case.job(), list(range(len(case.rows)))
+    """Return the number of targets that were held to transformers' rendering."""
+    dice = random.Random(0)
+    job = case.job()
+    numbers = list(range(len(case.rows)))
     together = case.samples(job, numbers)
-    found = commonest_format(case.rows)
-    judged = sum(_check_record(job, found, row, together[at], dice) for at, row in enumerate(case.rows))
+    row_format = commonest_format(case.rows)
+    judged = sum(
+        _check_record(job, row_format, row, together[position], dice) for position, row in enumerate(case.rows)
+    )
 
     shuffled = case.samples(case.job(), dice.sample(numbers, len(numbers)))
     for number in numbers:
@@ -47,9 +53,9 @@ def check(case):
     return judged
 
 
-def _check_record(job, found, row, samples, dice):
+def _check_record(job, row_format, row, samples, dice):
     try:
-        chat = parse_record(row, found, context_of(job.recipe.sources[0], job.recipe))
+        chat = parse_record(row, row_format, context_of(job.recipe.sources[0], job.recipe))
     except Reject:
         assert not samples
         return 0
@@ -59,7 +65,7 @@ def _check_record(job, found, row, samples, dice):
         assert _plain(samples) == _plain(defined.samples), "the samples are not the definition's"
     if not chat.answers:
         return _Judge(job, chat).check(samples, dice)
-    threads = [one for group in groups_of(chat, "preference") for one in group.chats(group.history)]
+    threads = [thread for group in groups_of(chat, "preference") for thread in group.chats(group.history)]
     return sum(_Judge(job, thread).check(samples, dice) for thread in threads)
 
 
@@ -71,11 +77,12 @@ class _Judge:
     """Holds a chat's targets and their contexts to transformers. Tags say which messages a text holds."""
 
     def __init__(self, job, chat):
-        self.chat, self.source = chat, job.model.templates["default"]
+        self.chat = chat
+        self.source = job.model.templates["default"]
         self.renderer = builder_of(job).renderer
         self.template = self.renderer.templates["default"]
         self.tokenizer = Tokenizer.from_buffer(job.model.files["tokenizer.json"])
-        self.positions = {tag: at for at, message in enumerate(chat.messages) for tag in _tags(message)}
+        self.positions = {tag: position for position, message in enumerate(chat.messages) for tag in _tags(message)}
         self.drops_reasoning = job.recipe.reasoning == "drop"
 
     def check(self, samples, dice):
@@ -86,15 +93,15 @@ class _Judge:
             for start, end, _ in sample.targets:
                 holders = self._holders(self._text(sample.ids[start:end]))
                 assert len(holders) <= 1, "a target holds several messages"
-                turns += [(at, sample, start, end) for at in holders]
-        assert all(self.chat.messages[at].role == "assistant" for at, *_ in turns)
+                turns += [(position, sample, start, end) for position in holders]
+        assert all(self.chat.messages[position].role == "assistant" for position, *_ in turns)
         judged = dice.sample(turns, min(len(turns), _JUDGED_TARGETS))
-        for at, sample, start, end in judged:
-            self._check_turn(at, self._text(sample.ids[:start]), self._text(sample.ids[start:end]))
+        for position, sample, start, end in judged:
+            self._check_turn(position, self._text(sample.ids[:start]), self._text(sample.ids[start:end]))
         return len(judged)
 
     def _is_rewritten(self):
-        """Whether the template gets other messages than the record has. The definition is then the only judge."""
+        """Return whether the template gets other messages than the record has. Then only the definition judges."""
         messages = self.chat.messages
         branch = Branch(messages, [1.0] * len(messages), range(len(messages)), self.chat.tools)
         if self.drops_reasoning and any(message.reasoning for message in messages):
@@ -108,33 +115,36 @@ class _Judge:
         return {self.positions[tag] for tag in TAG.findall(text) if tag in self.positions}
 
     def _render(self, positions, prompt):
-        views = self.template.dialect.views([self.chat.messages[at] for at in positions])
+        views = self.template.dialect.views([self.chat.messages[position] for position in positions])
         options = {"tools": self.chat.tools, "chat_template": self.source, "add_generation_prompt": prompt}
         try:
             return render_jinja_template([views], **options, **VARIABLES)[0][0]
         except Exception:
             return None
 
-    def _histories(self, at, context):
-        """The whole history of a turn, and the shortest windows that have all that its context shows."""
+    def _histories(self, position, context):
+        """Yield the shortest windows that have all that a turn's context shows, and then its whole history."""
         outline = Outline(self.chat.messages)
-        shown = self._holders(context) - {at}  # a template may mark the reasoning of the turn itself as context
-        windows = ([*outline.kept(start), *range(start, at)] for start in reversed(outline.starts) if start <= at)
-        found = 0
+        shown = self._holders(context) - {position}  # a turn's own reasoning may be marked as context
+        windows = (
+            [*outline.kept(start), *range(start, position)] for start in reversed(outline.starts) if start <= position
+        )
+        window_count = 0
         for window in windows:
             if shown <= set(window):
                 yield window
-                found += 1
-            if found == 30:
+                window_count += 1
+            if window_count == 30:
                 break
-        yield list(range(at))
+        yield list(range(position))
 
-    def _check_turn(self, at, context, target):
-        for history in self._histories(at, context):
-            prompt, whole = self._render(history, True), self._render([*history, at], False)
+    def _check_turn(self, position, context, target):
+        for history in self._histories(position, context):
+            prompt = self._render(history, prompt=True)
+            whole = self._render([*history, position], prompt=False)
             if prompt is not None and whole is not None and self._agrees(prompt, whole, context, target):
                 return
-        raise AssertionError(f"message {at} is not as transformers writes it: {context[-2000:]!r} + {target!r}")
+        raise AssertionError(f"message {position} is not as transformers writes it: {context[-2000:]!r} + {target!r}")
 
     def _agrees(self, prompt, whole, context, target):
         ending = self.template.ending
@@ -151,7 +161,10 @@ class _Judge:
 
 
 def _try_fresh_seeds(minutes):
-    deadline, cases, targets, failures = time.process_time() + 60 * minutes, 0, 0, 0
+    deadline = time.process_time() + 60 * minutes
+    cases = 0
+    targets = 0
+    failures = 0
     while time.process_time() < deadline:
         seed = random.getrandbits(48)
         cases += 1

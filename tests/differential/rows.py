@@ -66,9 +66,9 @@ class Rows(random.Random):
             calls.append(
                 {"id": call_id, "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
             )
-        said = self.text() if self.random() < 0.3 else ""
+        content = self.text() if self.random() < 0.3 else ""
         results = [say("tool", self.text(), tool_call_id=call_id) for call_id in ids]
-        return [say("assistant", said, tool_calls=calls), *results]
+        return [say("assistant", content, tool_calls=calls), *results]
 
     def messages(self, exchanges, thinks=0.0, calls=(0,)):
         messages = [say("system", self.text())] if self.random() < 0.3 else []
@@ -110,8 +110,8 @@ class Rows(random.Random):
         return {"conversations": turns, "tools": json.dumps(TOOLS if len(calls) > 1 else [])}
 
     def alpaca(self):
-        given = self.text() if self.random() < 0.4 else ""
-        return {"instruction": self.text(), "input": given, "output": self.answer(0.2)["content"]}
+        context = self.text() if self.random() < 0.4 else ""
+        return {"instruction": self.text(), "input": context, "output": self.answer(0.2)["content"]}
 
     def pair_of_chats(self):
         *prompt, chosen = self.messages(self.exchanges(), self.choice((0, 0.5)))

@@ -36,11 +36,14 @@ def test_a_turn_s_context_does_not_depend_on_the_records_before_it(exchanges):
 
     def row(thinks):
         answers = [f"<think>{dice.tag()}</think>{dice.tag()}" if thought else dice.tag() for thought in thinks]
-        return {"messages": [one for said in answers for one in (say("user", dice.tag()), say("assistant", said))]}
+        messages = []
+        for answer in answers:
+            messages += [say("user", dice.tag()), say("assistant", answer)]
+        return {"messages": messages}
 
     plain = [False] * exchanges
-    rows = [row(plain), *(row([*plain[:at], True, False]) for at in range(exchanges))]
-    rows += [row([*plain[:at], True, *plain[at + 1 :]]) for at in range(exchanges)]
+    rows = [row(plain), *(row([*plain[:index], True, False]) for index in range(exchanges))]
+    rows += [row([*plain[:index], True, *plain[index + 1 :]]) for index in range(exchanges)]
     assert check(Case(Path(stock_template("lfm2_v3")).read_text(), {}, rows))
 
 
@@ -64,7 +67,7 @@ def test_a_template_with_no_end_token():
 )
 def test_a_template_that_escapes_a_text(written):
     source = CHATML.replace("{{ m.content }}", written)
-    assert check(Case(source, {}, [chat(f"t{at}x <b> & c", f"t{at}0x") for at in range(1, 9)])) == 8
+    assert check(Case(source, {}, [chat(f"t{index}x <b> & c", f"t{index}0x") for index in range(1, 9)])) == 8
 
 
 @pytest.mark.parametrize("asked", ["", "t3x <b>"])

@@ -10,7 +10,7 @@ from tests.support import chat, write_jsonl
 
 
 def samples_of(store):
-    return sorted((one.line, one.ids.tolist(), one.targets) for one in store.samples("train"))
+    return sorted((sample.line, sample.ids.tolist(), sample.targets) for sample in store.samples("train"))
 
 
 def test_a_long_system_prompt_is_not_tokenized_for_a_whole_batch_at_once(tiny_tokenizer, tmp_path, monkeypatch):
@@ -23,7 +23,7 @@ def test_a_long_system_prompt_is_not_tokenized_for_a_whole_batch_at_once(tiny_to
         return encoded
 
     monkeypatch.setattr(HuggingFaceTokenizer, "encode_columns", counting)
-    file = write_jsonl(tmp_path / "a.jsonl", [chat(f"q{at}", "a") for at in range(1500)])
+    file = write_jsonl(tmp_path / "a.jsonl", [chat(f"q{number}", "a") for number in range(1500)])
     source = {"path": str(file), "system": "the " * 2000}
     store = raysft.prepare(sources=[source], model=tiny_tokenizer, max_length=16_384, out=tmp_path / "store")
     assert store.counts["kept"] == 1500
@@ -35,11 +35,18 @@ def test_small_portions_and_shards_give_the_same_samples(tiny_tokenizer, tmp_pat
     in_parts = {
         "messages": [{"role": "user", "content": [{"type": "text", "text": "q"}]}, *chat("", "a")["messages"][1:]]
     }
-    rows = [in_parts if at % 7 == 0 else {"messages": 1} if at % 50 == 1 else chat(f"q{at}", "a") for at in range(300)]
+    rows = []
+    for number in range(300):
+        if number % 7 == 0:
+            rows.append(in_parts)
+        elif number % 50 == 1:
+            rows.append({"messages": 1})
+        else:
+            rows.append(chat(f"q{number}", "a"))
     keys = {"sources": [write_jsonl(tmp_path / "a.jsonl", rows)], "model": tiny_tokenizer}
     whole = raysft.prepare(out=tmp_path / "whole", **keys)
-    monkeypatch.setattr("raysft.preparing.split._BUILT_TOKENS", 1)
-    monkeypatch.setattr("raysft.preparing.split._FEWEST_BUILT", 9)
+    monkeypatch.setattr("raysft.preparing.split._PORTION_TOKENS", 1)
+    monkeypatch.setattr("raysft.preparing.split._SMALLEST_PORTION", 9)
     monkeypatch.setattr("raysft.preparing.sharding._SHARD_TOKENS", 40)
     parted = raysft.prepare(out=tmp_path / "parted", **keys)
     assert len(samples_of(whole)) == 294
@@ -51,4 +58,8 @@ def test_a_buffer_keeps_its_samples_when_it_grows():
     buffer = SampleBuffer(4)
     for first in (10, 20, 30):
         buffer.add(SampleColumns.of([Sample(np.arange(first, first + 3, dtype=np.int32), [(1, 3, 1.0)])]))
-    assert [one.ids.tolist() for one in buffer.samples().bare_samples()] == [[10, 11, 12], [20, 21, 22], [30, 31, 32]]
+    assert [sample.ids.tolist() for sample in buffer.samples().bare_samples()] == [
+        [10, 11, 12],
+        [20, 21, 22],
+        [30, 31, 32],
+    ]

@@ -57,7 +57,12 @@ def test_each_kind_of_wrong_pack_is_named(change, words):
 
 def test_a_wrong_shard_ends_the_run_and_is_not_written(tiny_tokenizer, tmp_path, monkeypatch):
     lay_out = sharding.lay_out
-    monkeypatch.setattr(sharding, "lay_out", lambda *given: replace(laid := lay_out(*given), ids=laid.ids + 512))
+
+    def lay_out_with_wrong_ids(samples, packs):
+        laid_out = lay_out(samples, packs)
+        return replace(laid_out, ids=laid_out.ids + 512)
+
+    monkeypatch.setattr(sharding, "lay_out", lay_out_with_wrong_ids)
     with pytest.raises(raysft.RaysftError, match="has an id that is not among"):
         raysft.prepare(
             sources=[write_jsonl(tmp_path / "a.jsonl", [chat("q", "a")])], model=tiny_tokenizer, out=tmp_path / "store"
@@ -67,7 +72,11 @@ def test_a_wrong_shard_ends_the_run_and_is_not_written(tiny_tokenizer, tmp_path,
 
 @pytest.fixture
 def keys(tiny_tokenizer, tmp_path):
-    sums = [text for at in range(400) for text in (f"{at} + {at}", "the answer " * (at % 4) + str(2 * at))]
+    sums = [
+        text
+        for number in range(400)
+        for text in (f"{number} + {number}", "the answer " * (number % 4) + str(2 * number))
+    ]
     file = write_jsonl(tmp_path / "sums.jsonl", [chat("q", "a"), chat(*sums)])
     return {"sources": [file], "model": tiny_tokenizer, "out": str(tmp_path / "store"), "max_length": 512}
 
@@ -76,7 +85,9 @@ def as_of_the_release(store, change_ids):
     """Make it a store of revision 7 whose packs have these ids."""
     [shard] = store.shards()
     packs = read_shard(store.path, shard)
-    ids = pa.array([change_ids(one) for one in packs["input_ids"].to_pylist()], SCHEMA.field("input_ids").type)
+    ids = pa.array(
+        [change_ids(pack_ids) for pack_ids in packs["input_ids"].to_pylist()], SCHEMA.field("input_ids").type
+    )
     written = write_shard(store.path, packs.set_column(0, "input_ids", ids), shard.source, "train", 64)
     counts = store.counts | {"tokens": written.tokens}
     write_manifest(store.path, replace(store.manifest, shards=[written], counts=counts, revision=7))
@@ -107,9 +118,14 @@ def test_an_earlier_store_with_right_windows_opens(keys):
 
 
 def test_an_earlier_store_of_answers_that_are_trained_in_part_opens(keys, tmp_path):
-    def answer(at):
-        return [{"type": "text", "text": f"{at} it is", "weight": 1}, {"type": "text", "text": " or so", "weight": 0}]
+    def answer(number):
+        return [
+            {"type": "text", "text": f"{number} it is", "weight": 1},
+            {"type": "text", "text": " or so", "weight": 0},
+        ]
 
-    write_jsonl(tmp_path / "sums.jsonl", [chat(*(text for at in range(160) for text in (f"{at}?", answer(at))))])
+    write_jsonl(
+        tmp_path / "sums.jsonl", [chat(*(text for number in range(160) for text in (f"{number}?", answer(number))))]
+    )
     as_of_the_release(raysft.prepare(**keys), list)
     assert raysft.open_store(keys["out"]).manifest.statistics["total"]["notes"]["windowed"] == 1

@@ -1,4 +1,4 @@
-"""Records through the real parser and builder, with no Ray, and their samples as text."""
+"""Test helpers that put rows through the real parser and builder, with no Ray, and show their samples as text."""
 
 from functools import cache
 
@@ -35,7 +35,7 @@ def say(role, content, **keys):
 
 
 def calls(*cities, content="", **keys):
-    made = [
+    tool_calls = [
         {
             "id": f"call{city:0>5.5}",
             "type": "function",
@@ -43,7 +43,7 @@ def calls(*cities, content="", **keys):
         }
         for city in cities
     ]
-    return say("assistant", content, tool_calls=made, **keys)
+    return say("assistant", content, tool_calls=tool_calls, **keys)
 
 
 def result(city, content):
@@ -64,7 +64,8 @@ class Bench:
         return parse_record(row, None, self.context)
 
     def __call__(self, row, slow=False):
-        return (self.builder.slow_twin if slow else self.builder).build([self.parse(row)])[0]
+        builder = self.builder.slow_twin if slow else self.builder
+        return builder.build([self.parse(row)])[0]
 
     @property
     def tokenizer(self):
@@ -74,7 +75,7 @@ class Bench:
         return self.tokenizer.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
 
     def turns(self, outcome):
-        """The context and the target of everything that is trained."""
+        """Return the context and the target of everything that is trained."""
         return [
             (self.text(sample.ids[:start]), self.text(sample.ids[start:end]))
             for sample in outcome.samples
@@ -91,7 +92,7 @@ def _tokenizer(data):
 
 
 def plain(outcome):
-    """An outcome in a form that can be compared."""
+    """Return an outcome in a form that can be compared."""
     samples = [(sample.ids.tolist(), sample.targets) for sample in outcome.samples]
     return samples, str(outcome.refusal), outcome.dropped, sorted(outcome.notes), outcome.lost
 

@@ -45,12 +45,18 @@ class Dice(random.Random):
         return Message("assistant", parent=-1, weight=weight, reasoning=self.text() if thinks() else None, **keys)
 
     def exchange(self, tools, thinks):
-        messages = [Message("user", self.text(), -1) for _ in range(1 + (self.random() < self.awkward / 2))]
+        user_turns = 2 if self.random() < self.awkward / 2 else 1
+        messages = [Message("user", self.text(), -1) for _ in range(user_turns)]
         for _ in range(self.choice((0, 1, 1, 2, 6)) if tools else 0):
             ids = [f"call{self.randrange(10**5):05}" for _ in range(self.choice((1, 1, 1, 2)))]
             functions = [{"name": "get_weather", "arguments": {"city": self.text()}} for _ in ids]
-            calls = [{"id": id, "type": "function", "function": one} for id, one in zip(ids, functions, strict=True)]
-            messages.append(self.turn(thinks, content=self.text() * (self.random() < 0.3), tool_calls=calls))
+            calls = [
+                {"id": id, "type": "function", "function": function}
+                for id, function in zip(ids, functions, strict=True)
+            ]
+            text = self.text()
+            content = text if self.random() < 0.3 else ""
+            messages.append(self.turn(thinks, content=content, tool_calls=calls))
             named = {"name": "get_weather"} if self.random() < 0.5 else {}
             messages += [Message("tool", self.text(), -1, extra={**named, "tool_call_id": id}) for id in ids]
         if self.random() < self.awkward / 2:
@@ -59,22 +65,27 @@ class Dice(random.Random):
 
 
 def random_chat(seed, turns):
-    """A chat with about so many assistant turns on its first branch. One in three has further branches."""
+    """Return a chat with about so many assistant turns on its first branch. One in three has further branches."""
     dice = Dice(seed)
-    dice.awkward, tools, thinking = dice.choice((0, 0, 0.05, 0.3)), dice.random() < 0.6, dice.choice((0, 0.3, 1))
-    messages = [Message("system", dice.text(), -1)] * (dice.random() < 0.4)
+    dice.awkward = dice.choice((0, 0, 0.05, 0.3))
+    tools = dice.random() < 0.6
+    thinking = dice.choice((0, 0.3, 1))
+    system = Message("system", dice.text(), -1)
+    messages = [system] if dice.random() < 0.4 else []
 
     def grow(parent, count, skip=0):
         while count > 0:
             for message in dice.exchange(tools, lambda: dice.random() < thinking)[skip:]:
-                message.parent, parent = parent, len(messages)
+                message.parent = parent
+                parent = len(messages)
                 messages.append(message)
-                count -= message.role == "assistant"
+                if message.role == "assistant":
+                    count -= 1
             skip = 0
 
     grow(len(messages) - 1, turns)
     if dice.random() < 1 / 3:
-        asks = [at for at, message in enumerate(messages) if message.role == "user"]
+        asks = [index for index, message in enumerate(messages) if message.role == "user"]
         for ask in sorted(dice.choices(asks, k=2), reverse=True):  # the deepest first keeps the tree depth first
             grow(ask, dice.randint(1, turns), skip=1)
     variables = {"enable_thinking": dice.random() < 0.5} if dice.random() < 0.2 else None

@@ -94,7 +94,9 @@ def test_text_in_the_model_s_own_template_keeps_the_block_as_context():
 
 @pytest.mark.parametrize("layout", ["flat", "tree"])
 def test_columns_and_windows_keep_the_block_as_context(prepared, layout):  # noqa: F811
-    rows = [chat(f"Question {at}?", EMPTY * (at % 2) + f"Reply {at}.") for at in range(40)] + [long_chat(False)]
+    rows = [chat(f"Question {number}?", (EMPTY if number % 2 else "") + f"Reply {number}.") for number in range(40)] + [
+        long_chat(False)
+    ]
     path = write_jsonl(Path("a.jsonl"), rows)
     store = prepared(str(path), chat_template=stock_template("qwen3"), layout=layout, max_length=300)
     targets = [target for _, _, trained in decoded(store) for target in trained]
@@ -105,7 +107,7 @@ def test_columns_and_windows_keep_the_block_as_context(prepared, layout):  # noq
 
 
 def test_both_sides_of_a_pair_keep_the_block_as_context(prepared):  # noqa: F811
-    rows = [{"prompt": f"q{at}", "chosen": "<think>\nhm\n</think>\n\na", "rejected": "b"} for at in range(3)]
+    rows = [{"prompt": f"q{number}", "chosen": "<think>\nhm\n</think>\n\na", "rejected": "b"} for number in range(3)]
     rows += [{"prompt": "r", "chosen": EMPTY + "c", "rejected": "b"}]
     path = write_jsonl(Path("a.jsonl"), rows)
     store = prepared(str(path), chat_template=stock_template("qwen3"), objective="preference", max_length=300)
@@ -115,8 +117,8 @@ def test_both_sides_of_a_pair_keep_the_block_as_context(prepared):  # noqa: F811
 
 def test_an_empty_answer_whose_reasoning_is_white_space_is_empty(prepared):  # noqa: F811
     rows = [
-        {"messages": [say("user", f"q{at}"), say("assistant", "a" * (at % 2), reasoning_content="\n")]}
-        for at in range(40)
+        {"messages": [say("user", f"q{number}"), say("assistant", "a" if number % 2 else "", reasoning_content="\n")]}
+        for number in range(40)
     ]
     store = prepared(str(write_jsonl(Path("a.jsonl"), rows)), chat_template=stock_template("qwen3"), max_lost=1)
     assert [trained for _, _, trained in decoded(store)] == [[f"a{END}"]] * 20

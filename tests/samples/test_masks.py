@@ -42,7 +42,7 @@ def test_a_shared_turn_is_trained_once_or_once_for_each_leaf(tiny_tokenizer, key
 
 
 def test_a_prompt_with_no_reply_costs_no_sample(tiny_tokenizer):
-    replies = node("prompter", "unanswered"), node("prompter", "r", node("assistant", "b"))
+    replies = [node("prompter", "unanswered"), node("prompter", "r", node("assistant", "b"))]
     outcome = Bench(tiny_tokenizer)(node("prompter", "q", node("assistant", "a", *replies)))
     assert [len(sample.targets) for sample in outcome.samples] == [2]
 
@@ -64,7 +64,8 @@ def test_train_on_all_trains_each_message_of_a_tree_once(tiny_tokenizer, templat
 
 def test_message_weights_become_target_weights(tiny_tokenizer):
     row = chat("q", "a", "r", "b", "s", "c")
-    row["messages"][1]["weight"], row["messages"][3]["weight"] = 0, 0.25
+    row["messages"][1]["weight"] = 0
+    row["messages"][3]["weight"] = 0.25
     bench = Bench(tiny_tokenizer)
     assert bench.targets(row) == ["b<|im_end|>", "c<|im_end|>"]
     assert [weight for _, _, weight in bench(row).samples[0].targets] == [0.25, 1.0]
@@ -138,7 +139,8 @@ def test_arguments_given_as_a_string_are_encoded_once_in_their_order(tiny_tokeni
 
 def test_the_stop_token_is_trained_and_kept_when_eos_and_pad_are_another(tiny_tokenizer):
     builder = Bench(tiny_tokenizer).builder
-    stop, eos = builder.tokenizer.token_id("<|im_end|>"), builder.tokenizer.eos_id
+    stop = builder.tokenizer.token_id("<|im_end|>")
+    eos = builder.tokenizer.eos_id
     assert builder.tokenizer.pad_id == eos != stop
     assert builder.stop_ids() == [stop, eos]
 
@@ -220,8 +222,15 @@ def test_built_in_templates_warn_of_markers_that_add_tokens_then_adds(tmp_path):
 
 
 def test_a_long_chat_is_rendered_a_fixed_number_of_times(tiny_tokenizer, monkeypatch):
-    bench, counts, render = Bench(tiny_tokenizer, max_length=1_000_000), [], Jinja.render
-    monkeypatch.setattr(Jinja, "render", lambda *given, **named: counts.append(1) or render(*given, **named))
+    bench = Bench(tiny_tokenizer, max_length=1_000_000)
+    counts = []
+    render = Jinja.render
+
+    def counting_render(*arguments, **keywords):
+        counts.append(1)
+        return render(*arguments, **keywords)
+
+    monkeypatch.setattr(Jinja, "render", counting_render)
     bench(chat(*"qa" * 1500))
     assert len(counts) < 300  # each case is checked once for the template
     counts.clear()

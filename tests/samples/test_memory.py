@@ -37,9 +37,9 @@ def test_one_sample_has_the_summed_loss_of_its_per_token_view(tiny_model):
     whole = model(torch.tensor(sample.ids[None]).long(), labels=torch.tensor(sample.labels()[None])).loss * 4
     parts = [
         torch.nn.functional.cross_entropy(
-            model(torch.tensor(one["input_ids"])).logits[0], torch.tensor(one["labels"][0])
+            model(torch.tensor(example["input_ids"])).logits[0], torch.tensor(example["labels"][0])
         )
-        for one in per_token_view(sample)
+        for example in per_token_view(sample)
     ]
     assert sum(parts).item() == pytest.approx(whole.item(), rel=1e-5)
 

@@ -13,10 +13,10 @@ from tests.support import chat, stock_template
 
 
 def numbered(sizes):
-    """A system prompt, then exchanges Q0 A0 Q1 A1 ... padded to these sizes."""
+    """Return a system prompt, then exchanges Q0 A0 Q1 A1 ... padded to these sizes."""
     turns = [say("system", "RULES")]
-    for at, (asked, answered) in enumerate(sizes):
-        turns += [say("user", f"Q{at}." + "#" * asked), say("assistant", f"A{at}." + "#" * answered)]
+    for exchange, (asked, answered) in enumerate(sizes):
+        turns += [say("user", f"Q{exchange}." + "#" * asked), say("assistant", f"A{exchange}." + "#" * answered)]
     return turns
 
 
@@ -42,28 +42,32 @@ def test_windows_train_each_turn_once_with_its_context_and_half_the_history_that
             """With the system prompt and the first exchange."""
             return size([*turns[:3], *turns[2 * max(1, start) + 1 : 2 * turn + 3]])
 
-        fitting = [at for at in range(len(sizes)) if window(at - 1, at) <= limit]
+        fitting = [exchange for exchange in range(len(sizes)) if window(exchange - 1, exchange) <= limit]
         assert sorted(int(re.search(r"A(\d+)\.", target)[1]) for _, target in bench.turns(outcome)) == fitting
         assert len(outcome.lost) == len(sizes) - len(fitting)
         assert len(outcome.dropped) == (len(outcome.lost) if fitting else 0)
         for sample in outcome.samples:
             text = bench.text(sample.ids)
-            held = [int(number) for number in re.findall(r"Q(\d+)\.", text)]
+            shown = [int(number) for number in re.findall(r"Q(\d+)\.", text)]
             assert len(sample.ids) <= limit
             assert text.startswith("<|im_start|>system\nRULES")
-            assert held[0] == 0 and held[1:] == list(range(held[-1] - len(held) + 2, held[-1] + 1))
+            assert shown[0] == 0 and shown[1:] == list(range(shown[-1] - len(shown) + 2, shown[-1] + 1))
             for _, end, _ in sample.targets:
                 turn = int(re.findall(r"A(\d+)\.", bench.text(sample.ids[:end]))[-1])
-                least, own = window(turn - 1, turn), window(held[1] if held[1:] else 0, turn)
+                least = window(turn - 1, turn)
+                actual = window(shown[1] if shown[1:] else 0, turn)
                 lengths = [window(start, turn) for start in range(max(0, turn - 12), max(1, turn))]
-                assert own >= least and 2 * (own - least) >= max(one for one in lengths if one <= limit) - least
+                longest = max(length for length in lengths if length <= limit)
+                assert actual >= least and 2 * (actual - least) >= longest - least
 
     check()
 
 
 def test_a_window_among_tool_calls_keeps_the_tools_the_request_and_each_call_with_its_result(tiny_tokenizer):
     bench = Bench(tiny_tokenizer, chat_template=stock_template("qwen2_5"), max_length=1000)
-    rounds = [turn for at in range(30) for turn in (calls(f"C{at}."), result(f"C{at}.", f"R{at}."))]
+    rounds = [
+        turn for exchange in range(30) for turn in (calls(f"C{exchange}."), result(f"C{exchange}.", f"R{exchange}."))
+    ]
     outcome = bench({"messages": [say("user", "REQUEST"), *rounds, say("assistant", "DONE")], "tools": TOOLS})
     assert len(outcome.samples) > 2
     assert [re.search(r"C\d+|DONE", target)[0] for _, target in bench.turns(outcome)] == [
@@ -80,7 +84,8 @@ def test_a_window_among_tool_calls_keeps_the_tools_the_request_and_each_call_wit
 @pytest.mark.parametrize("template", ["smollm2", "qwen3"])
 def test_the_work_on_a_long_chat_follows_its_length(tiny_tokenizer, template, monkeypatch):
     bench = Bench(tiny_tokenizer, chat_template=stock_template(template), max_length=200)
-    rendered, render = [], Jinja.render
+    rendered = []
+    render = Jinja.render
     bench({"messages": numbered([(5, 5)] * 30)})
     monkeypatch.setattr(
         Jinja, "render", lambda self, turns, *rest: rendered.append(len(turns)) or render(self, turns, *rest)
@@ -96,12 +101,16 @@ def test_the_work_on_a_long_chat_follows_its_length(tiny_tokenizer, template, mo
 def test_train_on_all_trains_each_message_once_across_windows(tiny_tokenizer):
     bench = Bench(tiny_tokenizer, max_length=140, train_on="all")
     trained = "".join(bench.targets({"messages": numbered([(5, 5)] * 12)}))
-    assert re.findall(r"RULES|[QA]\d+", trained) == ["RULES", *(f"{role}{at}" for at in range(12) for role in "QA")]
+    assert re.findall(r"RULES|[QA]\d+", trained) == [
+        "RULES",
+        *(f"{role}{exchange}" for exchange in range(12) for role in "QA"),
+    ]
 
 
 @pytest.mark.parametrize("overflow", ["turns", "truncate", "drop", "segment"])
 def test_every_trainable_token_is_kept_or_counted_as_lost(tiny_tokenizer, overflow):
-    bench, whole = Bench(tiny_tokenizer, max_length=60, overflow=overflow), Bench(tiny_tokenizer)
+    bench = Bench(tiny_tokenizer, max_length=60, overflow=overflow)
+    whole = Bench(tiny_tokenizer)
 
     @given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70)), min_size=1, max_size=4))
     def check(sizes):
@@ -127,4 +136,5 @@ def test_concat_docs_fills_windows_and_keeps_the_tail(tiny_tokenizer):
     documents = [bench({"text": "#" * size}).samples[0] for size in (5, 30, 9)]
     windows = concatenate(documents, 16)
     assert [len(window.ids) for window in windows] == [16, 16, 16, 2]
-    assert [token for one in windows for token in one.ids] == [token for one in documents for token in one.ids]
+    joined_ids = [token for document in documents for token in document.ids]
+    assert [token for window in windows for token in window.ids] == joined_ids

@@ -1,1 +1,1 @@
-"""What happens to a sample that is too long."""
+"""This package deals with samples that are longer than `max_length`."""

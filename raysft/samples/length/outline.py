@@ -1,4 +1,9 @@
-"""Where a long chat may be cut, and what every part of it keeps, so that no answer is trained without its context."""
+"""Where a long chat may be cut, and what every window of it keeps, so that no answer is trained without its context.
+
+An exchange runs from one user's turn to the next, and its request is the user's messages that open it. A window's
+history may start with any exchange, or within one at an assistant turn that follows a tool's result. A position is an
+index into the chat's messages.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -7,49 +12,72 @@ from raysft.curation.questions import is_greeting
 from raysft.rendering.branch import head_of
 from raysft.types import Message
 
-_MOST_REQUESTS = 8
-"""Messages at the start of an exchange that count as its request."""
+_LONGEST_REQUEST = 8
+"""At most this many messages at the start of an exchange count as its request."""
 
 
 class Outline:
-    """An exchange runs from one user's turn to the next. Within one, a part may also start at a turn after a result."""
-
     def __init__(self, messages: Sequence[Message]) -> None:
-        roles = self._roles = [message.role for message in messages]
+        roles = [message.role for message in messages]
+        self._roles = roles
         self.head = head_of(roles)
-        later = range(self.head + 1, len(roles))
-        self._exchanges = [self.head, *(at for at in later if roles[at] == "user" and roles[at - 1] != "user")]
-        rounds = [at for at in later if roles[at] == "assistant" and roles[at - 1] == "tool"]
-        self.starts = sorted(self._exchanges + rounds)
-        """The positions at which a part's unbroken history may start."""
-        asking = (
-            at for at in self._exchanges if any(not is_greeting(messages[one].content) for one in self._request(at))
-        )
-        first = next(asking, self.head)
-        end = next((at for at in self._exchanges if at > first), len(roles)) - 1
-        # Many templates want the roles to alternate, so the request keeps the answer that closed it.
-        is_answered = roles[end] == "assistant" and not messages[end].tool_calls
-        self._opening = [*self._request(first), *[end] * is_answered]
+        """How many system messages open the chat."""
+        self._exchanges = [self.head]
+        """The position at which each exchange starts."""
+        self.starts = [self.head]
+        """The positions at which a window's unbroken history may start, in order."""
+        for position in range(self.head + 1, len(roles)):
+            if roles[position] == "user" and roles[position - 1] != "user":
+                self._exchanges.append(position)
+                self.starts.append(position)
+            elif roles[position] == "assistant" and roles[position - 1] == "tool":
+                self.starts.append(position)
+        self._opening = self._find_opening(messages)
+
+    def kept(self, start: int) -> list[int]:
+        """Return the positions before `start` that its window keeps.
+
+        They are the system prompt, the chat's opening, and the request of the exchange that `start` lies in.
+        """
+        exchange = self._exchanges[max(0, bisect_right(self._exchanges, start) - 1)]
+        positions = {*range(self.head), *self._opening, *self._request(exchange)}
+        return sorted([position for position in positions if position < start])
+
+    def nearest(self, turn: int) -> int:
+        """Return the index in `starts` of the shortest history that a turn may be trained with.
+
+        That history holds the exchange before the turn, or among tool calls the call before it. `turn` may be the
+        position after the last message.
+        """
+        if turn < len(self._roles) and self._roles[turn] == "user":
+            latest = bisect_right(self.starts, turn) - 1
+        else:
+            latest = bisect_left(self.starts, turn) - 1
+        latest = max(0, latest)
+        has_earlier_answer = "assistant" in self._roles[self.starts[latest] : turn]
+        if has_earlier_answer:
+            return latest
+        return max(0, latest - 1)
+
+    def _find_opening(self, messages: Sequence[Message]) -> list[int]:
+        """Return the positions of the first request that is more than a greeting, and of the answer that closed it."""
+        start = self.head
+        for exchange in self._exchanges:
+            if not all(is_greeting(messages[position].content) for position in self._request(exchange)):
+                start = exchange
+                break
+        opening = self._request(start)
+        next_start = next((exchange for exchange in self._exchanges if exchange > start), len(messages))
+        last_message = messages[next_start - 1]
+        if last_message.role == "assistant" and not last_message.tool_calls:
+            opening.append(next_start - 1)  # many templates want the roles to alternate
+        return opening
 
     def _request(self, exchange: int) -> list[int]:
         positions = []
-        for at in range(exchange, min(len(self._roles), exchange + _MOST_REQUESTS)):
-            if self._roles[at] == "assistant":
+        for position in range(exchange, min(len(self._roles), exchange + _LONGEST_REQUEST)):
+            if self._roles[position] == "assistant":
                 break
-            positions += [at] * (self._roles[at] == "user")
+            if self._roles[position] == "user":
+                positions.append(position)
         return positions
-
-    def kept(self, start: int) -> list[int]:
-        """The positions before `start` in its part: the system prompt, the first exchange, and its own request."""
-        own = self._exchanges[max(0, bisect_right(self._exchanges, start) - 1)]
-        return sorted({at for at in (*range(self.head), *self._opening, *self._request(own)) if at < start})
-
-    def nearest(self, turn: int) -> int:
-        """The index in `starts` of the last that leaves a turn the exchange before it, or among calls the call before.
-
-        `turn` may be the position after the last message.
-        """
-        is_request = turn < len(self._roles) and self._roles[turn] == "user"
-        last = max(0, bisect_left(self.starts, turn + is_request) - 1)
-        opens_exchange = "assistant" not in self._roles[self.starts[last] : turn]
-        return max(0, last - opens_exchange)

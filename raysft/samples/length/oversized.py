@@ -1,4 +1,4 @@
-"""Texts that can never fit. Only their start is tokenized, and their length is estimated from it."""
+"""Estimating the length of a text that can never fit, from the tokens of its opening, so as not to tokenize it all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +7,13 @@ from raysft.tokenizing.tokenizer import Draft, Tokenizer
 from raysft.types import Sample, Target
 
 EXACT_PAST_LIMIT = 16_384
-"""A length is counted exactly up to this many tokens past the limit. Cutting a text changes far fewer."""
+"""A length is counted exactly up to this many tokens past `max_length`. Cutting a text changes far fewer."""
+_CHARACTERS_IN_A_TOKEN = 4
 
 
 @dataclass(slots=True)
 class LengthEstimate:
-    """What stands for a sample that is over the limit. It has no tokens, so nothing can write it."""
+    """It stands for a sample that is over the limit. It has no tokens, so nothing can write it."""
 
     length: int
     targets: list[Target]
@@ -22,30 +23,32 @@ class LengthEstimate:
         return sum(end - start for start, end, _ in self.targets)
 
 
-def encode_within(tokenizer: Tokenizer, drafts: Sequence[Draft], limit: int) -> list[Sample | LengthEstimate]:
-    """A sample for each draft, or an estimate for one that is far over `limit`."""
-    return encode_others(tokenizer, drafts, [estimate_past(tokenizer, draft, limit) for draft in drafts])
+def encode_or_estimate(tokenizer: Tokenizer, drafts: Sequence[Draft], max_length: int) -> list[Sample | LengthEstimate]:
+    """Return a sample for each draft, or an estimate for one that is far over `max_length`."""
+    estimates = [estimate_if_far_over(tokenizer, draft, max_length) for draft in drafts]
+    return encode_unestimated(tokenizer, drafts, estimates)
 
 
-def encode_others(
+def encode_unestimated(
     tokenizer: Tokenizer, drafts: Sequence[Draft], estimates: Sequence[LengthEstimate | None]
 ) -> list[Sample | LengthEstimate]:
-    """Each draft's estimate, or its sample where it has none."""
-    exact = iter(tokenizer.encode([draft for draft, estimate in zip(drafts, estimates, strict=True) if not estimate]))
-    return [estimate or next(exact) for estimate in estimates]
+    """Return each draft's estimate, or its sample where it has none."""
+    unestimated = [draft for draft, estimate in zip(drafts, estimates, strict=True) if estimate is None]
+    samples = iter(tokenizer.encode(unestimated))
+    return [estimate or next(samples) for estimate in estimates]
 
 
-def estimate_past(tokenizer: Tokenizer, draft: Draft, limit: int) -> LengthEstimate | None:
-    """None unless the draft's start alone is far over the limit."""
-    bound = limit + EXACT_PAST_LIMIT
-    if len(draft.text) <= 4 * bound:
+def estimate_if_far_over(tokenizer: Tokenizer, draft: Draft, max_length: int) -> LengthEstimate | None:
+    """Tokenize ever longer openings of the draft. Return an estimate as soon as one is far over `max_length`."""
+    longest_exact = max_length + EXACT_PAST_LIMIT
+    if len(draft.text) <= _CHARACTERS_IN_A_TOKEN * longest_exact:
         return None
-    characters = bound
+    characters = longest_exact
     while 2 * characters < len(draft.text):
         [opening] = tokenizer.encode([replace(draft, text=draft.text[:characters], targets=[])])
-        rate = max(1, opening.length) / characters
-        if opening.length > bound:
+        rate = max(1, opening.length) / characters  # tokens for each character
+        if opening.length > longest_exact:
             targets = [(int(start * rate), int(end * rate) + 1, weight) for start, end, weight in draft.targets]
             return LengthEstimate(int(len(draft.text) * rate) + 1, targets)
-        characters = max(characters * 3 // 2, int(1.1 * bound / rate))
+        characters = max(characters * 3 // 2, int(1.1 * longest_exact / rate))
     return None

@@ -1,1 +1,1 @@
-"""Groups of scored answers."""
+"""This package builds and counts groups of scored answers, for the `preference` and `binary` objectives."""
