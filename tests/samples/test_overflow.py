@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from raysft.rendering.jinja.sandbox import Jinja
 from raysft.samples.length.overflow import concatenate
-from tests.samples.building import TOOLS, Bench, calls, result, say
+from tests.samples.building import TOOLS, UNSHOWN, Bench, calls, result, say
 from tests.support import chat, stock_template
 
 
@@ -105,6 +105,16 @@ def test_train_on_all_trains_each_message_once_across_windows(tiny_tokenizer):
         "RULES",
         *(f"{role}{exchange}" for exchange in range(12) for role in "QA"),
     ]
+
+
+def test_train_on_all_keeps_no_long_sample_for_the_prompt_of_a_turn_that_the_template_drops(tiny_tokenizer):
+    """The dropped turn measures nothing, but its window still trains the prompt before it."""
+    bench = Bench(tiny_tokenizer, max_length=60, train_on="all", allow=UNSHOWN)
+    turns = [say("user", "q"), say("assistant", "a"), say("user", "#" * 100), calls("Oslo")]
+    outcome = bench({"messages": turns, "tools": TOOLS})
+    assert outcome.samples and all(sample.length <= 60 for sample in outcome.samples)
+    assert "too_long" in [reason for reason, _ in outcome.dropped]
+    assert sum(tokens for _, tokens in outcome.lost) >= 100
 
 
 @pytest.mark.parametrize("overflow", ["turns", "truncate", "drop", "segment"])

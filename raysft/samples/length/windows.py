@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from raysft.rendering.branch import Branch, Window
 from raysft.rendering.outcome import LengthLoss, Outcome
 from raysft.samples.length.outline import Outline
-from raysft.samples.length.overflow import too_long
+from raysft.samples.length.overflow import add_within_limit, too_long
 from raysft.samples.length.oversized import LengthEstimate
 from raysft.samples.sharing import common_length
 from raysft.types import Message, Sample
@@ -195,6 +195,10 @@ class _Cutter:
             count = max(1, bisect_left(turns, unserved_turn))
 
         for sample, _, _ in samples:
+            if sample.length > self._max_length:
+                # A turn that the template drops measures nothing, yet `train_on: all` trains the messages before it.
+                add_within_limit(sample, self._max_length, "drop", outcome)
+                continue
             assert isinstance(sample, Sample), "a window that was measured to fit is too long"
             outcome.samples.append(sample)
         return outcome, count
