@@ -1,11 +1,15 @@
+"""OpenAssistant's trees, nested and as a flat table."""
+
 import gzip
 import json
 import random
+from itertools import cycle, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from raysft.reading.gathering.links import depth_first
 from tests.reading.entries import entries, parsed, planned, records
 from tests.support import write_jsonl
 
@@ -15,11 +19,11 @@ def message(text, *replies, **keys):
 
 
 def shape(chat):
-    return [(one.content, one.parent) for one in chat.messages]
+    return [(turn.content, turn.parent) for turn in chat.messages]
 
 
 def texts(chat):
-    return " ".join(one.content for one in chat.messages)
+    return " ".join(turn.content for turn in chat.messages)
 
 
 ROOT = message(
@@ -33,10 +37,16 @@ ROOT = message(
 
 
 def flat(root, tree="t", parent=None):
-    own = {key: value for key, value in root.items() if key != "replies"}
+    fields = {key: value for key, value in root.items() if key != "replies"}
     key = f"{tree}-{root['text']}"
     below = [row for reply in root["replies"] for row in flat(reply, tree, key)]
-    return [{"message_id": key, "parent_id": parent, "rank": None, "deleted": False, "lang": None, **own}, *below]
+    return [{"message_id": key, "parent_id": parent, "rank": None, "deleted": False, "lang": None, **fields}, *below]
+
+
+def test_ids_are_laid_out_depth_first_in_their_order_and_without_circles():
+    parents = {"b": "root", "x": "y", "root": None, "orphan": "lost", "a": "root", "y": "x", "z": "x", "b1": "b"}
+    layout = [(link.id, link.parent) for link in depth_first(parents)]
+    assert layout == [("root", -1), ("b", 0), ("b1", 1), ("a", 0), ("orphan", -1)]
 
 
 def test_a_tree_is_laid_out_depth_first_without_its_deleted_messages(tmp_path):
@@ -66,16 +76,15 @@ def test_a_tree_whose_root_is_filtered_is_skipped(tmp_path):
 
 
 def nested(depth):
-    opening = "".join(
-        f'{{"role": "{("prompter", "assistant")[at % 2]}", "text": "t", "replies": [' for at in range(depth)
-    )
+    roles = islice(cycle(["prompter", "assistant"]), depth)
+    opening = "".join(f'{{"role": "{role}", "text": "t", "replies": [' for role in roles)
     return opening + "]}" * depth
 
 
 def test_a_tree_5000_turns_deep_is_read_and_one_past_the_limit_is_not(tmp_path):
     (tmp_path / "a.jsonl").write_text(f"{nested(5000)}\n{nested(20_001)}\n{'[' * 1_000_000}\n")
     deep, *deeper = records(tmp_path / "a.jsonl")
-    assert [one.parent for one in deep.messages] == list(range(-1, 4999))
+    assert [turn.parent for turn in deep.messages] == list(range(-1, 4999))
     assert deeper == ["too_deep", "too_deep"]
 
 
@@ -104,11 +113,11 @@ def test_every_row_of_a_flat_table_is_accounted_for(tmp_path):
 
     links = [(2, 1), (1, None), (3, 99), (4, 3), (2, 1), (5, 6), (6, 5), (None, 1)]
     path = write_jsonl(tmp_path / "a.jsonl", [row(*link) for link in links])
-    found = {entry.line: entry.record for entry in entries(path)}
-    assert shape(found.pop(2)) == [("1", -1), ("2", 0)]
-    reasons = {line: refusal.reason for line, refusal in found.items()}
+    records_by_line = {entry.line: entry.record for entry in entries(path)}
+    assert shape(records_by_line.pop(2)) == [("1", -1), ("2", 0)]
+    reasons = {line: refusal.reason for line, refusal in records_by_line.items()}
     assert reasons == {3: "orphan", 5: "duplicate_id", 6: "cycle", 7: "cycle", 8: "missing_field"}
-    assert f"{path}:4" in found[3].detail
+    assert f"{path}:4" in records_by_line[3].detail
 
 
 def test_the_real_flat_table_gives_the_real_trees(shared):

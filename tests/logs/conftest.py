@@ -1,4 +1,4 @@
-"""A log through the builder."""
+"""The fixture `through` runs a log's rows through the sample builder, with Qwen3's template."""
 
 import pytest
 

@@ -1,30 +1,51 @@
-"""A log's records as words."""
+"""Write a log's records as short texts, for tests to compare.
+
+Each path through a record is one text, with a space between its messages. A message is its reasoning after a tilde, its
+content and its calls, joined by plus signs, and it ends in a star if it is trained: "Q ~T+sh(x)* out A*". A refused
+record, and each omission of a kept one, is its reason.
+"""
 
 from tests.reading.entries import entries
 from tests.support import write_jsonl
 
 
 def paths(rows, folder, **keys):
-    """Each path through each record, as words. What is trained has a star, a call brackets and reasoning a tilde."""
     return paths_in(write_jsonl(folder / "a.jsonl", rows), **keys)
 
 
 def paths_in(source, **keys):
-    found = []
+    texts = []
     for entry in entries(source, **keys):
-        if not hasattr(entry.record, "messages"):
-            found.append(entry.record.reason)
-            continue
-        messages, texts = entry.record.messages, []
-        for one in messages:
-            calls = [
-                f"{call['function']['name']}({','.join(map(str, call['function']['arguments'].values()))})"
-                for call in one.tool_calls or ()
-            ]
-            own = "+".join(filter(None, [one.reasoning and f"~{one.reasoning}", one.content, *calls]))
-            own += "*" * (one.role == "assistant" and one.weight != 0)
-            texts.append(f"{texts[one.parent]} {own}" if one.parent >= 0 else own)
-        parents = {one.parent for one in messages}
-        found += [text for at, text in enumerate(texts) if at not in parents]
-        found += [reason for reason, _ in entry.record.left_out or ()]
-    return found
+        record = entry.record
+        if hasattr(record, "messages"):
+            texts += path_texts(record.messages)
+            texts += [omission.reason for omission in record.left_out or ()]
+        else:
+            texts.append(record.reason)
+    return texts
+
+
+def path_texts(messages):
+    texts_down_to = []
+    for message in messages:
+        text = message_text(message)
+        if message.parent >= 0:
+            text = f"{texts_down_to[message.parent]} {text}"
+        texts_down_to.append(text)
+    parents = {message.parent for message in messages}
+    return [text for index, text in enumerate(texts_down_to) if index not in parents]
+
+
+def message_text(message):
+    pieces = []
+    if message.reasoning:
+        pieces.append(f"~{message.reasoning}")
+    if message.content:
+        pieces.append(message.content)
+    for call in message.tool_calls or ():
+        arguments = ",".join(map(str, call["function"]["arguments"].values()))
+        pieces.append(f"{call['function']['name']}({arguments})")
+    text = "+".join(pieces)
+    if message.role == "assistant" and message.weight != 0:
+        text += "*"
+    return text

@@ -6,9 +6,11 @@ from tests.logs.paths import paths
 
 
 def export(*nodes):
+    """Each node is its key, its parent's key, its role, its content and perhaps more fields of its message."""
     mapping = {"root": {"message": None, "parent": None}}
     for key, parent, role, content, *more in nodes:
-        content = {"content_type": "text", "parts": [content]} if isinstance(content, str) else content
+        if isinstance(content, str):
+            content = {"content_type": "text", "parts": [content]}
         mapping[key] = {"parent": parent, "message": {"author": {"role": role}, "content": content, **dict(*more)}}
     return {"title": "A title", "mapping": mapping}
 
@@ -33,7 +35,12 @@ def test_chatgpt(tmp_path):
 
 
 def chain(*messages):
-    return export(*((str(place), str(place - 1) if place else "root", *rest) for place, rest in enumerate(messages)))
+    nodes = []
+    parent = "root"
+    for index, message in enumerate(messages):
+        nodes.append((str(index), parent, *message))
+        parent = str(index)
+    return export(*nodes)
 
 
 ASK = ("user", "Q")

@@ -25,8 +25,10 @@ def result(call):
 
 def attached(uuid, parent, kind, text=None, **facts):
     row = {"type": "attachment", "uuid": uuid, "parentUuid": parent, "sessionId": "s"}
-    rendered = {"rendered": [{"content": text}]} if text else {}
-    return row | {"attachment": {"type": kind, **facts}} | rendered
+    row["attachment"] = {"type": kind, **facts}
+    if text:
+        row["rendered"] = [{"content": text}]
+    return row
 
 
 def stopped(row, reason):
@@ -60,11 +62,10 @@ SUMMARY = entry("s", "b", "user", "S", isCompactSummary=True)
         pytest.param(
             [
                 *OPENING,
-                *(
-                    entry(f"{r}{n}", p, r, f"{r[0]}{n}")
-                    for n in "23"
-                    for r, p in [("user", "a1"), ("assistant", f"user{n}")]
-                ),
+                entry("user2", "a1", "user", "u2"),
+                entry("assistant2", "user2", "assistant", "a2"),
+                entry("user3", "a1", "user", "u3"),
+                entry("assistant3", "user3", "assistant", "a3"),
             ],
             ["Q A* u2 a2*", "Q A* u3 a3*"],
             id="a rewind",
@@ -247,8 +248,8 @@ def test_a_snapshot_gives_the_system_prompt_and_the_tools(tmp_path):
         *then("p3"),
     ]
     assert paths(rows, tmp_path) == ["C\n\nI Q A*", "C\n\nJ Q A R B*"]
-    for one in entries(tmp_path):
-        assert [tool["function"]["name"] for tool in one.record.tools] == ["sh", "web"]
+    for session in entries(tmp_path):
+        assert [tool["function"]["name"] for tool in session.record.tools] == ["sh", "web"]
 
 
 def test_a_forked_subagent_sees_its_parents_history(tmp_path):

@@ -14,9 +14,8 @@ def item(kind, **payload):
 
 
 def says(role, text):
-    return item(
-        "message", role=role, content=[{"type": "input_text" if role == "user" else "output_text", "text": text}]
-    )
+    part_kind = "input_text" if role == "user" else "output_text"
+    return item("message", role=role, content=[{"type": part_kind, "text": text}])
 
 
 def event(kind, **payload):
@@ -51,7 +50,7 @@ def numbered(rows, first=0):
 def compacted(message, *history):
     return {
         "type": "compacted",
-        "payload": {"message": message, "replacement_history": [one["payload"] for one in history]},
+        "payload": {"message": message, "replacement_history": [line["payload"] for line in history]},
     }
 
 
@@ -92,7 +91,7 @@ def test_a_forked_rollout_trains_its_parents_turns_once(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ROLLOUT)
     write_jsonl(tmp_path / "b.jsonl", [fork, *ROLLOUT[1:], *NEXT])
     [tree] = entries(tmp_path)
-    assert [one.content for one in tree.record.messages] == ["I", "Q", "A", "R", "B"]
+    assert [message.content for message in tree.record.messages] == ["I", "Q", "A", "R", "B"]
 
 
 def test_a_transform_adds_tools_to_a_session(tmp_path, tiny_tokenizer):
@@ -112,8 +111,8 @@ def test_a_transform_adds_tools_to_a_session(tmp_path, tiny_tokenizer):
 
 
 def test_status_events_are_named(through):
-    made = through([*ROLLOUT, event("token_count", total=5)])
-    assert {made.unread[key]["on"] for key in ("agent_message", "token_count")} == {"status event"}
+    outcome = through([*ROLLOUT, event("token_count", total=5)])
+    assert {outcome.unread[key]["on"] for key in ("agent_message", "token_count")} == {"status event"}
 
 
 THOUGHT = item("reasoning", summary=[{"type": "summary_text", "text": "T"}])
@@ -197,5 +196,5 @@ def test_the_tags_around_an_image_are_no_second_image(tmp_path):
     image = {"type": "input_image", "image_url": "data:image/png;base64,iVBORw0KGgo="}
     opening, closing = ({"type": "input_text", "text": tag} for tag in ("<image>", "</image>"))
     rows = [META, item("message", role="user", content=[opening, image, closing]), ANSWER]
-    [one] = entries(write_jsonl(tmp_path / "a.jsonl", rows))
-    assert [one.record.messages[1].content] == list(one.record.images)
+    [session] = entries(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [session.record.messages[1].content] == list(session.record.images)

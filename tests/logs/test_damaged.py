@@ -38,7 +38,8 @@ LOGS = {
         {"observations": [{"type": "GENERATION", "input": chat("Q"), "output": {"role": "assistant", "content": "A"}}]}
     ],
     "message-rows": [
-        {"id": at + 1, "parent_id": at or None, "turn": at, **one} for at, one in enumerate(chat("Q", "A")["messages"])
+        {"id": index + 1, "parent_id": index or None, "turn": index, **message}
+        for index, message in enumerate(chat("Q", "A")["messages"])
     ],
     "requests": [request("Q", "A"), request("Q", "A", "R", "B")],
 }
@@ -48,7 +49,7 @@ LOGS = {
 def test_a_damaged_log_is_kept_skipped_or_rejected(tmp_path, name):
     draw = random.Random(name)
     rows = [{"rows": broken(LOGS[name], draw)} for _ in range(200)]
-    found = entries(write_jsonl(tmp_path / "a.jsonl", rows))
-    assert {one.line for one in found} == set(range(1, len(rows) + 1))
-    for one in found:
-        check(one.record)
+    parsed_entries = entries(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert {parsed.line for parsed in parsed_entries} == set(range(1, len(rows) + 1))
+    for parsed in parsed_entries:
+        check(parsed.record)

@@ -11,17 +11,23 @@ from tests.support import write_jsonl
 
 
 def action(number, source, kind, calls=(), **args):
+    """`calls` has a letter for each call of the response. The first is that of this action."""
     row = {"id": number, "source": source, "message": "A line for the screen", "action": kind, "args": args}
+    if not calls:
+        return row
     listed = [
-        {"id": one, "type": "function", "function": {"name": "sh", "arguments": {"cmd": one}}} for one in sorted(calls)
+        {"id": call, "type": "function", "function": {"name": "sh", "arguments": {"cmd": call}}}
+        for call in sorted(calls)
     ]
     response = {"choices": [{"message": {"role": "assistant", "content": "T", "tool_calls": listed}}]}
-    return row | ({"tool_call_metadata": {"tool_call_id": calls[0], "model_response": response}} if calls else {})
+    return row | {"tool_call_metadata": {"tool_call_id": calls[0], "model_response": response}}
 
 
 def observation(number, kind, content, call=None):
     row = {"id": number, "source": "agent", "message": "A line", "observation": kind, "content": content, "extras": {}}
-    return row | ({"tool_call_metadata": {"tool_call_id": call}} if call else {})
+    if call:
+        row["tool_call_metadata"] = {"tool_call_id": call}
+    return row
 
 
 TRAJECTORY = [
@@ -81,10 +87,10 @@ def test_openhands(tmp_path, rows, wanted):
 
 
 def test_a_folder_with_a_file_for_each_event_is_one_session(tmp_path):
-    for at, row in enumerate(SDK):
-        write_jsonl(tmp_path / f"events/event-{at:05}-x.json", [row])
+    for index, row in enumerate(SDK):
+        write_jsonl(tmp_path / f"events/event-{index:05}-x.json", [row])
     [session] = entries(tmp_path)
-    assert [one.role for one in session.record.messages] == ["system", "user", "assistant", "tool"]
+    assert [message.role for message in session.record.messages] == ["system", "user", "assistant", "tool"]
 
 
 def sdk(kind, number, parent=None, **fields):
@@ -228,11 +234,11 @@ def test_a_response_that_was_cut_off_is_context(tmp_path):
     assert paths([TRAJECTORY[1], call, TRAJECTORY[3], CLOSING], tmp_path) == ["Q T+sh(x) out-x A*"]
 
 
-def said_in_the_sdk(role: str, text: str) -> dict:
+def sdk_text_message(role: str, text: str) -> dict:
     return {"kind": "MessageEvent", "source": "user", "id": text, "llm_message": {"role": role, "content": text}}
 
 
-TWO_EXCHANGES = [SDK[0], *map(said_in_the_sdk, ["user", "assistant", "user", "user", "assistant"], "QARSB")]
+TWO_EXCHANGES = [SDK[0], *map(sdk_text_message, ["user", "assistant", "user", "user", "assistant"], "QARSB")]
 
 
 @pytest.mark.parametrize("text", [None, "", '{"kind": "Mess'])
@@ -250,6 +256,9 @@ def test_no_answer_is_trained_after_an_events_file_that_is_lost(tmp_path: Path, 
 def test_two_sessions_in_one_file_are_not_joined(tmp_path: Path) -> None:
     assert paths([*TWO_EXCHANGES[:3], SDK[0], *TWO_EXCHANGES[4:]], tmp_path) == ["I Q A*", "I S B*"]
     rows = [
-        action(number % 2, ["user", "agent"][number % 2], "message", content=text) for number, text in enumerate("QARB")
+        action(0, "user", "message", content="Q"),
+        action(1, "agent", "message", content="A"),
+        action(0, "user", "message", content="R"),
+        action(1, "agent", "message", content="B"),
     ]
     assert paths(rows, tmp_path) == ["Q A*", "R B*"]

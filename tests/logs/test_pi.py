@@ -106,7 +106,9 @@ def test_system_messages_give_the_prompt_and_the_tools(tmp_path):
     first = says("system", "I", sections={"a": "X", "b": "Y"}, toolsAdded=[TOOL])
     change = says("system", "", sections={"a": None}, toolsAdded=[TOOL | {"name": "web"}], toolsRemoved=[TOOL])
     assert paths(linked(first, *OPENING, change, *NEXT), tmp_path) == ["I\n\nX\n\nY Q A*", "I\n\nY Q A R B*"]
-    assert [[tool["function"]["name"] for tool in one.record.tools] for one in entries(tmp_path)] == [["sh"], ["web"]]
+    before, after = entries(tmp_path)
+    assert [tool["function"]["name"] for tool in before.record.tools] == ["sh"]
+    assert [tool["function"]["name"] for tool in after.record.tools] == ["web"]
 
 
 def test_a_fork_trains_its_parents_turns_once(tmp_path):

@@ -8,8 +8,9 @@ from tests.support import chat
 
 
 def request(*texts, system=None, session="s"):
-    *given, answer = chat(*texts)["messages"]
-    messages = [{"role": "system", "content": system}] * bool(system) + given
+    *messages, answer = chat(*texts)["messages"]
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
     return {"session_id": session, "request": {"messages": messages}, "response": {"choices": [{"message": answer}]}}
 
 
@@ -33,8 +34,9 @@ def test_an_answer_that_its_request_refuses_is_not_trained_as_history(tmp_path):
 
 
 def test_a_tree_of_message_rows_may_open_with_a_greeting(tmp_path: Path) -> None:
-    turns = enumerate(zip(["assistant", "user", "assistant"], "HQA", strict=True))
     rows = [
-        {"id": place + 1, "parent_id": place or None, "role": role, "content": text} for place, (role, text) in turns
+        {"id": 1, "parent_id": None, "role": "assistant", "content": "H"},
+        {"id": 2, "parent_id": 1, "role": "user", "content": "Q"},
+        {"id": 3, "parent_id": 2, "role": "assistant", "content": "A"},
     ]
     assert paths(rows, tmp_path) == ["H* Q A*"]

@@ -28,9 +28,9 @@ def test_a_log_with_a_secret_is_left_out_by_its_line_and_never_quoted(through, s
         ([request("Q", secret)], 1),
         ([export(("u", "root", "user", secret))], 1),
     ]:
-        made = through(rows)
-        assert made.reasons == ["secret"] and not made.texts and secret[:12] not in made.said
-        assert made.problems[0][0] == line or f"a.jsonl:{line} holds" in made.said
+        outcome = through(rows)
+        assert outcome.reasons == ["secret"] and not outcome.texts and secret[:12] not in outcome.said
+        assert outcome.problems[0][0] == line or f"a.jsonl:{line} holds" in outcome.said
     assert secret in through([request("Q", secret)], allow=("secret",)).trained[0]
 
 
@@ -41,8 +41,8 @@ def test_a_line_that_is_no_json_is_not_quoted_if_it_has_a_secret(tmp_path):
 
 def test_a_span_that_is_cut_short_is_not_quoted_if_it_has_a_secret(through):
     named = {"gen_ai.input.messages": f'[{{"content": "{SECRETS[2]}', "gen_ai.output.messages": "[]"}
-    made = through([{"span_id": "1", "attributes": named}])
-    assert made.reasons == ["invalid_json"] and SECRETS[2][:12] not in made.said
+    outcome = through([{"span_id": "1", "attributes": named}])
+    assert outcome.reasons == ["invalid_json"] and SECRETS[2][:12] not in outcome.said
 
 
 def test_words_that_only_end_like_a_prefix_are_no_secret(through):

@@ -8,23 +8,22 @@ from tests.logs.paths import paths
 from tests.support import chat
 
 
-def parts(role, *given):
-    return {"role": role, "parts": [{"type": "text", "content": one} if isinstance(one, str) else one for one in given]}
+def parts(role, *contents):
+    typed = [{"type": "text", "content": part} if isinstance(part, str) else part for part in contents]
+    return {"role": role, "parts": typed}
 
 
-def span(given, output, operation="chat"):
-    named = {"operation.name": operation, "input.messages": json.dumps(given), "output.messages": json.dumps([output])}
+def span(inputs, output, operation="chat"):
+    named = {"operation.name": operation, "input.messages": json.dumps(inputs), "output.messages": json.dumps([output])}
     return {
         "spanId": "1",
-        "attributes": [{"key": f"gen_ai.{key}", "value": {"stringValue": one}} for key, one in named.items()],
+        "attributes": [{"key": f"gen_ai.{key}", "value": {"stringValue": text}} for key, text in named.items()],
     }
 
 
 def test_spans_train_each_output_once_in_the_context_that_it_had(tmp_path):
-    ask, call = (
-        parts("user", "Q"),
-        parts("assistant", {"type": "tool_call", "id": "x", "name": "sh", "arguments": {"cmd": "x"}}),
-    )
+    ask = parts("user", "Q")
+    call = parts("assistant", {"type": "tool_call", "id": "x", "name": "sh", "arguments": {"cmd": "x"}})
     answered = [ask, call, parts("tool", {"type": "tool_call_response", "id": "x", "response": "out"})]
     spans = [
         span(answered, parts("assistant", {"type": "reasoning", "content": "T"}, "A")),
@@ -38,11 +37,11 @@ def test_spans_train_each_output_once_in_the_context_that_it_had(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "output"),
+    ("prompt", "output"),
     [("gen_ai.prompt.0.", "gen_ai.completion.0."), ("llm.input_messages.0.message.", "llm.output_messages.0.message.")],
 )
-def test_spans_with_numbered_attributes(tmp_path, given, output):
-    named = {f"{given}role": "user", f"{given}content": "Q", f"{output}role": "assistant", f"{output}content": "A"}
+def test_spans_with_numbered_attributes(tmp_path, prompt, output):
+    named = {f"{prompt}role": "user", f"{prompt}content": "Q", f"{output}role": "assistant", f"{output}content": "A"}
     assert paths([{"context": {"trace_id": "t", "span_id": "1"}, "attributes": named}], tmp_path) == ["Q A*"]
 
 
@@ -55,7 +54,7 @@ def test_langfuse(tmp_path):
         {"type": "GENERATION", "input": [ask, answer, again], "output": "B"},
     ]
     assert paths([{"input": "Q", "output": "B", "observations": observations}], tmp_path) == ["Q A* R B*"]
-    assert paths([one | {"traceId": "t"} for one in observations], tmp_path) == ["Q A* R B*"]
+    assert paths([observation | {"traceId": "t"} for observation in observations], tmp_path) == ["Q A* R B*"]
 
 
 ASK = {"role": "user", "content": "Q"}

@@ -69,7 +69,7 @@ PAYLOADS = ("input", "arguments", "details")
 
 
 def places_in(value):
-    """The objects and the lists of parts within an entry."""
+    """Return the objects and the lists of parts within an entry."""
     if not isinstance(value, dict | list):
         return []
     inner = value if isinstance(value, list) else [value[key] for key in value if key not in PAYLOADS]
@@ -77,7 +77,7 @@ def places_in(value):
 
 
 def with_unknown_text(name, draw):
-    """A log with the text at some place, and the first row that comes with it or after it."""
+    """Return a log with the text at some place, and the first row that comes with it or after it."""
     rows = copy.deepcopy(LOGS[name])
     index = draw.randrange(1, len(rows))
     if draw.random() < 0.3:
@@ -108,7 +108,8 @@ def test_unknown_text_is_named_and_ends_the_training(tmp_path, name):
             reason = entry.record.reason
             detail = entry.record.detail
         else:
-            trained = [one.content for one in entry.record.messages if one.role == "assistant" and one.weight != 0]
+            answers = [message for message in entry.record.messages if message.role == "assistant"]
+            trained = [message.content for message in answers if message.weight != 0]
             [(reason, detail)] = entry.record.left_out
         assert reason == "context_not_logged" and f"`{NAME}`" in detail, rows
         assert not any(answer in str(rows[index:]) for answer in trained), rows

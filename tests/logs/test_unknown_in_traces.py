@@ -40,11 +40,17 @@ NOT_FOR_THE_MODEL = ("arguments", "tool_call_metadata", "author", "tools")
 
 
 def holders_in(value, key=None):
-    """Each object and list within a value, with the key that it stands under."""
-    if isinstance(value, dict | list) and key not in NOT_FOR_THE_MODEL:
+    """Yield each object and list within a value, with the key that it stands under."""
+    if key in NOT_FOR_THE_MODEL:
+        return
+    if isinstance(value, dict):
         yield key, value
-        for inner_key, inner in value.items() if isinstance(value, dict) else ((f"{key}[]", inner) for inner in value):
+        for inner_key, inner in value.items():
             yield from holders_in(inner, inner_key)
+    elif isinstance(value, list):
+        yield key, value
+        for element in value:
+            yield from holders_in(element, f"{key}[]")
 
 
 def add_unknown(name, rows, draw):

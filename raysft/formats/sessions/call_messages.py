@@ -1,4 +1,4 @@
-"""The messages of a traced call, which are in any provider's shape, less what is not known.
+"""Read the messages of a traced call, which may be in any provider's shape, and keep only what is known of them.
 
 The lists are from opentelemetry-util-genai 1.3b0, openinference-semantic-conventions 0.1.48, and the sample traces
 of langfuse/langfuse (commit 6275144614). Names are compared in any spelling.
@@ -7,40 +7,41 @@ of langfuse/langfuse (commit 6275144614). Names are compared in any spelling.
 from typing import Any
 
 from raysft.formats.context import Context
-from raysft.formats.sessions.threads import Gap, object_under
-from raysft.formats.sessions.unknown import unknown_fields, unknown_kind
+from raysft.formats.sessions.events import object_under, without
+from raysft.formats.sessions.known import KnownFields, name_set, read_fields
+from raysft.formats.sessions.turns import NO_SUMMARY, Gap
+from raysft.formats.sessions.unknown import unknown_kind_gaps
 from raysft.formats.values import Row
 from raysft.reading.spellings import ROLES, WEIGHT_KEYS, squeezed
 
-
-def squeezed_names(words: str) -> frozenset[str]:
-    return frozenset(map(squeezed, words.split()))
-
-
-_MESSAGE_READ = squeezed_names(
+_MESSAGE = KnownFields(
     f"""role type content parts text name refusal reasoning reasoning_content thinking tool_calls function_call
     tool_call_id call_id id images arguments input output summary action results code outputs queries operation tools
-    channel recipient {" ".join(WEIGHT_KEYS)}"""
+    channel recipient {" ".join(WEIGHT_KEYS)}""",
+    unreported="""finish_reason stop_reason status annotations response_metadata usage usage_metadata tool_call_chunks
+    provider_specific_fields provider_options thinking_blocks reasoning_details encrypted_content parsed artifact""",
+    any_spelling=True,
 )
-_MESSAGE_NEVER_SHOWN = squeezed_names(
-    """finish_reason stop_reason status annotations response_metadata usage usage_metadata tool_call_chunks
-    provider_specific_fields provider_options thinking_blocks reasoning_details encrypted_content parsed artifact"""
-)
-_PART_READ = squeezed_names(
+_PART = KnownFields(
     """type text content value refusal thinking reasoning thought id name arguments args input tool_call_id tool_use_id
     tool_name response result output image image_url url uri data source modality mime_type media_type file_id title
     context function function_call function_response inline_data file_data executable_code code_execution_result
     tool_use tool_result tool_call tool_response reasoning_content guard_content server_tool_call
-    server_tool_call_response audio input_audio video file document"""
+    server_tool_call_response audio input_audio video file document""",
+    unreported="""signature thought_signature reasoning_signature encrypted_content annotations citations logprobs
+    provider_options provider_metadata parsed cache_point cache_control""",
+    any_spelling=True,
 )
-_PART_NEVER_SHOWN = squeezed_names(
-    """signature thought_signature reasoning_signature encrypted_content annotations citations logprobs provider_options
-    provider_metadata parsed cache_point cache_control"""
+_TOOL_CALL = KnownFields(
+    "id call_id tool_call_id type function custom name arguments args input",
+    unreported="reasoning_signature provider_specific_fields extra_content",
+    any_spelling=True,
 )
-_PART_KINDS = squeezed_names(
+_PART_KINDS = name_set(
     """text input_text output_text refusal reasoning thinking reasoning_text summary_text redacted_thinking tool_call
     tool_use function_call server_tool_use mcp_tool_use tool_result image image_url input_image blob uri file input_file
-    document search_result audio input_audio video compaction"""
+    document search_result audio input_audio video compaction""",
+    any_spelling=True,
 )
 _RENAMED_KINDS = {
     "tool_call_response": "tool_result",
@@ -49,52 +50,48 @@ _RENAMED_KINDS = {
     "Microsoft.Extensions.AI.TextReasoningContent": "reasoning",
 }
 _RENAMED_FIELDS = {"server_tool_call": "arguments", "server_tool_call_response": "response", "toolName": "name"}
-_CALL_READ = squeezed_names("id call_id tool_call_id type function custom name arguments args input")
-_CALL_NEVER_SHOWN = squeezed_names("reasoning_signature provider_specific_fields extra_content")
 
 
-def known_fields(
-    what: str, row: Row, read: frozenset[str], never_shown: frozenset[str], gaps: list[Gap], context: Context
-) -> Row:
-    """The fields that are read. It adds to `gaps` those that are on neither list."""
-    fields = {key: value for key, value in row.items() if squeezed(str(key)) in read}
-    if len(fields) < len(row):
-        known = [*fields, *(key for key in row if squeezed(str(key)) in never_shown)]
-        gaps += unknown_fields(what, row, known, context)
-    return fields
+def read_messages(messages: list[Any], gaps: list[Gap], context: Context) -> list[Any]:
+    """Return the messages with only the fields and parts that are read, and add to `gaps` those that are unknown.
 
-
-def known_messages(messages: list[Any], gaps: list[Gap], context: Context) -> list[Any]:
-    """It adds to `gaps` each part and field that it does not know."""
+    A value of the wrong type is passed on as it is, for the parser of chats to refuse.
+    """
     turns = []
-    called: list[Any] = []
+    called_tools: list[Any] = []
     for message in messages:
         if not isinstance(message, dict):
             turns.append(message)
             continue
-        turn = known_fields("a message", _flat(message), _MESSAGE_READ, _MESSAGE_NEVER_SHOWN, gaps, context)
-        for key in ("content", "parts"):
-            if isinstance(turn.get(key), list) and not _is_a_tools_own_json(turn, key):
-                turn[key] = [part for entry in turn[key] for part in _known_part(entry, gaps, context)] or ""
+        turn = read_fields("a message", _flatten(message), _MESSAGE, gaps, context)
+        if isinstance(turn.get("content"), list) and not _is_json_result(turn):
+            turn["content"] = _read_parts(turn["content"], gaps, context) or ""
+        if isinstance(turn.get("parts"), list):
+            turn["parts"] = _read_parts(turn["parts"], gaps, context) or ""
         if isinstance(turn.get("tool_calls"), list):
-            turn["tool_calls"] = [_known_call(call, gaps, context) for call in turn["tool_calls"]]
-            called += [_name_of(call) for call in turn["tool_calls"]]
+            turn["tool_calls"] = [_read_tool_call(call, gaps, context) for call in turn["tool_calls"]]
+            called_tools += map(_tool_name, turn["tool_calls"])
         # LangChain's integration for JavaScript gives a result its tool's name as its role.
-        if turn.get("role") and turn["role"] in called and squeezed(str(turn["role"])) not in ROLES:
-            turn |= {"role": "tool", "name": turn["role"]}
+        role = turn.get("role")
+        if role and role in called_tools and squeezed(str(role)) not in ROLES:
+            turn |= {"role": "tool", "name": role}
         turns.append(turn)
     return turns
 
 
 def is_known_part(part: Any) -> bool:
-    kind = str(part.get("type")) if isinstance(part, dict) else ""
+    if not isinstance(part, dict):
+        return False
+    kind = str(part.get("type"))
     return kind in _RENAMED_KINDS or squeezed(kind) in _PART_KINDS or kind.endswith("_tool_result")
 
 
-def _flat(message: Row) -> Row:
-    """A message with what LangChain and OpenInference keep apart under its usual keys."""
-    flat = {key: value for key, value in message.items() if key != "additional_kwargs"}
-    flat |= {key: value for key, value in object_under(message, "additional_kwargs").items() if not flat.get(key)}
+def _flatten(message: Row) -> Row:
+    """Return a copy of a message in which what LangChain and OpenInference keep apart is under the usual keys."""
+    flat = without(message, {"additional_kwargs"})
+    for key, value in object_under(message, "additional_kwargs").items():
+        if not flat.get(key):
+            flat[key] = value
     if flat.get("type") in ("AIMessage", "AIMessageChunk"):
         flat |= {"type": None, "role": "assistant"}
     if "function_call_name" in flat:
@@ -103,43 +100,60 @@ def _flat(message: Row) -> Row:
     return flat
 
 
-def _is_a_tools_own_json(turn: Row, key: str) -> bool:
-    return turn.get("role") == "tool" and key == "content" and not all(map(is_known_part, turn[key]))
+def _is_json_result(turn: Row) -> bool:
+    """Return whether a list under `content` is a tool's own JSON, and not a list of parts."""
+    return turn.get("role") == "tool" and not all(map(is_known_part, turn["content"]))
 
 
-def _known_part(part: Any, gaps: list[Gap], context: Context) -> list[Any]:
-    if not isinstance(part, dict):
-        return [part]
-    kind = part.get("type")
-    if kind and not is_known_part(part):
-        gaps += unknown_kind("a part", kind, part | {"type": None}, context)
-        return []
-    if kind == "compaction" and not part.get("content"):
-        gaps.append(Gap("the history was compacted, and the log has no summary of it"))
-        return []
-    if kind == "redacted_thinking" or (kind == "reasoning" and not any(map(part.get, ("text", "content", kind)))):
-        return []
-    fields = known_fields("a part", part, _PART_READ, _PART_NEVER_SHOWN, gaps, context)
-    fields = {_RENAMED_FIELDS.get(key, key): value for key, value in fields.items()}
+def _read_parts(parts: list[Any], gaps: list[Gap], context: Context) -> list[Any]:
+    kept = []
+    for part in parts:
+        if not isinstance(part, dict):
+            kept.append(part)
+            continue
+        kind = part.get("type")
+        if kind and not is_known_part(part):
+            gaps += unknown_kind_gaps("a part", kind, part | {"type": None}, context)
+        elif kind == "compaction" and not part.get("content"):
+            gaps.append(NO_SUMMARY)
+        elif not _is_hidden_reasoning(part):
+            fields = read_fields("a part", part, _PART, gaps, context)
+            if fields:
+                kept.append(_as_usual_part(fields))
+    return kept
+
+
+def _is_hidden_reasoning(part: Row) -> bool:
+    if part.get("type") == "reasoning":
+        return not (part.get("text") or part.get("content") or part.get("reasoning"))
+    return part.get("type") == "redacted_thinking"
+
+
+def _as_usual_part(fields: Row) -> Row:
+    """Return a part under the names that the parser of chats knows."""
+    kind = fields.get("type")
+    part = {_RENAMED_FIELDS.get(key, key): value for key, value in fields.items()}
     if kind in _RENAMED_KINDS:
-        fields["type"] = _RENAMED_KINDS[kind]
-    if kind in ("blob", "uri") and fields.get("modality"):
-        fields["type"] = fields.pop("modality")
-    if fields.get("type") == "reasoning" and isinstance(fields.get("content"), dict):
-        fields["content"] = fields["content"].get("text") or ""
-    return [fields] if fields else []
+        part["type"] = _RENAMED_KINDS[kind]
+    if kind in ("blob", "uri") and part.get("modality"):
+        part["type"] = part.pop("modality")
+    if part.get("type") == "reasoning" and isinstance(part.get("content"), dict):
+        part["content"] = part["content"].get("text") or ""
+    return part
 
 
-def _known_call(call: Any, gaps: list[Gap], context: Context) -> Any:
+def _read_tool_call(call: Any, gaps: list[Gap], context: Context) -> Any:
     if not isinstance(call, dict):
         return call
-    fields = known_fields("a call", call, _CALL_READ, _CALL_NEVER_SHOWN, gaps, context)
+    fields = read_fields("a call", call, _TOOL_CALL, gaps, context)
     if isinstance(fields.get("function"), dict):
-        fields["function"] = known_fields("a call", fields["function"], _CALL_READ, _CALL_NEVER_SHOWN, gaps, context)
+        fields["function"] = read_fields("a call", fields["function"], _TOOL_CALL, gaps, context)
     return fields
 
 
-def _name_of(call: Any) -> Any:
-    if isinstance(call, dict) and isinstance(call.get("function"), dict):
+def _tool_name(call: Any) -> Any:
+    if not isinstance(call, dict):
+        return None
+    if isinstance(call.get("function"), dict):
         return call["function"].get("name")
-    return call.get("name") if isinstance(call, dict) else None
+    return call.get("name")

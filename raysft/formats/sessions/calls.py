@@ -1,4 +1,7 @@
-"""One call of a model in a trace, as a thread: what it was given is context, and its output is trained."""
+"""Make a thread of one call of a model in a trace: its input is context, and its output is trained.
+
+The readers of spans and of Langfuse's observations each fill in a `ModelCall`, and hand it to `call_thread`.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -8,44 +11,69 @@ from raysft.accounting.table import harm
 from raysft.errors import Skip
 from raysft.formats.chat.endings import endings_within, ends_in_a_call, is_finished
 from raysft.formats.context import Context
-from raysft.formats.sessions.call_messages import known_messages
-from raysft.formats.sessions.threads import Event, Gap, Thread, said
+from raysft.formats.sessions.call_messages import read_messages
+from raysft.formats.sessions.events import LogEvent
+from raysft.formats.sessions.threads import Thread
+from raysft.formats.sessions.turns import Gap, make_turn
 from raysft.formats.values import Row
 from raysft.reading.decode import to_json
 from raysft.reading.spellings import ROLES, squeezed
 
 _PLACEHOLDERS = (b'"__REDACTED__"', b'"<truncated due to size exceeding limit>"', b"@@@langfuseMedia:")
-"""What OpenInference and Langfuse log in place of a text or a file."""
+"""OpenInference and Langfuse log these in place of a text or a file."""
 _ROLE_LABEL = re.compile("^(system|developer|user|assistant|tool): ", re.MULTILINE)
-_CALL_MARK = re.compile(rb'"[\w-]*(calls?|tool_?use)"(?!:(null|\[\]|\{\}))', re.IGNORECASE)
+_TOOL_CALL_IN_JSON = re.compile(rb'"[\w-]*(calls?|tool_?use)"(?!:(null|\[\]|\{\}))', re.IGNORECASE)
 
 
 @dataclass
-class Call:
-    messages: list[Any]
+class ModelCall:
     output: Any
-    """Messages, a text or a provider's response."""
+    """A list of messages, a text or a provider's response."""
+    messages: list[Any] = field(default_factory=list)
     tools: Any = None
     system: Any = None
     """A system prompt that is logged apart from the messages."""
-    endings: list[Any] = field(default_factory=list)
-    """Why it ended, where that is logged apart from the output."""
+    finish_reasons: list[Any] = field(default_factory=list)
+    """Those that are logged apart from the output."""
     gaps: list[Gap] = field(default_factory=list)
 
 
-def prompt_messages(prompt: str, gaps: list[Gap]) -> list[Row]:
-    """An input that is logged as a text. OpenLIT writes a whole chat so, with a label for each role and no calls."""
-    before, *labelled = _ROLE_LABEL.split(prompt)
-    if before or not labelled:
-        return [said("user", prompt)]
-    roles = labelled[::2]
+def call_thread(event: LogEvent, call: ModelCall, context: Context) -> Thread:
+    """Return the thread of a call. Raise Reject for a call that is not trained."""
+    if not call.messages:
+        raise harm("context_not_logged", "a call has no messages as its input")
+    gaps = list(call.gaps)
+    output = _read_output(call, gaps, context)
+    messages = read_messages(_with_system_prompt(call.messages, call.system), gaps, context)
+    gaps += _missing_history_gaps(messages)
+    output_key = "completion"
+    if isinstance(output, dict):
+        output_key = "response"
+        gaps += provider_state_gaps(output)
+    if gaps:
+        if "context_not_logged" not in context.allowed:
+            raise harm("context_not_logged", f"{gaps[0].cause}, so the call is left out", gaps[0].remedy)
+        context.ledger.remarks.add("context_not_logged")
+    return Thread(event.file, event.line, {"prompt": messages, output_key: output, "tools": call.tools})
+
+
+def messages_in_prompt(prompt: str, gaps: list[Gap]) -> list[Row]:
+    """Return the messages of an input that is logged as one text.
+
+    OpenLIT writes a whole chat in this way, with a label for each role and without tool calls.
+    """
+    before_labels, *labels_and_texts = _ROLE_LABEL.split(prompt)
+    if before_labels or not labels_and_texts:
+        return [make_turn("user", prompt)]
+    roles = labels_and_texts[::2]
+    texts = labels_and_texts[1::2]
     if roles not in (["user"], ["system", "user"], ["developer", "user"]):
         gaps.append(Gap("the call's history is logged as one text, which has no place for tool calls"))
-    return [said(role, text.removesuffix("\n")) for role, text in zip(roles, labelled[1::2], strict=True)]
+    return [make_turn(role, text.removesuffix("\n")) for role, text in zip(roles, texts, strict=True)]
 
 
-def kept_by_the_provider(body: Row) -> list[Gap]:
-    """The gaps for the context that a request to OpenAI's Responses API, or its response, only points at."""
+def provider_state_gaps(body: Row) -> list[Gap]:
+    """Return a gap if a request to OpenAI's Responses API, or its response, points at context that OpenAI kept."""
     if body.get("previous_response_id"):
         return [Gap("the call goes on from a response that the provider kept")]
     conversation = body.get("conversation")
@@ -59,77 +87,76 @@ def kept_by_the_provider(body: Row) -> list[Gap]:
     return []
 
 
-def call_thread(event: Event, call: Call, context: Context) -> Thread:
-    """Raises Reject for a call that is not trained."""
-    if not call.messages:
-        raise harm("context_not_logged", "a call has no messages as its input")
-    gaps = list(call.gaps)
-    endings = list(call.endings)
+def _read_output(call: ModelCall, gaps: list[Gap], context: Context) -> Any:
+    """Return the output to train. Raise Skip if it is not the model's whole answer."""
     output = call.output
+    finish_reasons = list(call.finish_reasons)
     if isinstance(output, list):
-        endings += [ending for message in output if isinstance(message, dict) for ending in endings_within(message)]
-        output = known_messages(list(map(_with_role, output)), gaps, context)
-    _check_output(output, endings, context)
-    messages = known_messages(_with_system(call.messages, call.system), gaps, context)
-    gaps += _missing_history(messages)
-    if isinstance(output, dict):
-        gaps += kept_by_the_provider(output)
-    if gaps and "context_not_logged" not in context.allowed:
-        raise harm("context_not_logged", f"{gaps[0].cause}, so the call is left out", gaps[0].remedy)
-    if gaps:
-        context.ledger.remarks.add("context_not_logged")
-    key = "response" if isinstance(output, dict) else "completion"
-    return Thread(event.file, event.line, {"prompt": messages, key: output, "tools": call.tools})
+        for message in output:
+            if isinstance(message, dict):
+                finish_reasons += endings_within(message)
+        output = read_messages(list(map(_with_default_role, output)), gaps, context)
 
-
-def _with_role(message: Any) -> Any:
-    if isinstance(message, dict) and "type" not in message:
-        return {"role": "assistant"} | message
-    return message
-
-
-def _check_output(output: Any, endings: list[Any], context: Context) -> None:
-    unfinished = [reason for reason in endings if not is_finished(reason)]
+    unfinished = [reason for reason in finish_reasons if not is_finished(reason)]
     if unfinished and not context.ledger.ignores("finish_reason"):
         raise Skip(
             "cut_off",
             f"a call's output did not finish ({unfinished[0]!s:.60}), and would teach the model to stop there. "
             "`ignore_keys: [finish_reason]` trains it as it is.",
         )
-    written = to_json(output)
-    if any(placeholder in written for placeholder in _PLACEHOLDERS):
+    output_json = to_json(output)
+    if _has_placeholder(output_json):
         raise Skip("no_reply", "the log has a placeholder for a call's output. Log the output itself.")
-    if any(map(ends_in_a_call, endings)) and not _CALL_MARK.search(written):
+    if any(map(ends_in_a_call, finish_reasons)) and not _TOOL_CALL_IN_JSON.search(output_json):
         raise Skip("no_reply", "the model called a tool, and the log does not have that as a call. Log its calls too.")
+    return output
 
 
-def _with_system(messages: list[Any], system: Any) -> list[Any]:
-    """The system prompt stands first, unless the messages have it already."""
+def _with_default_role(message: Any) -> Any:
+    if isinstance(message, dict) and "type" not in message:
+        return {"role": "assistant"} | message
+    return message
+
+
+def _with_system_prompt(messages: list[Any], system: Any) -> list[Any]:
+    """Return the messages with the system prompt first, unless they have all of its text already."""
     if not system:
         return messages
     parts = system if isinstance(system, list) else [system]
-    texts = [part.get("content") or part.get("text") if isinstance(part, dict) else part for part in parts]
-    written = to_json([message for message in messages if _role_of(message) == "system"])
-    if all(isinstance(text, str) and to_json(text)[1:-1] in written for text in texts):
-        return messages
-    return [said("system", system), *messages]
+    system_messages_json = to_json([message for message in messages if _role_of(message) == "system"])
+    for part in parts:
+        text = part
+        if isinstance(part, dict):
+            text = part.get("content") or part.get("text")
+        if not isinstance(text, str) or to_json(text)[1:-1] not in system_messages_json:
+            return [make_turn("system", system), *messages]
+    return messages
 
 
-def _missing_history(messages: list[Any]) -> list[Gap]:
-    written = to_json(messages)
-    if any(placeholder in written for placeholder in _PLACEHOLDERS):
+def _missing_history_gaps(messages: list[Any]) -> list[Gap]:
+    if _has_placeholder(to_json(messages)):
         return [Gap("the log has a placeholder for a part of the call's input")]
     roles = list(map(_role_of, messages))
-    if "tool" in roles and not {"user", "assistant"} <= set(roles[: roles.index("tool")]):
-        return [Gap("the call's input has a tool's result, and lacks the request or the call before it")]
+    if "tool" in roles:
+        before_result = roles[: roles.index("tool")]
+        if "user" not in before_result or "assistant" not in before_result:
+            return [Gap("the call's input has a tool's result, and lacks the request or the call before it")]
     return []
+
+
+def _has_placeholder(json: bytes) -> bool:
+    return any(placeholder in json for placeholder in _PLACEHOLDERS)
 
 
 def _role_of(message: Any) -> str | None:
     if not isinstance(message, dict):
         return None
     kind = str(message.get("type"))
-    if "role" not in message and kind.endswith(("_call", "_call_output")):
-        return "assistant" if kind.endswith("_call") else "tool"
+    if "role" not in message and kind.endswith("_call"):
+        return "assistant"
+    if "role" not in message and kind.endswith("_call_output"):
+        return "tool"
     role = ROLES.get(squeezed(str(message.get("role") or kind)[:40]))
-    return "assistant" if role == "function_call" else role
+    if role == "function_call":
+        return "assistant"
+    return role

@@ -1,7 +1,7 @@
-"""What Claude Code attaches to a request or to a tool's result: files, reminders and the output of hooks.
+"""Read what Claude Code attaches to a request or to a tool's result: files, reminders and the output of hooks.
 
 Newer versions log the text that the model got, as `rendered`, and that is read for any kind. Older ones log only the
-facts, which are put into a sentence here. The lists are those of `normalizeAttachmentForAPI` in Claude Code 2.1.112
+facts, which are put into sentences here. The lists are those of `normalizeAttachmentForAPI` in Claude Code 2.1.112
 and 2.1.310.
 """
 
@@ -9,13 +9,14 @@ from string import Formatter
 from typing import Any
 
 from raysft.formats.context import Context
-from raysft.formats.sessions.known import Fields, gaps_in, known_parts, names, without
-from raysft.formats.sessions.threads import Gap, note_rest, note_status, object_under, objects_under
-from raysft.formats.sessions.unknown import unknown_kind
+from raysft.formats.sessions.events import note_status, note_unread, object_under, objects_under, without
+from raysft.formats.sessions.known import KnownFields, field_gaps, name_set, read_parts
+from raysft.formats.sessions.turns import Gap
+from raysft.formats.sessions.unknown import unknown_kind_gaps
 from raysft.formats.values import Row
 from raysft.reading.decode import to_json
 
-_UNSEEN = names(
+_UNSEEN_KINDS = name_set(
     """already_read_file command_permissions edited_image_file hook_cancelled hook_error_during_execution
     hook_non_blocking_error hook_system_message hook_permission_decision hook_deferred_tool structured_output
     max_turns_reached current_session_memory teammate_shutdown_batch dynamic_skill context_efficiency attention_budget
@@ -68,55 +69,69 @@ _SENTENCES = {
     "total_tokens_reminder": ["{text}"],
     "silent_turn_reminder": ["{text}"],
 }
-"""The lines of each kind's text. A line is left out where its last field is empty."""
-_UNSEEN_FIELDS = names(
-    """displayPath truncated fileSize ideName isNew isInitial skillCount names itemCount addedNames addedTypes
-    readdedNames pendingMcpServers needsAuthMcpServers showConcurrencyNote taskType reminderType isSubAgent planExists
-    hookName hookEvent toolUseID command stdout stderr exitCode durationMs processId name description"""
-)
+"""The sentences of each kind's text. A sentence is left out where its last field is empty."""
+_UNSEEN_FIELDS = """displayPath truncated fileSize ideName isNew isInitial skillCount names itemCount addedNames
+    addedTypes readdedNames pendingMcpServers needsAuthMcpServers showConcurrencyNote taskType reminderType isSubAgent
+    planExists hookName hookEvent toolUseID command stdout stderr exitCode durationMs processId name description"""
 _SHOWN_HOOKS = ("SessionStart", "UserPromptSubmit", "UserPromptExpansion")
-_RENDERED = Fields(names("content"), names(""))
-_TEXT = {"text": Fields(names("type text"), names("cache_control citations"))}
+"""The model sees the output of a hook that succeeded only for these events."""
+_RENDERED_MESSAGE = KnownFields("content")
+_RENDERED_PARTS = {"text": KnownFields("type text", unseen="cache_control citations")}
 
 
-def attached_text(entry: Row, context: Context) -> tuple[str, list[Gap]]:
-    """What an attachment tells the model, which may be nothing, and the gaps for what is not known of it."""
+def _keys_in(sentence: str) -> list[str]:
+    return [key for _, key, _, _ in Formatter().parse(sentence) if key]
+
+
+_FIELDS = {
+    kind: KnownFields(" ".join(["type", *_keys_in("".join(sentences))]), unseen=_UNSEEN_FIELDS)
+    for kind, sentences in _SENTENCES.items()
+}
+
+
+def attachment_text(entry: Row, gaps: list[Gap], context: Context) -> str:
+    """Return what an attachment tells the model, which may be nothing, and add to `gaps` what is unknown of it."""
     attachment = object_under(entry, "attachment")
     kind = str(attachment.get("type"))
     if entry.get("rendered"):
-        text, gaps = _rendered(objects_under(entry, "rendered"), context)
-        note_rest(attachment, ["type", *(key for key in attachment if _as_text(attachment[key]) in text)], context)
-        return text, gaps
-    if kind in _UNSEEN or (kind == "hook_success" and attachment.get("hookEvent") not in _SHOWN_HOOKS):
+        text = _rendered_text(objects_under(entry, "rendered"), gaps, context)
+        keys_in_text = [key for key, value in attachment.items() if _as_text(value) in text]
+        note_unread(attachment, ["type", *keys_in_text], context)
+        return text
+    is_silent_hook = kind == "hook_success" and attachment.get("hookEvent") not in _SHOWN_HOOKS
+    if kind in _UNSEEN_KINDS or is_silent_hook:
         note_status(kind, attachment, context)
-        return "", []
+        return ""
     if kind not in _SENTENCES:
-        return "", unknown_kind("an attachment", kind, without(attachment, {"type"}), context)
+        gaps += unknown_kind_gaps("an attachment", kind, without(attachment, {"type"}), context)
+        return ""
     if kind == "file" and object_under(attachment, "content").get("type") not in ("text", "notebook"):
-        return "", [Gap("an attached file is no text")]
-    lines = []
-    read = {"type"}
-    for sentence in _SENTENCES[kind]:
-        keys = [key for _, key, _, _ in Formatter().parse(sentence) if key]
-        values = {key: _field_text(kind, key, attachment) for key in keys}
-        read.update(keys)
-        if keys and not values[keys[-1]]:
-            continue
-        lines.append(sentence.format_map(values))
-    gaps = gaps_in(f"an attachment `{kind}`", attachment, Fields(frozenset(read), _UNSEEN_FIELDS), context)
-    if not lines:
-        return "", gaps
-    return "\n".join(["<system-reminder>", *lines, "</system-reminder>"]), gaps
+        gaps.append(Gap("an attached file is no text"))
+        return ""
+    text = _facts_as_text(kind, attachment)
+    gaps += field_gaps(f"an attachment `{kind}`", attachment, _FIELDS[kind], context)
+    return text
 
 
-def _rendered(messages: list[Row], context: Context) -> tuple[str, list[Gap]]:
+def _rendered_text(messages: list[Row], gaps: list[Gap], context: Context) -> str:
     texts = []
-    gaps = []
     for message in messages:
-        parts, part_gaps = known_parts(message.get("content"), _TEXT, context)
+        parts = read_parts(message.get("content"), _RENDERED_PARTS, gaps, context)
         texts += [str(part.get("text")) for part in parts]
-        gaps += part_gaps + gaps_in("a rendered attachment", message, _RENDERED, context)
-    return "\n".join(texts), gaps
+        gaps += field_gaps("a rendered attachment", message, _RENDERED_MESSAGE, context)
+    return "\n".join(texts)
+
+
+def _facts_as_text(kind: str, attachment: Row) -> str:
+    lines = []
+    for sentence in _SENTENCES[kind]:
+        keys = _keys_in(sentence)
+        texts = {key: _field_text(kind, key, attachment) for key in keys}
+        if not keys or texts[keys[-1]]:
+            lines.append(sentence.format_map(texts))
+    if not lines:
+        return ""
+    return "\n".join(["<system-reminder>", *lines, "</system-reminder>"])
 
 
 def _field_text(kind: str, key: str, attachment: Row) -> str:
@@ -124,27 +139,32 @@ def _field_text(kind: str, key: str, attachment: Row) -> str:
     if kind == "file" and key == "content":
         return _file_text(object_under(object_under(attachment, key), "file"))
     if kind == "nested_memory" and isinstance(value, dict):
-        value = value.get("content")
+        return _as_text(value.get("content"))
     if kind == "async_hook_response":
         response = object_under(attachment, key)
-        value = [response.get("systemMessage"), object_under(response, "hookSpecificOutput").get("additionalContext")]
+        hook_output = object_under(response, "hookSpecificOutput")
+        return _as_text([response.get("systemMessage"), hook_output.get("additionalContext")])
     return _as_text(value)
 
 
 def _file_text(file: Row) -> str:
-    """A text file with its lines numbered, as the Read tool gives it, or a notebook's cells."""
+    """Return a text file with its lines numbered, as the Read tool gives it, or a notebook's cells."""
     if not isinstance(file.get("content"), str):
         return _as_text(file)
-    first = file.get("startLine")
-    lines = enumerate(file["content"].split("\n"), first if isinstance(first, int) else 1)
-    return "\n".join(f"{number}\t{line}" for number, line in lines)
+    first_number = file.get("startLine")
+    if not isinstance(first_number, int):
+        first_number = 1
+    lines = file["content"].split("\n")
+    return "\n".join(f"{number}\t{line}" for number, line in enumerate(lines, first_number))
 
 
 def _as_text(value: Any) -> str:
     if value is None:
         return ""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
-        return "\n".join(filter(None, map(_as_text, value)))
+        return "\n".join(text for text in map(_as_text, value) if text)
     if isinstance(value, dict):
-        return "\n".join(f"{key}: {_as_text(inner)}" for key, inner in value.items())
-    return value if isinstance(value, str) else to_json(value).decode()
+        return "\n".join(f"{key}: {_as_text(nested)}" for key, nested in value.items())
+    return to_json(value).decode()

@@ -1,29 +1,30 @@
-"""One entry of a Claude Code session as a turn.
+"""Read one entry of a Claude Code session as a turn.
 
 The lists are those of Claude Code 2.1.112 and 2.1.310, with what 2.1.358 adds, and of the Agent SDK 0.3.358 for the
 streamed form.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 from raysft.errors import Reject
 from raysft.formats.context import Context
-from raysft.formats.sessions.claude_attachments import attached_text
-from raysft.formats.sessions.known import fields, gaps_in, known_parts, names, text_part, without
-from raysft.formats.sessions.threads import Gap, note_rest, note_status, object_under, said
-from raysft.formats.sessions.unknown import unknown_kind, unknown_status
+from raysft.formats.sessions.claude_attachments import attachment_text
+from raysft.formats.sessions.events import note_status, note_unread, object_under, without
+from raysft.formats.sessions.known import KnownFields, field_gaps, name_set, read_parts
+from raysft.formats.sessions.turns import Gap, make_turn, text_part
+from raysft.formats.sessions.unknown import unknown_kind_gaps, unknown_status_gaps
 from raysft.formats.values import Row, items
 from raysft.reading.decode import to_json
 
 REMINDER = "reminder"
-"""The role of an attachment's text, until it is joined to the request or the result that it came with."""
+"""An attachment's text has this role until it is joined to the request or the result that it came with."""
 
-_LINKS = names("type subtype uuid parentUuid parent_tool_use_id")
-_ENVELOPE = _LINKS | names(
+_LINKS = name_set("type subtype uuid parentUuid parent_tool_use_id")
+_ENVELOPE = _LINKS | name_set(
     """logicalParentUuid sessionId session_id agentId agent_id timestamp
     isSidechain userType entrypoint cwd version gitBranch slug sessionKind teamName agentName promptId forkedFrom"""
 )
-_UNSEEN_ENTRIES = names(
+_UNSEEN_ENTRIES = name_set(
     """progress summary custom-title ai-title tag last-prompt queue-operation file-history-snapshot file-history-delta
     attribution-snapshot agent-name agent-color agent-setting mode permission-mode memory-mode pr-link frame-link
     bridge-session worktree-state cost-state relocated continued-in ended-by-model observer-ref history-suppression
@@ -31,8 +32,8 @@ _UNSEEN_ENTRIES = names(
     api-request api-request-shape api-request-blob api-request-route content-replacement fork-context-ref
     result stream_event tool_progress tool_use_summary auth_status rate_limit_event prompt_suggestion active_goal"""
 )
-"""The `api-request` kinds repeat the entries. `content-replacement` and `fork-context-ref` are read by the session."""
-_UNSEEN_SYSTEM = names(
+"""The `api-request` kinds repeat the entries. `content-replacement` and `fork-context-ref` are read with the tree."""
+_UNSEEN_SYSTEM = name_set(
     """informational api_error api_retry api_refusal turn_duration stop_hook_summary away_summary bridge_status
     bridge_state permission_retry permission_denied memory_saved agents_killed thinking thinking_tokens file_snapshot
     scheduled_task_fire read_divider microcompact_boundary rewind_stand_in model_fallback model_consent_fallback
@@ -41,128 +42,136 @@ _UNSEEN_SYSTEM = names(
     session_state_changed session_title_changed files_persisted plugin_install elicitation_complete"""
 )
 _ENTRIES = {
-    "user": fields(
+    "user": KnownFields(
         "message isMeta isVirtual isCompactSummary isSynthetic",
-        """toolUseResult tool_use_result tool_result_meta sourceToolAssistantUUID sourceToolUseID mcpMeta origin todos
-        planContent thinkingMetadata permissionMode permissionDecision promptSource imagePasteIds pasted_content
+        unseen="""toolUseResult tool_use_result tool_result_meta sourceToolAssistantUUID sourceToolUseID mcpMeta origin
+        todos planContent thinkingMetadata permissionMode permissionDecision promptSource imagePasteIds pasted_content
         inline_pastes isVisibleInTranscriptOnly summarizeMetadata modelOnlyText classifierMetaLines userFeedback
         serverClassifierContext hostClassifierContext toolResultRemedy sandboxViolations stackedOriginalInput
         interruptedMessageId textAuthors toolLimits subagent_type task_description""",
     ),
-    "assistant": fields(
+    "assistant": KnownFields(
         """message isVirtual isApiErrorMessage error isAbortedMidStream aborted truncatedAfterOutput supersedes
         supersedesUuids""",
-        """requestId request_id errorDetails apiError apiErrorParams quotaLimits effort wireToolInputs
+        unseen="""requestId request_id errorDetails apiError apiErrorParams quotaLimits effort wireToolInputs
         wireIngestContext attributionAgent attributionPlugin attributionSkill attributionMcpServer attributionMcpTool
         resume_reason resumed_from_incomplete_thinking subagent_type task_description context_usage usage_report""",
     ),
-    "attachment": fields("attachment rendered", "renderedInHumanTurn renderedRole renderedBesideToolResult"),
-    "local_command": fields("content", "level isMeta contextUsage commandRun usageReport commandOutcome"),
-    "compact_boundary": fields("compactMetadata", "compact_metadata content level isMeta"),
+    "attachment": KnownFields(
+        "attachment rendered", unseen="renderedInHumanTurn renderedRole renderedBesideToolResult"
+    ),
+    "local_command": KnownFields("content", unseen="level isMeta contextUsage commandRun usageReport commandOutcome"),
+    "compact_boundary": KnownFields("compactMetadata", unseen="compact_metadata content level isMeta"),
 }
-_MESSAGE = fields(
-    "role content id model stop_reason", "usage stop_sequence stop_details container context_management diagnostics"
+"""The fields that each kind of entry has beside those of `_ENVELOPE`."""
+_MESSAGE = KnownFields(
+    "type role content id model stop_reason",
+    unseen="usage stop_sequence stop_details container context_management diagnostics",
 )
-_QUEUED = fields("prompt renderedByBatchHead", "commandMode origin source_uuid isMeta timestamp usage imagePasteIds")
-_SNAPSHOT = fields("systemPrompt cliPrefix tools")
+_QUEUED_COMMAND = KnownFields(
+    "type prompt renderedByBatchHead", unseen="commandMode origin source_uuid isMeta timestamp usage imagePasteIds"
+)
+_PROMPT_SNAPSHOT = KnownFields("type systemPrompt cliPrefix tools")
 _RESULT_PARTS = {
-    "text": fields("text", "cache_control citations"),
-    "image": fields("source", "cache_control"),
-    "document": fields("source title context", "cache_control citations"),
-    "search_result": fields("source title content", "cache_control citations"),
-    "tool_reference": fields("tool_name", "cache_control"),
+    "text": KnownFields("type text", unseen="cache_control citations"),
+    "image": KnownFields("type source", unseen="cache_control"),
+    "document": KnownFields("type source title context", unseen="cache_control citations"),
+    "search_result": KnownFields("type source title content", unseen="cache_control citations"),
+    "tool_reference": KnownFields("type tool_name", unseen="cache_control"),
 }
 _PARTS = _RESULT_PARTS | {
-    "thinking": fields("thinking", "signature"),
-    "redacted_thinking": fields("", "data"),
-    "fallback": fields("", "from to"),
-    "tool_use": fields("id name input", "caller cache_control"),
-    "tool_result": fields("tool_use_id content", "is_error cache_control"),
+    "thinking": KnownFields("type thinking", unseen="signature"),
+    "redacted_thinking": KnownFields("type", unseen="data"),
+    "fallback": KnownFields("type", unseen="from to"),
+    "tool_use": KnownFields("type id name input", unseen="caller cache_control"),
+    "tool_result": KnownFields("type tool_use_id content", unseen="is_error cache_control"),
 }
-_DIVIDER = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
+_PROMPT_DIVIDER = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
 
 
-class Reading(NamedTuple):
-    """What an entry adds to the model's context."""
-
-    turn: Row | None
-    gaps: list[Gap]
-
-
-def read_entry(row: Row, context: Context) -> Reading:
-    kind = str(row.get("type"))
-    body = without(row, _ENVELOPE)
-    if kind == "system":
-        kind = str(row.get("subtype", "informational"))
+def read_entry(entry: Row, gaps: list[Gap], context: Context) -> Row | None:
+    """Return the turn that an entry adds to the model's context, if any, and add to `gaps` what is unknown of it."""
+    kind = str(entry.get("type"))
+    is_system = kind == "system"
+    if is_system:
+        kind = str(entry.get("subtype", "informational"))
         is_unseen = kind in _UNSEEN_SYSTEM or kind.startswith("hook")
     else:
         is_unseen = kind in _UNSEEN_ENTRIES
-    if is_unseen or row.get("isVirtual") or is_error(row):
-        note_status(kind, row, context)
-        return Reading(None, [])
-    if kind not in _ENTRIES and "parentUuid" in row and row.get("type") != "system":
-        return Reading(None, unknown_kind("an entry", kind, body, context))
+    if is_unseen or entry.get("isVirtual") or is_api_error(entry):
+        note_status(kind, entry, context)
+        return None
+
+    body = without(entry, _ENVELOPE)
     if kind not in _ENTRIES:
-        return Reading(None, unknown_status("an entry", kind, body, context))
-    note_rest(row, [*body, *_LINKS], context)
-    gaps = gaps_in(f"an entry `{kind}`", body, _ENTRIES[kind], context)
+        if "parentUuid" in entry and not is_system:
+            gaps += unknown_kind_gaps("an entry", kind, body, context)
+        else:
+            gaps += unknown_status_gaps("an entry", kind, body, context)
+        return None
+    note_unread(entry, [*body, *_LINKS], context)
+    gaps += field_gaps(f"an entry `{kind}`", body, _ENTRIES[kind], context)
+
     if kind == "compact_boundary":
-        return Reading(None, gaps)
+        return None
     if kind == "local_command":
-        reading = _turn("user", row.get("content"), context)
-    elif kind == "attachment":
-        reading = _attachment(row, context)
-    else:
-        message = object_under(row, "message")
-        if not message:
-            raise Reject("missing_field", f"an entry of the type `{kind}` has no `message`. Mend or remove it.")
-        gaps += gaps_in("a message", message, _MESSAGE, context)
-        reading = _turn(kind, message.get("content"), context)
-    return Reading(reading.turn, gaps + reading.gaps)
+        return _read_turn("user", entry.get("content"), gaps, context)
+    if kind == "attachment":
+        return _read_attachment(entry, gaps, context)
+    message = object_under(entry, "message")
+    if not message:
+        raise Reject("missing_field", f"an entry of the type `{kind}` has no `message`. Mend or remove it.")
+    gaps += field_gaps("a message", message, _MESSAGE, context)
+    return _read_turn(kind, message.get("content"), gaps, context)
 
 
-def is_error(row: Row) -> bool:
-    """Whether an entry is an error that is logged in the model's name, and is not sent to it."""
-    if row.get("type") != "assistant":
+def is_api_error(entry: Row) -> bool:
+    """Return whether an entry is an error that is logged in the model's name, and is never sent to the model."""
+    if entry.get("type") != "assistant":
         return False
-    return bool(row.get("isApiErrorMessage") or (row.get("error") and is_synthetic(row)))
+    if entry.get("isApiErrorMessage"):
+        return True
+    return bool(entry.get("error")) and is_synthetic(entry)
 
 
-def is_synthetic(row: Row) -> bool:
-    """Whether Claude Code wrote an answer itself."""
-    return object_under(row, "message").get("model") == "<synthetic>"
+def is_synthetic(entry: Row) -> bool:
+    """Return whether Claude Code wrote an answer itself."""
+    return object_under(entry, "message").get("model") == "<synthetic>"
 
 
-def _turn(role: str, content: object, context: Context) -> Reading:
-    parts, gaps = known_parts(content, _PARTS, context)
-    for part in parts:
+def _read_turn(role: str, content: Any, gaps: list[Gap], context: Context) -> Row:
+    parts = []
+    for part in read_parts(content, _PARTS, gaps, context):
         if part["type"] == "tool_result":
-            inner, inner_gaps = known_parts(part.get("content") or "", _RESULT_PARTS, context)
-            part["content"] = list(map(_reference_as_text, inner)) or [text_part("")]
-            gaps += inner_gaps
-    parts = [part for part in parts if part["type"] not in ("redacted_thinking", "fallback")]
-    return Reading(said(role, parts), gaps)
+            result_parts = read_parts(part.get("content") or "", _RESULT_PARTS, gaps, context)
+            part["content"] = list(map(_reference_as_text, result_parts)) or [text_part("")]
+        if part["type"] not in ("redacted_thinking", "fallback"):
+            parts.append(part)
+    return make_turn(role, parts)
 
 
 def _reference_as_text(part: Row) -> Row:
-    return text_part(to_json(part).decode()) if part["type"] == "tool_reference" else part
+    if part["type"] == "tool_reference":
+        return text_part(to_json(part).decode())
+    return part
 
 
-def _attachment(row: Row, context: Context) -> Reading:
-    attachment = object_under(row, "attachment")
+def _read_attachment(entry: Row, gaps: list[Gap], context: Context) -> Row | None:
+    attachment = object_under(entry, "attachment")
     if attachment.get("type") == "prompt_snapshot":
-        texts = items("systemPrompt", attachment.get("systemPrompt"))
-        prompt = "\n\n".join(str(text) for text in texts if text and text != _DIVIDER)
-        return Reading(said("system", prompt), gaps_in("`prompt_snapshot`", attachment, _SNAPSHOT, context))
-    if attachment.get("type") == "queued_command":  # typed while the agent was at work
-        gaps = gaps_in("`queued_command`", attachment, _QUEUED, context)
+        sections = items("systemPrompt", attachment.get("systemPrompt"))
+        prompt = "\n\n".join(str(section) for section in sections if section and section != _PROMPT_DIVIDER)
+        gaps += field_gaps("`prompt_snapshot`", attachment, _PROMPT_SNAPSHOT, context)
+        return make_turn("system", prompt)
+
+    if attachment.get("type") == "queued_command":  # the user typed it while the agent was at work
+        gaps += field_gaps("`queued_command`", attachment, _QUEUED_COMMAND, context)
         if attachment.get("renderedByBatchHead"):
-            return Reading(None, gaps)
+            return None
         content = attachment.get("prompt")
-        if row.get("rendered"):
-            content, rendered_gaps = attached_text(row, context)
-            gaps += rendered_gaps
-        reading = _turn("user", content, context)
-        return Reading(reading.turn, gaps + reading.gaps)
-    text, gaps = attached_text(row, context)
-    return Reading(said(REMINDER, text) if text else None, gaps)
+        if entry.get("rendered"):
+            content = attachment_text(entry, gaps, context)
+        return _read_turn("user", content, gaps, context)
+
+    text = attachment_text(entry, gaps, context)
+    return make_turn(REMINDER, text) if text else None

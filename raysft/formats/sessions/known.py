@@ -1,44 +1,75 @@
-"""The lists in which a log's reader names the fields and parts that it knows. The rest goes to `unknown`."""
+"""The lists in which a log's reader names the fields and the parts that it knows.
+
+A reader checks each object of its log against such a list. Whatever the list lacks goes to `unknown.py`.
+"""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from raysft.formats.context import Context
-from raysft.formats.sessions.threads import Gap
-from raysft.formats.sessions.unknown import unknown_fields, unknown_kind
+from raysft.formats.sessions.events import without
+from raysft.formats.sessions.turns import Gap, text_part
+from raysft.formats.sessions.unknown import unknown_field_gaps, unknown_kind_gaps
 from raysft.formats.values import Row, wrong_type
+from raysft.reading.spellings import squeezed
 
 
-class Fields(NamedTuple):
-    """The fields of one kind of event or part."""
-
-    read: frozenset[str]
-    unseen: frozenset[str]
-    """Those that are never shown to the model as text."""
-
-
-def names(listed: str) -> frozenset[str]:
-    return frozenset(listed.split())
+def name_set(names: str, *, any_spelling: bool = False) -> frozenset[str]:
+    """Return the names that a text lists. With `any_spelling`, a name is to be squeezed before it is looked up."""
+    if any_spelling:
+        return frozenset(map(squeezed, names.split()))
+    return frozenset(names.split())
 
 
-def fields(read: str, unseen: str = "") -> Fields:
-    return Fields(names(read) | {"type"}, names(unseen))
+class KnownFields:
+    """The fields of one kind of object in a log. Each list is a text of names with spaces between them.
+
+    The reader uses the fields in `read`. The model is never shown those in `unseen` and `unreported`. The two differ
+    only in that `unseen` fields are listed among the unread keys.
+    """
+
+    def __init__(self, read: str = "", *, unseen: str = "", unreported: str = "", any_spelling: bool = False) -> None:
+        self.any_spelling = any_spelling
+        self.read = name_set(read, any_spelling=any_spelling)
+        self.unseen = name_set(unseen, any_spelling=any_spelling)
+        self.read_or_unreported = self.read | name_set(unreported, any_spelling=any_spelling)
 
 
-def gaps_in(what: str, row: Row, known: Fields, context: Context) -> list[Gap]:
-    """The gaps for the fields of `row` that are on neither list. All that are not read are named."""
-    rest = {key: value for key, value in row.items() if key not in known.read}
-    if not rest:
+def field_gaps(what: str, row: Row, known: KnownFields, context: Context) -> list[Gap]:
+    """Return the gaps for the unknown fields of `row`, and report its unread ones. `what` names it in a message."""
+    if row.keys() <= known.read_or_unreported:
         return []
-    context.ledger.unread("log entry", {key: value for key, value in rest.items() if key in known.unseen})
-    return unknown_fields(what, rest, known.unseen, context)
+    unseen = {}
+    unknown = {}
+    for key, value in row.items():
+        name = squeezed(str(key)) if known.any_spelling else key
+        if name in known.read_or_unreported:
+            continue
+        if name in known.unseen:
+            unseen[key] = value
+        else:
+            unknown[key] = value
+    context.ledger.unread("log entry", unseen)
+    return unknown_field_gaps(what, unknown, context)
 
 
-def known_parts(content: Any, kinds: Mapping[str, Fields], context: Context) -> tuple[list[Row], list[Gap]]:
-    """The parts of a message's content, each with the fields that are read, and the gaps for what is not known."""
+def read_fields(what: str, row: Row, known: KnownFields, gaps: list[Gap], context: Context) -> Row:
+    """Return the fields of `row` that are read, and add to `gaps` those that are unknown."""
+    if known.any_spelling:
+        fields = {key: value for key, value in row.items() if squeezed(str(key)) in known.read}
+    else:
+        fields = {key: value for key, value in row.items() if key in known.read}
+    if len(fields) < len(row):
+        gaps += field_gaps(what, row, known, context)
+    return fields
+
+
+def read_parts(content: Any, kinds: Mapping[str, KnownFields], gaps: list[Gap], context: Context) -> list[Row]:
+    """Return a message's content as typed parts of these kinds, and add to `gaps` what is unknown."""
+    if not isinstance(content, list):
+        content = [content]
     parts = []
-    gaps = []
-    for part in content if isinstance(content, list) else [content]:
+    for part in content:
         if part is None:
             continue
         if isinstance(part, str):
@@ -48,16 +79,7 @@ def known_parts(content: Any, kinds: Mapping[str, Fields], context: Context) -> 
             raise wrong_type("content", part, "a string or a list of typed parts")
         kind = str(part.get("type"))
         if kind in kinds:
-            gaps += gaps_in(f"a part `{kind}`", part, kinds[kind], context)
-            parts.append({key: value for key, value in part.items() if key in kinds[kind].read})
+            parts.append(read_fields(f"a part `{kind}`", part, kinds[kind], gaps, context))
         else:
-            gaps += unknown_kind("a part", kind, without(part, {"type"}), context)
-    return parts, gaps
-
-
-def text_part(text: Any) -> Row:
-    return {"type": "text", "text": text}
-
-
-def without(row: Row, keys: set[str] | frozenset[str]) -> Row:
-    return {key: value for key, value in row.items() if key not in keys}
+            gaps += unknown_kind_gaps("a part", kind, without(part, {"type"}), context)
+    return parts

@@ -1,108 +1,130 @@
-"""The kinds of log, and the way from a row that holds one to its records."""
+"""The registry of the kinds of log.
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+`formats/entries.py` asks `session_in` whether a row holds a log, and `threads_of` for that session's threads. A new
+kind of log is a reader in this folder and a line in one of the lists here.
+"""
+
+from collections.abc import Iterator
+from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
 from raysft.formats.registry import format_of
 from raysft.formats.secrets import check_secrets
 from raysft.formats.sessions import atif, chatgpt, claude_code, codex, langfuse, messages, openhands, pi, spans
-from raysft.formats.sessions.threads import Event, Thread
+from raysft.formats.sessions.events import LogEvent, without
+from raysft.formats.sessions.session import LogKind, Session, ThreadKind
+from raysft.formats.sessions.threads import Thread
 from raysft.formats.values import Row, wrong_type
 from raysft.reading.excerpts import GatheredRows
 from raysft.reading.gathering import kinds
 
 
-class Log(NamedTuple):
-    name: str
-    matches: Callable[[Row], bool]
-    """Whether a row is an event of such a log."""
-    threads: Callable[[list[Event], Context], Iterable[Thread]]
-    of_requests: bool = False
-    """Each thread is a request that stands by itself. Else the threads are paths through one chat."""
+def _request_threads(events: list[LogEvent], context: Context) -> Iterator[Thread]:
+    for event in events:
+        yield Thread(event.file, event.line, event.row)
 
 
-def _each_alone(events: list[Event], context: Context) -> Iterator[Thread]:
-    return (Thread(*event) for event in events)
-
-
-_OF_AGENTS = [
-    Log("claude-code", kinds.is_claude_code, claude_code.claude_code_threads),
-    Log("codex", kinds.is_codex, codex.codex_threads),
-    Log("pi", kinds.is_pi, pi.pi_threads),
-    Log("openhands", kinds.is_openhands, openhands.openhands_threads),
-    Log("openhands", kinds.is_openhands_sdk, openhands.openhands_threads),
+_AGENT_LOGS = [
+    LogKind("claude-code", kinds.is_claude_code, claude_code.claude_code_threads),
+    LogKind("codex", kinds.is_codex, codex.codex_threads),
+    LogKind("pi", kinds.is_pi, pi.pi_threads),
+    LogKind("openhands", kinds.is_openhands, openhands.openhands_threads),
+    LogKind("openhands", kinds.is_openhands_sdk, openhands.openhands_threads),
 ]
-_IN_ONE_ROW = [
-    Log("atif", atif.is_atif, atif.atif_threads),
-    Log("chatgpt", chatgpt.is_chatgpt, chatgpt.chatgpt_threads),
-    Log("spans", spans.holds_spans, spans.span_threads, of_requests=True),
-    Log("langfuse", langfuse.holds_observations, langfuse.langfuse_threads, of_requests=True),
+"""These have an event in each row."""
+_ONE_ROW_LOGS = [
+    LogKind("atif", atif.is_atif, atif.atif_threads),
+    LogKind("chatgpt", chatgpt.is_chatgpt, chatgpt.chatgpt_threads),
+    LogKind("spans", spans.holds_spans, spans.span_threads, ThreadKind.CALL, why_empty=spans.NO_CONTENT),
+    LogKind("langfuse", langfuse.holds_observations, langfuse.langfuse_threads, ThreadKind.CALL),
 ]
-MESSAGE_ROWS = Log("message-rows", kinds.is_message, messages.message_threads)
-REQUESTS = Log("requests", lambda row: True, _each_alone, of_requests=True)
+"""In these, one row can be a whole session."""
+_MESSAGE_ROWS = LogKind("message-rows", kinds.is_message, messages.message_threads, ThreadKind.MESSAGES)
+REQUESTS = LogKind("requests", lambda row: True, _request_threads, ThreadKind.REQUEST)
 
 _EVENT_LISTS = ("rows", "history", "trajectory", "events")
-LOG_KEYS = frozenset(
-    [*_EVENT_LISTS, "mapping", "resourceSpans", "resource_spans", "batches", "spans", "attributes", "observations"]
-) | {"traceId", "trace_id", "schema_version"}
+"""The keys under which a row may list a session's events. Rows that raysft has gathered are under `rows`."""
+_SPAN_KEYS = ("resourceSpans", "resource_spans", "batches", "spans", "attributes")
+LOG_KEYS = frozenset([*_EVENT_LISTS, *_SPAN_KEYS, "mapping", "observations", "traceId", "trace_id", "schema_version"])
 """A row without any of these holds no log."""
 
 
-class Session(NamedTuple):
-    log: Log
-    events: list[Event]
-    rest: Row
-    """The keys beside the list of events, which bear on each thread."""
+def is_event(row: Row) -> bool:
+    """Return whether a respelled row is only a part of a session."""
+    return any(log.matches(row) for log in (*_AGENT_LOGS, _MESSAGE_ROWS))
 
 
 def session_in(row: Row, file: str, line: int, context: Context) -> Session | None:
-    """The log that a row holds, if any."""
-    for log in _IN_ONE_ROW:
-        if log.matches(row):
-            return Session(log, [Event(file, line, row)], {})
-    key = next((key for key in _EVENT_LISTS if isinstance(row.get(key), list)), None)
-    if key is None or "messages" in row:
+    """Return the session that a row holds, if it holds one."""
+    for one_row_log in _ONE_ROW_LOGS:
+        if one_row_log.matches(row):
+            return Session(one_row_log, [LogEvent(file, line, row)], {})
+
+    list_key = next((key for key in _EVENT_LISTS if isinstance(row.get(key), list)), None)
+    if list_key is None or "messages" in row:
         return None
-    given, rest = row[key], {name: value for name, value in row.items() if name != key}
-    rows = [one for one in given if isinstance(one, dict)]
-    known = [*_OF_AGENTS, *_IN_ONE_ROW] if key == "rows" else _OF_AGENTS
-    opens_with_message = rows and "role" in rows[0]  # as no agent's log does
-    found = None if opens_with_message else next((log for log in known if any(map(log.matches, rows))), None)
-    if found is None and key == "rows" and given and not format_of(rest):
-        found = MESSAGE_ROWS if any(kinds.is_message(context.keys.respelled(one)) for one in rows) else REQUESTS
-    if found is None:
+    event_rows = row[list_key]
+    shared_keys = without(row, {list_key})
+    if list_key == "rows":
+        log = _log_of_gathered_rows(event_rows, shared_keys, context)
+    else:
+        log = _matching_log(event_rows, _AGENT_LOGS)
+    if log is None:
         return None
-    places = given.places if isinstance(given, GatheredRows) else [(file, line)] * len(given)
-    return Session(found, [Event(*place, one) for place, one in zip(places, given, strict=True)], rest)
+
+    places = [(file, line)] * len(event_rows)
+    if isinstance(event_rows, GatheredRows):
+        places = event_rows.places
+    events = [LogEvent(*place, event_row) for place, event_row in zip(places, event_rows, strict=True)]
+    return Session(log, events, shared_keys)
 
 
-def is_event(row: Row) -> bool:
-    """Whether a respelled row is only a part of a session."""
-    return any(log.matches(row) for log in (*_OF_AGENTS, MESSAGE_ROWS))
+def _matching_log(event_rows: list[Any], logs: list[LogKind]) -> LogKind | None:
+    objects = [row for row in event_rows if isinstance(row, dict)]
+    if objects and "role" in objects[0]:  # no agent's log opens with a message
+        return None
+    return next((log for log in logs if any(map(log.matches, objects))), None)
+
+
+def _log_of_gathered_rows(event_rows: list[Any], shared_keys: Row, context: Context) -> LogKind | None:
+    log = _matching_log(event_rows, [*_AGENT_LOGS, *_ONE_ROW_LOGS])
+    if log is not None:
+        return log
+    if not event_rows or format_of(shared_keys):  # the row is an ordinary record that has a key `rows`
+        return None
+    for row in event_rows:
+        if isinstance(row, dict) and kinds.is_message(context.keys.respelled(row)):
+            return _MESSAGE_ROWS
+    return REQUESTS
 
 
 def threads_of(session: Session, context: Context) -> list[Thread]:
-    """Raises Reject where the whole session is refused."""
-    log, events, rest = session
-    for event in events if log is not REQUESTS else ():
-        if not isinstance(event.row, dict):
-            raise wrong_type(f"line {event.line}", event.row, "a JSON object")
-        if not log.of_requests:
-            check_secrets(event.row, context, f"{event.file}:{event.line}")
-    check_secrets(rest, context)
-    threads = [_with_keys(thread, rest) for thread in log.threads(events, context)]
-    if log not in (MESSAGE_ROWS, REQUESTS):
-        threads = [thread for thread in threads if isinstance(thread.row, Reject) or thread.row.get("messages", True)]
-    if not threads and log.name == "spans":
-        raise Skip("status_only", "no span has a model's messages. To log them, turn on the capture of content.")
+    """Return the threads of a session. Raise Reject where the whole session is refused."""
+    log = session.log
+    if log.thread_kind is not ThreadKind.REQUEST:  # a request is checked as it is parsed, like any other row
+        _check_events(session, context)
+    check_secrets(session.shared_keys, context)
+    threads = [_with_keys(thread, session.shared_keys) for thread in log.read_threads(session.events, context)]
+    if log.thread_kind is ThreadKind.PATH:
+        threads = [thread for thread in threads if isinstance(thread.row, Reject) or thread.row.get("messages") != []]
     if not threads:
-        raise Skip("status_only", "it has status events alone, and no turn of a chat.")
+        raise Skip("status_only", log.why_empty)
     return threads
 
 
-def _with_keys(thread: Thread, rest: Row) -> Thread:
-    if not rest or not isinstance(thread.row, dict):
+def _check_events(session: Session, context: Context) -> None:
+    # A thread that stands alone is searched when it is parsed, so that a secret costs only that thread.
+    finds_secrets = not session.log.thread_kind.stands_alone
+    for event in session.events:
+        if not isinstance(event.row, dict):
+            raise wrong_type(f"line {event.line}", event.row, "a JSON object")
+        if finds_secrets:
+            check_secrets(event.row, context, f"{event.file}:{event.line}")
+
+
+def _with_keys(thread: Thread, shared_keys: Row) -> Thread:
+    if not shared_keys or not isinstance(thread.row, dict):
         return thread
-    return thread._replace(row=rest | {key: value for key, value in thread.row.items() if value})
+    filled_keys = {key: value for key, value in thread.row.items() if value}
+    return thread._replace(row=shared_keys | filled_keys)

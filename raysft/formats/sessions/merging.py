@@ -1,106 +1,98 @@
-"""The parsed threads of a session as trees, in which each turn is trained once."""
+"""Merge the parsed threads of a session into trees, in which a turn that several threads share is trained once."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from raysft.errors import Reject
+from raysft.formats.chat.tree import is_chain
 from raysft.formats.scored.rows import TemplateKeys
 from raysft.reading.decode import to_json
-from raysft.types import Chat, Entry, Message, Record
+from raysft.reading.gathering.links import depth_first
+from raysft.types import Chat, Entry, Message, Omission
 
 
-@dataclass
-class _Branching:
-    message: Message | None = None
-    replies: dict[bytes, "_Branching"] = field(default_factory=dict)
+def is_single_path(chat: Chat) -> bool:
+    """Return whether a chat has neither branches nor scored answers."""
+    return not chat.answers and is_chain(chat.messages)
 
 
-def _is_thread(record: Record | Reject) -> bool:
-    if not isinstance(record, Chat) or record.answers:
-        return False
-    return all(message.parent == at for at, message in enumerate(record.messages, -1))
+def merge_threads(entries: list[Entry], template_keys: TemplateKeys | None, *, trains_last: bool) -> list[Entry]:
+    """Return the entries with the threads that open alike as one tree, which stands in place of the first of them.
 
-
-def untrain_repeats(entries: list[Entry]) -> None:
-    """Make context of each turn in a request's history that another request of the session trains, or has refused."""
-    answers = {key for entry in entries for _, key in _answers(entry.record)[-1:]}
-    after_refusal = False
-    for entry in entries:
-        history = _answers(entry.record)[:-1]
-        for message, key in history:
-            if after_refusal or key in answers:
-                message.weight = 0.0
-        answers.update(key for _, key in history)
-        after_refusal |= isinstance(entry.record, Reject)
-
-
-def _answers(record: Record | Reject) -> list[tuple[Message, tuple[bytes, int]]]:
-    """The assistant's turns, each with a key that holds when a later request drops its reasoning or older turns."""
-    if not (isinstance(record, Chat) and _is_thread(record)):
-        return []
-    found, counts = [], Counter[bytes]()
-    for before, message in zip(record.messages, record.messages[1:], strict=False):
-        if message.role == "assistant":
-            calls = [call["function"] for call in message.tool_calls or ()]
-            key = to_json([before.content.strip(), message.content.strip(), calls])
-            counts[key] += 1
-            found.append((message, (key, counts[key])))
-    return found
-
-
-def merged(entries: list[Entry], only_last: bool, template_keys: TemplateKeys | None) -> list[Entry]:
-    """The entries, with the threads that open alike as one tree, at the place of the first.
-
-    `only_last` says that the recipe trains the last answer of each thread alone.
+    `trains_last` says that the recipe trains only the last answer of each thread.
     """
-    kept: list[Entry] = []
-    alike: dict[bytes, tuple[int, list[Chat]]] = {}
+    merged: list[Entry] = []
+    threads_by_opening: dict[bytes, list[Chat]] = {}
+    index_by_opening: dict[bytes, int] = {}
     for entry in entries:
         chat = entry.record
-        if isinstance(chat, Chat) and _is_thread(chat):
-            place, threads = alike.setdefault(_opening(chat, template_keys), (len(kept), []))
-            threads.append(chat)
-            if place < len(kept):
-                continue
-        kept.append(entry)
-    for place, threads in alike.values():
+        if not isinstance(chat, Chat) or not is_single_path(chat):
+            merged.append(entry)
+            continue
+        opening = _opening_key(chat, template_keys)
+        if opening not in index_by_opening:
+            index_by_opening[opening] = len(merged)
+            merged.append(entry)
+        threads_by_opening.setdefault(opening, []).append(chat)
+
+    for opening, threads in threads_by_opening.items():
         if len(threads) > 1:
-            kept[place] = kept[place]._replace(record=_tree(threads, only_last))
-    return kept
+            index = index_by_opening[opening]
+            merged[index] = merged[index]._replace(record=_tree_of(threads, trains_last=trains_last))
+    return merged
 
 
-def _opening(chat: Chat, template_keys: TemplateKeys | None) -> bytes:
-    """All that the template reads up to the first request. A record has one question, which picks its side."""
-    end = next((at for at, message in enumerate(chat.messages) if message.role != "system"), 0) + 1
-    messages = chat.messages[:end]
-    passed = template_keys([replace(chat, messages=messages)]).get(0) if template_keys else None
-    return to_json([list(map(_content, messages)), chat.tools, chat.variables, passed])
+def _opening_key(chat: Chat, template_keys: TemplateKeys | None) -> bytes:
+    """Return all that the template reads up to and including the first request.
+
+    The threads of one tree must share that request, because it picks the record's side: train or eval.
+    """
+    first_request = next((index for index, message in enumerate(chat.messages) if message.role != "system"), 0)
+    messages = chat.messages[: first_request + 1]
+    keys_for_template = None
+    if template_keys:
+        keys_for_template = template_keys([replace(chat, messages=messages)]).get(0)
+    return to_json([list(map(_message_key, messages)), chat.tools, chat.variables, keys_for_template])
 
 
-def _content(message: Message) -> str:
+def _message_key(message: Message) -> str:
     return repr(replace(message, parent=0, weight=None))
 
 
-def _tree(threads: list[Chat], only_last: bool) -> Chat:
-    top = _Branching()
+def _tree_of(threads: list[Chat], *, trains_last: bool) -> Chat:
+    left_out: list[Omission] = []
+    images = {}
     for chat in threads:
-        last = max((at for at, message in enumerate(chat.messages) if message.role == "assistant"), default=-1)
-        trains_last = only_last if chat.only_last is None else chat.only_last
-        node = top
-        for at, message in enumerate(chat.messages):
-            if trains_last and at != last:
-                message.weight = 0.0
-            node = node.replies.setdefault(_content(message).encode(errors="surrogatepass"), _Branching())
-            if node.message is None or node.message.weight == 0:
-                node.message = message
-    messages: list[Message] = []
-    pending = [(node, -1) for node in top.replies.values()]
-    while pending:
-        node, parent = pending.pop()
-        assert node.message
-        pending += [(reply, len(messages)) for reply in reversed(node.replies.values())]
-        messages.append(replace(node.message, parent=parent))
-    left_out = list(dict.fromkeys(one for chat in threads for one in chat.left_out or ()))
-    images = {mark: given for chat in threads for mark, given in (chat.images or {}).items()}
-    tree = replace(threads[0], messages=messages, images=images or None, left_out=left_out or None)
-    return replace(tree, only_last=False if only_last else None)
+        only_last = trains_last if chat.only_last is None else chat.only_last
+        if only_last:
+            _untrain_all_but_last_answer(chat.messages)
+        left_out += chat.left_out or ()
+        images.update(chat.images or {})
+    return replace(
+        threads[0],
+        messages=_merge_messages(threads),
+        images=images or None,
+        left_out=list(dict.fromkeys(left_out)) or None,
+        only_last=False if trains_last else None,  # the weights now say which answers are trained
+    )
+
+
+def _untrain_all_but_last_answer(messages: list[Message]) -> None:
+    last_answer = next((message for message in reversed(messages) if message.role == "assistant"), None)
+    for message in messages:
+        if message is not last_answer:
+            message.weight = 0.0
+
+
+def _merge_messages(threads: list[Chat]) -> list[Message]:
+    """Return the messages depth first. Equal messages with one parent become one, which is trained if any is."""
+    nodes: dict[tuple[int | None, str], int] = {}  # by the parent's node and the message's key
+    parents: dict[int, int | None] = {}
+    messages: dict[int, Message] = {}
+    for chat in threads:
+        parent = None
+        for message in chat.messages:
+            node = nodes.setdefault((parent, _message_key(message)), len(nodes))
+            parents[node] = parent
+            if node not in messages or messages[node].weight == 0:
+                messages[node] = message
+            parent = node
+    return [replace(messages[link.id], parent=link.parent) for link in depth_first(parents)]

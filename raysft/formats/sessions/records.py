@@ -1,4 +1,4 @@
-"""From a session's log to its records."""
+"""Turn the threads of a session into its records: parse each as a chat, and merge those that open alike."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,48 +6,58 @@ from dataclasses import replace
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
 from raysft.formats.scored.rows import TemplateKeys
-from raysft.formats.sessions.logs import MESSAGE_ROWS, Log
-from raysft.formats.sessions.merging import merged, untrain_repeats
+from raysft.formats.sessions.merging import merge_threads
+from raysft.formats.sessions.repeats import untrain_repeats
+from raysft.formats.sessions.session import LogKind, ThreadKind
 from raysft.formats.sessions.threads import Thread
 from raysft.objectives import OBJECTIVES
 from raysft.types import Chat, Entry
 
 
 def session_entries(
-    log: Log,
+    log: LogKind,
     threads: list[Thread],
     context: Context,
     parse: Callable[[Thread, Context], Entry],
     template_keys: TemplateKeys | None,
 ) -> list[Entry]:
-    """An entry for each tree that the threads make, and for each thread that is refused."""
-    is_path = not log.of_requests and log is not MESSAGE_ROWS
-    own = replace(context, finds_secrets=log.of_requests, in_session_log=is_path)
-    entries = [parse(thread, own) for thread in threads]
-    context.rejected_answers = own.rejected_answers
+    """Return an entry for each tree that the threads make, and for each thread that is refused."""
+    are_paths = log.thread_kind is ThreadKind.PATH
+    stand_alone = log.thread_kind.stands_alone
+    thread_context = replace(context, finds_secrets=stand_alone, in_session_log=are_paths)
+    entries = [parse(thread, thread_context) for thread in threads]
+    context.rejected_answers = thread_context.rejected_answers
     for thread, entry in zip(threads, entries, strict=True):
         if thread.left_out and isinstance(entry.record, Chat):
             entry.record.left_out = [*(entry.record.left_out or ()), *thread.left_out]
+
     if OBJECTIVES[context.recipe.objective].has_groups:
         return entries
-    if log.of_requests:
+    if stand_alone:
         untrain_repeats(entries)
-    entries = merged(entries, context.trains_last, template_keys)
-    return _without_idle(entries) if is_path else entries
+    entries = merge_threads(entries, template_keys, trains_last=context.trains_last)
+    if are_paths:
+        return _without_idle_paths(entries)
+    return entries
 
 
-def _without_idle(entries: list[Entry]) -> list[Entry]:
-    """Less the parts of a session that have no answer of their own, and each refusal that several paths repeat."""
-    kept: dict[object, Entry] = {}
-    for at, entry in enumerate(entries):
+def _without_idle_paths(entries: list[Entry]) -> list[Entry]:
+    """Drop the chats that have nothing to train or to report, and the repeats of a refusal that paths share."""
+    kept = []
+    refusals = set()
+    for entry in entries:
         record = entry.record
         if isinstance(record, Reject):
-            kept.setdefault((entry.source, entry.line, str(record)), entry)
-        elif not isinstance(record, Chat) or record.left_out or _has_answer(record):
-            kept[at] = entry
-    idle = Skip("status_only", "the session has no answer of the model's.")
-    return list(kept.values()) or [entries[0]._replace(record=idle)]
+            refusal = (entry.source, entry.line, str(record))
+            if refusal not in refusals:
+                refusals.add(refusal)
+                kept.append(entry)
+        elif not isinstance(record, Chat) or record.left_out or _has_trained_answer(record):
+            kept.append(entry)
+    if not kept:
+        return [entries[0]._replace(record=Skip("status_only", "the session has no answer of the model's."))]
+    return kept
 
 
-def _has_answer(chat: Chat) -> bool:
+def _has_trained_answer(chat: Chat) -> bool:
     return any(message.role == "assistant" and message.weight != 0 for message in chat.messages)

@@ -1,10 +1,10 @@
-"""OpenAssistant's flat table, rebuilt into trees.
+"""Rebuild the trees of OpenAssistant's flat table, which has a message in each row.
 
-A tree is one record, at the line of its root. So is a branch whose parent is missing, and so is each row that is
-malformed, repeats an id or is in a cycle.
+`records.py` stores each row under its own id and its parent's, and later hands back each group of linked rows. A tree
+becomes one record, at the line of its root. A branch whose parent is missing becomes one refusal, and so does each row
+that is malformed, repeats an id or is in a cycle.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,88 +14,106 @@ from raysft.errors import Reject, Skip
 from raysft.reading.decode import to_json
 from raysft.reading.excerpts import NumberedRow
 from raysft.reading.gathering.kinds import id_text
+from raysft.reading.gathering.links import depth_first
 from raysft.reading.gathering.table import Keyed, Stored
 from raysft.reading.spellings import Spellings
 
 
-class _Node(NamedTuple):
+class _Message(NamedTuple):
     id: str
-    parent: str | None
-    row: Stored
+    parent_id: str | None
+    file: str
+    line: int
+    json: bytes
 
     @property
     def place(self) -> str:
-        return f"{self.row.file}:{self.row.line}"
+        return f"{self.file}:{self.line}"
 
 
 def refusal_at(file: str, line: int, refusal: Reject) -> Stored:
-    """A refused record, as a line of an excerpt of gathered records."""
-    told = {"reason": refusal.reason, "detail": refusal.detail} | (
-        {"skipped": True} if isinstance(refusal, Skip) else {}
-    )
-    return Stored(file, line, orjson.dumps([line, told]))
+    """Return a refused record as a line of an excerpt of gathered records."""
+    fields: dict[str, Any] = {"reason": refusal.reason, "detail": refusal.detail}
+    if isinstance(refusal, Skip):
+        fields["skipped"] = True
+    return Stored(file, line, orjson.dumps([line, fields]))
 
 
 def linked_rows(file: str, rows: Iterable[NumberedRow], keys: Spellings) -> Iterator[Keyed]:
-    """Each row under its own id and its parent's. Its data is a line with those two, and a line with the row."""
-    for line, given in rows:
+    """Yield each row under its own id and its parent's.
+
+    The stored data has two lines: those ids, and then the row. A refusal has one line, and no ids.
+    """
+    for line, row in rows:
         try:
-            own, parent, data = _linked(given, keys)
+            message = _read_message(file, line, row, keys)
         except Reject as refusal:
             yield refusal_at(file, line, refusal), []
-        else:
-            ids = [one.encode() for one in (parent, own) if one is not None]
-            yield Stored(file, line, orjson.dumps([own, parent]) + b"\n" + data), ids
+            continue
+        ids = [message.id.encode()]
+        if message.parent_id is not None:
+            ids.insert(0, message.parent_id.encode())
+        yield Stored(file, line, orjson.dumps([message.id, message.parent_id]) + b"\n" + message.json), ids
 
 
-def _linked(row: Any, keys: Spellings) -> tuple[str, str | None, bytes]:
+def _read_message(file: str, line: int, row: Any, keys: Spellings) -> _Message:
     if isinstance(row, Reject):
         raise row
     row = keys.respelled(row) if isinstance(row, dict) else {}
-    if not all(isinstance(row.get(key), str | int | float | None) for key in ("message_id", "parent_id")):
-        raise Reject("wrong_type", "`message_id` and `parent_id` are each a string or a number.")
-    own = id_text(row.get("message_id"))
-    if own is None:
+    for key in ("message_id", "parent_id"):
+        if not isinstance(row.get(key), str | int | float | None):
+            raise Reject("wrong_type", "`message_id` and `parent_id` are each a string or a number.")
+    message_id = id_text(row.get("message_id"))
+    if message_id is None:
         raise Reject("missing_field", "a row of the flat table needs a `message_id`.")
     try:
-        # Three levels for the list that will hold it, so that it parses again.
-        return own, id_text(row.get("parent_id")), to_json([[[row]]])[3:-3]
+        # The row is written three levels deep, as it will stand in its record, so that it is sure to parse again.
+        row_json = to_json([[[row]]])[3:-3]
     except (ValueError, TypeError, RecursionError) as error:
         raise Reject("invalid_row", f"a value cannot be read: {error}.") from None
+    return _Message(message_id, id_text(row.get("parent_id")), file, line, row_json)
 
 
 def trees_of(rows: list[Stored]) -> Iterator[Stored]:
-    """The records of rows that are linked to each other."""
-    if b"\n" not in rows[0].data:  # it is refused already
+    """Yield the records of a group of rows that are linked to each other."""
+    is_refusal = b"\n" not in rows[0].data
+    if is_refusal:
         yield rows[0]
         return
-    nodes: dict[str, _Node] = {}
-    replies = defaultdict(list)
+
+    messages: dict[str, _Message] = {}
     for row in rows:
-        ids, _, data = row.data.partition(b"\n")
-        own, parent = orjson.loads(ids)
-        if own in nodes:
-            repeat = Reject("duplicate_id", f"message {own:.80} is also at {nodes[own].place}. Remove one.")
-            yield refusal_at(row.file, row.line, repeat)
+        ids, _, row_json = row.data.partition(b"\n")
+        message_id, parent_id = orjson.loads(ids)
+        if message_id in messages:
+            detail = f"message {message_id:.80} is also at {messages[message_id].place}. Remove one."
+            yield refusal_at(row.file, row.line, Reject("duplicate_id", detail))
         else:
-            nodes[own] = _Node(own, parent, row._replace(data=data))
-            replies[parent].append(own)
-    order, unreached = {own: at for at, own in enumerate(nodes)}, dict(nodes)
-    for top in (node for node in nodes.values() if node.parent not in nodes):
-        branch = [top.id]
-        for own in branch:
-            branch += replies[own]
-        yield _record(top, [unreached.pop(own) for own in sorted(branch, key=order.__getitem__)])
-    for node in unreached.values():
+            messages[message_id] = _Message(message_id, parent_id, row.file, row.line, row_json)
+
+    branches: dict[str, list[_Message]] = {}  # by the id of the topmost message
+    branch_of: dict[str, list[_Message]] = {}  # by the id of any message that is in one
+    for link in depth_first({message.id: message.parent_id for message in messages.values()}):
+        if link.parent < 0:
+            branch = branches[link.id] = []
+        branch_of[link.id] = branch
+    in_cycles: list[_Message] = []
+    for message in messages.values():  # a record lists its messages in file order
+        branch_of.get(message.id, in_cycles).append(message)
+
+    for top_id, branch in branches.items():
+        yield _record_of(messages[top_id], branch)
+    for message in in_cycles:
         cycle = Reject("cycle", "its chain of `parent_id` runs in a circle and reaches no root.")
-        yield refusal_at(node.row.file, node.row.line, cycle)
+        yield refusal_at(message.file, message.line, cycle)
 
 
-def _record(top: _Node, branch: list[_Node]) -> Stored:
-    if top.parent is None:
-        nested = [[node.place, node.id, node.parent, orjson.Fragment(node.row.data)] for node in branch]
-        return top.row._replace(data=orjson.dumps([top.row.line, nested]))
-    detail = f"its parent {top.parent:.80} is in none of the source's files. Add the file that has it."
-    if len(branch) > 1:
-        detail += f" Its replies go with it: {', '.join(node.place for node in branch if node is not top)}"
-    return refusal_at(top.row.file, top.row.line, Reject("orphan", detail))
+def _record_of(top: _Message, branch: list[_Message]) -> Stored:
+    if top.parent_id is None:
+        table = [[message.place, message.id, message.parent_id, orjson.Fragment(message.json)] for message in branch]
+        return Stored(top.file, top.line, orjson.dumps([top.line, table]))
+    detail = f"its parent {top.parent_id:.80} is in none of the source's files. Add the file that has it."
+    replies = [message.place for message in branch if message is not top]
+    if replies:
+        detail += f" Its replies go with it: {', '.join(replies)}"
+    return refusal_at(top.file, top.line, Reject("orphan", detail))
