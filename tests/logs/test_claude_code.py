@@ -293,3 +293,10 @@ def test_a_stream_breaks_off_at_a_row_that_cannot_be_read(tmp_path: Path, place:
     lines.insert(place, '{"type": "user", "mess')
     (tmp_path / "a.jsonl").write_text("\n".join(lines))
     assert [path for path in paths_in(tmp_path / "a.jsonl") if path != "invalid_json"] == wanted
+
+
+@pytest.mark.parametrize("keys", [{}, {"instance_id": "i"}])
+def test_a_path_without_messages_is_dropped_whatever_stands_beside_the_events(tmp_path: Path, keys: dict) -> None:
+    orphan = entry("u", "gone", "user", "R")
+    assert paths([{"history": [orphan], **keys}], tmp_path) == ["status_only"]
+    assert paths([{"history": [*OPENING, orphan], **keys}], tmp_path) == ["Q A*"]

@@ -105,12 +105,12 @@ def threads_of(session: Session, context: Context) -> list[Thread]:
     if log.thread_kind is not ThreadKind.REQUEST:  # a request is checked as it is parsed, like any other row
         _check_events(session, context)
     check_secrets(session.shared_keys, context)
-    threads = [_with_keys(thread, session.shared_keys) for thread in log.read_threads(session.events, context)]
+    threads = list(log.read_threads(session.events, context))
     if log.thread_kind is ThreadKind.PATH:
-        threads = [thread for thread in threads if isinstance(thread.row, Reject) or thread.row.get("messages") != []]
+        threads = [thread for thread in threads if isinstance(thread.row, Reject) or thread.row["messages"]]
     if not threads:
         raise Skip("status_only", log.why_empty)
-    return threads
+    return [_with_keys(thread, session.shared_keys) for thread in threads]
 
 
 def _check_events(session: Session, context: Context) -> None:
