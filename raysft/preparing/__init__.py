@@ -1,1 +1,1 @@
-"""One run from files to packs, and the sinks that it can end in."""
+"""This package takes data from files to packs, for `prepare`, `validate` and `raysft.pipeline`. Start at run.py."""

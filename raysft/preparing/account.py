@@ -1,4 +1,4 @@
-"""What a finished run adds up to, and whether it passes. `prepare` and `validate` both go by this."""
+"""An account is what a finished run adds up to. `prepare` and `validate` both ask it whether the run passes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,18 +13,20 @@ from raysft.store.manifest import Shard, totals
 from raysft.store.summary import reason_lines
 from raysft.store.work import Receipt
 
+_REASONS_SHOWN = 5
+
 
 @dataclass(frozen=True)
 class Account:
     job: Job
     receipts: list[tuple[str, Receipt]]
-    """Each with its source's name, in the order of the input."""
+    """Each split's source name and receipt, in the order of the input."""
     overlap: dict[str, Any]
-    """As `find_overlap` gives it."""
-    worked: bool
-    """Whether any split had to be tokenized."""
+    """What the searches across splits found, in the form that `find_overlap` returns."""
+    tokenized_any: bool
+    """Whether any split had to be tokenized, because no earlier run had finished it."""
     work_files: set[str]
-    """Those that the next run may use."""
+    """The work files that the next run may use."""
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -32,60 +34,94 @@ class Account:
 
     @cached_property
     def tallies(self) -> dict[str, Tally]:
-        """By source name."""
+        """The tally of each source, by its name."""
         tallies = {source.name: Tally() for source in self.job.recipe.all_sources}
-        for name, receipt in self.receipts:
-            tallies[name].add(receipt.tally)
+        for source_name, receipt in self.receipts:
+            tallies[source_name].add(receipt.tally)
         return tallies
 
     @cached_property
     def whole(self) -> Tally:
+        """The tally of all sources together."""
         return total(self.tallies.values())
 
     @property
     def curation(self) -> dict[str, Any]:
-        """How much of each of the `benchmarks` was found, and some `pairs` of a record and what it is like."""
+        """It has `benchmarks`, with how much of each was found, and some `pairs` of a record and what it resembles."""
         return dict(self.overlap.get("curation", {"benchmarks": [], "pairs": []}))
 
     def size(self, side: str | None = None, source: str | None = None) -> dict[str, int]:
-        """The `samples`, `packs`, `tokens` and `trained_tokens` of a side, a source, both or all."""
-        return totals(one for one in self.shards if side in (None, one.side) and source in (None, one.source))
+        """Count the `samples`, `packs`, `tokens` and `trained_tokens`, of only one side or source if that is given."""
+        shards = self.shards
+        if side is not None:
+            shards = [shard for shard in shards if shard.side == side]
+        if source is not None:
+            shards = [shard for shard in shards if shard.source == source]
+        return totals(shards)
 
     def warnings(self) -> list[str]:
-        recipe, lines = self.job.recipe, []
+        recipe = self.job.recipe
+        lines = []
         if self.job.model and recipe.eval_fraction and not self.size("eval")["packs"]:
             lines.append(f"--eval-fraction {recipe.eval_fraction} holds out no record. Raise it, or give --eval.")
         for source in recipe.all_sources:
-            tally = self.tallies[source.name]
-            if isinstance(source.take, int) and source.take > (reached := reaching_take(tally)):
+            if not isinstance(source.take, int):
+                continue
+            reached = reaching_take(self.tallies[source.name])
+            if source.take > reached:
                 lines.append(f"{source.name}: `take` asks for {source.take:,} records, and only {reached:,} reach it.")
         return lines
 
     def failure(self) -> str | None:
-        """Why the run fails, if it does."""
-        recipe, whole = self.job.recipe, self.whole
-        rejected, records = whole.counts["rejected"], whole.counts["records"]
+        """Return the message that says why the run fails, or None if it passes."""
+        return self._doubt() or self._too_many_rejects() or self._unusable_source() or self._all_held_out()
+
+    def _doubt(self) -> str | None:
+        recipe = self.job.recipe
         for source in recipe.all_sources:
-            if doubt := first_doubt(self.tallies[source.name], recipe.for_source(source).allow):
+            doubt = first_doubt(self.tallies[source.name], recipe.for_source(source).allow)
+            if doubt:
                 return doubt
-        if rejected > recipe.max_rejects * records:
-            head = (
-                f"{rejected:,} of {records:,} records ({rejected / records:.1%}) are malformed, and --max-rejects "
-                f"allows {recipe.max_rejects:.1%}. Follow each reason's remedy, or raise it."
-            )
-            return "\n  ".join([head, *reason_lines(whole, 5, "rejected")])
+        return None
+
+    def _too_many_rejects(self) -> str | None:
+        max_rejects = self.job.recipe.max_rejects
+        rejected = self.whole.counts["rejected"]
+        records = self.whole.counts["records"]
+        if rejected <= max_rejects * records:
+            return None
+        headline = (
+            f"{rejected:,} of {records:,} records ({rejected / records:.1%}) are malformed, and --max-rejects "
+            f"allows {max_rejects:.1%}. Follow each reason's remedy, or raise it."
+        )
+        return "\n  ".join([headline, *reason_lines(self.whole, _REASONS_SHOWN, "rejected")])
+
+    def _unusable_source(self) -> str | None:
+        recipe = self.job.recipe
+        # A user who has set `overflow` has accepted what the length limit loses.
+        accepted_reasons = [] if recipe.overflow == "turns" else ["too_long"]
         for name, tally in self.tallies.items():
             if not tally.counts["records"]:
                 return f"{name} holds no records. Check the path, or leave this source out."
             if not tally.counts["kept"]:
-                lines = [f"nothing of {name} can be trained: all its {tally.counts['records']:,} records are left out."]
-                if tally.reasons["skipped:too_long"] and (length := length_to_keep(tally, 0)):
-                    enough = 1 << (length - 1).bit_length()
-                    lines[0] += f" --max-length {enough} would hold 99% of the tokens that are too long."
-                return "\n  ".join([*lines, *reason_lines(tally, 5)])
-            asked = [] if recipe.overflow == "turns" else ["too_long"]
-            if loss := too_much_lost(name, tally, self.size(source=name)["trained_tokens"], recipe.max_lost, asked):
-                return loss
-        if self.job.model and not self.size("train")["packs"]:
-            return f"--eval-fraction {recipe.eval_fraction} holds out every record. Lower it, or add data."
+                return _nothing_kept_message(name, tally)
+            trained_tokens = self.size(source=name)["trained_tokens"]
+            message = too_much_lost(name, tally, trained_tokens, recipe.max_lost, accepted_reasons)
+            if message:
+                return message
         return None
+
+    def _all_held_out(self) -> str | None:
+        if self.job.model and not self.size("train")["packs"]:
+            return f"--eval-fraction {self.job.recipe.eval_fraction} holds out every record. Lower it, or add data."
+        return None
+
+
+def _nothing_kept_message(source_name: str, tally: Tally) -> str:
+    headline = f"nothing of {source_name} can be trained: all its {tally.counts['records']:,} records are left out."
+    if tally.reasons["skipped:too_long"]:
+        length = length_to_keep(tally, 0)
+        if length:
+            power_of_two = 1 << (length - 1).bit_length()
+            headline += f" --max-length {power_of_two} would hold 99% of the tokens that are too long."
+    return "\n  ".join([headline, *reason_lines(tally, _REASONS_SHOWN)])

@@ -1,9 +1,10 @@
-"""`raysft.pipeline`: the run of `prepare`, into a lazy Ray Dataset."""
+"""`raysft.pipeline` does the work of `prepare`, but gives its packs as a lazy Ray Dataset and writes no store."""
 
 import atexit
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -32,21 +33,22 @@ from raysft.types import Side
 if TYPE_CHECKING:
     import ray.data
 
-_session = ExitStack()
+_REASONS_SHOWN = 3
+_connection = ExitStack()
 
 
 def keep_connected(address: str | None) -> None:
     """Join or start Ray for as long as the process lasts, since a lazy Dataset runs after its maker has returned."""
-    _session.enter_context(connect(address))
-    atexit.register(_session.close)
+    _connection.enter_context(connect(address))
+    atexit.register(_connection.close)
 
 
 def pipeline(
     recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | None = None, side: Side = "train", **overrides: Any
 ) -> "ray.data.Dataset":
-    """A Dataset with a row for each pack of one side, in the columns of a store's shards. It writes nothing.
+    """Return a Dataset with a row for each pack of one side, in the columns of a store's shards. It writes nothing.
 
-    Nothing is tokenized until it is read. Where Ray is not running, it is started, and lasts as long as the process.
+    Nothing is tokenized until it is read. If Ray is not running, it is started, and lasts as long as the process.
 
     Example:
         packs = raysft.pipeline(sources=["chats.jsonl"], model="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -54,37 +56,48 @@ def pipeline(
     """
     from raysft.cluster.ray_data import over_splits
 
-    loaded = load_recipe(recipe, **overrides)
-    if any(source.weight is not None or source.repeat > 1 for source in loaded.sources):
+    recipe = load_recipe(recipe, **overrides)
+    if any(source.weight is not None or source.repeat > 1 for source in recipe.sources):
         raise UsageError("mixing by weight or `repeat` needs a store. Use raysft.prepare.")
-    units = file_units(loaded)
-    job = make_job(loaded, units)
+    units = file_units(recipe)
+    job = make_job(recipe, units)
     for warning in builder_of(job).warnings():
         say(f"Warning: {warning}")
-    keep_connected(loaded.address)
-
-    def packs(job: Job, at: int, unit: Unit, split: Split) -> Iterator[pa.Table]:
-        name, split = job.named(unit.source, split)
-        result = process_split(job, unit.source, split, read_drops(job, name), to_dataset)
-        if any("images" in table.column_names for _, table in result.sunk):
-            raise UsageError(f"{unit.source.name} has images, which only a store holds. Use raysft.prepare.")
-        for line in reason_lines(result.tally, 3):
-            say(f"{RELAY}{line}")
-        yield from [table for its_side, table in result.sunk if its_side == side] or [empty_table(job.recipe.objective)]
-
-    def has_side(unit: Unit) -> bool:
-        return side == "eval" if loaded.is_eval(unit.source) else side == "train" or loaded.eval_fraction > 0
+    keep_connected(recipe.address)
 
     with ExitStack() as stack:
-        executors = Executors(stack, loaded)
-        units = with_datasets(units, loaded, executors)
-        if removes_records(loaded):
+        executors = Executors(stack, recipe)
+        units = with_datasets(units, recipe, executors)
+        if removes_records(recipe):
             job = run_in_memory(job, units, executors).settle()
         else:
             check_where_keys(job, units, executors)
             check_doubts(job, units)
-        wanted = with_line_numbers(list(filter(has_side, units)), executors)
-    if not wanted:
+        units = [unit for unit in units if _feeds_side(unit, side, recipe)]
+        units = with_line_numbers(units, executors)
+    if not units:
         raise UsageError(f"the recipe has no {side} data. Give it `eval` or `eval_fraction`.")
-    first, *others = over_splits(packs, job, wanted, job.recipe, last=True)
+
+    first, *others = over_splits(partial(_pack_split, side), job, units, job.recipe, last=True)
     return first.union(*others) if others else first
+
+
+def _feeds_side(unit: Unit, side: Side, recipe: Recipe) -> bool:
+    if recipe.is_eval(unit.source):
+        return side == "eval"
+    return side == "train" or recipe.eval_fraction > 0
+
+
+def _pack_split(side: Side, job: Job, unit_index: int, unit: Unit, split: Split) -> Iterator[pa.Table]:
+    """Yield the split's packs of one side. This runs in a Ray task."""
+    name, split = job.named(unit.source, split)
+    result = process_split(job, unit.source, split, read_drops(job, name), to_dataset)
+    if any("images" in shard.packs.column_names for shard in result.sunk):
+        raise UsageError(f"{unit.source.name} has images, which only a store holds. Use raysft.prepare.")
+    for line in reason_lines(result.tally, _REASONS_SHOWN):
+        say(f"{RELAY}{line}")
+    tables = [shard.packs for shard in result.sunk if shard.side == side]
+    if tables:
+        yield from tables
+    else:
+        yield empty_table(job.recipe.objective)

@@ -1,8 +1,12 @@
-"""Where a run's packs go. The other two sinks end sooner: `inspect` takes records, and `convert` takes rows."""
+"""A sink is the function that a run gives its packs to. It runs in the task that made them.
+
+It takes the job, the source's name, the side, and one shard's worth of packs. What it returns goes back to the caller
+of `process_split`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -15,20 +19,28 @@ from raysft.types import Side
 
 Sunk = TypeVar("Sunk")
 Sink = Callable[[Job, str, Side, pa.Table], Sunk]
-"""Takes the job, a source's name, a side, and a shard's worth of packs. It runs in the task that made them."""
+
+
+class ShardInMemory(NamedTuple):
+    side: Side
+    packs: pa.Table
 
 
 def to_store(job: Job, source: str, side: Side, packs: pa.Table) -> Shard:
+    """Write the packs as a shard, for `prepare`."""
     return write_shard(job.folder.location, packs, source, side, group_packs(job.recipe.pack_tokens))
 
 
-def to_checksum(job: Job, source: str, side: Side, packs: pa.Table) -> Shard:
-    return replace(count_shard(packs, source, side), content=content_checksum(packs))
-
-
 def to_tally(job: Job, source: str, side: Side, packs: pa.Table) -> Shard:
+    """Only count the packs, for `validate`."""
     return count_shard(packs, source, side)
 
 
-def to_dataset(job: Job, source: str, side: Side, packs: pa.Table) -> tuple[Side, pa.Table]:
-    return side, packs
+def to_checksum(job: Job, source: str, side: Side, packs: pa.Table) -> Shard:
+    """Count the packs and take their checksum, to compare them with those of an older store."""
+    return replace(count_shard(packs, source, side), content=content_checksum(packs))
+
+
+def to_dataset(job: Job, source: str, side: Side, packs: pa.Table) -> ShardInMemory:
+    """Keep the packs, for `raysft.pipeline`."""
+    return ShardInMemory(side, packs)

@@ -1,4 +1,4 @@
-"""`validate`: the run of `prepare`, into a tally."""
+"""`validate` does the work of `prepare`, but only counts the packs and writes nothing."""
 
 from contextlib import ExitStack
 
@@ -11,11 +11,12 @@ from raysft.recipe.schema import Recipe
 
 
 def validate(recipe: Recipe) -> tuple[Account, list[str]]:
-    """The run's account, and all its warnings. Without a model in the recipe, records are only parsed."""
+    """Return the run's account and all its warnings. If the recipe has no model, records are only parsed."""
     units = file_units(recipe)
     job = make_job(recipe, units)
-    warnings = builder_of(job).warnings() if job.model else []
+    model_warnings = builder_of(job).warnings() if job.model else []
     with ExitStack() as stack:
         executors = Executors(stack, recipe, prefer_here=True)
-        account = run_in_memory(job, with_datasets(units, recipe, executors), executors).finish(to_tally, "Checking")
-    return account, warnings + account.warnings()
+        units = with_datasets(units, recipe, executors)
+        account = run_in_memory(job, units, executors).finish(to_tally, "Checking")
+    return account, model_warnings + account.warnings()

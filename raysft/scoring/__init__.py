@@ -1,1 +1,5 @@
-"""A model's pass over a store: the reference of a preference loss, a teacher, and each record's loss."""
+"""This package runs a frozen model over a store, and saves what it computes for each target as the store's scores.
+
+They serve as the reference of a preference loss, as a teacher, and as each record's loss. store/scores.py describes
+their files.
+"""

@@ -1,6 +1,7 @@
-"""A model that only scores: loaded frozen, on one device or over several, and put on its checked paths."""
+"""Load a frozen model for scoring, on one device or spread over several."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import orjson
@@ -21,13 +22,18 @@ from raysft.store.reader import Store
 
 
 def weights_identity(model: Pretrained, weights: str, *made_up: Any) -> str:
-    """Changes with anything of a model's that its scores rest on. `made_up` names any rows that it is given."""
+    """Return a digest that changes with anything of the model's that its scores depend on.
+
+    `weights` identifies its saved weights, and `made_up` any embedding rows that are added to them.
+    """
     config = orjson.loads((model.folder() / "config.json").read_bytes())
     return digest([weights, config, *made_up])
 
 
 def check_scorer(store: Store, model: Pretrained) -> None:
-    if check_model(store, model):
+    """Raise if the model cannot score this store."""
+    lacks_added_tokens = check_model(store, model)
+    if lacks_added_tokens:
         raise RaysftError(
             f"{model.name} lacks the tokens that the store added. Name a model that was trained with them."
         )
@@ -41,26 +47,34 @@ def ready(
     bf16: bool,
     tell: Callable[[str], None],
 ) -> tuple[Any, Collator]:
-    """The model and its collator. Call this, and the model, under autocast where `bf16`."""
-    loaded = _spread(model.skeleton(torch.bfloat16 if bf16 else torch.float32), devices).requires_grad_(False)
-    collator = scoring_collator(loaded, Collator.for_store(store, "padded", options.micro_batch, fields=[]))
-    backends = attention_backends(store, options, loaded, devices[0], bf16)
-    return loaded, take_paths(loaded, collator, check_paths(loaded, collator, backends, together=False), tell)
+    """Load the model, and check which fast paths give its true results. Return it with the collator for those paths.
+
+    With `bf16`, call this function and the model under autocast.
+    """
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    module = _load_on_devices(model.skeleton(dtype), devices).requires_grad_(False)
+    collator = scoring_collator(module, Collator.for_store(store, "padded", options.micro_batch, fields=[]))
+    backends = attention_backends(store, options, module, devices[0], bf16)
+    paths = check_paths(module, collator, backends, together=False)
+    return module, take_paths(module, collator, paths, tell)
 
 
-def _spread(skeleton: Skeleton, devices: Sequence[torch.device]) -> Any:
-    """Each device gets a run of the blocks. The first also has all else, and so one block fewer."""
-    every = text_blocks(skeleton.model) if len(devices) > 1 else []
-    homes = {block: devices[(at + 1) * len(devices) // (len(every) + 1)] for at, block in enumerate(every)}
-    for block, device in homes.items():
-        block.register_forward_pre_hook(_moving_inputs(device), with_kwargs=True)
-        block.register_forward_hook(lambda block, given, made: _moved(made, devices[0]))
-    return skeleton.filled(devices[0], homes)
+def _load_on_devices(skeleton: Skeleton, devices: Sequence[torch.device]) -> Any:
+    """Give each device some consecutive blocks. The first also has the rest of the model, and so one block fewer."""
+    device_of_block = {}
+    if len(devices) > 1:
+        blocks = text_blocks(skeleton.model)
+        for index, block in enumerate(blocks):
+            device = devices[(index + 1) * len(devices) // (len(blocks) + 1)]
+            device_of_block[block] = device
+            block.register_forward_pre_hook(partial(_move_inputs, device), with_kwargs=True)
+            block.register_forward_hook(partial(_move_output, devices[0]))
+    return skeleton.filled(devices[0], device_of_block)
 
 
-def _moving_inputs(device: torch.device) -> Callable[..., Any]:
-    return lambda block, given, options: _moved((given, options), device)
+def _move_inputs(device: torch.device, block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+def _move_output(device: torch.device, block: torch.nn.Module, args: Any, output: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), output)

@@ -1,4 +1,8 @@
-"""The pass in the processes that will use its results: one alone, or the ranks of a run, which share each part."""
+"""Score the parts that a training run or an evaluation needs, in the processes that will use them.
+
+That is one process, or all the ranks of a run. The ranks divide each part's packs among them, and only the first rank
+lists and writes files.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,78 +15,104 @@ from raysft.console import counted
 from raysft.errors import RaysftError
 from raysft.loading.fetches import fetch_of
 from raysft.loading.plan import Plan
-from raysft.scoring.packs import Scored, Scorer
+from raysft.scoring.packs import Scorer
 from raysft.store.reader import Store, read_shard
-from raysft.store.scores import Part, Scores, Wanted, find_scores, make_writable, parts_of
+from raysft.store.scores import PackScores, ScorePart, Scores, Wanted, find_scores, parts_of_shards
 from raysft.store.shards import from_table
 
 _SECONDS_BETWEEN_NOTICES = 30
 
 
 def shared_scores(store: Store, model: str, weights: str, wanted: Wanted, elsewhere: str | None) -> Scores:
-    """`find_scores`, which the first rank does for all."""
-    return _from_first(partial(find_scores, store, model, weights, wanted, elsewhere))
+    """Call `find_scores` on the first rank, and return its result on every rank."""
+    return _on_first_rank(partial(find_scores, store, model, weights, wanted, elsewhere))
 
 
-def missing_parts(scores: Scores, plan: Plan, steps: range, with_eval: bool = True) -> list[Part]:
-    """The parts that these steps draw on, and those of the evaluation side, that are not done."""
-    store, drawn = scores.store, dict[Part, None]()
-    shards = [
-        shard for shard in plan.shards if any(one.name == shard.source and one.weight != 0 for one in plan.sources)
-    ]
-    lacking = {part for part in parts_of(store, shards) if not scores.location(*part)}
-    for stretch in plan.fetches(steps):
-        if len(drawn) == len(lacking):
+def missing_parts(scores: Scores, plan: Plan, steps: range, with_eval: bool = True) -> list[ScorePart]:
+    """Return the unscored parts that these steps read, in that order, and then those of the evaluation side."""
+    store = scores.store
+    drawn_sources = {source.name for source in plan.sources if source.weight != 0}
+    shards = [shard for shard in plan.shards if shard.source in drawn_sources]
+    unscored = {part for part in parts_of_shards(store, shards) if not scores.is_finished(part)}
+
+    missing = []
+    for fetch_steps in plan.fetches(steps):
+        if not unscored:
             break
-        drawn |= {(shard, at): None for shard, _, at in fetch_of(plan, stretch).groups if (shard, at) in lacking}
-    held_out = parts_of(store, store.shards("eval")) if with_eval else []
-    return [*drawn, *(part for part in held_out if not scores.location(*part))]
-
-
-def score_part(scorer: Scorer, part: Part, reader: int = 0, readers: int = 1) -> list[Scored]:
-    """One reader's even share of a part's packs."""
-    packs = from_table(read_shard(scorer.store.path, part[0], [part[1]]))
-    each, size = -(-len(packs) // readers), scorer.collator.packs
-    own = packs[reader * each :][:each]
-    return [one for at in range(0, each, size) for one in scorer(own[at : at + size])]
+        for shard, _, row_group in fetch_of(plan, fetch_steps).groups:
+            part = ScorePart(shard, row_group)
+            if part in unscored:
+                unscored.remove(part)
+                missing.append(part)
+    if with_eval:
+        missing += [part for part in parts_of_shards(store, store.shards("eval")) if not scores.is_finished(part)]
+    return missing
 
 
 def score_parts(
-    scores: Scores, scorer: Scorer, parts: Sequence[Part], precision: str, tell: Callable[[str], None]
+    scores: Scores, scorer: Scorer, parts: Sequence[ScorePart], precision: str, tell: Callable[[str], None]
 ) -> Iterator[int]:
-    """Every rank iterates. It yields the number of packs in each part, once that is saved."""
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    sharing = scorer.collator.slicing.size if scorer.collator.slicing else 1
+    """Score and save each part, and then yield its number of packs. Every rank must iterate over this to its end."""
     tell(f"Scoring {counted(len(parts), 'part')} of the store with {scores.identity['model']}.")
-    _from_first(lambda: make_writable(scores))
-    told = time.monotonic()
+    _on_first_rank(scores.make_writable)
+    last_notice = time.monotonic()
     for done, part in enumerate(parts, 1):
-        shares: list[Any] = [score_part(scorer, part, rank // sharing, ranks // sharing)] * ranks
-        if ranks > 1:
-            dist.gather_object(shares[0], shares if rank == 0 else None)
-        packs = [one for share in shares[::sharing] for one in share]
-        yield _from_first(partial(_written, scores, part, packs, precision))
-        if done < len(parts) and time.monotonic() - told > _SECONDS_BETWEEN_NOTICES:
-            told = time.monotonic()
+        packs = _score_on_all_ranks(scorer, part)
+        yield _on_first_rank(partial(_save_part, scores, part, packs, precision))
+        if done < len(parts) and time.monotonic() - last_notice > _SECONDS_BETWEEN_NOTICES:
+            last_notice = time.monotonic()
             tell(f"scoring: {done:,} of {len(parts):,} parts")
-    scores.parts = _from_first(scores.refresh)
+    scores.parts = _on_first_rank(scores.refresh)
 
 
-def _written(scores: Scores, part: Part, packs: list[Scored], precision: str) -> int:
+def score_part(scorer: Scorer, part: ScorePart, reader: int = 0, readers: int = 1) -> list[PackScores]:
+    """Score one reader's even share of a part's packs, or by default all of them."""
+    packs = from_table(read_shard(scorer.store.path, part.shard, [part.row_group]))
+    share_size = -(-len(packs) // readers)
+    share = packs[reader * share_size : (reader + 1) * share_size]
+    micro_batch = scorer.collator.packs
+    scores = []
+    # A reader whose share is short still calls the scorer as often as the others.
+    for start in range(0, share_size, micro_batch):
+        scores += scorer(share[start : start + micro_batch])
+    return scores
+
+
+def _score_on_all_ranks(scorer: Scorer, part: ScorePart) -> list[PackScores]:
+    """Return the scores of all the part's packs on the first rank. The other ranks get none."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return score_part(scorer, part)
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    # The ranks that each hold a slice of the same packs count as one reader, and have the same scores.
+    ranks_per_reader = scorer.collator.slicing.size if scorer.collator.slicing else 1
+    share = score_part(scorer, part, rank // ranks_per_reader, world_size // ranks_per_reader)
+    if rank != 0:
+        dist.gather_object(share)
+        return []
+    shares: list[Any] = [None] * world_size
+    dist.gather_object(share, shares)
+    return [pack for share in shares[::ranks_per_reader] for pack in share]
+
+
+def _save_part(scores: Scores, part: ScorePart, packs: list[PackScores], precision: str) -> int:
     scores.write(part, packs, precision)
     return len(packs)
 
 
-def _from_first(function: Callable[[], Any]) -> Any:
-    """What a function gives on the first rank. Every rank hears of its failure, or the others would wait for ever."""
+def _on_first_rank(function: Callable[[], Any]) -> Any:
+    """Call a function on the first rank, and return its result on all. All raise its error, or they would hang."""
     if not dist.is_initialized():
         return function()
-    found: list[Any] = [None]
-    try:
-        found = [function() if dist.get_rank() == 0 else None]
-    except RaysftError as error:
-        found = [error]
-    dist.broadcast_object_list(found)
-    if isinstance(found[0], RaysftError):
-        raise found[0]
-    return found[0]
+    outcome = None
+    if dist.get_rank() == 0:
+        try:
+            outcome = function()
+        except RaysftError as error:
+            outcome = error
+    message = [outcome]
+    dist.broadcast_object_list(message)
+    [outcome] = message
+    if isinstance(outcome, RaysftError):
+        raise outcome
+    return outcome

@@ -1,4 +1,7 @@
-"""The table of records: each one's loss under a model, from the parts of its pass."""
+"""Sum a store's scores into the table of records, which has each record's mean loss under the model.
+
+`raysft score` saves the table with the scores, for the report and `inspect`, and writes a copy for the user.
+"""
 
 from contextlib import suppress
 
@@ -17,85 +20,103 @@ from raysft.reading.hub import find_files
 from raysft.recipe.source import Source
 from raysft.store.manifest import MANIFEST
 from raysft.store.reader import Store, read_shard
-from raysft.store.scores import RECORDS, Scores, parts_of, read_sealed, sealed_files, write_sealed
+from raysft.store.scores import RECORDS, Scores, parts_of_shards, read_sealed, sealed_files, write_score_file
 from raysft.store.work import INDEX
 
-_SUMS = ("trained_tokens", "weight", "loss", "alone")
+_AGGREGATIONS = {"trained_tokens": "sum", "weight": "sum", "loss": "sum", "alone": "sum", "pack": "min"}
 
 
 def record_table(scores: Scores) -> pa.Table:
-    """A row for each record, in the order of the files. `side` and `pack` say where a sample of it lies."""
-    store, tables = scores.store, []
+    """Return a row for each record, in the order of the files. `side` and `pack` say where one of its samples is."""
+    store = scores.store
+    tables = []
     for side in ("train", "eval"):
-        first = 0
-        for shard, group in parts_of(store, store.shards(side)):
-            samples = read_shard(store.path, shard, [group])["samples"].combine_chunks()
-            sums = read_sealed(str(scores.location(shard, group)), ["loss", "alone"])
-            table = _of_samples(samples, sums, first, scores.wanted.ifd)
-            tables.append(_by_record(table.append_column("side", pa.repeat(side, len(table)))))
-            first += len(samples)
-    table = _by_record(pa.concat_tables(tables)).sort_by([("source", "ascending"), ("line", "ascending")])
-    figures = {"loss": pc.divide(table["loss"], table["weight"])}
+        first_pack_id = 0
+        for shard, row_group in parts_of_shards(store, store.shards(side)):
+            samples_by_pack = read_shard(store.path, shard, [row_group])["samples"].combine_chunks()
+            sample_scores = read_sealed(str(scores.location(shard, row_group)), ["loss", "alone"])
+            samples = _sample_table(samples_by_pack, sample_scores, first_pack_id, has_ifd=scores.wanted.ifd)
+            samples = samples.append_column("side", pa.repeat(side, len(samples)))
+            tables.append(_sum_by_record(samples))
+            first_pack_id += len(samples_by_pack)
+    # A record's samples may be in several parts.
+    records = _sum_by_record(pa.concat_tables(tables)).sort_by([("source", "ascending"), ("line", "ascending")])
+
+    columns = {name: records[name] for name in ("source", "line", "trained_tokens")}
+    columns["loss"] = pc.divide(records["loss"], records["weight"])
     if scores.wanted.ifd:
-        figures["ifd"] = pc.divide(table["loss"], table["alone"])
-    own = {name: table[name] for name in ("source", "line", "trained_tokens")}
-    return pa.table(own | figures | {"side": table["side"], "pack": table["pack"]})
+        columns["ifd"] = pc.divide(records["loss"], records["alone"])
+    columns["side"] = records["side"]
+    columns["pack"] = records["pack"]
+    return pa.table(columns)
 
 
-def _of_samples(packs: pa.Array, sums: pa.Table, first: int, ifd: bool) -> pa.Table:
-    samples = packs.flatten()
-    targets, owners = samples.field("targets").flatten(), pc.list_parent_indices(samples.field("targets"))
-    owners = owners.to_numpy() - owners[0].as_py()
+def _sample_table(samples_by_pack: pa.Array, sample_scores: pa.Table, first_pack_id: int, *, has_ifd: bool) -> pa.Table:
+    """Return a row for each sample of one part."""
+    samples = samples_by_pack.flatten()
+    targets = samples.field("targets").flatten()
+    sample_of_target = pc.list_parent_indices(samples.field("targets")).to_numpy()
+    sample_of_target = sample_of_target - sample_of_target[0]
     lengths = targets.field("end").to_numpy() - targets.field("start").to_numpy()
-    losses = pc.list_flatten(sums["loss"])
+    losses = pc.list_flatten(sample_scores["loss"])
     return pa.table(
         {
             "source": samples.field("source"),
             "line": samples.field("line"),
-            "pack": first + np.repeat(np.arange(len(packs)), packs.value_lengths()),
-            "trained_tokens": np.bincount(owners, lengths).astype(np.int64),
-            "weight": np.bincount(owners, lengths * targets.field("weight").to_numpy()),
+            "pack": first_pack_id + np.repeat(np.arange(len(samples_by_pack)), samples_by_pack.value_lengths()),
+            "trained_tokens": np.bincount(sample_of_target, lengths).astype(np.int64),
+            "weight": np.bincount(sample_of_target, lengths * targets.field("weight").to_numpy()),
             "loss": losses,
-            "alone": pc.list_flatten(sums["alone"]) if ifd else losses,
+            "alone": pc.list_flatten(sample_scores["alone"]) if has_ifd else losses,
         }
     )
 
 
-def _by_record(table: pa.Table) -> pa.Table:
-    """A record's samples are all on one side."""
-    wanted = [*((name, "sum") for name in _SUMS), ("pack", "min")]
-    grouped = table.group_by(["source", "line", "side"], use_threads=False).aggregate(wanted)
-    return grouped.rename_columns({f"{name}_{how}": name for name, how in wanted})
+def _sum_by_record(table: pa.Table) -> pa.Table:
+    # A record's samples are all on one side, so `side` divides no record.
+    grouped = table.group_by(["source", "line", "side"], use_threads=False).aggregate(list(_AGGREGATIONS.items()))
+    return grouped.rename_columns({f"{name}_{function}": name for name, function in _AGGREGATIONS.items()})
 
 
-def keep_records(scores: Scores, table: pa.Table) -> None:
-    """Put the table beside the parts, in place of an earlier one. The report and `inspect` read it."""
-    for name, file in sealed_files(files.list_files(scores.folders[0])):
-        if name == RECORDS:
+def save_records(scores: Scores, table: pa.Table) -> None:
+    """Write the table of records beside the parts, in place of any earlier one."""
+    folder = scores.folders[0]
+    for stem, file in sealed_files(files.list_files(folder)):
+        if stem == RECORDS:
             files.delete(file.location)
-    write_sealed(scores.folders[0], RECORDS, as_parquet(table))
-
-
-def as_parquet(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
-    return bytes(sink.getvalue())
+    write_score_file(folder, RECORDS, _to_parquet(table))
 
 
 def for_users(store: Store, table: pa.Table) -> bytes:
-    """The table as Parquet, with the checksum of each file that is still as it was prepared."""
-    prepared = max(
-        found.modified_ns for name in (MANIFEST, INDEX) if (found := files.info(files.join(store.path, name)))
-    )
-    checksums, wanted = {}, set(table["source"].unique().to_pylist())
-    for side in ("sources", "eval"):
-        for source in store.manifest.recipe.get(side, ()):
+    """Return the table of records as the Parquet file that a source's `scores` can name.
+
+    Its metadata has the checksum of each data file, so that the scores are never applied to a file that has changed.
+    """
+    scored_files = set(table["source"].unique().to_pylist())
+    checksums = _checksums_of_unchanged_files(store, scored_files)
+    unknown_files = scored_files - checksums.keys()
+    if unknown_files:
+        say(f"{min(unknown_files)} is not here as it was prepared, so its scores cannot be a source's `scores`.")
+    table = table.drop_columns(["side", "pack"]).replace_schema_metadata({CHECKSUMS: orjson.dumps(checksums)})
+    return _to_parquet(table)
+
+
+def _checksums_of_unchanged_files(store: Store, names: set[str]) -> dict[str, str]:
+    """Return the checksum of each of these data files that has not changed since the store was last prepared."""
+    infos = [files.info(files.join(store.path, name)) for name in (MANIFEST, INDEX)]
+    prepared_ns = max(info.modified_ns for info in infos if info)
+    checksums = {}
+    for key in ("sources", "eval"):
+        for source in store.manifest.recipe.get(key, ()):
             with suppress(RaysftError):  # it is a Dataset, or lies elsewhere by now
-                for file in find_files(Source.model_validate(source), held_out=side == "eval")[0]:
-                    if file.name in wanted and max(file.modified_ns, changed_at(file)) <= prepared:
+                data_files, _ = find_files(Source.model_validate(source), held_out=key == "eval")
+                for file in data_files:
+                    if file.name in names and max(file.modified_ns, changed_at(file)) <= prepared_ns:
                         checksums[file.name] = files.file_checksum(file.location)
-    if unsure := wanted - checksums.keys():
-        say(f"{min(unsure)} is not here as it was prepared, so its scores cannot be a source's `scores`.")
-    return as_parquet(
-        table.drop_columns(["side", "pack"]).replace_schema_metadata({CHECKSUMS: orjson.dumps(checksums)})
-    )
+    return checksums
+
+
+def _to_parquet(table: pa.Table) -> bytes:
+    buffer = pa.BufferOutputStream()
+    pq.write_table(table, buffer, compression="zstd")
+    return bytes(buffer.getvalue())

@@ -1,4 +1,4 @@
-"""`raysft score`: the pass over a whole store, on a pool of Ray Data actors or in this process."""
+"""`raysft score` scores a whole store, in this process or on a pool of Ray Data actors."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,18 +18,18 @@ from raysft.recipe.training import TrainOptions
 from raysft.scoring.models import check_scorer, ready, weights_identity
 from raysft.scoring.packs import Scorer
 from raysft.scoring.ranks import score_part
-from raysft.scoring.records import keep_records, record_table
+from raysft.scoring.records import record_table, save_records
 from raysft.store.lock import reading
 from raysft.store.reader import Store
-from raysft.store.scores import Part, Scores, Wanted, find_scores, is_sound, make_writable, parts_of
+from raysft.store.scores import ScorePart, Scores, Wanted, find_scores, matches_its_name, parts_of_shards
 
-_USABLE = 0.8
-"""The share of a GPU's memory that weights may take."""
+_MEMORY_FOR_WEIGHTS = 0.8
+"""This is the share of a GPU's memory that a model's weights may take."""
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Where the pass runs."""
+    """This says where the scoring runs, and where its results may go."""
 
     address: str | None = None
     model_gpus: int | None = None
@@ -39,31 +39,31 @@ class Pool:
 
 
 def score(store: Store, options: TrainOptions, wanted: Wanted, pool: Pool) -> pa.Table:
-    """Compute the parts that are missing, and give the table of records."""
+    """Score the parts that are missing or damaged, and return the table of records."""
     check_shards(store)
     model = starting_model(store, options.model)
     check_scorer(store, model)
     with reading(store.path):
         scores = find_scores(store, model.name, weights_identity(model, model.weights_name()), wanted, pool.elsewhere)
-        make_writable(scores)
-        _delete_damaged(scores)
-        missing = [part for part in parts_of(store, store.manifest.shards) if not scores.location(*part)]
+        scores.make_writable()
+        _delete_damaged_parts(scores)
+        missing = [part for part in parts_of_shards(store, store.manifest.shards) if not scores.is_finished(part)]
         if missing:
-            sizes = [shard.size // len(parts_of(store, [shard])) for shard, _ in missing]
-            task = _Task(scores, model, options, pool.model_gpus or _gpus_needed(model, options))
-            with progress("Scoring", sum(sizes)) as advance:
-                for number in _run(task, missing, pool.address):
-                    advance(sizes[number])
+            part_bytes = [part.shard.size // len(parts_of_shards(store, [part.shard])) for part in missing]
+            task = _Task(scores, model, options, gpus=pool.model_gpus or _gpus_needed(model, options))
+            with progress("Scoring", sum(part_bytes)) as advance:
+                for index in _run_on_each_part(task, missing, pool.address):
+                    advance(part_bytes[index])
             scores.refresh()
         say(f"{counted(len(missing), 'part')} scored. The scores are in {files.redact(scores.folders[0])}.")
         table = record_table(scores)
-        keep_records(scores, table)
+        save_records(scores, table)
     return table
 
 
-def _delete_damaged(scores: Scores) -> None:
+def _delete_damaged_parts(scores: Scores) -> None:
     for location in scores.parts.values():
-        if not is_sound(location, files.read_bytes(location)):
+        if not matches_its_name(location, files.read_bytes(location)):
             files.delete(location)
     scores.refresh()
 
@@ -71,56 +71,74 @@ def _delete_damaged(scores: Scores) -> None:
 def _gpus_needed(model: Pretrained, options: TrainOptions) -> int:
     if options.device == "cpu" or not torch.cuda.is_available():
         return 1
-    size = sum(one.numel() for one in model.architecture().parameters()) * (4 if options.precision == "fp32" else 2)
-    return 1 + int(size // (_USABLE * torch.cuda.get_device_properties(0).total_memory))
+    bytes_per_parameter = 4 if options.precision == "fp32" else 2
+    parameters = sum(parameter.numel() for parameter in model.architecture().parameters())
+    usable_bytes = _MEMORY_FOR_WEIGHTS * torch.cuda.get_device_properties(0).total_memory
+    return 1 + int(parameters * bytes_per_parameter // usable_bytes)
 
 
 @dataclass
 class _Task:
-    """Scores a part, and writes it. It loads the model at the first."""
+    """Calling this scores a part and saves it. The model is loaded at the first call, in the process that makes it."""
 
     scores: Scores
     model: Pretrained
     options: TrainOptions
     gpus: int
 
-    @cached_property
-    def _devices(self) -> list[torch.device]:
-        if self.options.device == "cpu" or (self.options.device == "auto" and not torch.cuda.is_available()):
-            return [torch.device("cpu")]
-        if torch.cuda.device_count() < self.gpus:
-            found = counted(torch.cuda.device_count(), "GPU")
-            raise RaysftError(f"the model takes {self.gpus} GPUs, and torch finds {found}. Pass --device cpu.")
-        return [torch.device("cuda", at) for at in range(self.gpus)]
-
-    @cached_property
-    def _scorer(self) -> Scorer:
-        store, bf16 = self.scores.store, uses_bf16(self.options, self._devices[0])
-        return Scorer(store, *ready(store, self.model, self.options, self._devices, bf16, say), self.scores.wanted)
-
-    def __call__(self, part: Part) -> None:
+    def __call__(self, part: ScorePart) -> None:
         bf16 = uses_bf16(self.options, self._devices[0])
+        precision = "bf16" if bf16 else "fp32"
         try:
             with quietly(), torch.autocast(self._devices[0].type, torch.bfloat16, enabled=bf16):
-                self.scores.write(part, score_part(self._scorer, part), "bf16" if bf16 else "fp32")
+                self.scores.write(part, score_part(self._scorer, part), precision)
         except torch.OutOfMemoryError:
             raise RaysftError(f"{self.model.name} does not fit. Give --model-gpus {2 * self.gpus}.") from None
 
+    @cached_property
+    def _devices(self) -> list[torch.device]:
+        device = self.options.device
+        if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+            return [torch.device("cpu")]
+        if torch.cuda.device_count() < self.gpus:
+            visible = counted(torch.cuda.device_count(), "GPU")
+            raise RaysftError(f"the model takes {self.gpus} GPUs, and torch finds {visible}. Pass --device cpu.")
+        return [torch.device("cuda", index) for index in range(self.gpus)]
 
-def _run(task: _Task, parts: Sequence[Part], address: str | None) -> Iterator[int]:
-    """The number of each part, once it is done. One copy of the model needs no Ray, unless a cluster is named."""
-    copies = torch.cuda.device_count() // task.gpus if task.options.device != "cpu" else 1
-    if task.options.workers:
-        copies = task.options.fewest_workers
-    if copies <= 1 and not (address or os.environ.get("RAY_ADDRESS")):
-        for number, part in enumerate(parts):
+    @cached_property
+    def _scorer(self) -> Scorer:
+        store = self.scores.store
+        bf16 = uses_bf16(self.options, self._devices[0])
+        module, collator = ready(store, self.model, self.options, self._devices, bf16=bf16, tell=say)
+        return Scorer(store, module, collator, self.scores.wanted)
+
+
+def _run_on_each_part(task: _Task, parts: Sequence[ScorePart], address: str | None) -> Iterator[int]:
+    """Yield the index of each part once it is done. One copy of the model needs no Ray, unless a cluster is named."""
+    names_cluster = address or os.environ.get("RAY_ADDRESS")
+    if _model_copies(task) <= 1 and not names_cluster:
+        for index, part in enumerate(parts):
             task(part)
-            yield number
+            yield index
         return
+
     from raysft.cluster.connecting import connect
     from raysft.scoring.actors import on_actors
 
-    readable = [files.join(task.scores.store.path, task.scores.store.manifest.shards[0].file)]
-    readable += [os.path.join(task.model.name, "config.json")] * os.path.isdir(task.model.name)
+    store = task.scores.store
+    readable = [files.join(store.path, store.manifest.shards[0].file)]
+    if os.path.isdir(task.model.name):
+        readable.append(os.path.join(task.model.name, "config.json"))
     with connect(address):
-        yield from on_actors(task, parts, task.options, task.gpus, readable, task.scores.folders[0])
+        yield from on_actors(
+            task, parts, task.options, gpus_each=task.gpus, readable=readable, writable=task.scores.folders[0]
+        )
+
+
+def _model_copies(task: _Task) -> int:
+    """Return the number of copies that the user asked for, or else the number that fit on this machine."""
+    if task.options.workers:
+        return task.options.fewest_workers
+    if task.options.device == "cpu":
+        return 1
+    return torch.cuda.device_count() // task.gpus

@@ -1,1 +1,1 @@
-"""The prepared data on disk: Parquet shards, the manifest and the rejects."""
+"""A store is the prepared data on disk: Parquet shards of packs, a manifest, the tokenizer and the rejects."""

@@ -1,4 +1,7 @@
-"""Arrow arrays over numpy's memory. `pyarrow.array` would import pandas, which takes longer than a small input does."""
+"""Convert between numpy and Arrow arrays without copying, and take the checksum of a table's values.
+
+pyarrow's own `array` and `to_numpy` would import pandas, which takes longer than preparing a small input does.
+"""
 
 from collections.abc import Sequence
 
@@ -11,18 +14,18 @@ from numpy.typing import ArrayLike, NDArray
 from raysft.ragged import Flags, Indices, in_arrow
 
 
-def lists(lengths: ArrayLike, values: pa.Array) -> pa.Array:
+def list_array(lengths: ArrayLike, values: pa.Array) -> pa.Array:
+    """Cut `values` into consecutive lists of these lengths."""
     return pa.ListArray.from_arrays(_offsets(lengths), values)
 
 
-def strings(texts: Sequence[str]) -> pa.Array:
-    data = list(map(str.encode, texts))
-    return pa.StringArray.from_buffers(
-        len(data), _offsets(list(map(len, data))).buffers()[1], pa.py_buffer(b"".join(data))
-    )
+def string_array(texts: Sequence[str]) -> pa.Array:
+    encoded = list(map(str.encode, texts))
+    _, offsets = _offsets(list(map(len, encoded))).buffers()
+    return pa.StringArray.from_buffers(len(encoded), offsets, pa.py_buffer(b"".join(encoded)))
 
 
-def booleans(flags: Flags) -> pa.Array:
+def boolean_array(flags: Flags) -> pa.Array:
     bits = np.packbits(flags, bitorder="little")
     return pa.Array.from_buffers(pa.bool_(), len(flags), [None, pa.py_buffer(bits)])
 
@@ -31,32 +34,35 @@ def _offsets(lengths: ArrayLike) -> pa.Array:
     return in_arrow(np.append(0, np.cumsum(lengths)), np.int32)
 
 
-def values_of(array: pa.Array) -> NDArray:
-    """A view of an array of numbers. `to_numpy` would import pandas."""
-    return np.from_dlpack(array)
+def as_numpy(numbers: pa.Array) -> NDArray:
+    """Return a read-only view of an array of numbers."""
+    return np.from_dlpack(numbers)
 
 
-def sizes_of(lists: pa.Array) -> Indices:
-    return np.diff(values_of(lists.offsets)).astype(np.int64)
+def list_lengths(lists: pa.Array) -> Indices:
+    return np.diff(as_numpy(lists.offsets)).astype(np.int64)
 
 
 def content_checksum(table: pa.Table) -> str:
-    """Of the values alone. It does not depend on the version of pyarrow, as a file's bytes do."""
-    state = xxhash.xxh3_128()
+    """Return the checksum of the table's values. Unlike a Parquet file's, it is the same in any version of pyarrow."""
+    hasher = xxhash.xxh3_128()
 
     def add(array: pa.Array) -> None:
-        kind = array.type
-        if pa.types.is_struct(kind):
+        is_numeric = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+        if pa.types.is_struct(array.type):
             for child in array.flatten():
                 add(child)
-        elif pa.types.is_list(kind) and not array.null_count:
-            state.update(np.diff(np.from_dlpack(array.offsets)).data)
+        elif pa.types.is_list(array.type) and not array.null_count:
+            hasher.update(np.diff(as_numpy(array.offsets)).data)
             add(array.flatten())
-        elif (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not array.null_count:
-            state.update(np.from_dlpack(array).data)
+        elif is_numeric and not array.null_count:
+            hasher.update(as_numpy(array).data)
         else:
-            state.update(orjson.dumps(array.to_pylist()))
+            hasher.update(orjson.dumps(array.to_pylist()))
 
     for column in table.columns:
-        add(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
-    return state.hexdigest()
+        if column.num_chunks == 1:
+            add(column.chunk(0))
+        else:
+            add(column.combine_chunks())
+    return hasher.hexdigest()

@@ -1,4 +1,7 @@
-"""What must hold in a table of packs. Every shard is held to it before it is written, and again by `verify`."""
+"""Check that a table of packs is well formed. Every shard is checked before it is written, and again by `verify`.
+
+shards.py describes the columns, and says what a run and a target are.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raysft.ragged import Indices, owners_of, starts_of, sums_of
-from raysft.store.arrays import sizes_of, values_of
+from raysft.store.arrays import as_numpy, list_lengths
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,9 @@ class PackLimits:
 
 
 def fault_in(packs: pa.Table, limits: PackLimits) -> str | None:
-    """The first thing that is wrong with the packs, as the end of a sentence about their shard."""
+    """Return the first thing that is wrong with the packs, worded to follow "the shard", or None if nothing is."""
     for batch in packs.to_batches():
+        # Each check relies on those before it.
         fault = _fault_in_ids(batch, limits) or _fault_in_runs(batch) or _fault_in_samples(batch, limits)
         if fault:
             return fault
@@ -27,77 +31,95 @@ def fault_in(packs: pa.Table, limits: PackLimits) -> str | None:
 
 
 def _fault_in_ids(packs: pa.RecordBatch, limits: PackLimits) -> str | None:
-    tokens = sizes_of(packs["input_ids"])
-    if (tokens == 0).any():
+    token_counts = list_lengths(packs["input_ids"])
+    if (token_counts == 0).any():
         return "has a pack with no tokens"
-    if (tokens > limits.pack_length).any():
+    if (token_counts > limits.pack_length).any():
         return f"has a pack of more than {limits.pack_length:,} tokens"
-    if (sums_of(values_of(packs["run_length"].flatten()), sizes_of(packs["run_length"])) != tokens).any():
+
+    run_lengths = as_numpy(packs["run_length"].flatten())
+    run_counts = list_lengths(packs["run_length"])
+    if (sums_of(run_lengths, run_counts) != token_counts).any():
         return "has a pack whose runs do not add up to its tokens"
+
     # As an unsigned number, a negative id is larger than any vocabulary.
-    if values_of(packs["input_ids"].flatten()).view(np.uint32).max(initial=0) >= limits.vocab_size:
+    unsigned_ids = as_numpy(packs["input_ids"].flatten()).view(np.uint32)
+    if unsigned_ids.max(initial=0) >= limits.vocab_size:
         return f"has an id that is not among the tokenizer's {limits.vocab_size:,}"
     return None
 
 
 def _fault_in_runs(packs: pa.RecordBatch) -> str | None:
-    runs = sizes_of(packs["run_length"])
-    if (sizes_of(packs["run_parent"]) != runs).any() or (sizes_of(packs["run_weight"]) != runs).any():
-        return "has a pack whose runs do not each have a length, a parent and a weight"
-    if (values_of(packs["run_length"].flatten()) <= 0).any():
+    run_counts = list_lengths(packs["run_length"])
+    for column in ("run_parent", "run_weight"):
+        if (list_lengths(packs[column]) != run_counts).any():
+            return "has a pack whose runs do not each have a length, a parent and a weight"
+    if (as_numpy(packs["run_length"].flatten()) <= 0).any():
         return "has a run with no tokens"
-    parents = values_of(packs["run_parent"].flatten())
-    numbers = np.arange(len(parents)) - np.repeat(starts_of(runs), runs)
-    if ((parents < -1) | (parents >= numbers)).any():
+
+    parents = as_numpy(packs["run_parent"].flatten())
+    indices_in_pack = np.arange(len(parents)) - np.repeat(starts_of(run_counts), run_counts)
+    if ((parents < -1) | (parents >= indices_in_pack)).any():
         return "has a run that does not follow its parent"
     return None
 
 
 def _fault_in_samples(packs: pa.RecordBatch, limits: PackLimits) -> str | None:
-    runs = sizes_of(packs["run_length"])
-    pack_of_sample = owners_of(sizes_of(packs["samples"]))
+    run_counts = list_lengths(packs["run_length"])
+    pack_of_sample = owners_of(list_lengths(packs["samples"]))
     samples = packs["samples"].flatten()
-    last_runs = values_of(samples.field("run"))
-    if ((last_runs < 0) | (last_runs >= runs[pack_of_sample])).any():
+    last_runs = as_numpy(samples.field("run"))
+    if ((last_runs < 0) | (last_runs >= run_counts[pack_of_sample])).any():
         return "has a sample that ends in no run of its pack"
-    lengths = _path_lengths(packs)[last_runs + starts_of(runs)[pack_of_sample]]
-    if (lengths > limits.max_length).any():
-        return f"has a sample of more than {limits.max_length:,} tokens"
 
-    target_counts = sizes_of(samples.field("targets"))
+    last_runs_in_batch = last_runs + starts_of(run_counts)[pack_of_sample]
+    sample_lengths = _path_lengths(packs)[last_runs_in_batch]
+    if (sample_lengths > limits.max_length).any():
+        return f"has a sample of more than {limits.max_length:,} tokens"
+    return _fault_in_targets(packs, pack_of_sample, sample_lengths)
+
+
+def _fault_in_targets(packs: pa.RecordBatch, pack_of_sample: Indices, sample_lengths: Indices) -> str | None:
+    targets_by_sample = packs["samples"].flatten().field("targets")
+    target_counts = list_lengths(targets_by_sample)
     if (target_counts == 0).any():
         return "has a sample that trains nothing"
-    targets = samples.field("targets").flatten()
-    starts = values_of(targets.field("start"))
-    ends = values_of(targets.field("end"))
-    earliest = np.roll(ends, 1)
-    earliest[starts_of(target_counts)] = 1  # nothing predicts a sample's first token
-    if ((starts < earliest) | (ends <= starts) | (ends > np.repeat(lengths, target_counts))).any():
+
+    targets = targets_by_sample.flatten()
+    starts = as_numpy(targets.field("start"))
+    ends = as_numpy(targets.field("end"))
+    earliest_starts = np.roll(ends, 1)
+    earliest_starts[starts_of(target_counts)] = 1  # nothing predicts a sample's first token
+    latest_ends = np.repeat(sample_lengths, target_counts)
+    if ((starts < earliest_starts) | (ends <= starts) | (ends > latest_ends)).any():
         return "has a target that is empty, overlaps another, or lies outside its sample"
 
-    weights = values_of(targets.field("weight")).astype(np.float64)
-    by_targets = np.bincount(np.repeat(pack_of_sample, target_counts), weights * (ends - starts), len(packs))
-    if not np.allclose(by_targets, _weight_of_runs(packs), rtol=1e-5, atol=1e-30):
+    weights = as_numpy(targets.field("weight")).astype(np.float64)
+    pack_of_target = np.repeat(pack_of_sample, target_counts)
+    weight_of_targets = np.bincount(pack_of_target, weights * (ends - starts), len(packs))
+    if not np.allclose(weight_of_targets, _weight_of_runs(packs), rtol=1e-5, atol=1e-30):
         return "has a pack whose runs and targets differ in their loss weights"
     return None
 
 
 def _weight_of_runs(packs: pa.RecordBatch) -> NDArray:
-    """The sum of each pack's loss weights."""
-    weights = values_of(packs["run_weight"].flatten()).astype(np.float64)
-    lengths = values_of(packs["run_length"].flatten())
-    return np.bincount(owners_of(sizes_of(packs["run_length"])), weights * lengths, len(packs))
+    """Return the sum of each pack's loss weights, according to its runs."""
+    weights = as_numpy(packs["run_weight"].flatten()).astype(np.float64)
+    lengths = as_numpy(packs["run_length"].flatten())
+    pack_of_run = owners_of(list_lengths(packs["run_length"]))
+    return np.bincount(pack_of_run, weights * lengths, len(packs))
 
 
 def _path_lengths(packs: pa.RecordBatch) -> Indices:
-    """The tokens from a root to the end of each run. Each pass doubles the number of runs that are summed."""
-    runs = sizes_of(packs["run_length"])
-    lengths = values_of(packs["run_length"].flatten()).astype(np.int64)
-    parents = values_of(packs["run_parent"].flatten())
-    above = np.where(parents < 0, -1, parents + np.repeat(starts_of(runs), runs))
-    unfinished = np.flatnonzero(above >= 0)
+    """Return, for each run, the number of tokens from the root of its tree to its end."""
+    run_counts = list_lengths(packs["run_length"])
+    lengths = as_numpy(packs["run_length"].flatten()).astype(np.int64)
+    parents = as_numpy(packs["run_parent"].flatten())
+    # This is pointer jumping: each pass doubles the number of runs that a length covers.
+    ancestors = np.where(parents < 0, -1, parents + np.repeat(starts_of(run_counts), run_counts))
+    unfinished = np.flatnonzero(ancestors >= 0)
     while len(unfinished):
-        lengths[unfinished] += lengths[above[unfinished]]
-        above[unfinished] = above[above[unfinished]]
-        unfinished = unfinished[above[unfinished] >= 0]
+        lengths[unfinished] += lengths[ancestors[unfinished]]
+        ancestors[unfinished] = ancestors[ancestors[unfinished]]
+        unfinished = unfinished[ancestors[unfinished] >= 0]
     return lengths

@@ -1,4 +1,7 @@
-"""The images that a store has lost: their files were deleted, or were changed after it was finished."""
+"""Find the images that a store has lost, so that `prepare` can store them again.
+
+An image is lost if a shard needs it, and its file was deleted or was changed after the store was finished.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -6,49 +9,54 @@ from contextlib import suppress
 from raysft import files
 from raysft.errors import RaysftError
 from raysft.images.places import IMAGE_FILE, image_file
-from raysft.store.manifest import MANIFEST, Shard, from_json
+from raysft.store.manifest import MANIFEST, Shard
 from raysft.store.reader import images_in
-from raysft.store.work import WORK_FILE, StoreFolder, for_each, read_json
+from raysft.store.work import WORK_FILE, StoreFolder, for_each, shards_in_receipt
 
 
-def sound_images(store: str, listed: dict[str, files.FileInfo]) -> set[str]:
-    """The listed files that are images, but for the damaged. Only those that are newer than the manifest are read."""
-    images = set(filter(IMAGE_FILE.fullmatch, listed))
-    if MANIFEST not in listed:
+def intact_images(store: str, listing: dict[str, files.FileInfo]) -> set[str]:
+    """Return the image files in the store's listing that are undamaged. Only those newer than the manifest are read."""
+    images = set(filter(IMAGE_FILE.fullmatch, listing))
+    if MANIFEST not in listing:
         return images
-    newer = [file for file in images if listed[file].modified_ns >= listed[MANIFEST].modified_ns]
-    checksums = for_each(store, lambda file: files.file_checksum(listed[file].location), newer)
-    return images - {file for file, checksum in zip(newer, checksums, strict=True) if checksum not in file}
+    newer = [file for file in images if listing[file].modified_ns >= listing[MANIFEST].modified_ns]
+    checksums = for_each(store, files.file_checksum, [listing[file].location for file in newer])
+    # An image's file is named by its checksum.
+    damaged = {file for file, checksum in zip(newer, checksums, strict=True) if checksum not in file}
+    return images - damaged
 
 
-def lost_images(store: str, shards: Iterable[Shard], sound: set[str]) -> set[str]:
-    """The files that these shards need, and that are not among the sound ones."""
+def lost_images(store: str, shards: Iterable[Shard], intact: set[str]) -> set[str]:
+    """Return the image files that these shards need, and that are not among the intact ones."""
     needed: set[str] = set()
     for shard in shards:
         with suppress(RaysftError):  # a shard that is lost has a remedy of its own
             needed.update(map(image_file, images_in(store, [shard])))
-    return needed - sound
+    return needed - intact
 
 
 def forget_lost_images(store: str) -> int:
-    """Delete damaged images, and the receipts that need a lost one, so that their splits are done again.
+    """Delete damaged images, and the receipt of each split that needs a lost one, so that it is done again.
 
-    Call this under the writer's lock. Gives the number of images that are lost.
+    Return the number of lost images. Call this under the writer's lock.
     """
-    listed = files.list_files(store)
-    work = list(filter(WORK_FILE.fullmatch, listed))
-    if not any(file.endswith(".images") for file in work):
+    listing = files.list_files(store)
+    work_files = list(filter(WORK_FILE.fullmatch, listing))
+    if not any(file.endswith(".images") for file in work_files):
         return 0
-    sound = sound_images(store, listed)
-    for file in set(filter(IMAGE_FILE.fullmatch, listed)) - sound:
-        files.delete(listed[file].location)
+    intact = intact_images(store, listing)
+    for file in filter(IMAGE_FILE.fullmatch, listing):
+        if file not in intact:
+            files.delete(listing[file].location)
 
-    def forget(receipt_file: str) -> set[str]:
-        receipt = read_json(StoreFolder(store), receipt_file) or {"shards": []}
-        lost = lost_images(store, [from_json(Shard, shard) for shard in receipt["shards"]], sound)
+    def check_receipt(file: str) -> set[str]:
+        lost = lost_images(store, shards_in_receipt(StoreFolder(store), file), intact)
         if lost:
-            files.delete(listed[receipt_file].location)
+            files.delete(listing[file].location)
         return lost
 
-    receipts = [file for file in work if file.endswith(".receipt")]
-    return len(set[str]().union(*for_each(store, forget, receipts)))
+    receipt_files = [file for file in work_files if file.endswith(".receipt")]
+    all_lost: set[str] = set()
+    for lost in for_each(store, check_receipt, receipt_files):
+        all_lost |= lost
+    return len(all_lost)

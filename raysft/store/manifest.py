@@ -1,4 +1,8 @@
-"""The manifest: what a store holds. It is written last, so a store with one is whole."""
+"""The manifest says what a store holds. It is written last, so a store that has one is complete.
+
+The fields of these dataclasses are the keys of `manifest.json`, in order. The checksums that name a store's files are
+defined here too.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,13 +13,13 @@ import xxhash
 
 from raysft import files
 from raysft.errors import RaysftError
+from raysft.store.older.formats import FORMAT_VERSION, TEXT_FORMAT_VERSION, upgrade_manifest
 from raysft.types import Side
 
-FORMAT_VERSION, TEXT_FORMAT_VERSION = 3, 2
-"""A store with no images keeps the version that earlier releases read."""
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
-Part = TypeVar("Part")
+
+_Dataclass = TypeVar("_Dataclass")
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -23,29 +27,30 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def digest(value: Any) -> str:
-    """The checksum of a JSON value, whatever the order of its keys."""
+    """Return the checksum of a JSON value. The order of its keys does not matter."""
     return checksum(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
     file: str
-    """Relative to the store."""
+    """The path of its Parquet file, relative to the store."""
     source: str
     """The name of the source that all its packs come from."""
     side: Side
     size: int
     footer: int
-    """The bytes at its end that hold the Parquet metadata."""
+    """The number of bytes at the file's end that hold the Parquet metadata."""
     checksum: str
+    """The checksum of the file's bytes."""
     samples: int
     packs: int
     tokens: int
     trained_tokens: int
     content: str = field(default="", compare=False)
-    """The checksum of its packs, whatever Parquet's bytes are."""
+    """The checksum of its packs, which does not depend on how Parquet encodes them."""
     images: int = 0
-    """The distinct images in it."""
+    """The number of distinct images in it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +63,7 @@ class SourceInfo:
 @dataclass(frozen=True, slots=True)
 class TokenizerInfo:
     folder: str
-    """Relative to the store. `AutoTokenizer.from_pretrained` loads it, chat template included."""
+    """The folder, relative to the store, that `AutoTokenizer.from_pretrained` loads, chat template included."""
     files: dict[str, str]
     """The checksum of each file in that folder."""
     vocab_size: int
@@ -72,15 +77,15 @@ class TokenizerInfo:
 @dataclass(frozen=True)
 class Manifest:
     fingerprint: str
-    """Of the packs, tokenizer, template and options. The sources' weights are not part of it."""
+    """It identifies the packs, tokenizer, template and options. The sources' weights are not part of it."""
     recipe: dict[str, Any]
     tokenizer: TokenizerInfo
     sources: list[SourceInfo]
-    """Training sources, then evaluation sources."""
+    """The training sources, and then the evaluation sources."""
     shards: list[Shard]
-    """In the order of the input. A pack's id is its number among the packs of its side, counted through these."""
+    """They are in the order of the input. A pack's id is its index among the packs of its side, in this order."""
     group_packs: int
-    """Packs in each row group of a shard but the last."""
+    """The number of packs in each row group of a shard. The last row group may have fewer."""
     counts: dict[str, Any]
     weighted: bool = False
     """Whether any trained token has a weight other than 1."""
@@ -89,24 +94,23 @@ class Manifest:
     statistics: dict[str, Any] = field(default_factory=dict)
     """Reasons, notes and histograms, for the summary and the report."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Everything but the input that decides the shards. A second `prepare` compares its own with these."""
+    """Everything that decides the shards, apart from the input. A later `prepare` compares its options with these."""
     revision: int = 1
-    """Of the rules that made it."""
+    """The revision of raysft's rules that turned the input into samples."""
     images: dict[str, Any] = field(default_factory=dict)
-    """Where it has any: `processor`, the text of each file of the model's processor."""
+    """It is empty in a store without images. Otherwise `processor` has the text of each of the processor's files."""
     format_version: int = TEXT_FORMAT_VERSION
 
 
-def from_json(kind: type[Part], data: dict[str, Any]) -> Part:
-    """A dataclass from its keys. Those that a later raysft added are ignored."""
-    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
-    return kind(**{key: value for key, value in data.items() if key in known})
-
-
 def totals(shards: Iterable[Shard]) -> dict[str, int]:
-    listed = list(shards)
-    names = ("samples", "packs", "tokens", "trained_tokens")
-    return {name: sum(getattr(shard, name) for shard in listed) for name in names}
+    """Add up the shards' `samples`, `packs`, `tokens` and `trained_tokens`."""
+    shards = list(shards)
+    return {
+        "samples": sum(shard.samples for shard in shards),
+        "packs": sum(shard.packs for shard in shards),
+        "tokens": sum(shard.tokens for shard in shards),
+        "trained_tokens": sum(shard.trained_tokens for shard in shards),
+    }
 
 
 def write_manifest(store: str, manifest: Manifest) -> None:
@@ -114,6 +118,7 @@ def write_manifest(store: str, manifest: Manifest) -> None:
 
 
 def read_manifest(store: str) -> Manifest:
+    """Read the manifest of a store of this or any earlier format, and return it in today's form."""
     location = files.join(store, MANIFEST)
     shown = files.redact(location)
     if files.info(location) is None:
@@ -125,12 +130,18 @@ def read_manifest(store: str) -> Manifest:
                 f"{shown} has format version {data['format_version']}, and this raysft reads up to {FORMAT_VERSION}. "
                 "Upgrade raysft."
             )
-        data.setdefault("revision", data.get("statistics", {}).get("revision", 1))
-        data["tokenizer"] = from_json(TokenizerInfo, data["tokenizer"])
-        data["sources"] = [from_json(SourceInfo, source) for source in data["sources"]]
-        data["shards"] = [from_json(Shard, shard) for shard in data["shards"]]
-        return from_json(Manifest, data)
+        upgrade_manifest(data)
+        data["tokenizer"] = from_known_keys(TokenizerInfo, data["tokenizer"])
+        data["sources"] = [from_known_keys(SourceInfo, source) for source in data["sources"]]
+        data["shards"] = [from_known_keys(Shard, shard) for shard in data["shards"]]
+        return from_known_keys(Manifest, data)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RaysftError(
             f"{shown} is not a raysft manifest ({error}). Name another folder, or move that file away."
         ) from None
+
+
+def from_known_keys(cls: type[_Dataclass], data: dict[str, Any]) -> _Dataclass:
+    """Make a dataclass from a JSON object, ignoring any keys that a later raysft has added."""
+    known = cls.__dataclass_fields__  # type: ignore[attr-defined]
+    return cls(**{key: value for key, value in data.items() if key in known})

@@ -1,4 +1,9 @@
-"""Packs as Arrow rows, and shards as Parquet files."""
+"""Define the columns of a shard, and convert packs to and from an Arrow table with a row for each pack.
+
+A pack's `input_ids` are divided into runs: consecutive tokens with one loss weight, which follow the tokens of their
+parent run, or nothing if the parent is -1. A sample is the path from a root to the end of its `run`, so the samples of
+a token tree share runs. Its targets are the ranges of that path that it trains.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,14 +13,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from raysft.objectives import OBJECTIVES
 from raysft.packing.runs import PackColumns
 from raysft.ragged import Indices, Objects, bounds_of, in_arrow, owners_of, starts_of
 from raysft.samples.columns import NO_GROUP, SampleColumns
 from raysft.samples.scored.group_counts import AnswerColumns
-from raysft.store.arrays import booleans, lists, strings
+from raysft.store.arrays import boolean_array, list_array, string_array
 from raysft.types import AnswerPart, Image, ImageSpan, Member, ObjectiveName, Pack
 
 _TARGET = pa.struct([("start", pa.int32()), ("end", pa.int32()), ("weight", pa.float32())])
@@ -38,7 +42,8 @@ SCHEMA = pa.schema(
         ("samples", pa.list_(_SAMPLE)),
     ]
 )
-_PART = pa.struct(
+
+_ANSWER_PART = pa.struct(
     [
         ("group", pa.int32()),
         ("answer", pa.int32()),
@@ -47,8 +52,9 @@ _PART = pa.struct(
         ("mismatch", pa.list_(pa.int32())),
     ]
 )
-GROUP_COLUMNS = pa.schema([("parts", pa.list_(_PART)), ("groups", pa.int32()), ("best_tokens", pa.int32())])
-"""What packs of groups have beside: a part for each sample, and the counts that a step's loss is divided by."""
+_GROUP_COLUMNS = pa.schema([("parts", pa.list_(_ANSWER_PART)), ("groups", pa.int32()), ("best_tokens", pa.int32())])
+"""Packs of groups also have each sample's part in its answer, and the counts that a step's loss is divided by."""
+
 _IMAGE = pa.struct(
     [
         ("sample", pa.int32()),
@@ -60,187 +66,150 @@ _IMAGE = pa.struct(
         ("patches", pa.int32()),
     ]
 )
-IMAGE_COLUMNS = pa.schema([("images", pa.list_(_IMAGE)), ("patches", pa.int64())])
-"""What packs with images have beside: each image of each sample, and the patches of the distinct ones."""
-_NO_NULLS = pa.list_(pa.field("item", pa.int32(), nullable=False))
-"""Parquet writes ids far faster where it knows that none is null."""
+_IMAGE_COLUMNS = pa.schema([("images", pa.list_(_IMAGE)), ("patches", pa.int64())])
+"""Packs with images also have each image of each sample, and the number of patches in the distinct images."""
+
+_IDS_WITHOUT_NULLS = pa.field("input_ids", pa.list_(pa.field("item", pa.int32(), nullable=False)), nullable=False)
+"""Parquet writes ids far faster if it knows that none is null."""
 _GROUP_TOKENS = 1 << 18
+_MOST_GROUP_PACKS = 64
 
 
 def group_packs(pack_length: int) -> int:
-    """Packs in a row group, the least that a loader can read: small for mixing, large beside the shard's footer."""
-    return max(1, min(64, _GROUP_TOKENS // pack_length))
+    """Return the number of packs in a row group, which is the least that a loader can read.
+
+    It is small enough for packs to be mixed well, and large compared with the shard's footer.
+    """
+    return max(1, min(_MOST_GROUP_PACKS, _GROUP_TOKENS // pack_length))
 
 
 def empty_table(objective: ObjectiveName) -> pa.Table:
-    return (SCHEMA if not OBJECTIVES[objective].has_groups else pa.schema([*SCHEMA, *GROUP_COLUMNS])).empty_table()
+    if OBJECTIVES[objective].has_groups:
+        return pa.schema([*SCHEMA, *_GROUP_COLUMNS]).empty_table()
+    return SCHEMA.empty_table()
 
 
-def to_table(packs: PackColumns) -> pa.Table:
-    samples = packs.samples
-    runs = (packs.run_lengths, np.int32), (packs.run_parents, np.int32), (packs.run_weights, np.float32)
-    columns = [
-        lists(packs.token_counts, in_arrow(packs.ids)),
-        *(lists(packs.run_counts, in_arrow(values, kind)) for values, kind in runs),
-        lists(packs.sample_counts, _samples(samples, packs.last_runs)),
-    ]
-    table = pa.Table.from_arrays(columns, schema=SCHEMA)
-    if (samples.about.groups != NO_GROUP).any():
-        table = beside(table, _group_columns(samples, packs.sample_counts))
-    if any(extras.images for _, extras in samples.extras):
-        of_packs = np.split(samples.about.extras, bounds_of(packs.sample_counts)[1:-1])
-        table = beside(table, pa.Table.from_pylist(list(map(_image_cells, of_packs)), IMAGE_COLUMNS))
-    return table
-
-
-def beside(table: pa.Table, more: pa.Table) -> pa.Table:
-    return pa.Table.from_arrays([*table.columns, *more.columns], schema=pa.schema([*table.schema, *more.schema]))
+def join_columns(left: pa.Table, right: pa.Table) -> pa.Table:
+    return pa.Table.from_arrays([*left.columns, *right.columns], schema=pa.schema([*left.schema, *right.schema]))
 
 
 def end_to_end_tables(tables: Sequence[pa.Table]) -> pa.Table:
-    """Packs of text and packs with images in one table."""
+    """Concatenate tables of packs, even if only some of them have the columns for images."""
     return pa.concat_tables(tables, promote_options="default")
 
 
-def _samples(samples: SampleColumns, last_runs: Indices) -> pa.Array:
+def image_names(packs: pa.Table) -> set[str]:
+    names: set[str] = set()
+    if "images" in packs.column_names:
+        for chunk in packs["images"].chunks:
+            names.update(chunk.flatten().field("name").to_pylist())
+    return names
+
+
+def to_table(packs: PackColumns) -> pa.Table:
+    """Return the packs as a table. It has the columns for groups and for images only if some sample needs them."""
+    samples = packs.samples
+    columns = [
+        list_array(packs.token_counts, in_arrow(packs.ids)),
+        list_array(packs.run_counts, in_arrow(packs.run_lengths, np.int32)),
+        list_array(packs.run_counts, in_arrow(packs.run_parents, np.int32)),
+        list_array(packs.run_counts, in_arrow(packs.run_weights, np.float32)),
+        list_array(packs.sample_counts, _sample_array(samples, packs.last_runs)),
+    ]
+    table = pa.Table.from_arrays(columns, schema=SCHEMA)
+    if (samples.about.groups != NO_GROUP).any():
+        table = join_columns(table, _group_columns(samples, packs.sample_counts))
+    if any(extras.images for _, extras in samples.extras):
+        table = join_columns(table, _image_columns(samples, packs.sample_counts))
+    return table
+
+
+def _sample_array(samples: SampleColumns, last_runs: Indices) -> pa.Array:
     targets = samples.targets
-    cells = [
+    target_columns = [
         in_arrow(targets.starts, np.int32),
         in_arrow(targets.ends, np.int32),
         in_arrow(targets.weights, np.float32),
     ]
-    fields = pa.nulls(len(samples), _FIELDS)
     if any(extras.fields for _, extras in samples.extras):
-        fields = pa.array([extras and extras.fields for extras in samples.about.extras], _FIELDS)
+        fields = pa.array([extras.fields if extras else None for extras in samples.about.extras], _FIELDS)
+    else:
+        fields = pa.nulls(len(samples), _FIELDS)
     columns = [
-        strings(samples.about.sources.tolist()),
+        string_array(samples.about.sources.tolist()),
         in_arrow(samples.about.lines, np.int64),
         in_arrow(last_runs, np.int32),
-        lists(targets.counts, pa.StructArray.from_arrays(cells, fields=list(_TARGET))),
+        list_array(targets.counts, pa.StructArray.from_arrays(target_columns, fields=list(_TARGET))),
         fields,
     ]
     return pa.StructArray.from_arrays(columns, fields=list(_SAMPLE))
 
 
-def count_tokens(packs: pa.Table) -> int:
-    return sum(len(chunk.flatten()) for chunk in packs["input_ids"].chunks)
-
-
-def of_targets(packs: pa.Table, name: str) -> NDArray:
-    """The `start`, `end` or `weight` of every target."""
-    cells = [chunk.flatten().field("targets").flatten().field(name) for chunk in packs["samples"].chunks]
-    return np.concatenate(list(map(np.from_dlpack, cells)))
-
-
 def _group_columns(samples: SampleColumns, sample_counts: Indices) -> pa.Table:
-    """A pack's groups are numbered from 0, in the order of their first samples."""
     about = samples.about
-    packs = owners_of(sample_counts)
-    _, firsts, groups = np.unique(about.groups, return_index=True, return_inverse=True)
-    group_counts = np.bincount(packs[firsts], minlength=len(sample_counts))
-    numbers = np.argsort(np.argsort(firsts))[groups] - starts_of(group_counts)[packs]
-    mismatches = pa.nulls(len(samples), _PART.field("mismatch").type)
+    pack_count = len(sample_counts)
+    pack_of_sample = owners_of(sample_counts)
+
+    # A pack's groups are numbered from 0, in the order of their first samples.
+    _, first_samples, group_of_sample = np.unique(about.groups, return_index=True, return_inverse=True)
+    group_counts = np.bincount(pack_of_sample[first_samples], minlength=pack_count)
+    group_ranks = np.argsort(np.argsort(first_samples))
+    groups_in_pack = group_ranks[group_of_sample] - starts_of(group_counts)[pack_of_sample]
+
+    mismatch_type = _ANSWER_PART.field("mismatch").type
     if any(extras.mismatch is not None for _, extras in samples.extras):
-        mismatches = pa.array([extras and extras.mismatch for extras in about.extras], mismatches.type)
-    cells = [
-        in_arrow(numbers, np.int32),
+        mismatches = pa.array([extras.mismatch if extras else None for extras in about.extras], mismatch_type)
+    else:
+        mismatches = pa.nulls(len(samples), mismatch_type)
+    part_columns = [
+        in_arrow(groups_in_pack, np.int32),
         in_arrow(about.answers, np.int32),
         in_arrow(about.scores),
-        booleans(about.closes),
+        boolean_array(about.closes),
         mismatches,
     ]
+    parts = list_array(sample_counts, pa.StructArray.from_arrays(part_columns, fields=list(_ANSWER_PART)))
+
     answers = AnswerColumns.of(samples)
-    best_tokens = np.bincount(packs[answers.first_samples], answers.tokens * answers.are_best(), len(sample_counts))
-    parts = lists(sample_counts, pa.StructArray.from_arrays(cells, fields=list(_PART)))
+    tokens_if_best = np.where(answers.are_best(), answers.tokens, 0)
+    best_tokens = np.bincount(pack_of_sample[answers.first_samples], tokens_if_best, pack_count)
     columns = [parts, in_arrow(group_counts, np.int32), in_arrow(best_tokens, np.int32)]
-    return pa.Table.from_arrays(columns, schema=GROUP_COLUMNS)
+    return pa.Table.from_arrays(columns, schema=_GROUP_COLUMNS)
 
 
-def _image_cells(of_samples: Objects) -> dict[str, Any]:
-    """From the extras of a pack's samples."""
-    spans = [(at, span) for at, extras in enumerate(of_samples) if extras for span in extras.images]
-    images = [
-        {"sample": at, "start": start, "end": end, "patches": patches}
-        | {"name": image.name, "width": image.width, "height": image.height}
-        for at, (start, end, image, patches) in spans
-    ]
-    return {"images": images, "patches": sum({span.image: span.patches for _, span in spans}.values())}
+def _image_columns(samples: SampleColumns, sample_counts: Indices) -> pa.Table:
+    extras_by_pack = np.split(samples.about.extras, bounds_of(sample_counts)[1:-1])
+    return pa.Table.from_pylist([_image_row(extras) for extras in extras_by_pack], _IMAGE_COLUMNS)
 
 
-def image_names(packs: pa.Table) -> set[str]:
-    if "images" not in packs.column_names:
-        return set()
-    return {name for chunk in packs["images"].chunks for name in chunk.flatten().field("name").to_pylist()}
+def _image_row(extras_by_sample: Objects) -> dict[str, Any]:
+    images = []
+    patches_by_image = {}
+    for index, extras in enumerate(extras_by_sample):
+        if not extras:
+            continue
+        for span in extras.images:
+            images.append(
+                {
+                    "sample": index,
+                    "start": span.start,
+                    "end": span.end,
+                    "name": span.image.name,
+                    "width": span.image.width,
+                    "height": span.image.height,
+                    "patches": span.patches,
+                }
+            )
+            patches_by_image[span.image] = span.patches
+    return {"images": images, "patches": sum(patches_by_image.values())}
 
 
-class _Members(Sequence[Member]):
-    """A pack's samples, left in Arrow until they are wanted: training mostly needs the runs alone."""
-
-    def __init__(self, rows: pa.Array, parts: pa.Array | None = None, images: pa.Array | None = None) -> None:
-        self._rows, self.parts, self.images = rows, parts, images
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return list(self)[index]
-
-    def __iter__(self) -> Iterator[Member]:
-        parts = self.parts.to_pylist() if self.parts else [None] * len(self)
-        spans = defaultdict(list)
-        for one in self.images.to_pylist() if self.images else ():
-            image = Image(one["name"], one["width"], one["height"])
-            spans[one["sample"]].append(ImageSpan(one["start"], one["end"], image, one["patches"]))
-        for at, (row, part) in enumerate(zip(self._rows.to_pylist(), parts, strict=True)):
-            targets = [(target["start"], target["end"], target["weight"]) for target in row["targets"]]
-            member = Member(row["run"], targets, row["source"], row["line"], dict(row["fields"] or ()) or None)
-            member.images = spans.get(at, ())
-            if part:
-                mismatch = np.array(part["mismatch"], np.int32) if part["mismatch"] else None
-                member.group, member.score = part["group"], part["score"]
-                member.part = AnswerPart(part["answer"], part["closes"], mismatch)
-            yield member
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickling an Arrow slice would copy the whole buffer behind it.
-        return list, (list(self),)
-
-
-def has_groups(pack: Pack) -> bool:
-    members = pack.members
-    return members.parts is not None if isinstance(members, _Members) else any(one.part for one in members[:1])
-
-
-def has_images(pack: Pack) -> bool:
-    members = pack.members
-    return bool(members.images) if isinstance(members, _Members) else any(one.images for one in members)
-
-
-def from_table(table: pa.Table) -> list[Pack]:
-    """The packs of a table with the shards' columns. Their arrays are read-only views of it."""
-    packs, names = [], [name for name in (*SCHEMA.names, "parts", "images") if name in table.column_names]
-    for batch in table.select(names).to_batches():
-        cells = []
-        for at, column in enumerate(batch.columns):
-            values = column.values.to_numpy() if at < 4 else column.values
-            cells.append([values[start:end] for start, end in pairwise(column.offsets.to_pylist())])
-        for ids, lengths, parents, weights, samples, *more in zip(*cells, strict=True):
-            members = _Members(samples, **dict(zip(names[5:], more, strict=True)))
-            packs.append(Pack(ids, lengths, parents, weights, members))
-    return packs
-
-
-def with_ids_as(packs: pa.Table, kind: pa.DataType) -> pa.Table:
-    field = pa.field("input_ids", kind, nullable=kind != _NO_NULLS)
-    return packs.set_column(0, field, pa.chunked_array([one.view(kind) for one in packs[0].chunks], kind))
-
-
-def to_parquet(packs: pa.Table, group: int) -> bytes:
-    sink = pa.BufferOutputStream()
+def to_parquet(packs: pa.Table, row_group_packs: int) -> bytes:
+    buffer = pa.BufferOutputStream()
     pq.write_table(
-        with_ids_as(packs, _NO_NULLS),
-        sink,
-        row_group_size=group,
+        _with_ids_field(packs, _IDS_WITHOUT_NULLS),
+        buffer,
+        row_group_size=row_group_packs,
         compression="zstd",
         compression_level=1,
         use_dictionary=["samples.list.element.source"],
@@ -250,4 +219,106 @@ def to_parquet(packs: pa.Table, group: int) -> bytes:
         store_schema=False,
         write_page_checksum=True,
     )
-    return bytes(sink.getvalue())
+    return bytes(buffer.getvalue())
+
+
+def with_nullable_ids(packs: pa.Table) -> pa.Table:
+    """Give a table that was read from Parquet the type of ids that `SCHEMA` has."""
+    return _with_ids_field(packs, SCHEMA.field("input_ids"))
+
+
+def _with_ids_field(packs: pa.Table, field: pa.Field) -> pa.Table:
+    chunks = [chunk.view(field.type) for chunk in packs[0].chunks]
+    return packs.set_column(0, field, pa.chunked_array(chunks, field.type))
+
+
+def from_table(table: pa.Table) -> list[Pack]:
+    """Return the packs of a table that has a shard's columns. Their arrays are read-only views of the table."""
+    names = [name for name in (*SCHEMA.names, "parts", "images") if name in table.column_names]
+    packs = []
+    for batch in table.select(names).to_batches():
+        rows = zip(
+            _numpy_cells(batch["input_ids"]),
+            _numpy_cells(batch["run_length"]),
+            _numpy_cells(batch["run_parent"]),
+            _numpy_cells(batch["run_weight"]),
+            _arrow_cells(batch, "samples"),
+            _arrow_cells(batch, "parts"),
+            _arrow_cells(batch, "images"),
+            strict=True,
+        )
+        for ids, run_lengths, run_parents, run_weights, samples, parts, images in rows:
+            packs.append(Pack(ids, run_lengths, run_parents, run_weights, _LazyMembers(samples, parts, images)))
+    return packs
+
+
+def _numpy_cells(column: pa.Array) -> list[Any]:
+    """Return each row of a column of lists of numbers."""
+    values = column.values.to_numpy()
+    return [values[start:end] for start, end in pairwise(column.offsets.to_pylist())]
+
+
+def _arrow_cells(batch: pa.RecordBatch, name: str) -> list[Any]:
+    """Return each row of a column of lists, or a None for each row if there is no such column."""
+    if name not in batch.column_names:
+        return [None] * len(batch)
+    column = batch[name]
+    values = column.values
+    return [values[start:end] for start, end in pairwise(column.offsets.to_pylist())]
+
+
+class _LazyMembers(Sequence[Member]):
+    """This leaves a pack's samples in Arrow until they are asked for, since training mostly needs only the runs."""
+
+    def __init__(self, samples: pa.Array, parts: pa.Array | None, images: pa.Array | None) -> None:
+        self._samples = samples
+        self.parts = parts
+        self.images = images
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[Member]:
+        parts = self.parts.to_pylist() if self.parts else [None] * len(self)
+        spans_by_sample = self._image_spans()
+        for index, (row, part) in enumerate(zip(self._samples.to_pylist(), parts, strict=True)):
+            targets = [(target["start"], target["end"], target["weight"]) for target in row["targets"]]
+            member = Member(row["run"], targets, row["source"], row["line"])
+            if row["fields"]:
+                member.fields = dict(row["fields"])
+            member.images = spans_by_sample.get(index, ())
+            if part:
+                mismatch = np.array(part["mismatch"], np.int32) if part["mismatch"] else None
+                member.group = part["group"]
+                member.score = part["score"]
+                member.part = AnswerPart(part["answer"], part["closes"], mismatch)
+            yield member
+
+    def _image_spans(self) -> dict[int, list[ImageSpan]]:
+        spans_by_sample = defaultdict(list)
+        if self.images:
+            for row in self.images.to_pylist():
+                image = Image(row["name"], row["width"], row["height"])
+                spans_by_sample[row["sample"]].append(ImageSpan(row["start"], row["end"], image, row["patches"]))
+        return spans_by_sample
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling an Arrow slice would copy the whole buffer behind it.
+        return list, (list(self),)
+
+
+def has_groups(pack: Pack) -> bool:
+    """Return whether the pack's samples are in groups, without making objects of a stored pack's samples."""
+    if isinstance(pack.members, _LazyMembers):
+        return pack.members.parts is not None
+    return any(member.part for member in pack.members[:1])
+
+
+def has_images(pack: Pack) -> bool:
+    """Return whether any of the pack's samples has an image, without making objects of a stored pack's samples."""
+    if isinstance(pack.members, _LazyMembers):
+        return bool(pack.members.images)
+    return any(member.images for member in pack.members)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from raysft.cli.export import command
 from raysft.interop.exports import job, mix
-from raysft.interop.exports.filling import _by_sums, full_bins
+from raysft.interop.exports.filling import _bins_by_subset_sum, full_bins
 from raysft.interop.exports.trainers import TRAINERS
 from raysft.packing.bins import best_fit_decreasing
 from raysft.store.reader import open_store
@@ -146,7 +146,7 @@ def test_samples_that_cannot_fill_a_pack_get_a_length_that_they_can(raysft, prep
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=80))
 def test_every_sample_is_in_one_bin_that_holds_it(lengths):
-    for bins in (full_bins(lengths, 40), _by_sums(lengths, 40)):
+    for bins in (full_bins(lengths, 40), _bins_by_subset_sum(lengths, 40)):
         assert sorted(item for one in bins for item in one) == list(range(len(lengths)))
         assert max(sum(lengths[item] for item in one) for one in bins) <= 40
 
@@ -186,7 +186,7 @@ def test_a_turn_that_a_tree_trains_once_for_each_branch_is_no_fractional_weight(
 @pytest.mark.parametrize("trainer", ["trl", "llama-factory"])
 def test_a_second_run_writes_only_what_is_missing(raysft, stores, in_many_files, monkeypatch, trainer):
     arguments = ["export", stores["trees"].path, "--for", trainer, "--to"]
-    whole, rows, calls = raysft(*arguments, "whole"), job._rows, []
+    whole, rows, calls = raysft(*arguments, "whole"), job._row_groups, []
 
     def failing(*given):
         calls.append(given)
@@ -194,7 +194,7 @@ def test_a_second_run_writes_only_what_is_missing(raysft, stores, in_many_files,
             raise OSError("the disk is away")
         return rows(*given)
 
-    monkeypatch.setattr(job, "_rows", failing)
+    monkeypatch.setattr(job, "_row_groups", failing)
     assert raysft(*arguments, "out").status == 1 and not Path("out/README.md").exists()
     cut, kept, *_ = sorted(Path("out/train").glob("part-*"))
     cut.write_bytes(cut.read_bytes()[:-9])
@@ -263,6 +263,6 @@ def test_ray_writes_the_same_folder(raysft, stores, in_many_files, cluster, monk
     with monkeypatch.context() as here:
         here.setattr("ray.is_initialized", lambda: False)
         raysft(*arguments, "here")
-    monkeypatch.setattr(job, "_rows", None)  # only the workers can do the work now
+    monkeypatch.setattr(job, "_row_groups", None)  # only the workers can do the work now
     assert raysft(*arguments, "on-ray", "--address", cluster).status == 0
     assert contents("on-ray") == contents("here")

@@ -37,9 +37,7 @@ def better_rules(monkeypatch):
         )
 
     monkeypatch.setattr(SampleBuilder, "build", louder)
-    monkeypatch.setattr(
-        revisions, "CHANGES", [*revisions.CHANGES, revisions.Change(99, lambda _: True, "it is louder")]
-    )
+    monkeypatch.setattr(revisions, "CHANGES", [*revisions.CHANGES, revisions.Change(99, "it is louder")])
 
 
 def test_a_newer_key_counts_only_where_it_is_not_at_its_default(prepare, monkeypatch):

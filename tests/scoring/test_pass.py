@@ -111,13 +111,13 @@ def test_two_actors_of_which_one_is_lost_give_what_one_process_does(store, tmp_p
     shutil.rmtree(Path(store.path, "scores"))
 
     def dying(task, part):
-        if part[1] == 1 and not died.exists():
+        if part.row_group == 1 and not died.exists():
             died.touch()
             os._exit(1)
         task(part)
 
     on_actors = actors.on_actors
-    monkeypatch.setattr(actors, "on_actors", lambda task, *rest: on_actors(partial(dying, task), *rest))
+    monkeypatch.setattr(actors, "on_actors", lambda task, *rest, **keys: on_actors(partial(dying, task), *rest, **keys))
     found = table_of(store, Wanted(4, True), workers=2)
     assert died.exists() and found.select(["source", "line"]) == wanted.select(["source", "line"])
     assert np.allclose(found["loss"], wanted["loss"], rtol=1e-6) and np.allclose(found["ifd"], wanted["ifd"], rtol=1e-6)

@@ -1,1 +1,1 @@
-"""`raysft export --for`: a store as the folder that another trainer's loader reads."""
+"""`raysft export --for` writes a store as a folder that another trainer's loader reads. Start at run.py."""

@@ -1,47 +1,58 @@
-"""Packing samples again, as full as they go."""
+"""Pack an export's samples into as few bins as possible, for the trainers that take packs."""
 
 from collections import deque
+from typing import NamedTuple
 
 from raysft.packing.bins import best_fit_decreasing
 
-FULL = 0.97
-"""A user is told of packs that are emptier than this."""
 _FULL_ENOUGH = 0.98
-_MOST_TRIED = 64
+_MOST_CANDIDATES = 64
 
 
 def full_bins(lengths: list[int], capacity: int) -> list[list[int]]:
-    """Indices into `lengths`, which are in a random order: a list for each bin.
+    """Return the indices into `lengths` that go in each bin. The lengths must be in a random order.
 
-    Best fit leaves gaps where few samples go into a pack and none is short, as is usual with unfolded trees. Then
-    samples are sought that add up to a pack.
+    Best fit leaves gaps if few samples go into a pack and none is short, as is usual with unfolded trees. Then we also
+    try a search for samples that add up to a pack, and keep whichever needs fewer bins.
     """
     bins = best_fit_decreasing(lengths, capacity)
     if sum(lengths) >= _FULL_ENOUGH * capacity * (len(bins) - 1):
         return bins
-    return min(bins, _by_sums(lengths, capacity), key=len)
+    return min(bins, _bins_by_subset_sum(lengths, capacity), key=len)
 
 
-def _by_sums(lengths: list[int], capacity: int) -> list[list[int]]:
-    """Each bin takes the next item, and those of the following that come closest to filling it."""
+class _Candidate(NamedTuple):
+    sample: int
+    sums_before: int
+    """The sums that the candidates before this one can reach."""
+
+
+def _bins_by_subset_sum(lengths: list[int], capacity: int) -> list[list[int]]:
+    """Start each bin with the next sample, and add those of the following samples that come closest to filling it.
+
+    A set of sums is one integer, in which bit n is set if some candidates add up to n. So one shift adds a candidate.
+    """
     queue = deque(range(len(lengths)))
     bins = []
     while queue:
         chosen = [queue.popleft()]
         room = capacity - lengths[chosen[0]]
-        within = (2 << room) - 1
-        # Bit n of `sums` is set if some of the tried items add up to n.
-        sums, tried = 1, list[tuple[int, int]]()
-        while queue and len(tried) < _MOST_TRIED and not sums >> room:
-            item = queue.popleft()
-            tried.append((item, sums))
-            sums = (sums | sums << lengths[item]) & within
-        total = sums.bit_length() - 1
-        for item, sums_without in reversed(tried):
-            if sums_without >> total & 1:
-                queue.append(item)
+        sums_that_fit = (2 << room) - 1
+
+        sums = 1
+        candidates: list[_Candidate] = []
+        while queue and len(candidates) < _MOST_CANDIDATES and not sums >> room:
+            sample = queue.popleft()
+            candidates.append(_Candidate(sample, sums))
+            sums = (sums | (sums << lengths[sample])) & sums_that_fit
+
+        # Walk back from the largest sum, and take a candidate only if that sum cannot be reached without it.
+        remaining = sums.bit_length() - 1
+        for sample, sums_before in reversed(candidates):
+            if (sums_before >> remaining) & 1:
+                queue.append(sample)
             else:
-                chosen.append(item)
-                total -= lengths[item]
+                chosen.append(sample)
+                remaining -= lengths[sample]
         bins.append(chosen)
     return bins

@@ -1,78 +1,87 @@
-"""An export's folder: whether it may be written, and which of its files are finished."""
+"""Keep track of an export's folder: whether it may be written, and which of its files are finished.
 
-from contextlib import suppress
+The index names all the export's files, and is written first. Each finished file gets a receipt with its counts and its
+checksum, which is a sealed work file like those of `prepare`. Only files that an export wrote are ever replaced.
+"""
+
+from typing import NamedTuple
 
 import orjson
 
 from raysft import files
 from raysft.errors import UsageError
-from raysft.store.manifest import digest
-from raysft.store.work import for_each
+from raysft.store.work import StoreFolder, for_each, read_json, write_json
 
-_WORK = ".raysft"
-_INDEX = f"{_WORK}/export.json"
-"""The export's fingerprint and the names of all its files. It is written first."""
-
-
-def write_receipt(folder: str, name: str, counts: dict[str, int], checksum: str) -> None:
-    """Its seal covers the counts and the file's checksum, so that damage to either shows."""
-    receipt = {"counts": counts, "seal": _seal(counts, checksum)}
-    files.write_bytes(files.join(folder, _receipt(name)), orjson.dumps(receipt))
+_WORK_FOLDER = ".raysft"
+_INDEX = f"{_WORK_FOLDER}/export.json"
+"""It has no seal, so that any version of raysft can learn which files it may replace."""
 
 
-def _seal(counts: object, checksum: str) -> str:
-    return digest([counts, checksum])
+class _Index(NamedTuple):
+    fingerprint: str
+    files: list[str]
 
 
-def _receipt(name: str) -> str:
-    return f"{_WORK}/{name.replace('/', '-')}.json"
+def claim_folder(folder: str, fingerprint: str, names: list[str], *, overwrite: bool) -> set[str]:
+    """Make the folder that of this export, which will write `names`. Return the files that it holds afterwards."""
+    present = list(files.list_files(folder))
+    has_index = _INDEX in present
+    old = _read_index(folder) if has_index else None
+    if old is None:
+        foreign = {name for name in present if not name.startswith(".")}
+        if has_index:  # it is damaged, and the folder is still this export's if it has no other files
+            foreign -= set(names)
+        if foreign:
+            raise UsageError(
+                f"{files.redact(folder)} holds files that are not an export's. Give --to a new or empty folder."
+            )
 
-
-def claim(folder: str, fingerprint: str, names: list[str], overwrite: bool) -> dict[str, int]:
-    """Make the folder that of this export, which will write `names`. Gives the size of each file that it has.
-
-    Only files that an export wrote are ever deleted or replaced.
-    """
-    sizes = {name: found.size for name, found in files.list_files(folder).items()}
-    shown = files.redact(folder)
-    old = _read(files.join(folder, _INDEX), "fingerprint", "files") if _INDEX in sizes else None
-    # Where the index is damaged, the folder is still this export's if it has no other files.
-    known = set(names) if _INDEX in sizes else set()
-    if old is None and any(not name.startswith(".") and name not in known for name in sizes):
-        raise UsageError(f"{shown} holds files that are not an export's. Give --to a new or empty folder.")
-    stale = [name for name in sizes if files.is_partial(name)]
-    if old and old["fingerprint"] != fingerprint:
+    stale = [name for name in present if files.is_partial(name)]
+    if old and old.fingerprint != fingerprint:
         if not overwrite:
             raise UsageError(
-                f"{shown} holds an export of another store, or with other options. "
+                f"{files.redact(folder)} holds an export of another store, or with other options. "
                 "Give --overwrite to replace it, or --to another folder."
             )
-        # The card was written last and goes first, so that a folder with a card is always whole.
-        written = [*reversed(old["files"]), *map(_receipt, old["files"])]
-        stale += [name for name in written if name in sizes]
+        # The card was written last and goes first, so that a folder with a card is always complete.
+        stale += reversed(old.files)
+        stale += map(_receipt_file, old.files)
+
+    remaining = set(present)
     for name in stale:
-        files.delete(files.join(folder, name))
-        del sizes[name]
+        if name in remaining:
+            files.delete(files.join(folder, name))
+            remaining.remove(name)
     files.write_bytes(files.join(folder, _INDEX), orjson.dumps({"fingerprint": fingerprint, "files": names}))
-    return sizes
+    return remaining
 
 
-def finished(folder: str, names: list[str], sizes: dict[str, int]) -> dict[str, dict[str, int]]:
-    """The counts of each of these files that is as it was written. Each is read to its end."""
-
-    def counts_of(name: str) -> dict[str, int] | None:
-        receipt = _read(files.join(folder, _receipt(name)), "counts", "seal")
-        if receipt and receipt["seal"] == _seal(receipt["counts"], files.file_checksum(files.join(folder, name))):
-            return dict(receipt["counts"])
+def _read_index(folder: str) -> _Index | None:
+    """Return None if the index is damaged."""
+    try:
+        data = orjson.loads(files.read_bytes(files.join(folder, _INDEX)))
+        return _Index(data["fingerprint"], data["files"])
+    except (orjson.JSONDecodeError, KeyError, TypeError):
         return None
 
-    listed = [name for name in names if name in sizes and _receipt(name) in sizes]
-    return {name: counts for name, counts in zip(listed, for_each(folder, counts_of, listed), strict=True) if counts}
+
+def mark_finished(folder: str, name: str, counts: dict[str, int], checksum: str) -> None:
+    write_json(StoreFolder(folder), _receipt_file(name), {"counts": counts, "checksum": checksum})
 
 
-def _read(location: str, *keys: str) -> dict | None:
-    """None for a file that is damaged."""
-    with suppress(orjson.JSONDecodeError, KeyError, TypeError):
-        content = orjson.loads(files.read_bytes(location))
-        return {key: content[key] for key in keys}
-    return None
+def finished_files(folder: str, names: list[str], present: set[str]) -> dict[str, dict[str, int]]:
+    """Return the counts of each of these files that is still as it was written. Each is read to its end."""
+
+    def counts_if_intact(name: str) -> dict[str, int] | None:
+        receipt = read_json(StoreFolder(folder), _receipt_file(name))
+        if receipt and receipt["checksum"] == files.file_checksum(files.join(folder, name)):
+            return receipt["counts"]
+        return None
+
+    candidates = [name for name in names if name in present and _receipt_file(name) in present]
+    all_counts = for_each(folder, counts_if_intact, candidates)
+    return {name: counts for name, counts in zip(candidates, all_counts, strict=True) if counts}
+
+
+def _receipt_file(name: str) -> str:
+    return f"{_WORK_FOLDER}/{name.replace('/', '-')}.json"

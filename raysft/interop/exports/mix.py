@@ -1,4 +1,8 @@
-"""Which of a store's packs an export holds, and in which files. It needs the manifest alone."""
+"""Decide which of a store's packs an export holds, and in which files. This needs only the manifest.
+
+The mix is the endless sequence of packs that training would draw from one side of the store. An export takes its
+start, and cuts that into stretches, whose samples are shuffled and packed together. A file holds a few stretches.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -14,69 +18,74 @@ from raysft.store.reader import Store
 from raysft.types import Side
 
 STRETCH_TOKENS = 1 << 21
-"""Stored tokens that are shuffled and packed together. They bound a task's memory."""
+"""A stretch has about so many stored tokens, which bounds a task's memory."""
 _STRETCH_PACKS = 128
 """A stretch also fills at least this many new packs, since its last one may be nearly empty."""
 _FILE_STRETCHES = 4
 _MOST_FILES = 4_000
-"""Past this, files grow. The Hub takes 10,000 in a folder."""
+"""Past this number, files grow instead. The Hub takes 10,000 in a folder."""
 _MOST_EPOCHS = 20
 
 
 class Mix(Plan):
-    """The endless stream of packs that training draws from a side, read in stretches of any length."""
+    """This is a loader's plan with one pack in each step, so a range of steps is a range of the mix."""
 
     def __init__(self, store: Store, side: Side, **order: Any) -> None:
         super().__init__(store, 1, side=side, **order)
 
     def steps(self, steps: range) -> list[Indices]:
-        """The pack ids at these places. They are a window of their own, so they lie in few row groups."""
+        """Return the pack ids of a stretch as one step. It is a shuffle window of its own, so it has few row groups."""
         return [self._ids(steps)]
 
-    def drawn(self, packs: int) -> list[int]:
-        """How many of the first `packs` packs each source gives."""
+    def packs_by_source(self, packs: int) -> list[int]:
+        """Return how many of the first `packs` packs come from each source."""
         return mixing.drawn_before(self._rates, packs)
 
-    def whole(self) -> int:
-        """The length of an epoch, or more where weights would leave a part of a large source to the next epoch."""
+    def packs_to_cover_sources(self) -> int:
+        """Return the length of an epoch, or more if the weights would leave part of a large source to the next one."""
 
-        def has_all(packs: int) -> bool:
-            pairs = zip(self.drawn(packs), self.sources, strict=True)
-            return all(drawn >= source.packs or source.weight == 0 for drawn, source in pairs)
+        def covers_sources(packs: int) -> bool:
+            for drawn, source in zip(self.packs_by_source(packs), self.sources, strict=True):
+                if drawn < source.packs and source.weight != 0:
+                    return False
+            return True
 
         lengths = range(self.epoch_packs, _MOST_EPOCHS * self.epoch_packs)
-        at = bisect_left(lengths, True, key=has_all)
-        if at == len(lengths):
+        index = bisect_left(lengths, True, key=covers_sources)
+        if index == len(lengths):
             raise UsageError(
                 f"at these weights, the export would be over {_MOST_EPOCHS} times the store's size before it held "
                 "every source whole. Give --steps and --global-batch for what you will train, or another --weight."
             )
-        return lengths[at]
+        return lengths[index]
 
-    def tokens(self, packs: int) -> int:
-        """About how many stored tokens so many packs hold."""
+    def estimate_tokens(self, packs: int) -> int:
+        """Return about how many stored tokens so many packs hold."""
         size = totals(self.shards)
         return packs * size["tokens"] // size["packs"]
 
 
 @dataclass(frozen=True)
-class Part:
-    """One file of an export, which one task writes."""
+class ExportFile:
+    """This is one data file of an export, which one task writes."""
 
     side: Side
     number: int
     stretches: list[range]
-    """Places in the side's mix."""
 
 
-def parts_of(mix: Mix, packs: int, pack_length: int) -> list[Part]:
-    """The first `packs` packs of a mix, in files of about equal size."""
+def plan_files(mix: Mix, packs: int, pack_length: int) -> list[ExportFile]:
+    """Divide the first `packs` packs of a mix into files of about equal size."""
     stretch_tokens = max(STRETCH_TOKENS, _STRETCH_PACKS * pack_length)
-    count = min(packs, -(-mix.tokens(packs) // stretch_tokens))
-    stretches = _divided(packs, count)
-    files = min(_MOST_FILES, -(-count // _FILE_STRETCHES))
-    return [Part(mix.side, at, stretches[own.start : own.stop]) for at, own in enumerate(_divided(count, files))]
+    stretch_count = min(packs, -(-mix.estimate_tokens(packs) // stretch_tokens))
+    stretches = _divide_evenly(packs, stretch_count)
+    file_count = min(_MOST_FILES, -(-stretch_count // _FILE_STRETCHES))
+    return [
+        ExportFile(mix.side, number, stretches[indices.start : indices.stop])
+        for number, indices in enumerate(_divide_evenly(stretch_count, file_count))
+    ]
 
 
-def _divided(total: int, count: int) -> list[range]:
-    return [range(*ends) for ends in pairwise(total * at // count for at in range(count + 1))]
+def _divide_evenly(total: int, count: int) -> list[range]:
+    bounds = [total * index // count for index in range(count + 1)]
+    return [range(start, stop) for start, stop in pairwise(bounds)]

@@ -1,4 +1,4 @@
-"""A recipe as it may be published: with no credential, and no folder of the machine that it ran on."""
+"""Make a store's recipe fit to publish in a data card: with no credential, and no folder of the machine it ran on."""
 
 import re
 from typing import Any
@@ -12,44 +12,53 @@ _PATH_KEYS = ("path", "name", "model", "transform", "chat_template", "image_root
 _SECRET_KEY = re.compile(
     r"secret|passw|credential|authoriz|^token$|(hf|auth|api|access)[_-]?(token|key)$", re.IGNORECASE
 )
+_HUB_NAME = re.compile(r"(hf://datasets/)?\w[\w.-]*(/[\w.-]+)?/?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-# Within free text: a URL, or a path from the root or from a home folder.
-_LOCATION = re.compile(r"""[A-Za-z][\w+.-]+://[^\s'"`]+|(?<![\w<\[/.~-])(?:~|\.\.?)?(?:/[\w.@+*-]+){2,}/?""")
-
-
-def location(path: str) -> str:
-    """A URL without its login and its query, or the last name of a local path."""
-    if files.is_url(path) and not path.startswith("file://"):
-        url = split_url(path)
-        return f"{url.scheme}://{url.host}/{url.path.partition('?')[0]}"
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
-
-
-def is_on_hub(source: dict[str, Any]) -> bool:
-    """`prepare` records a commit for each data set that it finds on the Hub."""
-    is_name = re.fullmatch(r"(hf://datasets/)?\w[\w.-]*(/[\w.-]+)?/?", source["path"])
-    return bool(is_name and _COMMIT.fullmatch(source.get("revision") or ""))
+_URL = r"""[A-Za-z][\w+.-]+://[^\s'"`]+"""
+_ROOTED_PATH = r"(?<![\w<\[/.~-])(?:~|\.\.?)?(?:/[\w.@+*-]+){2,}/?"
+"""This matches a path of two or more names that begins with `/`, `~/`, `./` or `../`."""
+_LOCATION_IN_TEXT = re.compile(f"{_URL}|{_ROOTED_PATH}")
 
 
 def public_recipe(store: Store) -> dict[str, Any]:
-    recipe = dict(_public(store.manifest.recipe))
-    if store.model_revision:
+    recipe = _public_mapping(store.manifest.recipe)
+    if store.model_revision:  # the model is on the Hub, so its name is not a local path
         recipe["model"] = store.manifest.recipe["model"]
     return recipe
 
 
-def _public(value: Any, key: str = "") -> Any:
+def is_on_hub(source: dict[str, Any]) -> bool:
+    """Return whether a recorded source is a Hub data set. `prepare` records a commit for each that it finds there."""
+    return bool(_HUB_NAME.fullmatch(source["path"]) and _COMMIT.fullmatch(source.get("revision") or ""))
+
+
+def _public_mapping(mapping: dict[str, Any]) -> dict[str, Any]:
+    public = {key: _public_value(key, value) for key, value in mapping.items() if value not in (None, {}, [])}
+    if isinstance(mapping.get("path"), str) and is_on_hub(mapping):
+        public["path"] = mapping["path"]
+    return public
+
+
+def _public_value(key: str, value: Any) -> Any:
     if _SECRET_KEY.search(key):
         return "***"
     if isinstance(value, dict):
-        shown = {name: _public(item, name) for name, item in value.items() if item not in (None, {}, [])}
-        if isinstance(value.get("path"), str) and is_on_hub(value):
-            shown["path"] = value["path"]
-        return shown
+        return _public_mapping(value)
     if isinstance(value, list):
-        return [_public(item, key) for item in value]
+        return [_public_value(key, element) for element in value]
     if not isinstance(value, str):
         return value
-    value = without_secrets(value)
-    text = location(value) if key in _PATH_KEYS else _LOCATION.sub(lambda found: location(found[0]), value)
+    text = without_secrets(value)
+    if key in _PATH_KEYS:
+        text = _public_location(text)
+    else:
+        text = _LOCATION_IN_TEXT.sub(lambda match: _public_location(match[0]), text)
     return scrub(text, "")
+
+
+def _public_location(path: str) -> str:
+    """Return a URL without its login and its query, or the last name of a local path."""
+    if files.is_url(path) and not path.startswith("file://"):
+        url = split_url(path)
+        return f"{url.scheme}://{url.host}/{url.path.partition('?')[0]}"
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]

@@ -1,4 +1,4 @@
-"""`export --for`: plan the files, have each written by a task, and finish the folder with its card."""
+"""Drive `export --for`: plan the data files, have a task write each that is missing, and then add the data card."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -11,12 +11,12 @@ from raysft.cluster.choosing import Executors
 from raysft.cluster.executor import Executor, InProcess
 from raysft.console import counted, say
 from raysft.errors import UsageError
-from raysft.interop.exports import folder
-from raysft.interop.exports.card import CARD, card
-from raysft.interop.exports.job import Job, write_part
-from raysft.interop.exports.mix import Mix, Part, parts_of
+from raysft.interop.exports.card import CARD, render_card
+from raysft.interop.exports.folder import claim_folder, finished_files
+from raysft.interop.exports.job import ExportJob, write_file
+from raysft.interop.exports.mix import ExportFile, Mix, plan_files
 from raysft.interop.exports.refusals import check_carried
-from raysft.interop.exports.trainer import SPLITS, TOKENIZER, Settings
+from raysft.interop.exports.trainer import TOKENIZER, ExportSettings
 from raysft.interop.exports.trainers import TRAINERS
 from raysft.loading.mixing import position_of
 from raysft.recipe.schema import Recipe
@@ -28,13 +28,13 @@ from raysft.store.reader import Store, check_counts
 from raysft.types import Side
 
 _VERSION = 1
-"""Changes whenever the same settings would give other files, so that a restart never mixes the two."""
-_PARTS_PER_CPU = 16
+"""Raise this whenever the same settings would give other data files, so that a restart never mixes the two."""
+_FILES_PER_CPU = 16
 
 
 @dataclass(frozen=True)
 class Export:
-    job: Job
+    job: ExportJob
     counts: dict[Side, Counter[str]]
     """Each side's `files`, `rows`, `samples`, `tokens` and `trained_tokens`, and the `room` that they take in packs."""
 
@@ -53,74 +53,95 @@ def export_for(
     **order: Any,
 ) -> Export:
     """Write a store for one of `TRAINERS`, or finish doing so. `order` takes a plan's seed, weights and `mix_by`."""
-    check_carried(store, TRAINERS[trainer].title, ("trees", *TRAINERS[trainer].carries))
+    # Every trainer can take a store of token trees, since the export unfolds them.
+    check_carried(store, TRAINERS[trainer].title, carries=("trees", *TRAINERS[trainer].carries))
     check_counts(store)
     check_folder(to, inputs_of(store))
-    settings = _settings(store, context_parallel, pack_length)
-    mixes: dict[Side, Mix] = {"train": Mix(store, "train", **order)}
-    train = mixes["train"]
-    packs: dict[Side, int] = {"train": position_of(steps, train.epoch_packs, global_batch) if steps else train.whole()}
+    settings = _make_settings(store, context_parallel, pack_length)
+
+    train = Mix(store, "train", **order)
+    mixes: dict[Side, Mix] = {"train": train}
+    packs: dict[Side, int] = {}
+    if steps:
+        packs["train"] = position_of(steps, train.epoch_packs, global_batch)
+    else:
+        packs["train"] = train.packs_to_cover_sources()
     if settings.has_eval:
         mixes["eval"] = Mix(store, "eval")
         packs["eval"] = mixes["eval"].epoch_packs
-    parts = [part for side, mix in mixes.items() for part in parts_of(mix, packs[side], settings.pack_length)]
-    ends = [part.stretches[-1].stop for part in parts]
-    fingerprint = digest([_VERSION, trainer, settings, train.state(0), ends, store.manifest.recipe])[:12]
-    job = Job(store, trainer, settings, mixes, packs, files.locate(to), fingerprint)
+    data_files = []
+    for side, mix in mixes.items():
+        data_files += plan_files(mix, packs[side], settings.pack_length)
+
+    file_ends = [file.stretches[-1].stop for file in data_files]
+    fingerprint = digest([_VERSION, trainer, settings, train.state(0), file_ends, store.manifest.recipe])[:12]
+    job = ExportJob(store, trainer, settings, mixes, packs, files.locate(to), fingerprint)
     check_writable(job.folder)
     with reading(store.path):
-        return _write(job, parts, overwrite, address)
+        return _write_folder(job, data_files, overwrite=overwrite, address=address)
 
 
-def _settings(store: Store, context_parallel: int, pack_length: int | None) -> Settings:
+def _make_settings(store: Store, context_parallel: int, pack_length: int | None) -> ExportSettings:
     length = pack_length or store.pack_length
     if length < store.longest:
         raise UsageError(f"a pack must hold the store's longest sample. Give --pack-length {store.longest} or more.")
-    settings = Settings(length, store.longest, context_parallel, store.manifest.weighted, bool(store.shards("eval")))
-    return replace(settings, pack_length=length + -length % settings.multiple)
+    settings = ExportSettings(
+        pack_length=length,
+        longest=store.longest,
+        context_parallel=context_parallel,
+        weighted=store.manifest.weighted,
+        has_eval=bool(store.shards("eval")),
+    )
+    padding = -length % settings.length_multiple
+    return replace(settings, pack_length=length + padding)
 
 
-def _write(job: Job, parts: list[Part], overwrite: bool, address: str | None) -> Export:
-    names = [job.file_of(part) for part in parts]
-    by_split: dict[str, list[str]] = {}
-    for name in names:
-        split, _, file = name.partition("/")
-        by_split.setdefault(split, []).append(file)
-    others = {f"{TOKENIZER}/{name}": data for name, data in job.store.tokenizer_files().items()}
-    others |= job.trainer.other_files(by_split, job.fingerprint)
+def _write_folder(job: ExportJob, data_files: list[ExportFile], *, overwrite: bool, address: str | None) -> Export:
+    names = [job.name_of(file) for file in data_files]
+    small_files = _small_files(job, names)
+    present = claim_folder(job.folder, job.fingerprint, [*names, *small_files, CARD], overwrite=overwrite)
 
-    sizes = folder.claim(job.folder, job.fingerprint, [*names, *others, CARD], overwrite)
-    receipts = folder.finished(job.folder, names, sizes)
-    missing = [part for part in parts if job.file_of(part) not in receipts]
-    if receipts:
-        say(f"Already written: {len(receipts):,} of {counted(len(parts), 'file')}.")
+    counts_by_name = finished_files(job.folder, names, present)
+    if counts_by_name:
+        say(f"Already written: {len(counts_by_name):,} of {counted(len(data_files), 'file')}.")
+    missing = [file for file in data_files if job.name_of(file) not in counts_by_name]
     if missing:
         with ExitStack() as stack:
-            executor = _executor(stack, job, missing, address)
-            written = executor.map(write_part, job, missing, f"{counted(len(missing), 'file')} to be written")
-        receipts.update(zip(map(job.file_of, missing), written, strict=True))
+            executor = _pick_executor(stack, job, missing, address)
+            new_counts = executor.map(write_file, job, missing, f"{counted(len(missing), 'file')} to be written")
+        counts_by_name.update(zip(map(job.name_of, missing), new_counts, strict=True))
 
-    counts: dict[Side, Counter[str]] = {side: Counter() for side in SPLITS if side in job.mixes}
-    for part in parts:
-        counts[part.side].update(receipts[job.file_of(part)], files=1)
-    if CARD not in sizes:  # its owner may have added to it
-        others[CARD] = card(job, counts).encode()
-    for name, data in others.items():
+    counts: dict[Side, Counter[str]] = {side: Counter() for side in job.mixes}
+    for file in data_files:
+        counts[file.side].update(counts_by_name[job.name_of(file)], files=1)
+    if CARD not in present:  # a card that is there stays, since its owner may have added to it
+        small_files[CARD] = render_card(job, counts).encode()
+    for name, data in small_files.items():
         files.write_bytes(files.join(job.folder, name), data)
     return Export(job, counts)
 
 
-def _executor(stack: ExitStack, job: Job, parts: list[Part], address: str | None) -> Executor:
-    """As `prepare` picks one. A token is about as much work here as a byte of input is there."""
+def _small_files(job: ExportJob, data_file_names: list[str]) -> dict[str, bytes]:
+    """Return the files that the driver writes, by name: the tokenizer's, and any others that the trainer reads."""
+    names_by_split: dict[str, list[str]] = {}
+    for path in data_file_names:
+        split, _, name = path.partition("/")
+        names_by_split.setdefault(split, []).append(name)
+    tokenizer_files = {f"{TOKENIZER}/{name}": data for name, data in job.store.tokenizer_files().items()}
+    return tokenizer_files | job.trainer.other_files(names_by_split, job.fingerprint)
+
+
+def _pick_executor(stack: ExitStack, job: ExportJob, data_files: list[ExportFile], address: str | None) -> Executor:
+    """Pick this process or Ray as `prepare` does. A token is about as much work here as a byte of input is there."""
     packs: Counter[Side] = Counter()
-    for part in parts:
-        packs[part.side] += sum(map(len, part.stretches))
-    tokens = sum(job.mixes[side].tokens(count) for side, count in packs.items())
+    for file in data_files:
+        packs[file.side] += sum(map(len, file.stretches))
+    tokens = sum(job.mixes[side].estimate_tokens(count) for side, count in packs.items())
     recipe = Recipe.model_validate({"address": address})
     executor = Executors(stack, recipe, job.folder).for_work([], other_bytes=tokens)
     if not isinstance(executor, InProcess):
         from raysft.cluster.scaling import more_nodes
 
-        stack.enter_context(more_nodes(1 + len(parts) // _PARTS_PER_CPU))
+        stack.enter_context(more_nodes(1 + len(data_files) // _FILES_PER_CPU))
         check_visible([files.join(job.store.path, shard.file) for shard in job.store.manifest.shards], None)
     return executor

@@ -1,46 +1,63 @@
-"""What the command says of a finished export."""
+"""Write the summary that `raysft export --for` prints when it has finished."""
 
 import posixpath
 
 from raysft import files
 from raysft.console import counted
-from raysft.interop.exports.filling import FULL
 from raysft.interop.exports.run import Export
 from raysft.interop.exports.trainer import SPLITS, TOKENIZER
+from raysft.types import Side
+
+_LEAST_GOOD_FILL = 0.97
+"""The user is told of packs that are emptier than this."""
 
 
 def local_folder(export: Export) -> str:
-    """Where the trainer finds it. Their loaders read local files, so a remote export is copied to here."""
+    """Return where the trainer will find the export. Trainers read local files, so a remote one is to be copied."""
     folder = export.job.folder
     if not files.is_url(folder):
         return folder
-    return "./" + posixpath.basename(files.redact(folder).partition("?")[0].rstrip("/"))
+    path = files.redact(folder).partition("?")[0]
+    return "./" + posixpath.basename(path.rstrip("/"))
 
 
 def summary(export: Export) -> str:
-    job, lines, notes = export.job, [], []
-    length = job.settings.pack_length
-    for side, counts in export.counts.items():
-        packed = ""
-        if job.trainer.takes_packs(job.settings):
-            fill = counts["room"] / counts["rows"] / length
-            packed = f" in {counted(counts['rows'], 'pack')} of {length:,}, {fill:.1%} full"
-            if side == "train" and counts["room"] < FULL * (counts["rows"] - 1) * length:
-                notes.append(f"The samples are too long to fill packs of {length:,}. Try --pack-length {4 * length}.")
-        lines.append(
-            f"{SPLITS[side]:<10} {counted(counts['samples'], 'sample')}{packed}; {counts['tokens']:,} tokens, "
-            f"{counts['trained_tokens']:,} trained; {counted(counts['files'], 'file')}"
-        )
-    mix = job.mixes["train"]
-    passes = [drawn / one.packs for drawn, one in zip(mix.drawn(job.packs["train"]), mix.sources, strict=True)]
-    if any(count != 1 for count in passes):
-        lines += [f"source     {one.name}: {count:,.2f} times" for one, count in zip(mix.sources, passes, strict=True)]
-    added = job.store.manifest.tokenizer.added_ids
-    if added:
+    lines = [_side_line(export, side) for side in export.counts]
+    passes = export.job.passes_by_source()
+    if any(count != 1 for count in passes.values()):
+        lines += [f"source     {name}: {count:,.2f} times" for name, count in passes.items()]
+    lines += [f"note       {note}" for note in _notes(export)]
+    return "\n".join(lines)
+
+
+def _side_line(export: Export, side: Side) -> str:
+    job = export.job
+    counts = export.counts[side]
+    samples = counted(counts["samples"], "sample")
+    if job.trainer.takes_packs(job.settings):
+        length = job.settings.pack_length
+        fill = counts["room"] / counts["rows"] / length
+        samples += f" in {counted(counts['rows'], 'pack')} of {length:,}, {fill:.1%} full"
+    return (
+        f"{SPLITS[side]:<10} {samples}; {counts['tokens']:,} tokens, "
+        f"{counts['trained_tokens']:,} trained; {counted(counts['files'], 'file')}"
+    )
+
+
+def _notes(export: Export) -> list[str]:
+    job = export.job
+    notes = []
+    if job.trainer.takes_packs(job.settings):
+        length = job.settings.pack_length
+        counts = export.counts["train"]
+        if counts["room"] < _LEAST_GOOD_FILL * (counts["rows"] - 1) * length:  # the last pack may be nearly empty
+            notes.append(f"The samples are too long to fill packs of {length:,}. Try --pack-length {4 * length}.")
+    added_ids = job.store.manifest.tokenizer.added_ids
+    if added_ids:
         notes.append(
-            f"The store adds {counted(len(added), 'token')}. Give the model the tokenizer in "
+            f"The store adds {counted(len(added_ids), 'token')}. Give the model the tokenizer in "
             f"{local_folder(export)}/{TOKENIZER}, and grow its embeddings to match."
         )
     if files.is_url(job.folder):
         notes.append(f"{job.trainer.title} reads local files. Copy or mount the export at {local_folder(export)}.")
-    return "\n".join([*lines, *(f"note       {note}" for note in notes)])
+    return notes

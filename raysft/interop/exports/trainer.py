@@ -1,4 +1,4 @@
-"""What an export needs to know of a trainer."""
+"""Define what an export needs to know of a trainer. Each file in trainers/ fills in one `Trainer`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,74 +7,76 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from raysft.interop.exports.unfolding import Tokens
+from raysft.interop.exports.unfolding import PaddedSamples
 from raysft.ragged import Indices, in_arrow
-from raysft.store.arrays import lists
+from raysft.store.arrays import list_array
 from raysft.types import IGNORE, Side
 
 SPLITS: dict[Side, str] = {"train": "train", "eval": "validation"}
-"""The folder of each side, which is also its split's name in `datasets`."""
+"""Each side has a folder of this name, which is also the name of its split in `datasets`."""
 TOKENIZER = "tokenizer"
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What shapes an export's rows and the trainer's config."""
+class ExportSettings:
+    """These shape an export's rows and the trainer's config. The fields' names are part of its fingerprint."""
 
     pack_length: int
     longest: int
-    """No sample is longer."""
+    """No sample is longer than this."""
     context_parallel: int
     weighted: bool
     has_eval: bool
 
     @property
-    def multiple(self) -> int:
-        """Context parallelism cuts a sequence into two equal pieces for each worker."""
+    def length_multiple(self) -> int:
+        """A sequence's length must be a multiple of this: context parallelism gives each worker two equal pieces."""
         return 2 * self.context_parallel if self.context_parallel > 1 else 1
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Some rows of an export. Each is a sample, or a pack of them."""
+class ExportRows:
+    """These are some rows of an export. A row is one sample, or a pack of consecutive samples."""
 
-    tokens: Tokens
-    samples: Indices
-    """The number of samples in each row."""
+    samples: PaddedSamples
+    samples_per_row: Indices
 
-    def of_tokens(self, values: np.ndarray) -> pa.Array:
-        """A column, from a value for each token."""
-        ends = np.cumsum(self.tokens.sizes)[np.cumsum(self.samples) - 1]
-        return lists(np.diff(ends, prepend=0), in_arrow(values))
+    def token_column(self, values: np.ndarray) -> pa.Array:
+        """Return a column with a list for each row, given a value for each token."""
+        last_samples = np.cumsum(self.samples_per_row) - 1
+        row_ends = np.cumsum(self.samples.lengths)[last_samples]
+        return list_array(np.diff(row_ends, prepend=0), in_arrow(values))
 
-    def of_samples(self, values: np.ndarray) -> pa.Array:
-        """A column, from a whole number for each sample."""
-        return lists(self.samples, in_arrow(values, np.int32))
+    def sample_column(self, values: np.ndarray) -> pa.Array:
+        """Return a column with a list for each row, given an integer for each sample."""
+        return list_array(self.samples_per_row, in_arrow(values, np.int32))
 
     def ids_and_labels(self) -> dict[str, pa.Array]:
-        """The labels are unshifted, as transformers takes them."""
-        labels = np.where(self.tokens.weights > 0, self.tokens.ids, np.int32(IGNORE))
-        return {"input_ids": self.of_tokens(self.tokens.ids), "labels": self.of_tokens(labels)}
+        """Return the columns `input_ids` and `labels`. The labels are unshifted, as transformers takes them."""
+        labels = np.where(self.samples.weights > 0, self.samples.ids, np.int32(IGNORE))
+        return {"input_ids": self.token_column(self.samples.ids), "labels": self.token_column(labels)}
 
 
 @dataclass(frozen=True)
 class Trainer:
     title: str
-    columns: Callable[[Rows, Settings], dict[str, pa.Array]]
-    config: Callable[[str, Settings, str], str]
-    """The lines of its config, from the export's folder, settings and fingerprint."""
+    columns: Callable[[ExportRows, ExportSettings], dict[str, pa.Array]]
+    """It returns the columns that the trainer's loader reads."""
+    config: Callable[[str, ExportSettings, str], str]
+    """It returns the lines for the trainer's config, given the export's folder, settings and fingerprint."""
     language: str
-    """That of those lines."""
-    takes_packs: Callable[[Settings], bool] = lambda settings: False
-    room: Callable[[Indices, Settings], Indices] = lambda lengths, settings: lengths
-    """The places in a pack that samples of these lengths take, with their padding."""
-    shifts: bool = False
-    """Its loader leaves out each sample's last token, so a sample is written one longer than its room."""
+    """The language of those lines, for the data card."""
+    takes_packs: Callable[[ExportSettings], bool] = lambda settings: False
+    """It says whether a row is a pack. Otherwise a row is one sample."""
+    room: Callable[[Indices, ExportSettings], Indices] = lambda lengths, settings: lengths
+    """It returns how many positions of a pack the samples of these lengths take, with their padding."""
+    drops_last_token: bool = False
+    """Whether its loader leaves out each sample's last token. A sample is then written one longer than its room."""
     carries: tuple[str, ...] = ()
-    """Those of `refusals.FEATURES` that it can train on as they are."""
+    """The keys of `refusals.FEATURES` that it can train on as they are."""
     extension: str = "parquet"
-    other_files: Callable[[dict[str, list[str]], str], dict[str, bytes]] = lambda names, fingerprint: {}
-    """What else it reads, by name, from the names of each split's files and the export's fingerprint."""
+    other_files: Callable[[dict[str, list[str]], str], dict[str, bytes]] = lambda names_by_split, fingerprint: {}
+    """It returns any other files that the trainer reads, given each split's file names and the export's fingerprint."""
 
 
 def as_yaml(keys: dict[str, object]) -> str:

@@ -1,4 +1,7 @@
-"""The samples of many packs at once, with trees unfolded. It is the fast twin of `Pack.samples`."""
+"""Unfold the token trees of many packs at once, so that each sample has all its tokens in a row.
+
+This is the fast twin of `Pack.samples`. store/shards.py says how a pack's runs make up its samples.
+"""
 
 from dataclasses import dataclass
 
@@ -7,80 +10,95 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raysft.ragged import Indices, spread, starts_of
-from raysft.store.arrays import sizes_of, values_of
+from raysft.store.arrays import as_numpy, list_lengths
 from raysft.types import Ids
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """Some samples end to end."""
+class PaddedSamples:
+    """These are some samples, end to end."""
 
     ids: Ids
     weights: NDArray[np.float32]
     """The loss weight of each token, unshifted."""
-    sizes: Indices
-    """The tokens of each sample, with its padding."""
+    lengths: Indices
+    """The number of tokens in each sample, with its padding."""
 
 
-class Unfolded:
-    """Numbers the samples of a table of packs. Their tokens are copied only when some are gathered."""
+class UnfoldedPacks:
+    """This numbers the samples of a table of packs. Their tokens are copied only when `gather` asks for them."""
 
     def __init__(self, packs: pa.Table) -> None:
-        columns = {name: packs[name].combine_chunks() for name in ("input_ids", "run_length", "run_parent", "samples")}
-        self._ids = values_of(columns["input_ids"].flatten())
-        self._run_sizes = values_of(columns["run_length"].flatten())
-        self._run_starts = starts_of(self._run_sizes)
-        self._pack_samples = sizes_of(columns["samples"])
-        samples = columns["samples"].flatten()
+        run_lengths_by_pack = packs["run_length"].combine_chunks()
+        samples_by_pack = packs["samples"].combine_chunks()
+        samples = samples_by_pack.flatten()
+        self._ids = as_numpy(packs["input_ids"].combine_chunks().flatten())
+        self._run_lengths = as_numpy(run_lengths_by_pack.flatten())
+        self._run_starts = starts_of(self._run_lengths)
+        self._samples_per_pack = list_lengths(samples_by_pack)
 
-        # A pack counts its runs from 0. Here they are counted through the table.
-        pack_runs = sizes_of(columns["run_length"])
-        first_runs = starts_of(pack_runs)
-        parents = values_of(columns["run_parent"].flatten())
-        parents = np.where(parents < 0, -1, parents + np.repeat(first_runs, pack_runs))
-        last_runs = values_of(samples.field("run")) + np.repeat(first_runs, self._pack_samples)
-        self._paths, self._path_sizes = _paths(last_runs, parents)
-        self._path_starts = starts_of(self._path_sizes)
-        self.lengths: Indices = np.add.reduceat(self._run_sizes[self._paths], self._path_starts, dtype=np.int64)
+        # A pack numbers its runs from 0. Here they are numbered through the table.
+        runs_per_pack = list_lengths(run_lengths_by_pack)
+        first_runs = starts_of(runs_per_pack)
+        parents = as_numpy(packs["run_parent"].combine_chunks().flatten())
+        parents = np.where(parents < 0, -1, parents + np.repeat(first_runs, runs_per_pack))
+        last_runs = as_numpy(samples.field("run")) + np.repeat(first_runs, self._samples_per_pack)
 
-        self._target_counts = sizes_of(samples.field("targets"))
-        self._first_targets = starts_of(self._target_counts)
+        self._paths, self._runs_per_sample = _paths_from_roots(last_runs, parents)
+        self._path_starts = starts_of(self._runs_per_sample)
+        self.lengths: Indices = np.add.reduceat(self._run_lengths[self._paths], self._path_starts, dtype=np.int64)
+        """The number of tokens in each sample."""
+
+        self._targets_per_sample = list_lengths(samples.field("targets"))
+        self._first_targets = starts_of(self._targets_per_sample)
         targets = samples.field("targets").flatten()
-        self._targets = [values_of(targets.field(name)) for name in ("start", "end", "weight")]
+        self._target_starts = as_numpy(targets.field("start"))
+        self._target_ends = as_numpy(targets.field("end"))
+        self._target_weights = as_numpy(targets.field("weight"))
 
-    def samples_of(self, packs: Indices) -> Indices:
-        """The numbers of the samples in these rows of the table."""
-        return spread(starts_of(self._pack_samples)[packs], self._pack_samples[packs])
+    def samples_in(self, packs: Indices) -> Indices:
+        """Return the numbers of the samples in these rows of the table."""
+        return spread(starts_of(self._samples_per_pack)[packs], self._samples_per_pack[packs])
 
-    def gather(self, samples: Indices, sizes: Indices, pad_id: int) -> Tokens:
-        """These samples, each padded on the right to its size."""
-        runs = self._paths[spread(self._path_starts[samples], self._path_sizes[samples])]
-        ids = self._ids[spread(self._run_starts[runs], self._run_sizes[runs])]
-        offsets, total = starts_of(sizes), int(sizes.sum())
+    def gather(self, samples: Indices, padded_lengths: Indices, pad_id: int) -> PaddedSamples:
+        """Copy out these samples, each padded on the right to its length in `padded_lengths`."""
+        runs = self._paths[spread(self._path_starts[samples], self._runs_per_sample[samples])]
+        ids = self._ids[spread(self._run_starts[runs], self._run_lengths[runs])]
+        sample_starts = starts_of(padded_lengths)
+        total = int(padded_lengths.sum())
         if total > len(ids):
-            padded = np.full(total, pad_id, np.int32)
-            padded[spread(offsets, self.lengths[samples])] = ids
-            ids = padded
-        counts = self._target_counts[samples]
-        targets = spread(self._first_targets[samples], counts)
-        start, end, weight = (column[targets] for column in self._targets)
+            padded_ids = np.full(total, pad_id, np.int32)
+            padded_ids[spread(sample_starts, self.lengths[samples])] = ids
+            ids = padded_ids
+
+        target_counts = self._targets_per_sample[samples]
+        targets = spread(self._first_targets[samples], target_counts)
+        starts = self._target_starts[targets]
+        lengths = self._target_ends[targets] - starts
+        trained_positions = spread(starts + np.repeat(sample_starts, target_counts), lengths)
         weights = np.zeros(total, np.float32)
-        weights[spread(start + np.repeat(offsets, counts), end - start)] = np.repeat(weight, end - start)
-        return Tokens(ids, weights, sizes)
+        weights[trained_positions] = np.repeat(self._target_weights[targets], lengths)
+        return PaddedSamples(ids, weights, padded_lengths)
 
 
-def _paths(last_runs: Indices, parents: Indices) -> tuple[Indices, Indices]:
-    """The runs from a root to each of `last_runs`, end to end, and how many each path has."""
-    sizes = np.zeros(len(last_runs), np.int64)
+def _paths_from_roots(last_runs: Indices, parents: Indices) -> tuple[Indices, Indices]:
+    """Return the runs from a root to each of `last_runs`, end to end, and the number of runs in each path."""
+    # All paths climb towards their roots together, one level in each pass.
+    path_lengths = np.zeros(len(last_runs), np.int64)
     levels = []
-    samples, runs = np.arange(len(last_runs)), last_runs
-    while len(samples):
-        levels.append((samples, runs))
-        sizes[samples] += 1
-        above = parents[runs]
-        samples, runs = samples[above >= 0], above[above >= 0]
-    ends = np.cumsum(sizes)
-    paths = np.empty(ends[-1], np.int64)
-    for height, (samples, runs) in enumerate(levels, 1):
-        paths[ends[samples] - height] = runs
-    return paths, sizes
+    climbing = np.arange(len(last_runs))
+    runs = last_runs
+    while len(climbing):
+        levels.append((climbing, runs))
+        path_lengths[climbing] += 1
+        next_runs = parents[runs]
+        has_parent = next_runs >= 0
+        climbing = climbing[has_parent]
+        runs = next_runs[has_parent]
+
+    # Each path is filled in from its end.
+    path_ends = np.cumsum(path_lengths)
+    paths = np.empty(path_ends[-1], np.int64)
+    for height, (climbing, runs) in enumerate(levels, 1):
+        paths[path_ends[climbing] - height] = runs
+    return paths, path_lengths

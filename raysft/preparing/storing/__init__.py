@@ -1,1 +1,1 @@
-"""Writing a run's result into a store that may exist already."""
+"""This package writes a run's result into its `--out` folder, which may hold a store already."""

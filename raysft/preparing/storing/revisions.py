@@ -1,4 +1,4 @@
-"""Revisions of the rules that turn input into samples. A store stays as its own revision made it.
+"""List the revisions of the rules that turn input into samples. A store stays as its own revision made it.
 
 Add a change here whenever the same recipe and input may give other shards, hashes or counts than they did.
 """
@@ -11,29 +11,22 @@ from raysft.recipe.schema import Recipe
 
 class Change(NamedTuple):
     revision: int
-    applies: Callable[[Recipe], bool]
-    """False for recipes whose stores it cannot touch."""
     text: str
-    """What is better since then."""
+    """It tells the user what is better, after the words "Since then"."""
+    applies_to: Callable[[Recipe], bool] = lambda recipe: True
+    """It returns False for a recipe whose store the change cannot affect."""
 
 
 CHANGES = [
-    Change(2, lambda recipe: recipe.chat_template == "steerlm", "the steerlm template follows --train-on"),
-    Change(3, lambda recipe: True, "masks, reasoning, columns and tool traces are read that were passed over"),
-    Change(4, lambda recipe: True, "windows advance in strides, and an unasked generation prompt is not trained"),
-    Change(5, lambda recipe: True, "leaks, bad answers and answers without their context are left out"),
-    Change(
-        6, lambda recipe: True, "judged pairs and sessions are read, and added nulls and logs' secrets are left out"
-    ),
-    Change(7, lambda recipe: True, "images are read, and a marker whose image is lost is left out"),
-    Change(
-        8,
-        lambda recipe: True,
-        "a long chat's tokens and a turn's context no longer depend on estimates or on other records",
-    ),
+    Change(2, "the steerlm template follows --train-on", applies_to=lambda recipe: recipe.chat_template == "steerlm"),
+    Change(3, "masks, reasoning, columns and tool traces are read that were passed over"),
+    Change(4, "windows advance in strides, and an unasked generation prompt is not trained"),
+    Change(5, "leaks, bad answers and answers without their context are left out"),
+    Change(6, "judged pairs and sessions are read, and added nulls and logs' secrets are left out"),
+    Change(7, "images are read, and a marker whose image is lost is left out"),
+    Change(8, "a long chat's tokens and a turn's context no longer depend on estimates or on other records"),
     Change(
         9,
-        lambda recipe: True,
         "logs are read whole, images come from their own folders, and empty think blocks, unfinished answers, "
         "bad calls and secrets are not trained",
     ),
@@ -41,9 +34,9 @@ CHANGES = [
 
 
 def revision_of(recipe: Recipe) -> int:
-    """The revision at which this raysft prepares a recipe."""
-    return max((change.revision for change in CHANGES if change.applies(recipe)), default=1)
+    """Return the revision by which this raysft prepares a recipe."""
+    return max((change.revision for change in CHANGES if change.applies_to(recipe)), default=1)
 
 
 def changes_since(revision: int, recipe: Recipe) -> list[str]:
-    return [change.text for change in CHANGES if change.revision > revision and change.applies(recipe)]
+    return [change.text for change in CHANGES if change.revision > revision and change.applies_to(recipe)]

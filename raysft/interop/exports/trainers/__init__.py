@@ -1,4 +1,4 @@
-"""A file for each trainer, with the conventions of its loader."""
+"""Each file here describes one trainer: the columns that its loader reads, and the lines for its config."""
 
 from raysft.interop.exports.trainers import axolotl, llama_factory, megatron, trl, verl
 

@@ -1,16 +1,17 @@
-"""Axolotl. It takes a data set with these three columns as tokenized, and does its own packing."""
+"""Axolotl takes a data set with `input_ids`, `labels` and `attention_mask` as tokenized, and does its own packing."""
 
 import numpy as np
 import pyarrow as pa
 
-from raysft.interop.exports.trainer import SPLITS, TOKENIZER, Rows, Settings, Trainer, as_yaml
+from raysft.interop.exports.trainer import SPLITS, TOKENIZER, ExportRows, ExportSettings, Trainer, as_yaml
 
 
-def columns(rows: Rows, settings: Settings) -> dict[str, pa.Array]:
-    return rows.ids_and_labels() | {"attention_mask": rows.of_tokens(np.ones(len(rows.tokens.ids), np.int8))}
+def tokenized_columns(rows: ExportRows, settings: ExportSettings) -> dict[str, pa.Array]:
+    attention_mask = np.ones(len(rows.samples.ids), np.int8)
+    return rows.ids_and_labels() | {"attention_mask": rows.token_column(attention_mask)}
 
 
-def _config(folder: str, settings: Settings, fingerprint: str) -> str:
+def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
     keys: dict[str, object] = {"datasets": [{"path": folder, "split": SPLITS["train"], "type": None}]}
     if settings.has_eval:
         keys["test_datasets"] = [{"path": folder, "split": SPLITS["eval"], "type": None}]
@@ -25,4 +26,4 @@ def _config(folder: str, settings: Settings, fingerprint: str) -> str:
     return as_yaml(keys)
 
 
-TRAINER = Trainer("Axolotl", columns, _config, "yaml")
+TRAINER = Trainer(title="Axolotl", columns=tokenized_columns, config=_config, language="yaml")

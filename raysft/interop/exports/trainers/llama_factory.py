@@ -1,12 +1,12 @@
-"""LLaMA-Factory's `tokenized_path`, which is a folder as `DatasetDict.save_to_disk` writes it."""
+"""LLaMA-Factory's `tokenized_path` names a folder in the form that `DatasetDict.save_to_disk` writes."""
 
 import orjson
 
-from raysft.interop.exports.trainer import SPLITS, Settings, Trainer, as_yaml
-from raysft.interop.exports.trainers.axolotl import columns
+from raysft.interop.exports.trainer import SPLITS, ExportSettings, Trainer, as_yaml
+from raysft.interop.exports.trainers.axolotl import tokenized_columns
 
 
-def _config(folder: str, settings: Settings, fingerprint: str) -> str:
+def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
     # Its parser asks for the names of data sets, though it never looks them up.
     keys: dict[str, object] = {"tokenized_path": folder, "dataset": SPLITS["train"]}
     if settings.has_eval:
@@ -14,13 +14,13 @@ def _config(folder: str, settings: Settings, fingerprint: str) -> str:
     return as_yaml(keys | {"val_size": 0, "cutoff_len": settings.longest, "packing": False, "neat_packing": False})
 
 
-def _other_files(names: dict[str, list[str]], fingerprint: str) -> dict[str, bytes]:
+def _other_files(names_by_split: dict[str, list[str]], fingerprint: str) -> dict[str, bytes]:
     """`save_to_disk` needs all rows in one process, so its index is written here, around the tasks' files."""
     index: dict[str, object] = {}
-    for split, own in names.items():
+    for split, names in names_by_split.items():
         index[f"{split}/dataset_info.json"] = {}  # the types come from the files, in any version of `datasets`
         index[f"{split}/state.json"] = {
-            "_data_files": [{"filename": name} for name in own],
+            "_data_files": [{"filename": name} for name in names],
             "_fingerprint": f"{fingerprint}-{split}",
             "_format_columns": None,
             "_format_kwargs": {},
@@ -28,8 +28,15 @@ def _other_files(names: dict[str, list[str]], fingerprint: str) -> dict[str, byt
             "_output_all_columns": False,
             "_split": split,
         }
-    index["dataset_dict.json"] = {"splits": list(names)}
+    index["dataset_dict.json"] = {"splits": list(names_by_split)}
     return {name: orjson.dumps(value) for name, value in index.items()}
 
 
-TRAINER = Trainer("LLaMA-Factory", columns, _config, "yaml", extension="arrow", other_files=_other_files)
+TRAINER = Trainer(
+    title="LLaMA-Factory",
+    columns=tokenized_columns,
+    config=_config,
+    language="yaml",
+    extension="arrow",
+    other_files=_other_files,
+)

@@ -1,30 +1,31 @@
-"""Megatron-Bridge's packed Parquet. Its loader shifts each sample's ids, and takes the mask as shifted already."""
+"""Megatron-Bridge reads packs from Parquet. It shifts each sample's ids itself, and takes the mask as shifted."""
 
 import numpy as np
 import pyarrow as pa
 
-from raysft.interop.exports.trainer import SPLITS, Rows, Settings, Trainer
+from raysft.interop.exports.trainer import SPLITS, ExportRows, ExportSettings, Trainer
 from raysft.ragged import Indices, starts_of
 
 
-def _room(lengths: Indices, settings: Settings) -> Indices:
-    inputs = lengths - 1
-    return inputs + -inputs % settings.multiple
+def _room(lengths: Indices, settings: ExportSettings) -> Indices:
+    input_lengths = lengths - 1  # a sample's last token is only a label
+    padding = -input_lengths % settings.length_multiple
+    return input_lengths + padding
 
 
-def _columns(rows: Rows, settings: Settings) -> dict[str, pa.Array]:
+def _columns(rows: ExportRows, settings: ExportSettings) -> dict[str, pa.Array]:
     # A sample's first token is never trained, so shifting all at once carries nothing into the sample before.
-    mask = np.roll(rows.tokens.weights > 0, -1).view(np.int8)
-    starts = starts_of(rows.tokens.sizes)
-    row_starts = starts[starts_of(rows.samples)]
+    mask = np.roll(rows.samples.weights > 0, -1).view(np.int8)
+    sample_starts = starts_of(rows.samples.lengths)
+    row_starts = sample_starts[starts_of(rows.samples_per_row)]
     return {
-        "input_ids": rows.of_tokens(rows.tokens.ids),
-        "loss_mask": rows.of_tokens(mask),
-        "seq_start_id": rows.of_samples(starts - np.repeat(row_starts, rows.samples)),
+        "input_ids": rows.token_column(rows.samples.ids),
+        "loss_mask": rows.token_column(mask),
+        "seq_start_id": rows.sample_column(sample_starts - np.repeat(row_starts, rows.samples_per_row)),
     }
 
 
-def _config(folder: str, settings: Settings, fingerprint: str) -> str:
+def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
     train = f"{folder}/{SPLITS['train']}"
     validation = f"{folder}/{SPLITS['eval']}" if settings.has_eval else None
     return f"""\
@@ -39,7 +40,7 @@ cfg.dataset = GPTSFTDatasetConfig(
         packed_sequence_size={settings.pack_length},
         packed_train_data_path={train!r},
         packed_val_data_path={validation!r},
-        pad_seq_to_mult={settings.multiple},
+        pad_seq_to_mult={settings.length_multiple},
     ),
     dataset_kwargs={{"pad_to_max_length": True}},
     do_validation={settings.has_eval},
@@ -53,5 +54,11 @@ cfg.train.micro_batch_size = 1"""
 
 
 TRAINER = Trainer(
-    "Megatron-Bridge", _columns, _config, "python", takes_packs=lambda settings: True, room=_room, shifts=True
+    title="Megatron-Bridge",
+    columns=_columns,
+    config=_config,
+    language="python",
+    takes_packs=lambda settings: True,
+    room=_room,
+    drops_last_token=True,
 )

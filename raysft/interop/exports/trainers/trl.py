@@ -1,23 +1,23 @@
-"""TRL's `SFTTrainer`. Without `seq_lengths`, the samples of a pack would attend to each other."""
+"""TRL's `SFTTrainer` reads packs with `seq_lengths`, without which their samples would attend to each other."""
 
 import pyarrow as pa
 
-from raysft.interop.exports.trainer import SPLITS, Rows, Settings, Trainer, as_yaml
+from raysft.interop.exports.trainer import SPLITS, ExportRows, ExportSettings, Trainer, as_yaml
 
 
-def _takes_packs(settings: Settings) -> bool:
+def _takes_packs(settings: ExportSettings) -> bool:
     """TRL's context parallelism drops the mask that keeps packed samples apart."""
     return settings.context_parallel == 1
 
 
-def _columns(rows: Rows, settings: Settings) -> dict[str, pa.Array]:
+def _columns(rows: ExportRows, settings: ExportSettings) -> dict[str, pa.Array]:
     columns = rows.ids_and_labels()
     if _takes_packs(settings):
-        columns["seq_lengths"] = rows.of_samples(rows.tokens.sizes)
+        columns["seq_lengths"] = rows.sample_column(rows.samples.lengths)
     return columns
 
 
-def _config(folder: str, settings: Settings, fingerprint: str) -> str:
+def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
     keys: dict[str, object] = {"dataset_name": folder}
     if settings.has_eval:
         keys["dataset_test_split"] = SPLITS["eval"]
@@ -25,9 +25,9 @@ def _config(folder: str, settings: Settings, fingerprint: str) -> str:
     keys |= {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None, "packing": False}
     # Recurrent and convolution layers keep samples apart only within a single row.
     keys["padding_free"] = _takes_packs(settings)
-    if settings.multiple > 1:
-        keys["pad_to_multiple_of"] = settings.multiple
+    if settings.length_multiple > 1:
+        keys["pad_to_multiple_of"] = settings.length_multiple
     return as_yaml(keys)
 
 
-TRAINER = Trainer("TRL", _columns, _config, "yaml", takes_packs=_takes_packs)
+TRAINER = Trainer(title="TRL", columns=_columns, config=_config, language="yaml", takes_packs=_takes_packs)

@@ -1,44 +1,54 @@
-"""verl's SFT trainer. It joins samples into packs itself, shifts the mask itself, and multiplies the loss by it."""
+"""verl's SFT trainer packs the samples and shifts the mask itself, and multiplies the loss by the mask."""
 
+import re
 import shlex
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from raysft.interop.exports.trainer import SPLITS, Rows, Settings, Trainer
+from raysft.interop.exports.trainer import SPLITS, ExportRows, ExportSettings, Trainer
 
-_DATASET = "verl_dataset.py"
-_USUAL_TOKENS = 8192
-"""verl's default for the tokens of a micro-batch, which must hold the longest sample."""
+_DATASET_FILE = "verl_dataset.py"
+_DEFAULT_BATCH_TOKENS = 8192
+"""This is verl's default for the tokens of a micro-batch, which must hold the longest sample."""
 
 
-def _columns(rows: Rows, settings: Settings) -> dict[str, pa.Array]:
-    weights = rows.tokens.weights
+def _columns(rows: ExportRows, settings: ExportSettings) -> dict[str, pa.Array]:
+    weights = rows.samples.weights
     mask = weights if settings.weighted else weights.astype(np.int8)
-    return {"input_ids": rows.of_tokens(rows.tokens.ids), "loss_mask": rows.of_tokens(mask)}
+    return {"input_ids": rows.token_column(rows.samples.ids), "loss_mask": rows.token_column(mask)}
 
 
-def _quoted(path: str) -> str:
-    """For Hydra, which gives commas, equals signs and much else a meaning."""
-    plain = all(char.isascii() and (char.isalnum() or char in "/._-") for char in path)
-    return path if plain else '"' + path.replace('"', '\\"') + '"'
+def _quote_for_hydra(path: str) -> str:
+    """Quote a path unless it is plain, since Hydra gives commas, equals signs and much else a meaning."""
+    if re.fullmatch(r"[A-Za-z0-9/._-]*", path):
+        return path
+    escaped = path.replace('"', '\\"')
+    return f'"{escaped}"'
 
 
-def _config(folder: str, settings: Settings, fingerprint: str) -> str:
+def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
     keys = {
-        "train_files": _quoted(f"{folder}/{SPLITS['train']}"),
-        "val_files": _quoted(f"{folder}/{SPLITS['eval']}") if settings.has_eval else "null",
-        "custom_cls.path": _quoted(f"{folder}/{_DATASET}"),
+        "train_files": _quote_for_hydra(f"{folder}/{SPLITS['train']}"),
+        "val_files": _quote_for_hydra(f"{folder}/{SPLITS['eval']}") if settings.has_eval else "null",
+        "custom_cls.path": _quote_for_hydra(f"{folder}/{_DATASET_FILE}"),
         "custom_cls.name": "TokenizedDataset",
         "pad_mode": "no_padding",
-        "max_token_len_per_gpu": max(_USUAL_TOKENS, settings.longest),
+        "max_token_len_per_gpu": max(_DEFAULT_BATCH_TOKENS, settings.longest),
     }
     return " \\\n".join(shlex.quote(f"data.{key}={value}") for key, value in keys.items())
 
 
-def _other_files(names: dict[str, list[str]], fingerprint: str) -> dict[str, bytes]:
-    return {_DATASET: Path(__file__).with_name(_DATASET).read_bytes()}
+def _other_files(names_by_split: dict[str, list[str]], fingerprint: str) -> dict[str, bytes]:
+    return {_DATASET_FILE: Path(__file__).with_name(_DATASET_FILE).read_bytes()}
 
 
-TRAINER = Trainer("verl", _columns, _config, "sh", carries=("weights",), other_files=_other_files)
+TRAINER = Trainer(
+    title="verl",
+    columns=_columns,
+    config=_config,
+    language="sh",
+    carries=("weights",),
+    other_files=_other_files,
+)
