@@ -37,7 +37,7 @@ class Searches:
     def drops(self) -> dict[str, list[str]]:
         return self.overlap["drops"]
 
-    def find_instructions(self, job: Job, splits: list[Indexed]) -> list[Any]:
+    def find_instructions(self, job: Job, splits: list[Indexed]) -> list[int]:
         """Return the job's `instructions`. There are none unless a source has documents in its system prompts."""
 
         def search(sizes: dict[str, int]) -> _Result:

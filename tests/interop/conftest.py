@@ -5,17 +5,18 @@ import pytest
 from raysft.preparing.prepare import prepare_store
 from raysft.recipe.load import load_recipe
 from tests.inspecting.conftest import prepared, raysft  # noqa: F401
-from tests.interop.stores import forks, talks
+from tests.interop.stores import random_chats, random_trees
 from tests.support import write_jsonl
 
 
 @pytest.fixture(scope="session")
 def stores(tiny_tokenizer, tmp_path_factory):
     """`trees` has branches, a repeated source and an evaluation side; `flat` has none; `weighted` has fractions."""
-    folder, dice = tmp_path_factory.mktemp("stores"), random.Random(0)
-    trees = write_jsonl(folder / "trees.jsonl", forks(dice, 12))
-    chats = write_jsonl(folder / "chats.jsonl", talks(dice, 20))
-    halves = talks(dice, 10)
+    folder = tmp_path_factory.mktemp("stores")
+    rng = random.Random(0)
+    trees = write_jsonl(folder / "trees.jsonl", random_trees(rng, 12))
+    chats = write_jsonl(folder / "chats.jsonl", random_chats(rng, 20))
+    halves = random_chats(rng, 10)
     for record in halves[::2]:
         record["messages"][1]["weight"] = 0.5
     recipes = {

@@ -1,4 +1,4 @@
-"""Records for the tests of export, and the slow way to say what a store or an export trains."""
+"""These make records for the tests of export, and work out slowly what a store or an export trains."""
 
 import os
 import subprocess
@@ -17,19 +17,19 @@ LOADERS = ROOT / "tests/interop/loaders"
 _WORDS = "the quick brown fox jumps over a lazy dog while rivers run down to sea".split()  # noqa: SIM905
 
 
-def words(dice, least=1, most=12):
-    return " ".join(dice.choices(_WORDS, k=dice.randint(least, most))) + f" {dice.randrange(1000)}"
+def words(rng, least=1, most=12):
+    return " ".join(rng.choices(_WORDS, k=rng.randint(least, most))) + f" {rng.randrange(1000)}"
 
 
-def talks(dice, count, *sizes):
-    return [chat(*(words(dice, *sizes) for _ in range(dice.choice([2, 4])))) for _ in range(count)]
+def random_chats(rng, count, *sizes):
+    return [chat(*(words(rng, *sizes) for _ in range(rng.choice([2, 4])))) for _ in range(count)]
 
 
-def forks(dice, count):
-    """OpenAssistant trees, in which two branches share a trained turn."""
+def random_trees(rng, count):
+    """Return OpenAssistant trees, in which two branches share a trained turn."""
 
     def node(role, *replies):
-        return {"role": role, "text": words(dice), "replies": list(replies)}
+        return {"role": role, "text": words(rng), "replies": list(replies)}
 
     def tree():
         shared = node("assistant", node("prompter", node("assistant"), node("assistant")))
@@ -39,27 +39,29 @@ def forks(dice, count):
 
 
 def taught(sequences):
-    """Counts sequences of inputs, next tokens and weights by all that bears on the loss. Padding does not."""
-    found = Counter()
+    """Count sequences of inputs, next tokens and weights by all that bears on the loss. Padding does not."""
+    counts = Counter()
     for inputs, labels, weights in sequences:
-        targets = [(at, labels[at], float(weight)) for at, weight in enumerate(weights) if weight]
+        targets = [(index, labels[index], float(weight)) for index, weight in enumerate(weights) if weight]
         if targets:
-            found[tuple(inputs[: targets[-1][0] + 1]), tuple(targets)] += 1
-    return found
+            counts[tuple(inputs[: targets[-1][0] + 1]), tuple(targets)] += 1
+    return counts
 
 
 def taught_by(samples):
-    return taught((one.ids[:-1].tolist(), one.ids[1:].tolist(), one.weights()[1:]) for one in samples)
+    return taught((sample.ids[:-1].tolist(), sample.ids[1:].tolist(), sample.weights()[1:]) for sample in samples)
 
 
 def an_epoch(store, side="train"):
-    """The samples of a side, each as often as its source's `repeat` says."""
-    repeats = {one["path"]: one.get("repeat", 1) for one in store.manifest.recipe["sources"] if side == "train"}
+    """Return the samples of a side, each as often as its source's `repeat` says."""
+    repeats = {
+        source["path"]: source.get("repeat", 1) for source in store.manifest.recipe["sources"] if side == "train"
+    }
     return [sample for sample in store.samples(side) for _ in range(repeats.get(sample.source, 1))]
 
 
 def plain_loss(model, samples):
-    """The weighted mean over all targets, with a pass of the model for each sample."""
+    """Return the weighted mean over all targets, with a pass of the model for each sample."""
     total = 0
     for sample in samples:
         ids = torch.tensor(sample.ids).long()
@@ -75,14 +77,14 @@ def rows_in(folder):
 
 
 def taught_in(folder, trainer):
-    """What the files of one split train, read by each trainer's documented contract."""
+    """Return what the files of one split train, going by each trainer's documented contract."""
     sequences = []
     for row in rows_in(folder):
         ids = row["input_ids"]
         mask = row.get("loss_mask") or [label != -100 for label in row["labels"]]
         assert all(label in (-100, token) for label, token in zip(row.get("labels", ids), ids, strict=True))
         sizes = row.get("seq_lengths", [len(ids)])
-        starts = row.get("seq_start_id") or [sum(sizes[:at]) for at in range(len(sizes))]
+        starts = row.get("seq_start_id") or [sum(sizes[:index]) for index in range(len(sizes))]
         for start, end in pairwise([*starts, len(ids)]):
             weights = mask[start : end - 1] if trainer == "megatron" else mask[start + 1 : end]
             sequences.append((ids[start : end - 1], ids[start + 1 : end], weights))

@@ -1,4 +1,4 @@
-"""The data card, and an export to an object store."""
+"""The data card says where the data is from and shows no secret, also in an object store."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from raysft import files
 from tests.cluster.conftest import s3  # noqa: F401
 from tests.cluster.servers import KEY, SECRET
-from tests.interop.stores import talks, taught_by, taught_in
+from tests.interop.stores import random_chats, taught_by, taught_in
 from tests.support import CHATML, chat, write_jsonl
 
 QUESTION = "Which of the rivers that run down to the northern sea carries the most water in early spring?"
@@ -19,10 +19,12 @@ COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
 
 def tables_of(card):
-    """The text of each row's cells, as a page shows them."""
+    """Return the text of each row's cells, as a page shows them."""
     rows = []
     for token in MarkdownIt("commonmark").enable("table").parse(card.text):
-        assert not {"html_block", "html_inline", "link_open"} & {one.type for one in [token, *(token.children or ())]}
+        assert not {"html_block", "html_inline", "link_open"} & {
+            element.type for element in [token, *(token.children or ())]
+        }
         if token.type == "tr_open":
             rows.append([])
         elif token.type == "inline" and token.level > 1:
@@ -32,7 +34,7 @@ def tables_of(card):
 
 def test_the_card_says_where_the_data_is_from_and_nothing_of_this_machine(raysft, prepared, tmp_path, tiny_tokenizer):
     odd = "<img src=x> | `a` [b](c).jsonl"
-    records = [*talks(random.Random(0), 8), chat(QUESTION, "That one."), chat("unanswered")]
+    records = [*random_chats(random.Random(0), 8), chat(QUESTION, "That one."), chat("unanswered")]
     Path("edits.py").write_text("def same(row):\n    return row\n")
     Path("own.jinja").write_text(CHATML)
     sources = [
@@ -71,14 +73,14 @@ def test_the_card_says_where_the_data_is_from_and_nothing_of_this_machine(raysft
 
 
 def test_an_export_goes_from_one_bucket_to_another_and_shows_no_credential(raysft, prepared, s3):  # noqa: F811
-    files.move(write_jsonl(Path("a.jsonl"), talks(random.Random(0), 20)), s3.url("exports/a.jsonl"))
+    files.move(write_jsonl(Path("a.jsonl"), random_chats(random.Random(0), 20)), s3.url("exports/a.jsonl"))
     store = prepared(s3.url("exports/a.jsonl"), out=s3.url("exports/store"), max_length=250)
     arguments = ["export", store.path, "--for", "trl", "--to", s3.url("exports/packs")]
     done = raysft(*arguments)
     assert yaml.safe_load(done.out)["dataset_name"] == "./packs" and "./packs" in done.err
     assert "Already written: 1 of 1 file" in raysft(*arguments).err
-    for name, found in files.list_files(s3.url("exports/packs")).items():
-        files.write_bytes(files.locate(f"packs/{name}"), files.read_bytes(found.location))
+    for name, info in files.list_files(s3.url("exports/packs")).items():
+        files.write_bytes(files.locate(f"packs/{name}"), files.read_bytes(info.location))
     assert taught_in(Path("packs/train"), "trl") == taught_by(store.samples())
     card = Path("packs/README.md").read_text()
     assert "/exports/a.jsonl`" in card and "127.0.0.1" not in card

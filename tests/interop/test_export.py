@@ -1,4 +1,4 @@
-"""`export --for`: what the folder holds, what is refused, and restarts. It needs no other trainer."""
+"""These test what `export --for` writes and refuses, and how it restarts. They need no other trainer."""
 
 import random
 import shutil
@@ -18,7 +18,7 @@ from raysft.interop.exports.filling import _bins_by_subset_sum, full_bins
 from raysft.interop.exports.trainers import TRAINERS
 from raysft.packing.bins import best_fit_decreasing
 from raysft.store.reader import open_store
-from tests.interop.stores import an_epoch, forks, rows_in, talks, taught_by, taught_in
+from tests.interop.stores import an_epoch, random_chats, random_trees, rows_in, taught_by, taught_in
 from tests.support import ROOT, SMOLLM, chat, write_jsonl
 
 
@@ -35,7 +35,9 @@ def contents(folder):
 
 
 def test_the_command_offers_every_trainer():
-    assert [list(one.type.choices) for one in command.params if one.name == "trainer"] == [list(TRAINERS)]
+    assert [list(parameter.type.choices) for parameter in command.params if parameter.name == "trainer"] == [
+        list(TRAINERS)
+    ]
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -68,15 +70,15 @@ def two_sources(prepared):
 
     def prepare(*sources):
         for name, count in (("large", 60), ("small", 7)):
-            write_jsonl(Path(f"{name}.jsonl"), [chat(f"{name} {at:02}", "an answer") for at in range(count)])
+            write_jsonl(Path(f"{name}.jsonl"), [chat(f"{name} {index:02}", "an answer") for index in range(count)])
         store = prepared(*sources, pack_samples=1)
         source_of = {next(iter(taught_by([sample]))): sample.source for sample in store.samples()}
 
         def passes(folder):
-            found = {"large.jsonl": [], "small.jsonl": []}
+            counts = {"large.jsonl": [], "small.jsonl": []}
             for sample, count in taught_in(Path(folder, "train"), "trl").items():
-                found[source_of[sample]].append(count)
-            return found.values()
+                counts[source_of[sample]].append(count)
+            return counts.values()
 
         return passes
 
@@ -100,18 +102,17 @@ def test_weights_are_kept_and_no_sample_is_left_to_a_later_epoch(raysft, two_sou
 def test_sources_are_mixed_through_the_files(raysft, two_sources, in_many_files):
     two_sources("large.jsonl:1", "small.jsonl:1")
     raysft("export", "store", "--for", "axolotl", "--to", "out")
-    small = {tuple(one.ids) for one in open_store("store").samples() if one.source == "small.jsonl"}
+    small = {tuple(sample.ids) for sample in open_store("store").samples() if sample.source == "small.jsonl"}
     is_small = [tuple(row["input_ids"]) in small for row in rows_in(Path("out/train"))]
-    assert all(10 <= sum(is_small[at : at + 30]) <= 20 for at in range(0, 91, 30))
+    assert all(10 <= sum(is_small[start : start + 30]) <= 20 for start in range(0, 91, 30))
 
 
 def fill_of(folder, trainer, length, multiple=1):
     sizes = []
     for row in rows_in(Path(folder, "train")):
         starts = row.get("seq_start_id", ())
-        assert all(
-            (start - at) % multiple == 0 for at, start in enumerate([*starts, len(row["input_ids"])] * bool(starts))
-        )
+        if starts:
+            assert all((start - index) % multiple == 0 for index, start in enumerate([*starts, len(row["input_ids"])]))
         sizes.append(len(row["input_ids"]) - len(starts))
     assert max(sizes) <= length
     return sum(sizes) / len(sizes) / length
@@ -119,7 +120,7 @@ def fill_of(folder, trainer, length, multiple=1):
 
 @pytest.mark.parametrize("trainer, workers", [("trl", 1), ("megatron", 1), ("megatron", 4)])
 def test_unfolded_trees_fill_their_packs(raysft, prepared, trainer, workers):
-    write_jsonl(Path("trees.jsonl"), forks(random.Random(1), 300))
+    write_jsonl(Path("trees.jsonl"), random_trees(random.Random(1), 300))
     prepared("trees.jsonl", layout="tree", max_length=256)
     done = raysft("export", "store", "--for", trainer, "--to", "out", "--context-parallel", workers)
     fill = fill_of("out", trainer, 256, 2 * workers if workers > 1 else 1)
@@ -147,8 +148,8 @@ def test_samples_that_cannot_fill_a_pack_get_a_length_that_they_can(raysft, prep
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=80))
 def test_every_sample_is_in_one_bin_that_holds_it(lengths):
     for bins in (full_bins(lengths, 40), _bins_by_subset_sum(lengths, 40)):
-        assert sorted(item for one in bins for item in one) == list(range(len(lengths)))
-        assert max(sum(lengths[item] for item in one) for one in bins) <= 40
+        assert sorted(index for indices in bins for index in indices) == list(range(len(lengths)))
+        assert max(sum(lengths[index] for index in indices) for indices in bins) <= 40
 
 
 def test_sums_fill_packs_that_best_fit_does_not():
@@ -177,7 +178,9 @@ def test_what_a_trainer_cannot_carry_is_refused_by_name(raysft, prepared, traine
 
 
 def test_a_turn_that_a_tree_trains_once_for_each_branch_is_no_fractional_weight(raysft, prepared):
-    store = prepared(write_jsonl(Path("a.jsonl"), forks(random.Random(0), 3)), layout="tree", shared_turns="per_path")
+    store = prepared(
+        write_jsonl(Path("a.jsonl"), random_trees(random.Random(0), 3)), layout="tree", shared_turns="per_path"
+    )
     assert max(pack.run_weight.max() for pack in store.packs()) > 1
     raysft("export", "store", "--for", "megatron", "--to", "out")
     assert taught_in(Path("out/train"), "megatron") == taught_by(store.samples())
@@ -186,13 +189,15 @@ def test_a_turn_that_a_tree_trains_once_for_each_branch_is_no_fractional_weight(
 @pytest.mark.parametrize("trainer", ["trl", "llama-factory"])
 def test_a_second_run_writes_only_what_is_missing(raysft, stores, in_many_files, monkeypatch, trainer):
     arguments = ["export", stores["trees"].path, "--for", trainer, "--to"]
-    whole, rows, calls = raysft(*arguments, "whole"), job._row_groups, []
+    whole = raysft(*arguments, "whole")
+    rows = job._row_groups
+    calls = []
 
-    def failing(*given):
-        calls.append(given)
+    def failing(*row_arguments):
+        calls.append(row_arguments)
         if len(calls) == 6:
             raise OSError("the disk is away")
-        return rows(*given)
+        return rows(*row_arguments)
 
     monkeypatch.setattr(job, "_row_groups", failing)
     assert raysft(*arguments, "out").status == 1 and not Path("out/README.md").exists()
@@ -214,15 +219,29 @@ def test_a_file_that_is_damaged_and_keeps_its_size_is_written_again(raysft, stor
     inode = kept.stat().st_ino
     file = min(Path("out").glob(damaged))
     data = bytearray(file.read_bytes())
-    data[data.index(b'"rows":') + 7 if "train-" in damaged else 10] ^= 1
+    position = 10
+    if "train-" in damaged:  # in a receipt, change a digit of a count
+        position = data.index(b'"rows":') + 7
+    data[position] ^= 1
     file.write_bytes(data)
     again = raysft(*arguments)
     assert contents("out") == whole and kept.stat().st_ino == inode
     assert again.err.endswith(first.err)
 
 
+def test_a_receipt_of_an_earlier_raysft_is_not_misread(raysft, stores):
+    arguments = ["export", stores["flat"].path, "--for", "trl", "--to", "out"]
+    first = raysft(*arguments)
+    whole = contents("out")
+    [receipt] = Path("out/.raysft").glob("train-*")
+    receipt.write_text('{"counts":{"rows":1},"seal":"0123456789abcdef0123456789abcdef"}')
+    again = raysft(*arguments)
+    assert contents("out") == whole
+    assert again.err == first.err
+
+
 def test_only_an_export_s_own_files_are_ever_replaced(raysft, prepared):
-    write_jsonl(Path("data/a.jsonl"), talks(random.Random(0), 9))
+    write_jsonl(Path("data/a.jsonl"), random_chats(random.Random(0), 9))
     prepared("data")
     Path("notes").mkdir()
     Path("notes/README.md").write_text("mine")

@@ -1,4 +1,4 @@
-"""Each export, with the lines that the command printed, through that trainer's own loader."""
+"""Each trainer's own loader, given the lines that the command printed, trains what the store holds."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ from tests.interop.stores import an_epoch, plain_loss, run_with, taught, taught_
 
 @pytest.fixture
 def export(raysft, stores):
-    """Gives the printed config. The folder's name must survive each trainer's syntax."""
+    """The function returns the printed config. The folder's name must survive each trainer's syntax."""
 
     def run(trainer, store, *flags):
         done = raysft("export", stores[store].path, "--for", trainer, "--to", f"{store} x={len(flags)},y", *flags)
@@ -35,9 +35,9 @@ def loaded(tiny_model, tmp_path):
     return run
 
 
-def assert_trains_the_store(found, store):
+def assert_trains_the_store(loaded_data, store):
     for side in ("train", "eval"):
-        assert taught(found.get(side, ())) == taught_by(an_epoch(store, side))
+        assert taught(loaded_data.get(side, ())) == taught_by(an_epoch(store, side))
 
 
 @pytest.mark.parametrize("flags", [(), ("--context-parallel", 2)], ids=["packs", "context-parallel"])
@@ -46,8 +46,14 @@ def test_trl_gets_the_store_s_targets_and_its_gradient(export, stores, tiny_mode
     from trl import ScriptArguments, SFTConfig, SFTTrainer, TrlParser
 
     monkeypatch.setattr("trl.trainer.base_trainer._BaseTrainer._send_telemetry", lambda self: None)
-    own = {"output_dir": "run", "use_cpu": True, "bf16": False, "report_to": "none", "per_device_train_batch_size": 4}
-    Path("trl.yaml").write_text(export("trl", "trees", *flags) + yaml.safe_dump(own))
+    extra_keys = {
+        "output_dir": "run",
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": "none",
+        "per_device_train_batch_size": 4,
+    }
+    Path("trl.yaml").write_text(export("trl", "trees", *flags) + yaml.safe_dump(extra_keys))
     script, arguments = TrlParser((ScriptArguments, SFTConfig)).parse_args_and_config(["--config", "trl.yaml"])
     splits = datasets.load_dataset(script.dataset_name, cache_dir=str(tmp_path / "cache"))
     model, plain = (AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))
@@ -59,45 +65,52 @@ def test_trl_gets_the_store_s_targets_and_its_gradient(export, stores, tiny_mode
         processing_class=AutoTokenizer.from_pretrained(f"{script.dataset_name}/tokenizer"),
     )
     batches = {"train": list(trainer.get_train_dataloader()), "eval": list(trainer.get_eval_dataloader())}
-    found = {side: [one for batch in own for one in as_transformers_reads(batch)] for side, own in batches.items()}
-    assert_trains_the_store(found, stores["trees"])
+    loaded_data = {}
+    for side in batches:
+        loaded_data[side] = [sequence for batch in batches[side] for sequence in as_transformers_reads(batch)]
+    assert_trains_the_store(loaded_data, stores["trees"])
     if flags:  # it would see nothing but the causal mask
-        assert all("position_ids" not in one and one["input_ids"].shape[1] % 4 == 0 for one in batches["train"])
+        assert all("position_ids" not in batch and batch["input_ids"].shape[1] % 4 == 0 for batch in batches["train"])
 
     samples = an_epoch(stores["trees"])
     for batch in batches["train"]:
-        trainer.compute_loss(model, batch, num_items_in_batch=sum(one.trained_tokens for one in samples)).backward()
+        trainer.compute_loss(
+            model, batch, num_items_in_batch=sum(sample.trained_tokens for sample in samples)
+        ).backward()
     plain_loss(plain, samples).backward()
-    for ours, theirs in zip(plain.parameters(), model.parameters(), strict=True):
-        torch.testing.assert_close(theirs.grad, ours.grad, rtol=1e-3, atol=1e-6)
+    for plain_parameter, trained_parameter in zip(plain.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(trained_parameter.grad, plain_parameter.grad, rtol=1e-3, atol=1e-6)
 
 
 def test_verl_gets_the_store_s_targets_and_its_loss_with_fractional_weights(export, loaded, stores, tiny_model):
-    model, names = AutoModelForCausalLM.from_pretrained(tiny_model), ["trees", "weighted"]
-    for name, found in zip(names, loaded("verl", *(export("verl", name) for name in names)), strict=True):
-        assert_trains_the_store(found, stores[name])
-        assert found["loss"] == pytest.approx(plain_loss(model, an_epoch(stores[name])).item(), rel=2e-6)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    names = ["trees", "weighted"]
+    for name, loaded_data in zip(names, loaded("verl", *(export("verl", name) for name in names)), strict=True):
+        assert_trains_the_store(loaded_data, stores[name])
+        assert loaded_data["loss"] == pytest.approx(plain_loss(model, an_epoch(stores[name])).item(), rel=2e-6)
 
 
 @pytest.mark.heavy_install
 def test_megatron_gets_the_store_s_targets_with_any_context_parallelism(export, loaded, stores):
     cases = [("trees",), ("trees", "--context-parallel", 4), ("flat",)]
-    for case, found in zip(cases, loaded("megatron", *(export("megatron", *case) for case in cases)), strict=True):
-        assert_trains_the_store(found, stores[case[0]])
+    for case, loaded_data in zip(
+        cases, loaded("megatron", *(export("megatron", *case) for case in cases)), strict=True
+    ):
+        assert_trains_the_store(loaded_data, stores[case[0]])
 
 
 @pytest.mark.heavy_install
 def test_axolotl_gets_the_store_s_targets_with_and_without_its_own_packing(export, loaded, stores):
     packing = "sample_packing: true\neval_sample_packing: false\nattn_implementation: flex_attention\n"
     configs = [export("axolotl", "trees"), export("axolotl", "trees") + packing, export("axolotl", "flat")]
-    for name, found in zip(["trees", "trees", "flat"], loaded("axolotl", *configs), strict=True):
-        assert_trains_the_store(found, stores[name])
+    for name, loaded_data in zip(["trees", "trees", "flat"], loaded("axolotl", *configs), strict=True):
+        assert_trains_the_store(loaded_data, stores[name])
 
 
 @pytest.mark.heavy_install
 def test_llama_factory_gets_the_store_s_targets(export, loaded, stores):
     names = ["trees", "flat"]
-    for name, found in zip(
+    for name, loaded_data in zip(
         names, loaded("llama-factory", *(export("llama-factory", name) for name in names)), strict=True
     ):
-        assert_trains_the_store(found, stores[name])
+        assert_trains_the_store(loaded_data, stores[name])

@@ -1,3 +1,5 @@
+"""`raysft convert steerlm` writes the same files as NeMo's script."""
+
 import gzip
 import hashlib
 import json
@@ -20,7 +22,10 @@ def convert(source, tmp_path, *flags, split_bytes=16_000_000):
 def test_trees_are_permuted_flattened_and_labelled_as_nemo_does(cluster, tmp_path, capsys):
     labels = {"humor": {"value": 0.625}, "spam": {"value": 1}, "quality": {"value": 0.875}}
     answers = message("A é", lang="pt-BR", deleted=True), message("A2", {"role": "prompter"}, message("Q2"), labels={})
-    trees = [{"message_tree_id": at, "prompt": message("Q", *answers, labels=labels, lang="en")} for at in range(10)]
+    trees = [
+        {"message_tree_id": tree_id, "prompt": message("Q", *answers, labels=labels, lang="en")}
+        for tree_id in range(10)
+    ]
     trees[3]["prompt"] = message("Q alone", lang="de")
     trees[4]["prompt"] = message("Q", {"text": "A", "role": "moderator"})
     write_jsonl(tmp_path / "in/a.jsonl", [*trees[:6], "no tree"])
@@ -33,7 +38,9 @@ def test_trees_are_permuted_flattened_and_labelled_as_nemo_does(cluster, tmp_pat
     random.Random(4).shuffle(order)
     paths = {3: 0, 4: 0, 9: 1}
     for file, wanted in ((train, order[:7]), (val, order[7:])):
-        assert [row["tree_id"] for row in read_jsonl(file)] == [at for at in wanted for _ in range(paths.get(at, 3))]
+        assert [row["tree_id"] for row in read_jsonl(file)] == [
+            tree_id for tree_id in wanted for _ in range(paths.get(tree_id, 3))
+        ]
     rows = read_jsonl(train) + read_jsonl(val)
     ask = {"value": "Q", "from": "User", "label": "quality:4,humor:2,lang:en", "lang": "en"}
     unrated = {"value": "A2", "from": "Assistant", "label": ""}
@@ -62,14 +69,13 @@ def test_the_small_reference_is_reproduced_byte_for_byte(shared, tmp_path):
         assert file.read_bytes() == (shared / f"expected/steerlm-small_{side}.jsonl").read_bytes()
 
 
-@pytest.mark.parametrize("at", [0, 1])
-def test_the_real_references_are_reproduced_byte_for_byte(shared, tmp_path, at):
-    case = json.loads((shared / "expected/steerlm.json").read_text())[at]
-    flags = [
-        text
-        for key in ("mask_role", "type", "split_ratio", "seed")
-        for text in (f"--{key.replace('_', '-')}", case[key])
-    ]
-    written = convert(shared / case["input"], tmp_path, *(flags if at else ()), split_bytes=1_500_000)
+@pytest.mark.parametrize("case_index", [0, 1])
+def test_the_real_references_are_reproduced_byte_for_byte(shared, tmp_path, case_index):
+    case = json.loads((shared / "expected/steerlm.json").read_text())[case_index]
+    flags = []
+    if case_index > 0:  # the first case has the defaults
+        for key in ("mask_role", "type", "split_ratio", "seed"):
+            flags += [f"--{key.replace('_', '-')}", case[key]]
+    written = convert(shared / case["input"], tmp_path, *flags, split_bytes=1_500_000)
     for file, side in zip(written, ("train", "val"), strict=True):
         assert hashlib.sha256(file.read_bytes()).hexdigest() == case[side]["sha256"]

@@ -26,15 +26,16 @@ def prepare(tiny_tokenizer, tmp_path, monkeypatch):
     return lambda **keys: prepare_store(raysft.load_recipe(recipe, **keys), prefer_here=True)
 
 
-def better_rules(monkeypatch):
-    """From now on, every answer has an exclamation mark."""
+def change_the_rules(monkeypatch):
+    """Act as a later revision, in which every message ends with an exclamation mark."""
     build = SampleBuilder.build
 
     def louder(self, records):
-        return build(
-            self,
-            [replace(one, messages=[replace(m, content=m.content + "!") for m in one.messages]) for one in records],
-        )
+        changed = []
+        for record in records:
+            messages = [replace(message, content=message.content + "!") for message in record.messages]
+            changed.append(replace(record, messages=messages))
+        return build(self, changed)
 
     monkeypatch.setattr(SampleBuilder, "build", louder)
     monkeypatch.setattr(revisions, "CHANGES", [*revisions.CHANGES, revisions.Change(99, "it is louder")])
@@ -52,7 +53,8 @@ def test_a_newer_key_counts_only_where_it_is_not_at_its_default(prepare, monkeyp
 
 
 def test_a_reader_ignores_manifest_keys_that_it_does_not_know(prepare):
-    store, file = prepare(), Path("store/manifest.json")
+    store = prepare()
+    file = Path("store/manifest.json")
     data = json.loads(file.read_text())
     for block in (data, data["tokenizer"], data["sources"][0], data["shards"][0]):
         block["later"] = [1]
@@ -62,7 +64,7 @@ def test_a_reader_ignores_manifest_keys_that_it_does_not_know(prepare):
 
 def test_a_store_of_earlier_rules_stays_until_it_is_overwritten(prepare, monkeypatch, capsys):
     old = prepare()
-    better_rules(monkeypatch)
+    change_the_rules(monkeypatch)
     Path("data/a.jsonl").touch()
     assert prepare().manifest == old.manifest
     assert "Since then, it is louder. --overwrite" in capsys.readouterr().err
@@ -76,7 +78,7 @@ def test_a_store_of_earlier_rules_stays_until_it_is_overwritten(prepare, monkeyp
 @pytest.mark.parametrize("dedup", [False, True])
 def test_splits_of_two_revisions_never_share_a_store(prepare, monkeypatch, dedup):
     old = prepare(dedup=dedup)
-    better_rules(monkeypatch)
+    change_the_rules(monkeypatch)
     write_jsonl(Path("data/b.jsonl"), [chat("more", "data")])
     with pytest.raises(RaysftError, match="its input has changed"):
         prepare(dedup=dedup)
@@ -87,7 +89,7 @@ def test_splits_of_two_revisions_never_share_a_store(prepare, monkeypatch, dedup
 def test_without_its_work_folder_a_store_of_earlier_rules_is_never_replaced_unasked(prepare, monkeypatch):
     old = prepare()
     shutil.rmtree("store/work")
-    better_rules(monkeypatch)
+    change_the_rules(monkeypatch)
     for _ in range(2):
         with pytest.raises(RaysftError, match=r"It stays as it is.*--overwrite"):
             prepare()

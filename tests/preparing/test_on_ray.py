@@ -1,3 +1,5 @@
+"""`prepare` and `raysft.pipeline` give the same packs on Ray as in one process."""
+
 import gzip
 import json
 import subprocess
@@ -34,9 +36,11 @@ def test_a_cluster_makes_the_same_store_as_one_process(cluster, recipe, tmp_path
 
 def test_the_lazy_pipeline_gives_the_store_s_packs(cluster, recipe, tmp_path):
     dataset = raysft.pipeline(recipe)
-    found = [pack.ids.tolist() for block in dataset.iter_batches(batch_format="pyarrow") for pack in from_table(block)]
+    lazy_ids = [
+        pack.ids.tolist() for block in dataset.iter_batches(batch_format="pyarrow") for pack in from_table(block)
+    ]
     store = prepare_store(load_recipe(recipe, out=str(tmp_path / "store")), prefer_here=True)
-    assert sorted(found) == sorted(pack.ids.tolist() for pack in store.packs())
+    assert sorted(lazy_ids) == sorted(pack.ids.tolist() for pack in store.packs())
 
 
 def test_a_source_may_be_the_user_s_own_dataset(cluster, tiny_tokenizer, tmp_path):
@@ -61,8 +65,8 @@ import sys, ray, raysft
 ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=100_000_000)
 from raysft.preparing import run
 real = run.prepare_split
-def checked(*given):
-    result = real(*given)
+def checked(*arguments):
+    result = real(*arguments)
     assert not {{"torch", "transformers"}} & set(sys.modules)
     return result
 run.prepare_split = checked

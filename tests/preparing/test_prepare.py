@@ -1,4 +1,4 @@
-"""What `prepare` decides, tested in one process. test_on_ray.py shows that a cluster gives the same store."""
+"""These test `prepare` in one process. test_on_ray.py shows that a cluster gives the same store."""
 
 import datetime
 import json
@@ -25,7 +25,8 @@ def chats(count, topic="q"):
 
 
 def exported_lines(store):
-    main(["export", store.path, "--to", to := f"{store.path}.jsonl"])
+    to = f"{store.path}.jsonl"
+    main(["export", store.path, "--to", to])
     return Path(to).read_text().splitlines()
 
 
@@ -38,11 +39,15 @@ def prepare(tiny_tokenizer, tmp_path, monkeypatch):
 
 @pytest.fixture
 def tokenized(monkeypatch):
-    """The files of the splits that get tokenized."""
-    names, process = [], tasks.process_split
-    monkeypatch.setattr(
-        tasks, "process_split", lambda *given: names.append(given[2].excerpts[0].name) or process(*given)
-    )
+    """Return a list to which the file of each split is added when it is tokenized."""
+    names = []
+    process_split = tasks.process_split
+
+    def record_and_process(job, source, split, drops, sink):
+        names.append(split.excerpts[0].name)
+        return process_split(job, source, split, drops, sink)
+
+    monkeypatch.setattr(tasks, "process_split", record_and_process)
     return names
 
 
@@ -56,14 +61,18 @@ def files_of(folder):
 
 def test_every_record_is_kept_skipped_or_rejected_with_its_line(prepare):
     rows = [json.dumps(row) for row in chats(40)]
-    rows[6], rows[20], rows[33] = '{"messages": [', json.dumps(chat("no reply")), json.dumps(chat("q", "#" * 500))
+    rows[6] = '{"messages": ['
+    rows[20] = json.dumps(chat("no reply"))
+    rows[33] = json.dumps(chat("q", "#" * 500))
     Path("data").mkdir()
     Path("data/a.jsonl").write_text("\n".join(rows))
     store = prepare(split_bytes=700)
     assert len(store.shards()) > 4
     assert [store.counts[fate] for fate in ("records", "kept", "skipped", "rejected")] == [40, 37, 2, 1]
-    assert [(one["source"], one["line"], one["kind"]) for one in store.rejects()] == [
-        *(("data/a.jsonl", 7, "rejected"), ("data/a.jsonl", 21, "skipped"), ("data/a.jsonl", 34, "skipped")),
+    assert [(reject["source"], reject["line"], reject["kind"]) for reject in store.rejects()] == [
+        ("data/a.jsonl", 7, "rejected"),
+        ("data/a.jsonl", 21, "skipped"),
+        ("data/a.jsonl", 34, "skipped"),
     ]
     assert lines(store) == [("data/a.jsonl", line) for line in range(1, 41) if line not in (7, 21, 34)]
     exported = list(map(json.loads, exported_lines(store)))
@@ -99,13 +108,16 @@ def test_a_source_with_nothing_kept_fails_with_the_remedy(prepare):
 
 
 def test_no_tree_and_no_prompt_is_on_both_sides(prepare):
-    trees = [node("prompter", f"q {n % 30}", node("assistant", f"a{n}"), node("assistant", f"b{n}")) for n in range(60)]
+    trees = [
+        node("prompter", f"q {number % 30}", node("assistant", f"a{number}"), node("assistant", f"b{number}"))
+        for number in range(60)
+    ]
     write_jsonl(Path("data/a.jsonl"), trees)
     write_jsonl(Path("data/b.jsonl"), chats(30))
     store = prepare(eval_fraction=0.3)
-    train, held = ({(line - 1) % 30 for _, line in lines(store, side)} for side in ("train", "eval"))
-    assert train.isdisjoint(held)
-    assert 3 <= len(held) <= 16
+    train, held_out = ({(line - 1) % 30 for _, line in lines(store, side)} for side in ("train", "eval"))
+    assert train.isdisjoint(held_out)
+    assert 3 <= len(held_out) <= 16
     assert lines(prepare(eval_fraction=0.3, seed=1, out="other"), "eval") != lines(store, "eval")
 
 
@@ -131,7 +143,7 @@ def test_duplicates_across_files_and_formats_are_counted_and_removed_on_request(
     counted = prepare(split_bytes=500)
     assert (counted.counts["duplicates"], counted.counts["kept"]) == (2, 23)
     removed = prepare(split_bytes=500, dedup=True, out="other")
-    assert [(one["source"], one["line"], one["detail"]) for one in removed.rejects()] == [
+    assert [(reject["source"], reject["line"], reject["detail"]) for reject in removed.rejects()] == [
         ("data/a.jsonl", 21, "it repeats data/a.jsonl:1."),
         ("data/b.jsonl", 1, "it repeats data/a.jsonl:6."),
     ]
@@ -169,9 +181,15 @@ def test_an_added_file_redoes_the_splits_that_it_makes_duplicates_in(prepare, to
 def test_a_run_that_died_keeps_its_finished_splits(prepare, tokenized, monkeypatch):
     for name in "abc":
         write_jsonl(Path(f"data/{name}.jsonl"), chats(5, name))
-    write = tasks.write_receipt
+    write_receipt = tasks.write_receipt
+
+    def die_in_the_third_split(*arguments):
+        if len(tokenized) >= 3:
+            raise ZeroDivisionError
+        write_receipt(*arguments)
+
     with monkeypatch.context() as patch:
-        patch.setattr(tasks, "write_receipt", lambda *given: write(*given) if len(tokenized) < 3 else 1 / 0)
+        patch.setattr(tasks, "write_receipt", die_in_the_third_split)
         with pytest.raises(ZeroDivisionError):
             prepare()
     with pytest.raises(RaysftError, match="not a finished store"):
@@ -224,17 +242,17 @@ def test_overwrite_mends_a_damaged_shard(prepare):
 
 def test_nothing_that_raysft_did_not_write_is_deleted_or_replaced(prepare):
     write_jsonl(Path("data/a.jsonl"), chats(5))
-    own = {
+    user_files = {
         name: write_jsonl(Path("store") / name, [name]) for name in ("notes.txt", f"train/{'a' * 32}.parquet", "work/x")
     }
     prepare()
     prepare(max_length=200, overwrite=True)
-    assert all(read_jsonl(path) == [name] for name, path in own.items())
+    assert all(read_jsonl(path) == [name] for name, path in user_files.items())
     for name in ("manifest.json", "rejects.jsonl"):
-        theirs = write_jsonl(Path(f"has-{name}") / name, [{"theirs": 1}])
+        user_file = write_jsonl(Path(f"has-{name}") / name, [{"theirs": 1}])
         with pytest.raises(RaysftError, match=name):
             prepare(out=f"has-{name}", overwrite=True)
-        assert read_jsonl(theirs) == [{"theirs": 1}]
+        assert read_jsonl(user_file) == [{"theirs": 1}]
 
 
 def test_a_template_s_date_is_pinned_so_that_tomorrow_gives_the_same_store(prepare, tokenized):
@@ -248,11 +266,14 @@ def test_a_template_s_date_is_pinned_so_that_tomorrow_gives_the_same_store(prepa
 
 def test_an_engine_that_goes_wrong_is_caught_and_the_split_is_done_by_the_reference(prepare, monkeypatch):
     write_jsonl(Path("data/a.jsonl"), chats(30))
-    sound, encode = prepare(), Engine.encode
+    sound = prepare()
+    encode = Engine.encode
 
     def wrong(self, drafts):
         encoded = encode(self, drafts)
-        return replace(encoded, ids=encoded.ids[::-1]) if "answer" in drafts.texts[0] else encoded
+        if "answer" in drafts.texts[0]:
+            return replace(encoded, ids=encoded.ids[::-1])
+        return encoded
 
     monkeypatch.setattr(Engine, "encode", wrong)
     monkeypatch.setattr(plan, "_builders", {})
@@ -266,8 +287,11 @@ def test_weights_and_trees_survive_export(prepare):
     weighted["messages"][1]["weight"] = 0.5
     shared = "a long shared question " * 3
     write_jsonl(Path("data/a.jsonl"), [weighted])
-    write_jsonl(Path("data/b.jsonl"), [node("prompter", shared, *(node("assistant", f"The {n}") for n in range(3)))])
-    flat, tree = prepare(), prepare(layout="tree", out="tree")
+    write_jsonl(
+        Path("data/b.jsonl"), [node("prompter", shared, *(node("assistant", f"The {number}") for number in range(3)))]
+    )
+    flat = prepare()
+    tree = prepare(layout="tree", out="tree")
     assert sorted(exported_lines(flat)) == sorted(exported_lines(tree))
     assert {weight for line in exported_lines(flat) for weight in json.loads(line)["weights"]} == {0, 0.5, 1}
     assert tree.counts["tokens"] < 0.9 * flat.counts["tokens"]

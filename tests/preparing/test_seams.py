@@ -1,4 +1,4 @@
-"""Steps, formats, groups, executors and sinks: what plugs in is accounted for, and the commands cannot disagree."""
+"""A new step or format is accounted for, and `prepare`, `validate`, `inspect` and `pipeline` agree on it."""
 
 import json
 import subprocess
@@ -25,7 +25,7 @@ from tests.support import chat, write_jsonl
 @pytest.fixture
 def recipe(tiny_tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_jsonl(Path("a.jsonl"), [chat(f"question {at}", "answer") for at in range(1, 9)])
+    write_jsonl(Path("a.jsonl"), [chat(f"question {number}", "answer") for number in range(1, 9)])
     return {"sources": ["a.jsonl"], "model": tiny_tokenizer, "max_length": 128, "split_bytes": 300, "out": "store"}
 
 
@@ -34,7 +34,7 @@ def prepare(recipe, **keys):
 
 
 def command(capsys, recipe, *arguments):
-    """The exit status and stdout."""
+    """Run a command on the recipe, and return its exit status and stdout."""
     Path("recipe.yaml").write_text(json.dumps(recipe))
     capsys.readouterr()
     try:
@@ -45,7 +45,7 @@ def command(capsys, recipe, *arguments):
 
 
 def add_steps(request):
-    """Rows: line 1 is doubled, and line 2 gets another answer. Records: every other line is skipped."""
+    """Add a row step that doubles line 1 and edits line 2, and a record step that skips the even lines after it."""
 
     def edit(entries):
         edits = {
@@ -55,11 +55,13 @@ def add_steps(request):
         return [edits.get(entry.line, lambda row: row)(entry.record) for entry in entries]
 
     def thin(entries):
-        stays = [entry.line < 3 or entry.line % 2 for entry in entries]
-        return [
-            one.record if kept else Skip("thinned", "it is one too many.")
-            for one, kept in zip(entries, stays, strict=True)
-        ]
+        results = []
+        for entry in entries:
+            if entry.line < 3 or entry.line % 2 == 1:
+                results.append(entry.record)
+            else:
+                results.append(Skip("thinned", "it is one too many."))
+        return results
 
     STEPS[:0] = [lambda *_: Step("thin", thin, fingerprint=1), lambda *_: Step("edit", edit, "rows")]
     request.addfinalizer(lambda: STEPS.__delitem__(slice(2)))
@@ -69,10 +71,14 @@ def test_a_step_s_results_are_accounted_for_alike_by_prepare_validate_and_inspec
     add_steps(request)
     store = prepare(recipe)
     assert sorted(sample.line for sample in store.samples()) == [1, 1, 2, 3, 5, 7]
-    assert [(one["line"], one["reason"]) for one in store.rejects()] == [(at, "thinned") for at in (4, 6, 8)]
-    found = json.loads(command(capsys, recipe, "validate", "--json")[1])
-    assert found["counts"] == {fate: store.counts[fate] for fate in found["counts"]} and found["counts"]["records"] == 9
-    assert found["sides"] == store.counts["sides"]
+    assert [(reject["line"], reject["reason"]) for reject in store.rejects()] == [
+        (number, "thinned") for number in (4, 6, 8)
+    ]
+    report = json.loads(command(capsys, recipe, "validate", "--json")[1])
+    assert (
+        report["counts"] == {fate: store.counts[fate] for fate in report["counts"]} and report["counts"]["records"] == 9
+    )
+    assert report["sides"] == store.counts["sides"]
     shown = command(capsys, recipe, "inspect", "a.jsonl:2-4")[1]
     assert "⟦edited" in shown and "a.jsonl:4  skipped as thinned" in shown
 
@@ -80,7 +86,7 @@ def test_a_step_s_results_are_accounted_for_alike_by_prepare_validate_and_inspec
 def test_a_step_with_another_fingerprint_redoes_its_splits_and_equals_a_fresh_run(recipe, request):
     add_steps(request)
     prepare(recipe)
-    STEPS[0] = lambda *_: Step("thin", lambda entries: [one.record for one in entries], fingerprint=2)
+    STEPS[0] = lambda *_: Step("thin", lambda entries: [entry.record for entry in entries], fingerprint=2)
     again = prepare(recipe)
     assert again.counts["kept"] == 9 and again.manifest == prepare(recipe, out="fresh").manifest
 
@@ -104,12 +110,12 @@ def test_the_lazy_pipeline_on_ray_leaves_out_what_prepare_does(recipe, request, 
     ]
     store = prepare(recipe)
     assert store.counts["unlisted"] == 1
-    assert {"duplicate", "eval_prompt", "thinned"} == {one["reason"] for one in store.rejects()}
+    assert {"duplicate", "eval_prompt", "thinned"} == {reject["reason"] for reject in store.rejects()}
     assert sorted(pack.ids.tolist() for pack in packs) == sorted(pack.ids.tolist() for pack in store.packs())
 
 
 def test_validate_and_inspect_agree_with_prepare_when_every_training_prompt_is_in_eval(recipe, capsys):
-    write_jsonl(Path("held.jsonl"), [chat(f"question {at}", "other") for at in range(1, 9)])
+    write_jsonl(Path("held.jsonl"), [chat(f"question {number}", "other") for number in range(1, 9)])
     recipe["eval"] = ["held.jsonl"]
     with pytest.raises(RaysftError, match=r"nothing of a\.jsonl can be trained") as failed:
         prepare(recipe)
@@ -134,19 +140,25 @@ def test_a_new_format_is_its_functions_and_a_line_in_the_registry(recipe, monkey
 
 @pytest.mark.parametrize("layout", ["flat", "tree"])
 def test_packing_never_parts_a_group(layout):
-    grouped = [replace(one, group=at % 2, score=float(at)) for at, one in enumerate(tree_samples(40, turn=4))]
-    grouped.sort(key=lambda one: (one.line, one.group))
+    grouped = [
+        replace(sample, group=index % 2, score=float(index)) for index, sample in enumerate(tree_samples(40, turn=4))
+    ]
+    grouped.sort(key=lambda sample: (sample.line, sample.group))
     samples = [*grouped, *random_samples(30)]
-    packs, homes = pack_samples(samples, 64, layout), {}
-    for at, pack in enumerate(packs):
-        for one in (one for one in pack.samples() if one.group is not None):
-            homes.setdefault((one.line, one.group), set()).add(at)
-    assert {len(found) for found in homes.values()} == {1} and max(len(pack.ids) for pack in packs) <= 64
-    found, wanted = (
-        sorted((one.source, one.line, one.score or 0, np.array(one.ids).tolist()) for one in some)
-        for some in ([one for pack in packs for one in pack.samples()], samples)
-    )
-    assert found == wanted
+    packs = pack_samples(samples, 64, layout)
+    packs_by_group = {}
+    for index, pack in enumerate(packs):
+        for sample in pack.samples():
+            if sample.group is not None:
+                packs_by_group.setdefault((sample.line, sample.group), set()).add(index)
+    assert {len(indices) for indices in packs_by_group.values()} == {1} and max(len(pack.ids) for pack in packs) <= 64
+
+    def comparable(unordered):
+        return sorted(
+            (sample.source, sample.line, sample.score or 0, np.array(sample.ids).tolist()) for sample in unordered
+        )
+
+    assert comparable(sample for pack in packs for sample in pack.samples()) == comparable(samples)
 
 
 def test_a_small_input_is_prepared_with_no_ray_torch_or_transformers(recipe):

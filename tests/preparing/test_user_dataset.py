@@ -1,3 +1,5 @@
+"""A user's Ray Dataset gives the same records as a file of its rows, however it is divided into blocks."""
+
 import numpy as np
 import pandas as pd
 import ray
@@ -15,18 +17,18 @@ def read(dataset, split_bytes=400):
     recipe = load_recipe(sources=[dataset], split_bytes=split_bytes)
     units = dataset_units(dataset, recipe.sources[0], recipe)
     splits = [unit.fetch() for unit in units]
-    assert [(split.index, split.size) for split in splits] == [(at, unit.size) for at, unit in enumerate(units)]
+    assert [(split.index, split.size) for split in splits] == [(index, unit.size) for index, unit in enumerate(units)]
     return splits, [entry for split in splits for entry in parse_split(split, recipe.sources[0], recipe)]
 
 
 def test_a_dataset_gives_the_records_of_its_file_in_the_same_splits_for_any_blocks(cluster, tmp_path):
-    rows = [chat(f"question {at}", "answer") for at in range(30)]
+    rows = [chat(f"question {index}", "answer") for index in range(30)]
     rows[7]["messages"][1]["weight"] = 0
     rows[20]["messages"][0]["role"] = "nobody"
     dataset = ray.data.from_items(rows, override_num_blocks=7)
     splits, entries = read(dataset)
-    assert len(splits) > 3 and [one.digest for one in splits] == [
-        one.digest for one in read(ray.data.from_items(rows, override_num_blocks=2))[0]
+    assert len(splits) > 3 and [split.digest for split in splits] == [
+        split.digest for split in read(ray.data.from_items(rows, override_num_blocks=2))[0]
     ]
     assert not any(excerpt.data for split in splits for excerpt in split.excerpts)  # there is no JSON to parse
     assert [entry.line for entry in entries] == list(range(1, 31))

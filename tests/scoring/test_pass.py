@@ -1,4 +1,4 @@
-"""A model's pass over a store: each record's loss, what is kept, and where."""
+"""`score` gives each record its true loss, and computes only the parts that are not saved yet."""
 
 import os
 import re
@@ -41,40 +41,55 @@ def parts(folder):
 
 @pytest.mark.parametrize("options", [{}, {"attention": "padded", "micro_batch": 2}])
 def test_each_record_has_the_loss_that_transformers_gives_it(store, tiny_model, options):
-    model, every = AutoModelForCausalLM.from_pretrained(tiny_model), [*store.samples(), *store.samples("eval")]
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    all_samples = [*store.samples(), *store.samples("eval")]
     rows = table_of(store, Wanted(ifd=True), **options).to_pylist()
-    assert [(row["source"], row["line"]) for row in rows] == sorted({(one.source, one.line) for one in every})
+    assert [(row["source"], row["line"]) for row in rows] == sorted(
+        {(sample.source, sample.line) for sample in all_samples}
+    )
     for row in rows:
-        own = [one for one in every if (one.source, one.line) == (row["source"], row["line"])]
+        record_samples = [
+            sample for sample in all_samples if (sample.source, sample.line) == (row["source"], row["line"])
+        ]
         alone = []
-        for one in own:
-            [(start, end, weight)] = one.targets
-            ids = np.concatenate([one.ids[: min(1, start - 1)], one.ids[start - 1 : end]])
+        for sample in record_samples:
+            [(start, end, weight)] = sample.targets
+            ids = np.concatenate([sample.ids[: min(1, start - 1)], sample.ids[start - 1 : end]])
             alone.append(Sample(ids, [(len(ids) - end + start, len(ids), weight)]))
         with torch.no_grad():
-            with_prompt, without = float(slow_loss(model, own)), float(slow_loss(model, alone))
+            with_prompt = float(slow_loss(model, record_samples))
+            without = float(slow_loss(model, alone))
         assert (row["loss"], row["ifd"]) == pytest.approx((with_prompt, with_prompt / without), rel=1e-5)
-        assert row["trained_tokens"] == sum(one.trained_tokens for one in own)
+        assert row["trained_tokens"] == sum(sample.trained_tokens for sample in record_samples)
 
 
 def test_it_goes_on_where_it_stopped_and_redoes_only_what_is_damaged(store, monkeypatch):
-    whole, done, real = table_of(store, Wanted(4)), [], scoring.score_part
-    monkeypatch.setattr(scoring, "score_part", lambda scorer, part: done.append(part) or real(scorer, part))
-    assert table_of(store) == whole and not done  # a pass that kept more serves too
-    gone, damaged, *_ = before = list(parts(store.path).values())
+    whole = table_of(store, Wanted(top_k=4))
+    scored_parts = []
+    score_part = scoring.score_part
+
+    def record_and_score(scorer, part):
+        scored_parts.append(part)
+        return score_part(scorer, part)
+
+    monkeypatch.setattr(scoring, "score_part", record_and_score)
+    assert table_of(store) == whole and not scored_parts  # a pass that kept more serves too
+    before = list(parts(store.path).values())
+    gone, damaged, *_ = before
     gone.unlink()
     damaged.write_bytes(damaged.read_bytes()[::-1])
     assert [fault for fault in faults(store) if fault.startswith("scores/")] == [
         f"{damaged.relative_to(store.path)}: does not have the size and checksum in its name"
     ]
-    assert table_of(store, Wanted(4)) == whole and len(done) == 2
+    assert table_of(store, Wanted(top_k=4)) == whole and len(scored_parts) == 2
     assert sorted(parts(store.path).values()) == sorted(before)
 
 
 def test_scores_of_other_weights_are_never_taken(store, tiny_model, tmp_path):
-    own, other = table_of(store), nearby_model(tiny_model, tmp_path / "other")
+    table = table_of(store)
+    other = nearby_model(tiny_model, tmp_path / "other")
     [first] = Path(store.path, "scores").iterdir()
-    assert table_of(store, model=other)["loss"] != own["loss"]
+    assert table_of(store, model=other)["loss"] != table["loss"]
     [second] = set(Path(store.path, "scores").iterdir()) - {first}
     shutil.rmtree(second)
     first.rename(second)
@@ -98,7 +113,8 @@ def test_a_store_that_is_read_only_keeps_them_elsewhere(store, tmp_path, monkeyp
 def test_a_model_that_is_spread_over_devices_gives_the_same(store, tiny_model):
     from raysft.modeling.weights.pretrained import Pretrained
 
-    devices, losses = [torch.device("cpu")] * 2, []
+    devices = [torch.device("cpu")] * 2
+    losses = []
     for count in (1, 2):
         model, _ = ready(store, Pretrained(tiny_model), TrainOptions(), devices[:count], False, pytest.fail)
         losses.append(float(slow_loss(model, list(store.samples("eval")))))
@@ -106,7 +122,8 @@ def test_a_model_that_is_spread_over_devices_gives_the_same(store, tiny_model):
 
 
 def test_two_actors_of_which_one_is_lost_give_what_one_process_does(store, tmp_path, cluster, monkeypatch):
-    wanted, died = table_of(store, Wanted(4, True)), tmp_path / "died"
+    wanted = table_of(store, Wanted(top_k=4, ifd=True))
+    died = tmp_path / "died"
     before = {name: path.read_bytes() for name, path in parts(store.path).items()}
     shutil.rmtree(Path(store.path, "scores"))
 
@@ -118,9 +135,11 @@ def test_two_actors_of_which_one_is_lost_give_what_one_process_does(store, tmp_p
 
     on_actors = actors.on_actors
     monkeypatch.setattr(actors, "on_actors", lambda task, *rest, **keys: on_actors(partial(dying, task), *rest, **keys))
-    found = table_of(store, Wanted(4, True), workers=2)
-    assert died.exists() and found.select(["source", "line"]) == wanted.select(["source", "line"])
-    assert np.allclose(found["loss"], wanted["loss"], rtol=1e-6) and np.allclose(found["ifd"], wanted["ifd"], rtol=1e-6)
+    on_actors_table = table_of(store, Wanted(top_k=4, ifd=True), workers=2)
+    assert died.exists() and on_actors_table.select(["source", "line"]) == wanted.select(["source", "line"])
+    assert np.allclose(on_actors_table["loss"], wanted["loss"], rtol=1e-6) and np.allclose(
+        on_actors_table["ifd"], wanted["ifd"], rtol=1e-6
+    )
     assert {re.sub(r"-\d+-\w+.parquet", "", name) for name in before} == {
         re.sub(r"-\d+-\w+.parquet", "", name) for name in parts(store.path)
     }

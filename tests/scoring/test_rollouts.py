@@ -1,4 +1,4 @@
-"""Samples from memory on trees, as an RL loop has them."""
+"""An RL loop can pack its samples from memory into token trees, and get their log-probabilities back."""
 
 import runpy
 
@@ -18,7 +18,8 @@ def grpo():
 
 
 def rollouts():
-    samples, random = tree_samples(5), np.random.default_rng(0)
+    samples = tree_samples(5)
+    random = np.random.default_rng(0)
     samples += tree_samples(1)[:1]  # twice the same answer, which a tree holds once
     for sample in samples:
         sample.values = {"advantage": random.standard_normal(sample.trained_tokens, np.float32)}
@@ -27,16 +28,19 @@ def rollouts():
 
 @pytest.mark.parametrize(("layout", "attention"), [("tree", "sdpa"), ("flat", "sdpa"), ("tree", "padded")])
 def test_each_sample_gets_its_own_log_probabilities_and_values_at_its_place(layout, attention):
-    model, samples, places = tiny("llama"), rollouts(), []
+    model = tiny("llama")
+    samples = rollouts()
+    places = []
     for pack in raysft.pack(samples, 48, layout):
         batch = raysft.Collator(0, attention)([pack])
-        found = raysft.token_logprobs(model, batch)
-        places += found
-        for place, logprobs in found.items():
-            ids, [(start, end, _)] = torch.tensor(samples[place].ids).long(), samples[place].targets
-            every = model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-            torch.testing.assert_close(logprobs, every[start - 1 : end - 1])
-        wanted = np.concatenate([samples[place].values["advantage"] for place in found])
+        logprobs_by_place = raysft.token_logprobs(model, batch)
+        places += logprobs_by_place
+        for place, logprobs in logprobs_by_place.items():
+            ids = torch.tensor(samples[place].ids).long()
+            [(start, end, _)] = samples[place].targets
+            expected = model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+            torch.testing.assert_close(logprobs, expected[start - 1 : end - 1])
+        wanted = np.concatenate([samples[place].values["advantage"] for place in logprobs_by_place])
         assert np.array_equal(batch["values"]["advantage"], wanted)
     assert sorted(places) == list(range(len(samples)))
 
@@ -60,7 +64,8 @@ def test_samples_that_cannot_be_packed_are_refused_by_their_place():
     first, second = raysft.samples_from_ids([[5], [5, 6]], [[7], [8, 9]])
     with pytest.raises(UsageError, match=r"samples\[1\] has 4 tokens"):
         raysft.pack([first, second], 3)
-    first.values, second.values = {"advantage": np.ones(1)}, {"advantage": np.ones(1)}
+    first.values = {"advantage": np.ones(1)}
+    second.values = {"advantage": np.ones(1)}
     with pytest.raises(UsageError, match=r"samples\[1\] has 1 values of 'advantage' for 2"):
         raysft.pack([first, second], 8)
     first.targets = [(1, 2, -0.5)]

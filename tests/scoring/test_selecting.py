@@ -1,4 +1,4 @@
-"""From `raysft score` to the worst records, and to a store without them."""
+"""The losses from `raysft score` show the worst records, and let `where` make a store without them."""
 
 import re
 
@@ -19,7 +19,7 @@ WORDS = ["river", "<b>music</b>", "bread and bread", "the sea", "mountains", "zz
 def prepare(tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    write_jsonl(tmp_path / "a.jsonl", [chat(f"What is {at}?", word) for at, word in enumerate(WORDS)])
+    write_jsonl(tmp_path / "a.jsonl", [chat(f"What is {number}?", word) for number, word in enumerate(WORDS)])
 
     def run(out, **source):
         recipe = raysft.load_recipe(sources=[{"path": "a.jsonl", **source}], model=tiny_model, out=out, max_length=64)

@@ -17,16 +17,16 @@ def sequences(inputs, labels, weights, starts):
 
 def as_transformers_reads(batch):
     """The sequences of a batch with unshifted labels, which has `position_ids` that restart or an `attention_mask`."""
-    found = []
-    for at, ids in enumerate(batch["input_ids"]):
-        labels = torch.cat([batch["labels"][at][1:], torch.tensor([-100])])
+    all_sequences = []
+    for row, ids in enumerate(batch["input_ids"]):
+        labels = torch.cat([batch["labels"][row][1:], torch.tensor([-100])])
         if "position_ids" in batch:
-            starts = (batch["position_ids"][at] == 0).nonzero().flatten().tolist()
+            starts = (batch["position_ids"][row] == 0).nonzero().flatten().tolist()
         else:
-            assert batch["attention_mask"][at][labels != -100].all() and batch["attention_mask"][at][0]
+            assert batch["attention_mask"][row][labels != -100].all() and batch["attention_mask"][row][0]
             starts = [0]
-        found += sequences(ids, labels, labels != -100, starts)
-    return found
+        all_sequences += sequences(ids, labels, labels != -100, starts)
+    return all_sequences
 
 
 def answer(load):

@@ -11,12 +11,12 @@ def load(lines, model):
     from axolotl.utils.dict import DictDefault
     from exchange import as_transformers_reads
 
-    own = {"base_model": model, "learning_rate": 1e-5, "micro_batch_size": 1, "gradient_accumulation_steps": 1}
-    cfg = validate_config(DictDefault(own | {"dataset_num_proc": 1} | yaml.safe_load(lines)))
+    base_config = {"base_model": model, "learning_rate": 1e-5, "micro_batch_size": 1, "gradient_accumulation_steps": 1}
+    cfg = validate_config(DictDefault(base_config | {"dataset_num_proc": 1} | yaml.safe_load(lines)))
     normalize_config(cfg)
     tokenizer = load_tokenizer(cfg)
     train, validation, *_ = prepare_datasets(cfg, tokenizer)
-    found = {}
+    loaded_data = {}
     for side, dataset in (("train", train), ("eval", validation)):
         if dataset:
             rows = list(dataset.select_columns([name for name in dataset.column_names if name != "length"]))
@@ -24,8 +24,8 @@ def load(lines, model):
                 batch = V2BatchSamplerDataCollatorForSeq2Seq(tokenizer, return_tensors="pt")([rows])
             else:
                 batch = DataCollatorForSeq2Seq(tokenizer, return_tensors="pt")(rows)
-            found[side] = as_transformers_reads(batch)
-    return found
+            loaded_data[side] = as_transformers_reads(batch)
+    return loaded_data
 
 
 if __name__ == "__main__":  # the processes that Axolotl starts run this file again, so it imports late

@@ -17,9 +17,15 @@ def load(lines, model):
     from llamafactory.model import load_tokenizer
 
     keys = yaml.safe_load(lines)
-    own = {"model_name_or_path": model, "stage": "sft", "do_train": True, "template": "chatml", "output_dir": "run"}
-    own |= {"do_eval": "eval_dataset" in keys, "report_to": "none"}
-    model_args, data_args, training_args, *_ = get_train_args(own | keys)
+    base_config = {
+        "model_name_or_path": model,
+        "stage": "sft",
+        "do_train": True,
+        "template": "chatml",
+        "output_dir": "run",
+    }
+    base_config |= {"do_eval": "eval_dataset" in keys, "report_to": "none"}
+    model_args, data_args, training_args, *_ = get_train_args(base_config | keys)
     tokenizers = load_tokenizer(model_args)
     template = get_template_and_fix_tokenizer(tokenizers["tokenizer"], data_args)
     datasets = get_dataset(template, model_args, data_args, training_args, stage="sft", **tokenizers)

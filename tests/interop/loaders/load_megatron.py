@@ -24,18 +24,19 @@ def load(lines, model):
     cfg.dataset.finalize()
     tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=model))
     train, validation, _ = GPTSFTDatasetBuilder(cfg.dataset, tokenizer).build()
-    workers, found = cfg.model.context_parallel_size, {}
+    workers = cfg.model.context_parallel_size
+    loaded_data = {}
     for side, dataset in (("train", train), ("eval", validation)):
-        for at in range(len(dataset or ())):
-            batch = dataset.collate_fn([dataset[at]])
+        for index in range(len(dataset or ())):
+            batch = dataset.collate_fn([dataset[index]])
             assert batch["tokens"].shape == (1, cfg.model.seq_length)
             bounds = batch["cu_seqlens_q_padded" if workers > 1 else "cu_seqlens_q"][0]
             assert workers == 1 or not (bounds % (2 * workers)).any()
             assert not batch["loss_mask"][batch["padding_mask"]].any()
             assert not batch["position_ids"][0][bounds[:-1]].any()
             row = [batch[key][0] for key in ("tokens", "labels", "loss_mask")]
-            found.setdefault(side, []).extend(sequences(*row, bounds[:-1].tolist()))
-    return found
+            loaded_data.setdefault(side, []).extend(sequences(*row, bounds[:-1].tolist()))
+    return loaded_data
 
 
 if __name__ == "__main__":

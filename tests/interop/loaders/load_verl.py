@@ -15,7 +15,8 @@ def loss_of(batch, model, pad_mode):
     """With the keys that verl's FSDP engine adds, and its log-probability of the token that follows each."""
     data = tensordict_utils.get_tensordict(batch, {"pad_mode": pad_mode})
     tensordict_utils.assign_non_tensor(data, batch_num_tokens=data["loss_mask"].sum().item(), dp_size=1)
-    ids, positions = batch["input_ids"].values(), batch["position_ids"].values()
+    ids = batch["input_ids"].values()
+    positions = batch["position_ids"].values()
     logits = model(ids[None], position_ids=positions[None], use_cache=False).logits[0]
     logprobs = logits.log_softmax(-1).gather(1, ids.roll(-1)[:, None])[:, 0]
     nested = torch.nested.nested_tensor_from_jagged(logprobs, batch["input_ids"].offsets())
@@ -26,16 +27,17 @@ def loss_of(batch, model, pad_mode):
 def load(lines, model):
     with initialize_config_module("verl.trainer.config", version_base=None):
         data = compose("sft_trainer_engine", shlex.split(lines.replace("\\\n", ""))).data
-    found = {}
+    loaded_data = {}
     for side, folder in (("train", data.train_files), ("eval", data.val_files)):
         if folder:
             dataset = create_sft_dataset(folder, data, None, None, max_samples=data.train_max_samples)
-            batch = SFTTensorCollator(data.pad_mode)([dataset[at] for at in range(len(dataset))])
-            ids, mask = batch["input_ids"].values(), batch["loss_mask"].values()
-            found[side] = sequences(ids, ids.roll(-1), mask.roll(-1), batch["input_ids"].offsets()[:-1].tolist())
+            batch = SFTTensorCollator(data.pad_mode)([dataset[index] for index in range(len(dataset))])
+            ids = batch["input_ids"].values()
+            mask = batch["loss_mask"].values()
+            loaded_data[side] = sequences(ids, ids.roll(-1), mask.roll(-1), batch["input_ids"].offsets()[:-1].tolist())
             if side == "train":
-                found["loss"] = loss_of(batch, AutoModelForCausalLM.from_pretrained(model), data.pad_mode)
-    return found
+                loaded_data["loss"] = loss_of(batch, AutoModelForCausalLM.from_pretrained(model), data.pad_mode)
+    return loaded_data
 
 
 if __name__ == "__main__":

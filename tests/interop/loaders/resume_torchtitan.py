@@ -9,27 +9,28 @@ from exchange import sequences
 
 from examples.torchtitan_loader import StoreLoader
 
-GLOBAL_BATCH, SEQ_LEN = 12, 256
+GLOBAL_BATCH = 12
+SEQ_LEN = 256
 
 
 def loaders(store, ranks, local_batch):
     config = StoreLoader.Config(dataset_path=store, global_batch_size=GLOBAL_BATCH)
-    given = {"tokenizer": None, "seq_len": SEQ_LEN, "local_batch_size": local_batch, "snapshot_every_n_steps": None}
-    return [config.build(dp_world_size=ranks, dp_rank=rank, **given) for rank in range(ranks)]
+    arguments = {"tokenizer": None, "seq_len": SEQ_LEN, "local_batch_size": local_batch, "snapshot_every_n_steps": None}
+    return [config.build(dp_world_size=ranks, dp_rank=rank, **arguments) for rank in range(ranks)]
 
 
 def steps(loaders, local_batch, count):
     """The sequences of each step, over all ranks."""
-    found = [[] for _ in range(count)]
+    sequences_by_step = [[] for _ in range(count)]
     for loader in loaders:
         batches = iter(loader)
-        for step in found:
+        for step in sequences_by_step:
             for _ in range(GLOBAL_BATCH // (local_batch * len(loaders))):
                 inputs, labels = next(batches)
                 assert inputs.keys() == {"input", "positions"} and labels.shape == (local_batch, SEQ_LEN)
                 starts = (inputs["positions"].flatten() == 0).nonzero().flatten().tolist()
                 step += sequences(inputs["input"].flatten(), labels.flatten(), labels.flatten() != -100, starts)
-    return found
+    return sequences_by_step
 
 
 def refusal(action):
@@ -40,15 +41,16 @@ def refusal(action):
 
 
 def main(store, trees, out):
-    first, second = loaders(store, 2, 3), loaders(store, 3, 2)
-    found = steps(first, 3, 3)
+    first = loaders(store, 2, 3)
+    second = loaders(store, 3, 2)
+    sequences_by_step = steps(first, 3, 3)
     checkpoint.save({"dataloader": first[1]}, checkpoint_id="checkpoint")
     for loader in second:
         checkpoint.load({"dataloader": loader}, checkpoint_id="checkpoint")
-    found += steps(second, 2, 4)
+    sequences_by_step += steps(second, 2, 4)
     next(iter(second[0]))
     refusals = [refusal(second[0].state_dict), refusal(lambda: loaders(trees, 1, 1))]
-    Path(out).write_text(json.dumps({"steps": found, "refusals": refusals}))
+    Path(out).write_text(json.dumps({"steps": sequences_by_step, "refusals": refusals}))
 
 
 if __name__ == "__main__":
