@@ -64,6 +64,10 @@ def advice_on(refused: Row, first: list[Row], source: Source, recipe: Recipe, pa
 
 def advice_on_group(rows: list[Row], source: Source) -> str:
     """What to do about gathered rows that no format reads."""
+    if source.transform:
+        messages = '{"messages": [{"role": ..., "content": ...}, ...]}'
+        advice = f"The transform gave rows that have {_listed(rows[0])}. Have it give `{messages}` instead."
+        return f"no format has the keys of its rows. {advice}"
     key = shlex.quote(source.group_by or _session_key(rows) or BY_FILE)
     return f"no format has the keys of its rows. {_template(_GROUP, rows[0], source, f' --group-by {key}')}"
 
@@ -216,7 +220,7 @@ def _transform(rows: list[Row], source: Source, context: Context) -> str:
     sides = [path for path in several if meaning_of(path[-1]) == "completion"]
     key = _session_key(rows)
     calls = [path for path, value in _leaves(rows[0], ()) if _may_be_calls(path, value)]
-    if key and not (scored or sides):
+    if key and not (scored or sides or source.transform):
         return _template(_GROUP, rows[0], source, f" --group-by {shlex.quote(key)}")
     values = {"prompt": _code(prompts[0]) if len(prompts) == 1 else "..."}
     if len(sides) == 2:

@@ -101,3 +101,11 @@ def test_a_list_is_named_whole_and_an_image_is_kept(tmp_path):
 
 def test_no_mapping_is_advised_that_leaves_an_image_out(tmp_path):
     assert "field_names: {" not in advice(tmp_path, [{"user_query": "Q", "bot_reply": "A", "scan": "a.png"}])
+
+
+@pytest.mark.parametrize("flags", [[], ["--group-by", "thread_id"]])
+def test_rows_that_share_an_id_are_not_advised_to_overwrite_their_transform(raysft, flags):  # noqa: F811
+    write_jsonl(Path("a.jsonl"), [{"thread_id": 1, "by": "user", "x": "Q"}, {"thread_id": 1, "by": "bot", "x": "A"}])
+    Path("edit.py").write_text("def edit(row): return row")
+    output = " ".join(raysft("validate", "a.jsonl", "--transform", "edit.py:edit", *flags).out.split())
+    assert "The transform gave" in output and "Save this as edit.py" not in output
