@@ -206,3 +206,10 @@ def test_a_system_prompt_is_added_to_columns_as_it_is_to_objects(name):
             [one.unread for one in chat.messages] for chat in slow
         ]
         assert chat_hashes(step.on_columns(batch.chats)) == list(map(record_hash, slow))
+
+
+@pytest.mark.parametrize("format_name", ["messages", "sharegpt"])
+@pytest.mark.parametrize("key", ["messages", "interactions", "conversations", "conversation"])
+def test_both_parsers_find_the_messages_of_a_named_format_under_the_same_keys(format_name, key, monkeypatch):
+    recipe = load_recipe(sources=["a"], format=format_name)
+    assert assert_agree(lines_of([{key: [ASK, GOOD]}]), recipe, monkeypatch) == 1

@@ -46,7 +46,7 @@ def parse_messages(row: Row, context: Context) -> Chat:
 
 
 def parse_sharegpt(row: Row, context: Context) -> Chat:
-    return chat_under(first_key(row, "conversations", "conversation", "messages"), row, context)
+    return chat_under(first_key(row, "conversations", "conversation", "messages", "interactions"), row, context)
 
 
 def map_chat(example: Row, context: Context) -> RowKeys | None:
