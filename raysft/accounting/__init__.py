@@ -1,1 +1,1 @@
-"""What can befall a record, and the account of what did."""
+"""The problems that a record can have, and the counts of those that a run found."""

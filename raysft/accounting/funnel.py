@@ -1,58 +1,77 @@
-"""What each step took from each source, and how much of each benchmark was found."""
+"""A funnel lists how many of a source's records each step left out, in the order in which the steps run.
+
+The summaries of `prepare`, `validate` and `convert` show it, beside how much of each benchmark was found.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from enum import IntEnum
 from typing import Any
 
-from raysft.accounting.tally import Tally
+from raysft.accounting.tally import Tally, reason_in
 from raysft.console import counted
 
 _ROW_REASONS = ("transform_error", "filtered", "where_error")
 _SEARCH_REASONS = ("duplicate", "eval_prompt", "contaminated", "near_duplicate", "not_taken")
-_CURATING = {*_ROW_REASONS, *_SEARCH_REASONS} - {"duplicate", "eval_prompt"}
+_CURATION_REASONS = {*_ROW_REASONS, *_SEARCH_REASONS} - {"duplicate", "eval_prompt"}
+
+
+class _Stage(IntEnum):
+    ROW_STEPS = 0
+    PARSING = 1
+    SEARCHES = 2
+    BUILDING_SAMPLES = 3
 
 
 def funnel(tally: Tally) -> list[dict[str, Any]]:
-    """The `reason`, `kind` and `count` of each loss in the order of the steps, with the records that are `left`."""
-    steps, left = [], tally.counts["records"]
-    for key in sorted(
-        (key for key in tally.reasons if not key.startswith("turn:")), key=lambda key: _order(key, tally)
-    ):
+    """Return the `reason`, `kind` and `count` of each loss, with the number of records that are `left` after it."""
+    keys = [key for key in tally.reasons if not key.startswith("turn:")]
+    keys.sort(key=lambda key: _position_in_run(key, tally))
+    steps = []
+    records_left = tally.counts["records"]
+    for key in keys:
         kind, _, reason = key.partition(":")
-        left -= tally.reasons[key]
-        steps.append({"reason": reason, "kind": kind, "count": tally.reasons[key], "left": left})
+        records_left -= tally.reasons[key]
+        steps.append({"reason": reason, "kind": kind, "count": tally.reasons[key], "left": records_left})
     return steps
 
 
-def _order(key: str, tally: Tally) -> tuple[int, int, str]:
-    reason = key.partition(":")[2]
+def _position_in_run(key: str, tally: Tally) -> tuple[_Stage, int, str]:
+    """Return what a key of `Tally.reasons` sorts by: its stage, its step within that, and then its name."""
+    reason = reason_in(key)
     if reason in _ROW_REASONS:
-        return 0, _ROW_REASONS.index(reason), key
+        return _Stage.ROW_STEPS, _ROW_REASONS.index(reason), key
     if reason in _SEARCH_REASONS:
-        return 2, _SEARCH_REASONS.index(reason), key
-    return 3 if tally.unbuilt[key] else 1, 0, key
+        return _Stage.SEARCHES, _SEARCH_REASONS.index(reason), key
+    if tally.unbuilt[key]:
+        return _Stage.BUILDING_SAMPLES, 0, key
+    return _Stage.PARSING, 0, key
 
 
 def reaching_take(tally: Tally) -> int:
-    """The records that were still in when `take` picked among them."""
+    """Return the number of records among which `take` picked."""
     return tally.counts["kept"] + tally.unbuilt.total() + tally.reasons["skipped:not_taken"]
 
 
 def is_curated(tally: Tally) -> bool:
-    """Whether any record was left out by a step that selects, edits or decontaminates."""
-    return any(key.partition(":")[2] in _CURATING for key in tally.reasons)
+    """Return whether any record was left out by a step that selects, edits or decontaminates."""
+    return any(reason_in(key) in _CURATION_REASONS for key in tally.reasons)
 
 
 def funnel_text(tally: Tally) -> str:
+    """Return the funnel as a sum, such as `100 read − 3 duplicate = 97 kept`."""
     losses = "".join(f" − {step['count']:,} {step['reason']}" for step in funnel(tally))
     return f"{tally.counts['records']:,} read{losses} = {tally.counts['kept']:,} kept"
 
 
 def benchmark_lines(benchmarks: list[Mapping[str, Any]]) -> Iterator[str]:
-    for one in benchmarks:
-        size = one["questions"]
-        where = ", ".join(
-            f"{count / size:.1%} in {name}" for name, count in Counter(one["sources"]).most_common() if count
-        )
-        found = f"{one['name']}: found {one['found']:,} of {counted(size, 'question')} ({one['found'] / size:.1%})"
-        yield f"{found}: {where}" if where else found
+    """Yield a line for each benchmark, which says how many of its questions were found, and in which sources."""
+    for benchmark in benchmarks:
+        questions = benchmark["questions"]
+        leaked = benchmark["found"]
+        line = f"{benchmark['name']}: found {leaked:,} of {counted(questions, 'question')} ({leaked / questions:.1%})"
+        by_source = Counter(benchmark["sources"]).most_common()
+        shares = [f"{count / questions:.1%} in {source}" for source, count in by_source if count]
+        if shares:
+            line += f": {', '.join(shares)}"
+        yield line

@@ -1,4 +1,7 @@
-"""What befell the records that were kept, in words."""
+"""The sentences that report the problems of the records that were kept.
+
+A harm or a doubt that the recipe allows is reported as a note is.
+"""
 
 from collections.abc import Sequence
 
@@ -6,33 +9,42 @@ from raysft.accounting.table import DOUBTS, HARMS, NOTES, Note
 from raysft.console import counted
 
 PER_RECORD = frozenset([*HARMS, *(name for name, note in NOTES.items() if note.unit == "record")])
-"""These count once for a record, however many of its branches they befall."""
+"""These problems count once for a record, however many of its branches have them."""
 
-TEMPLATE_READS, TEMPLATE_IGNORES = "template_reads", "template_ignores"
-"""These notes count records, and go on with a level and a key: `template_reads:record:date_string`."""
+# The names of these two notes go on with a level and a key, as in `template_reads:record:date_string`.
+TEMPLATE_READS = "template_reads"
+TEMPLATE_IGNORES = "template_ignores"
+_WHAT_THE_TEMPLATE_DOES = {
+    TEMPLATE_READS: "goes to the chat template, which reads it",
+    TEMPLATE_IGNORES: "is not read by the chat template. To use it, give a --chat-template that reads it",
+}
 
 
 def once_for_a_record(notes: Sequence[str]) -> list[str]:
+    """Return a record's notes without the repeats of those that count once for it."""
     once = PER_RECORD.intersection(notes)
     return [note for note in notes if note not in once] + sorted(once)
 
 
 def note_of(name: str) -> Note:
-    """The note itself, or that for a harm or a doubt in a record that was kept."""
+    """Return the note that reports a problem of any class."""
     if name in HARMS:
-        return Note("record", f"{HARMS[name].text}. It is trained all the same. {HARMS[name].remedy}")
+        harm = HARMS[name]
+        return Note("record", f"{harm.text}. It is trained all the same. {harm.remedy}")
     if name in DOUBTS:
-        return Note("record", f"{DOUBTS[name].text}. It is taken that {DOUBTS[name].first}")
+        doubt = DOUBTS[name]
+        return Note("record", f"{doubt.text}. It is taken that {doubt.allowed_reading}")
     return NOTES.get(name) or Note("case", name)
 
 
 def note_line(name: str, count: int) -> str:
-    kind, _, place = name.partition(":")
-    if kind in (TEMPLATE_READS, TEMPLATE_IGNORES):
-        level, _, key = place.partition(":")
-        fate = "goes to the chat template, which reads it"
-        if kind == TEMPLATE_IGNORES:
-            fate = "is not read by the chat template. To use it, give a --chat-template that reads it"
-        return f"In {counted(count, 'record')}, `{key:.60}`{' of a message' * (level == 'message')} {fate}."
-    note = note_of(name)
-    return f"In {counted(count, note.unit)}, {note.text}."
+    """Return the sentence for an entry of `Tally.notes`."""
+    prefix, _, level_and_key = name.partition(":")
+    if prefix not in _WHAT_THE_TEMPLATE_DOES:
+        note = note_of(name)
+        return f"In {counted(count, note.unit)}, {note.text}."
+    level, _, key = level_and_key.partition(":")
+    subject = f"`{key:.60}`"
+    if level == "message":
+        subject += " of a message"
+    return f"In {counted(count, 'record')}, {subject} {_WHAT_THE_TEMPLATE_DOES[prefix]}."

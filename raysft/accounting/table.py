@@ -1,8 +1,11 @@
-"""Each thing that can befall a record, declared once.
+"""Every problem that a record can have, and every reason for leaving one out, is declared here.
 
-A note leaves the sample right, and is said once with a count. A harm would make the sample teach what the data does
-not say, so the record or turn is left out. A doubt is a file with two readings, and stops the run. `allow` turns a harm
-into a note, and takes a doubt's first reading. All else is a reason for which nothing could be trained anyway.
+A problem is of one of three classes:
+- A note leaves the sample right. It is reported once, with a count.
+- A harm would make the sample teach what the data does not say, so the record or the turn is left out.
+- A doubt is a file that has two readings. It stops the run.
+
+The recipe's `allow` turns a harm into a note, and takes a doubt's first reading.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,7 +17,7 @@ from raysft.errors import Skip
 @dataclass(frozen=True)
 class Note:
     unit: str
-    """What is counted."""
+    """What its count is of, such as `record` or `turn`."""
     text: str
 
 
@@ -27,10 +30,10 @@ class Harm:
 @dataclass(frozen=True)
 class Doubt:
     text: str
-    first: str
-    """The reading that `allow` takes."""
-    second: str
-    """The other reading, with its remedy."""
+    allowed_reading: str
+    """The reading that `allow` takes. It follows "If" in the message."""
+    other_reading: str
+    """The other reading, and then its remedy. It follows "If" too."""
     settled_by: str | None = None
     """A note on any record of the source that shows the first reading to be right."""
 
@@ -177,7 +180,7 @@ HARMS = {
 }
 
 LONG_TEXT = 200
-"""The characters from which an unread text is left behind. A title or a label is shorter."""
+"""An unread text of this many characters is left behind. A title or a label is shorter."""
 
 DOUBTS = {
     "left_behind": Doubt(
@@ -267,7 +270,7 @@ ASKED_FOR = frozenset(
     no_target
     """.split()  # noqa: SIM905
 )
-"""Reasons that follow from the recipe or from the data's own ratings, and lines with nothing to train. No loss."""
+"""These reasons are no loss: the recipe or the data's ratings ask for them, or the line has nothing to train."""
 
 UNTRAINABLE = frozenset(
     """too_long no_reply no_prompt empty_prompt empty_turn empty_text no_score one_answer different_prompts
@@ -291,22 +294,24 @@ ALLOWABLE = (*HARMS, *DOUBTS)
 
 
 def harm(name: str, text: str | None = None, remedy: str | None = None) -> Skip:
-    """The refusal for a harm. `text` and `remedy` say more exactly what it is, and what to do."""
+    """Return the Skip for a record with a harm. `text` and `remedy` replace the table's words by more exact ones."""
     text = text or HARMS[name].text
     remedy = remedy or HARMS[name].remedy
     return Skip(name, f"{text}. {remedy}. `allow: [{name}]` trains it as it is.")
 
 
-def question(name: str, text: str | None = None, second: str | None = None) -> str:
-    """A doubt with both its readings. `text` and `second` say more exactly what it is about."""
+def question_of(name: str, text: str | None = None, other_reading: str | None = None) -> str:
+    """Return the message that gives a doubt's two readings. The arguments replace the table's words."""
     doubt = DOUBTS[name]
     return (
         f"{text or doubt.text}, and that has two readings. "
-        f"If {doubt.first}, give --allow {name}. If {second or doubt.second}."
+        f"If {doubt.allowed_reading}, give --allow {name}. If {other_reading or doubt.other_reading}."
     )
 
 
-def first_harm(befell: Iterable[str], allowed: Collection[str]) -> Skip | None:
-    """The refusal of a record that these things befell, if any is a harm that is not allowed."""
-    harms = sorted(name for name in befell if name in HARMS and name not in allowed)
-    return harm(harms[0]) if harms else None
+def first_harm(problems: Iterable[str], allowed: Collection[str]) -> Skip | None:
+    """Return the Skip for a record with these problems, if any of them is a harm that is not allowed."""
+    harms = [name for name in problems if name in HARMS and name not in allowed]
+    if not harms:
+        return None
+    return harm(min(harms))

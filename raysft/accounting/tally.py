@@ -1,4 +1,7 @@
-"""The account of what happened to records. Tallies of splits add up to those of sources and of the store."""
+"""A tally counts what happened to the records of a split, a source or a store.
+
+Each task of a run fills one for its split. The driver adds those up, and writes the sums into the manifest.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,21 +9,30 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 EXAMPLES = 5
+"""A tally keeps this many examples of each reason."""
 LENGTH_BUCKETS = 64
 FATES = ("records", "kept", "skipped", "rejected", "dropped_turns")
 UNLISTED = ("filtered", "not_taken")
-"""Reasons that the recipe asked for. They are counted, and have no line in rejects.jsonl."""
+"""The recipe asked for these reasons. They are counted, and have no line in rejects.jsonl."""
+
+# These two measures are written to manifests and receipts, so their spelling is fixed.
+_PROBLEM = "remark"
+_FIRST_CASE = "first"
 
 
 class Counted(NamedTuple):
-    """Something that parsing counts."""
+    """The name of a number that parsing counts. Its `measure` says what the other fields hold.
+
+    The measures of problems are in this file, and those of unread keys are in `formats/key_counts.py`.
+    """
 
     measure: str
     subject: str = ""
-    """For a key, its record's format; for a grade, its value; for a remark, its name."""
+    """The format of an unread key's record, the value of a grade, or the name of a problem."""
     place: str = ""
-    """For a key, what holds it; for a remark's first case, its file and line."""
+    """The level of an unread key, such as `message`, or the file and line of a problem's first case."""
     key: str = ""
+    """The unread key, or the question that a doubt's first case raises."""
 
 
 @dataclass
@@ -29,9 +41,9 @@ class Tally:
     """`records`, `kept`, `skipped`, `rejected`, `dropped_turns`, `weighted` samples, `flat_tokens`, `tree_tokens`,
     and the `answers` and `reasoning_answers` of the records that were kept."""
     reasons: Counter[str] = field(default_factory=Counter)
-    """By `kind:reason`, where the kind is `skipped`, `rejected` or `turn`."""
+    """The records and turns that were left out, by `kind:reason`. The kind is `skipped`, `rejected` or `turn`."""
     notes: Counter[str] = field(default_factory=Counter)
-    """By their names in the table."""
+    """The problems that were found after parsing, by their names in `table.py`."""
     formats: Counter[str] = field(default_factory=Counter)
     """Records by the format of their file."""
     lengths: Counter[str] = field(default_factory=Counter)
@@ -43,9 +55,9 @@ class Tally:
     sample_fields: Counter[str] = field(default_factory=Counter)
     notices: Counter[str] = field(default_factory=Counter)
     keys: Counter[Counted] = field(default_factory=Counter)
-    """`Seen.keys`, added up."""
+    """What parsing counted: unread keys, and the problems that it found."""
     unbuilt: Counter[str] = field(default_factory=Counter)
-    """The part of `reasons` that came after the steps, in rendering or tokenizing. Only for recipes that curate."""
+    """The part of `reasons` that came after the steps, in rendering or tokenizing. Only recipes that curate have it."""
     groups: Counter[str] = field(default_factory=Counter)
     """See `count_groups`."""
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
@@ -53,11 +65,15 @@ class Tally:
 
     @property
     def lists_any(self) -> bool:
-        return any(key.partition(":")[2] not in UNLISTED for key in self.reasons)
+        """Whether any of its reasons has a line in rejects.jsonl."""
+        return any(reason_in(key) not in UNLISTED for key in self.reasons)
 
     def add_reject(self, line: dict[str, Any]) -> None:
-        key = f"{line['kind']}:{line['reason']}"
-        self.counts["dropped_turns" if line["kind"] == "turn" else line["kind"]] += 1
+        """Count a line of rejects.jsonl."""
+        kind = line["kind"]
+        fate = "dropped_turns" if kind == "turn" else kind
+        self.counts[fate] += 1
+        key = f"{kind}:{line['reason']}"
         self.reasons[key] += 1
         if self.reasons[key] <= EXAMPLES:
             self.examples.setdefault(key, []).append(line)
@@ -66,13 +82,14 @@ class Tally:
         for name in _COUNTERS:
             getattr(self, name).update(getattr(other, name))
         for key, lines in other.examples.items():
-            mine = self.examples.setdefault(key, [])
-            mine += lines[: EXAMPLES - len(mine)]
+            examples = self.examples.setdefault(key, [])
+            examples += lines[: EXAMPLES - len(examples)]
 
     def to_json(self) -> dict[str, Any]:
-        """JSON's keys are strings, so the fields of those in `keys` are joined by tabs."""
-        data = {item.name: dict(sorted(getattr(self, item.name).items())) for item in fields(self)}
-        return data | {"keys": {"\t".join(counted): count for counted, count in data["keys"].items()}}
+        data = {attribute.name: dict(sorted(getattr(self, attribute.name).items())) for attribute in fields(self)}
+        # JSON's keys are strings, so the fields of each `Counted` are joined by tabs.
+        data["keys"] = {"\t".join(counted): count for counted, count in data["keys"].items()}
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":
@@ -81,7 +98,7 @@ class Tally:
         return tally
 
 
-_COUNTERS = [item.name for item in fields(Tally) if item.name != "examples"]
+_COUNTERS = [attribute.name for attribute in fields(Tally) if attribute.name != "examples"]
 
 
 def total(tallies: Iterable[Tally]) -> Tally:
@@ -91,37 +108,69 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return whole
 
 
-def remarked(tally: Tally, name: str) -> int:
-    """In how many of the records that were kept parsing noticed this."""
-    return tally.keys[Counted("remark", name)]
+def reason_in(key: str) -> str:
+    """Return the reason in a key of `Tally.reasons`, such as `too_long` in `skipped:too_long`."""
+    return key.partition(":")[2]
 
 
-def first_place(tally: Tally, name: str) -> str:
-    """File and line of the first of them."""
-    return earliest(one.place for one in tally.keys if (one.measure, one.subject) == ("first", name))
+def count_problem(counts: Counter[Counted], name: str, file: str, line: int, question: str) -> None:
+    """Count a record in which parsing found a problem. Of the first such record, keep the place and the question."""
+    counted = Counted(_PROBLEM, name)
+    counts[counted] += 1
+    if counts[counted] == 1:
+        counts[Counted(_FIRST_CASE, name, place_text(file, line), encodable(question))] = 1
 
 
-def earliest(places: Iterable[str]) -> str:
-    """The first of some places, each a file and a line."""
-    parted = [place.rpartition(":") for place in places]
-    return "".join(min(parted, key=lambda place: (place[0], int(place[2]))))
+def problem_count(tally: Tally, name: str) -> int:
+    """Return the number of records in which parsing found this problem."""
+    return tally.keys[Counted(_PROBLEM, name)]
+
+
+def first_case(tally: Tally, name: str) -> Counted:
+    """Return the first record with this problem. Its `place` is the file and line, and its `key` is the question."""
+    cases = [counted for counted in tally.keys if counted.measure == _FIRST_CASE and counted.subject == name]
+    place = earliest_place(case.place for case in cases)
+    return min(case for case in cases if case.place == place)
+
+
+def place_text(file: str, line: int) -> str:
+    """Return `file:line` as a field of a `Counted`, which must hold no tab."""
+    return f"{encodable(file).expandtabs()}:{line}"
+
+
+def earliest_place(places: Iterable[str]) -> str:
+    return min(places, key=_file_and_line)
+
+
+def _file_and_line(place: str) -> tuple[str, int]:
+    file, _, line = place.rpartition(":")
+    return file, int(line)
+
+
+def encodable(text: str) -> str:
+    """Return the text with an escape for each lone surrogate, which JSON could not be written with."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def bucket_width(max_length: int) -> int:
-    return -(-max_length // LENGTH_BUCKETS)
+    return (max_length + LENGTH_BUCKETS - 1) // LENGTH_BUCKETS
 
 
 def lost_share(tally: Tally, trained_tokens: int) -> float:
+    """Return the share of the trainable tokens that the length limit loses."""
     lost = tally.lost.total()
-    return lost / (lost + trained_tokens) if lost else 0.0
+    if not lost:
+        return 0.0
+    return lost / (lost + trained_tokens)
 
 
 def length_to_keep(tally: Tally, trained_tokens: int, share: float = 0.99) -> int | None:
-    """The least `max_length` that would keep this share of the trainable tokens, or None if the present one does."""
-    missing = share * (trained_tokens + tally.lost.total()) - trained_tokens
+    """Return the least `max_length` that keeps this share of the trainable tokens, or None if the present one does."""
+    missing_tokens = share * (trained_tokens + tally.lost.total()) - trained_tokens
     length = None
-    for needed in sorted(tally.lost, key=int):
-        if missing <= 0:
+    for needed_length in sorted(tally.lost, key=int):
+        if missing_tokens <= 0:
             break
-        length, missing = int(needed), missing - tally.lost[needed]
+        length = int(needed_length)
+        missing_tokens -= tally.lost[needed_length]
     return length

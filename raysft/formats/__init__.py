@@ -1,1 +1,1 @@
-"""Raw records to message trees and passages, a file per format."""
+"""This package parses rows into records. `registry.py` lists the formats, and says how to add one."""

@@ -1,339 +1,242 @@
-"""From a split to its records, each parsed or refused."""
+"""This parses a split, a batch of rows at a time. It is the way into `formats/` for every command.
+
+The column reader takes the usual chats of each batch all at once. Each row that it leaves goes to the row parser, and
+becomes an entry: its record, or the Reject that refused it, with its file and line.
+"""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cache
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import orjson
 
-from raysft.accounting.table import DOUBTS, first_harm
-from raysft.errors import RaysftError, Reject, Skip, unexpected
-from raysft.formats.advice import SCORED
-from raysft.formats.chat.calls.traces import up_to_unanswered_call
-from raysft.formats.chat.endings import pass_on_ending
-from raysft.formats.chat.harmful import judged_group, without_harmful_answers
-from raysft.formats.chat.images import has_grounding_placeholder, take_images, with_images
-from raysft.formats.chat.parts import check_no_media
-from raysft.formats.chat.prompts import ASKS
-from raysft.formats.chat.remarks import remarks_on
-from raysft.formats.chat.rendered import with_prompt_read_back
-from raysft.formats.chat.weights import MASK_KEYS, weigh
-from raysft.formats.choosing import has_labels, named_format, own_format, parse_as, under_preset
+from raysft.accounting.table import DOUBTS
+from raysft.errors import Reject, Skip
+from raysft.formats.advice.unknown_rows import advise_on_row
+from raysft.formats.chat.harmful import judged_group
+from raysft.formats.choosing import fixed_format, under_preset
 from raysft.formats.columns.chats import Batch
 from raysft.formats.columns.reader import ColumnReader, PlacedRow
 from raysft.formats.context import Context, context_of
-from raysft.formats.ledger import TEXT
-from raysft.formats.records.packed import unpacked
-from raysft.formats.registry import FORMATS, RARE_KEYS, Format, commonest_format, format_of
-from raysft.formats.scored.ratings import take_rating, train_last_alone
-from raysft.formats.scored.rows import TemplateKeys, context_of_one_answer, gathered, parse_scored
-from raysft.formats.secrets import check_whole_for_secrets, clean_lines, secrets_by_row, without_quotes_of
-from raysft.formats.seen import REJECTED_ANSWERS, Seen
-from raysft.formats.sessions.logs import LOG_KEYS, REQUESTS, Session, session_in, threads_of
-from raysft.formats.sessions.records import session_entries
-from raysft.formats.sessions.threads import Thread
-from raysft.formats.trial import advice_on, advice_on_group
-from raysft.formats.values import Row, wrong_type
+from raysft.formats.key_counts import TEXT
+from raysft.formats.log_entries import LogParser
+from raysft.formats.records.packed import unpack_row
+from raysft.formats.registry import FORMATS, Format, commonest_format
+from raysft.formats.row_parser import as_row, parse_record, refusal_for
+from raysft.formats.scored.rows import TemplateKeys, context_of_one_answer, gathered
+from raysft.formats.secrets import clean_lines, secrets_by_row, without_quotes_of
+from raysft.formats.seen import Seen
+from raysft.formats.sessions.logs import LOG_KEYS
+from raysft.formats.values import Row, holds_objects
 from raysft.objectives import OBJECTIVES
-from raysft.reading.containers.tables import REMARK_KEY
 from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, decoded, raw_rows_of, rows_of
-from raysft.reading.spellings import ANSWERS
+from raysft.reading.splits import Split
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
-from raysft.types import Chat, Entry, Record
-
-if TYPE_CHECKING:
-    from raysft.reading.splits import Split
-
-_UNRATED = ("judged", "preference", "ranked", "text", "verdict")
-_TEXT_KEYS = frozenset(["prompt", *ASKS, *ANSWERS])
-_OF_SHAPE = ("unknown_format", "missing_field", "ambiguous_key")
-"""The reasons that a mapping or a transform may end."""
-_MOST_SHAPES = 20
-_BATCH_CHARACTERS = 2_000_000
-_FEWEST_ROWS = 64
-_MOST_ROWS = 2048
-_GROWTH_AS_OBJECTS = 6
-"""About how many times as much of the cache a record takes as objects."""
-_GATHERED_ROWS = 256
-
+from raysft.types import Entry
 
 Edit = Callable[[str, Iterator[NumberedRow]], Iterator[NumberedRow]]
-"""Takes a file's name and some of its rows, and gives the rows to parse in their place."""
+"""It takes a file's name and some of its rows, and returns the rows to parse in their place."""
+
+_REASONS_WITH_ADVICE = ("unknown_format", "missing_field", "ambiguous_key")
+"""A mapping or a transform may put an end to these."""
+_MOST_ADVISED_KEY_SETS = 20
+_BATCH_CHARACTERS = 2_000_000
+"""A batch of about this size stays in the CPU's cache."""
+_FEWEST_BATCH_ROWS = 64
+_MOST_BATCH_ROWS = 2048
+_GROWTH_AS_OBJECTS = 6
+"""A record takes about this many times as much of the cache when it is objects, and not columns."""
+_GROUPS_PER_BATCH = 256
 
 
 def parse_split(
-    split: "Split",
+    split: Split,
     source: Source,
     recipe: Recipe,
     edit: Edit | None = None,
     seen: Seen | None = None,
     template_keys: TemplateKeys | None = None,
 ) -> Iterator[Entry]:
-    """One entry for each record, in order."""
+    """Yield what `parse_batches` does, as one entry for each record."""
     for batch in parse_batches(split, source, recipe, edit, seen, template_keys):
         yield from batch.all_entries()
 
 
 def parse_batches(
-    split: "Split",
+    split: Split,
     source: Source,
     recipe: Recipe,
     edit: Edit | None = None,
     seen: Seen | None = None,
     template_keys: TemplateKeys | None = None,
 ) -> Iterator[Batch]:
-    """Every record, in order. `seen` is told what else the split holds."""
-    context = context_of(source, recipe)
+    """Return a split's records in order, in batches. The files' formats and the ledger's counts go into `seen`."""
     seen = seen or Seen()
-    batches = _Parser(source, context, edit, seen, template_keys).batches(split)
-    if not OBJECTIVES[recipe.objective].compares:
-        return batches
-    whole = list(batches)
-    if not any(context_of_one_answer(entry.record) for batch in whole for entry in batch.entries):
-        return iter(whole)
-    entries = gathered([entry for batch in whole for entry in batch.all_entries()], context, seen.keys, template_keys)
-    entries = [judged_group(entry, context) for entry in entries]
-    return (Batch.of(entries[start : start + _GATHERED_ROWS]) for start in range(0, len(entries), _GATHERED_ROWS))
+    context = context_of(source, recipe, seen.keys)
+    batches = _SplitParser(source, context, edit, seen, template_keys).batches(split)
+    if OBJECTIVES[recipe.objective].compares:
+        return _with_answers_grouped(list(batches), context, template_keys)
+    return batches
 
 
-@dataclass
-class _Parser:
-    source: Source
-    context: Context
-    edit: Edit | None
-    seen: Seen
-    template_keys: TemplateKeys | None
-    advice: dict[frozenset[str], str] = field(default_factory=dict)
-    """By the keys of the rows that it is for."""
+def _with_answers_grouped(
+    batches: list[Batch], context: Context, template_keys: TemplateKeys | None
+) -> Iterator[Batch]:
+    """Make one record of all the rows that each give one scored answer to the same prompt."""
+    if not any(context_of_one_answer(entry.record) for batch in batches for entry in batch.entries):
+        return iter(batches)
+    entries = [entry for batch in batches for entry in batch.all_entries()]
+    groups = [
+        judged_group(entry, context) for entry in gathered(entries, context, context.ledger.counts, template_keys)
+    ]
+    starts = range(0, len(groups), _GROUPS_PER_BATCH)
+    return (Batch.of(groups[start : start + _GROUPS_PER_BATCH]) for start in starts)
 
-    def batches(self, split: "Split") -> Iterator[Batch]:
-        """Each is sized by the one before it, to stay in the CPU's cache."""
-        counts = self.seen.keys
-        rows = chain.from_iterable(map(self._rows_of, split.excerpts))
-        reader_of = cache(lambda found: ColumnReader(found, self.context, counts))
-        size = _FEWEST_ROWS
-        while some := list(islice(rows, size)):
-            before = counts[TEXT]
-            batch = self._batch(some, reader_of(some[-1].format))
-            size = len(some) * _BATCH_CHARACTERS // (counts[TEXT] - before + 1)
-            size = min(size, _MOST_ROWS)
-            if not len(batch.chats):
-                size //= _GROWTH_AS_OBJECTS
-            size = max(size, _FEWEST_ROWS)
-            yield batch
-        self.context.ledger.add_first_leftovers(counts)
-        if self.context.rejected_answers:
-            counts[REJECTED_ANSWERS] += self.context.rejected_answers
 
-    def _rows_of(self, excerpt: Excerpt) -> Iterator[PlacedRow]:
-        found, rows = _with_format(excerpt, self.context, self.edit)
-        if found:
-            self.seen.formats[excerpt.name] = found.name
-        clean = set() if self.source.transform else clean_lines(excerpt)
-        return (PlacedRow(excerpt, found, line, row, line in clean) for line, row in rows)
+class _SplitParser:
+    def __init__(
+        self, source: Source, context: Context, edit: Edit | None, seen: Seen, template_keys: TemplateKeys | None
+    ) -> None:
+        self._source = source
+        self._context = context
+        self._limits = context.recipe.limits
+        self._edit = edit
+        self._seen = seen
+        self._log_parser = LogParser(source, context, seen, template_keys, _parse_entry)
+        self._column_readers: dict[Format | None, ColumnReader] = {}
+        self._advice_by_keys: dict[frozenset[str], str] = {}
 
-    def _batch(self, rows: list[PlacedRow], reader: ColumnReader) -> Batch:
-        unsearched = [None if row.is_clean else row.raw for row in rows]
-        secrets = secrets_by_row(unsearched, self.context.recipe.limits)
-        for at in secrets:
-            rows[at].has_secret = True
-        chats, is_taken = reader.read(rows)
-        entries: list[Entry] = []
-        records = np.ones(len(rows), np.int64)  # a log gives any number
-        for at in np.flatnonzero(~is_taken).tolist():
-            self.context.finds_secrets = at in secrets
-            own = self._entries(rows[at])
-            if at in secrets:
-                own = [without_quotes_of(secrets[at], entry) for entry in own]
-            records[at] = len(own)
-            entries += own
-        return Batch(chats, entries, np.repeat(is_taken, records))
-
-    def _entries(self, placed: PlacedRow) -> list[Entry]:
-        context, excerpt, line = self.context, placed.excerpt, placed.line
-        context.file = excerpt.name
-        row = decoded(placed.raw, context.recipe.limits)
-        may_be_log = type(row) is dict and not LOG_KEYS.isdisjoint(row)
-        session = session_in(row, excerpt.name, line, context) if may_be_log else None
-        if session:
-            return self._of_session(session, excerpt.name, line)
-        may_be_packed = type(row) is dict and ("input_ids" in row or placed.format is FORMATS["input-ids"])
-        rows = unpacked(row, context) if may_be_packed else [row]
-        return [self._entry(Thread(excerpt.name, line, row), context, placed.format, excerpt) for row in rows]
-
-    def _entry(self, given: Thread, context: Context, found: Format | None, excerpt: Excerpt | None = None) -> Entry:
-        """A row's entry. With the `excerpt` that it is from, a row of an unknown shape gets advice."""
-        try:
-            record = parse_record(given.row, found, context)
-            context.ledger.add_to(
-                self.seen.keys, record, context.parsed_as, given.file, given.line, context.in_session_log
+    def batches(self, split: Split) -> Iterator[Batch]:
+        ledger = self._context.ledger
+        rows = chain.from_iterable(map(self._placed_rows, split.excerpts))
+        batch_size = _FEWEST_BATCH_ROWS
+        while batch_rows := list(islice(rows, batch_size)):
+            characters_before = ledger.counts[TEXT]
+            batch = self._parse_batch(batch_rows)
+            batch_size = _next_batch_size(
+                batch, rows=len(batch_rows), characters=ledger.counts[TEXT] - characters_before
             )
-            return Entry(given.file, given.line, record)
-        except Exception as error:
-            refusal = _refusal(error)
-        if isinstance(refusal, Skip):  # by the other reading, it might be trained
-            context.ledger.add_remarks(self.seen.keys, DOUBTS, given.file, given.line)
-        if excerpt and refusal.reason in _OF_SHAPE and isinstance(given.row, dict):
-            refusal = Reject(refusal.reason, f"{refusal.detail} {self._advice(given.row, excerpt)}".rstrip())
-        return Entry(given.file, given.line, refusal)
+            yield batch
+        ledger.key_counter.finish_split(ledger.counts)
+        ledger.count_rejected_answers(self._context.rejected_answers)
 
-    def _advice(self, row: Row, excerpt: Excerpt) -> str:
-        shape = frozenset(row)
-        if shape not in self.advice and len(self.advice) < _MOST_SHAPES:
-            given = islice(rows_of(excerpt, self.context.recipe.limits), HEAD_ROWS)
-            first = [one for _, one in (self.edit(excerpt.name, given) if self.edit else given) if type(one) is dict]
-            self.advice[shape] = advice_on(row, first, self.source, self.context.recipe, _parse_alone)
-        return self.advice.get(shape, "")
+    def _placed_rows(self, excerpt: Excerpt) -> Iterator[PlacedRow]:
+        if self._edit:
+            rows = self._edit(excerpt.name, rows_of(excerpt, self._limits))
+        else:
+            rows = raw_rows_of(excerpt, self._limits)
+        file_format = fixed_format(excerpt, self._context)
+        if file_format is None:
+            file_format, rows = self._detect_format(excerpt, rows)
+        if file_format:
+            self._seen.formats[excerpt.name] = file_format.name
+        # A transform's rows are not in the excerpt's bytes, so a search of those says nothing about them.
+        lines_without_secrets = set() if self._source.transform else clean_lines(excerpt)
+        return (PlacedRow(excerpt, file_format, line, row, line in lines_without_secrets) for line, row in rows)
 
-    def _of_session(self, session: Session, file: str, line: int) -> list[Entry]:
-        context, name = self.context, session.log.name
-        self.seen.formats.update(dict.fromkeys({file, *(event.file for event in session.events)}, name))
-        context.ledger.clear()
-        try:
-            threads = threads_of(session, context)
-        except Exception as error:
-            return [Entry(file, line, _refusal(error))]
-        context.ledger.add_to(self.seen.keys, None, name, file, line, is_log=True)
-        found = FORMATS.get(context.format or "") if session.log is REQUESTS else None
+    def _detect_format(
+        self, excerpt: Excerpt, rows: Iterator[NumberedRow]
+    ) -> tuple[Format | None, Iterator[NumberedRow]]:
+        """Return the format that most of the file's first rows have, and all of `rows` again."""
+        if excerpt.head is not None and not self._edit:  # the reader has kept an outline of those rows
+            first_rows = orjson.loads(excerpt.head)
+        else:
+            numbered_rows = [(line, decoded(row, self._limits)) for line, row in _take_first_rows(rows)]
+            first_rows = [row for _, row in numbered_rows]
+            rows = chain(numbered_rows, rows)
+        respelled_rows = (
+            as_row(row, self._context) for row in first_rows if isinstance(row, dict) or holds_objects(row)
+        )
+        return under_preset(commonest_format(respelled_rows), self._context), rows
 
-        def parse(thread: Thread, own: Context) -> Entry:
-            entry = self._entry(thread, own, found)
-            if session.log is REQUESTS and getattr(entry.record, "reason", None) == "unknown_format":
-                rows = [event.row for event in session.events[:HEAD_ROWS] if isinstance(event.row, dict)]
-                return entry._replace(record=Reject("unknown_format", advice_on_group(rows, self.source)))
-            return entry
+    def _parse_batch(self, rows: list[PlacedRow]) -> Batch:
+        secrets = secrets_by_row([None if row.is_clean else row.raw for row in rows], self._limits)
+        for index in secrets:
+            rows[index].has_secret = True
+        chats, in_columns = self._column_reader(rows[-1].format).read(rows)
 
-        return session_entries(session.log, threads, context, parse, self.template_keys)
+        entries: list[Entry] = []
+        record_counts = np.ones(len(rows), np.int64)  # a log or a packed row gives any number of records
+        for index in np.flatnonzero(~in_columns).tolist():
+            self._context.finds_secrets = index in secrets
+            row_entries = self._parse_row(rows[index])
+            if index in secrets:
+                row_entries = [without_quotes_of(secrets[index], entry) for entry in row_entries]
+            record_counts[index] = len(row_entries)
+            entries += row_entries
+        return Batch(chats, entries, np.repeat(in_columns, record_counts))
+
+    def _column_reader(self, file_format: Format | None) -> ColumnReader:
+        if file_format not in self._column_readers:
+            self._column_readers[file_format] = ColumnReader(file_format, self._context)
+        return self._column_readers[file_format]
+
+    def _parse_row(self, placed: PlacedRow) -> list[Entry]:
+        context = self._context
+        file = context.file = placed.excerpt.name
+        row = decoded(placed.raw, self._limits)
+        record_rows = [row]
+        if type(row) is dict:
+            if not LOG_KEYS.isdisjoint(row):
+                log_entries = self._log_parser.entries(row, file, placed.line)
+                if log_entries is not None:
+                    return log_entries
+            if "input_ids" in row or placed.format is FORMATS["input-ids"]:
+                record_rows = unpack_row(row, context)
+        entries = []
+        for record_row in record_rows:
+            entry = _parse_entry(record_row, file, placed.line, placed.format, context)
+            refusal = entry.record
+            if isinstance(refusal, Reject) and refusal.reason in _REASONS_WITH_ADVICE and isinstance(record_row, dict):
+                detail = f"{refusal.detail} {self._advice_on(record_row, placed.excerpt)}".rstrip()
+                entry = entry._replace(record=Reject(refusal.reason, detail))
+            entries.append(entry)
+        return entries
+
+    def _advice_on(self, row: Row, excerpt: Excerpt) -> str:
+        """Return the advice for rows with these keys. It is slow to work out, so that is done once and for few sets."""
+        keys = frozenset(row)
+        if keys not in self._advice_by_keys and len(self._advice_by_keys) < _MOST_ADVISED_KEY_SETS:
+            numbered_rows: Iterator[NumberedRow] = islice(rows_of(excerpt, self._limits), HEAD_ROWS)
+            if self._edit:
+                numbered_rows = self._edit(excerpt.name, numbered_rows)
+            first_rows = [first_row for _, first_row in numbered_rows if type(first_row) is dict]
+            self._advice_by_keys[keys] = advise_on_row(row, first_rows, self._source, self._context.recipe)
+        return self._advice_by_keys.get(keys, "")
 
 
-def _parse_alone(row: Any, context: Context) -> Record:
-    """Raises nothing but Reject for a row that cannot be read."""
+def _parse_entry(row: Any, file: str, line: int, file_format: Format | None, context: Context) -> Entry:
+    """Parse a row and count it. If the row cannot be read, its entry holds the reason."""
+    ledger = context.ledger
     try:
-        return parse_record(row, FORMATS.get(context.format or ""), context)
+        record = parse_record(row, file_format, context)
+        ledger.count_record(record, file, line, is_log=context.in_session_log)
+        return Entry(file, line, record)
     except Exception as error:
-        raise _refusal(error) from None
+        refusal = refusal_for(error)
+    if isinstance(refusal, Skip):  # its doubts count too, since by the other reading it might be trained
+        ledger.add_remarks(ledger.counts, DOUBTS, file, line)
+    return Entry(file, line, refusal)
 
 
-def _refusal(error: Exception) -> Reject:
-    """What an exception makes of its record. One that ends the run is raised again."""
-    if isinstance(error, RaysftError | MemoryError):
-        raise error
-    # A new one, since the traceback would keep the whole record alive.
-    return type(error)(error.reason, error.detail) if isinstance(error, Reject) else unexpected(error)
+def _next_batch_size(batch: Batch, *, rows: int, characters: int) -> int:
+    """Return how many rows to read next, if they are like the `rows` that gave this batch of so many `characters`."""
+    size = min(rows * _BATCH_CHARACTERS // (characters + 1), _MOST_BATCH_ROWS)
+    if not len(batch.chats):
+        size //= _GROWTH_AS_OBJECTS
+    return max(size, _FEWEST_BATCH_ROWS)
 
 
-def parse_record(given: Any, found: Format | None, context: Context) -> Record:
-    """A record of a file whose format is `found`. One that has another format's keys is read as that."""
-    context.start_record()
-    row = as_row(given, context)
-    rare = not RARE_KEYS.isdisjoint(row)
-    if rare and REMARK_KEY in row:
-        context.ledger.remarks.update(DOUBTS.keys() & {str(row.pop(REMARK_KEY))})
-    if found is None or (context.format is None and (rare or not found.matches(row))):
-        found = own_format(row, found, context)
-    check_whole_for_secrets(row, context)
-    if rare:
-        check_no_media(row, context)
-    loose = take_images(row, context) if rare else []
-    scored = OBJECTIVES[context.recipe.objective].has_groups
-    rating = take_rating(row, context) if rare and not scored and found.name not in _UNRATED else None
-    record = parse_scored(row, found, context) if scored else parse_as(found, row, context)
-    if rating and isinstance(record, Chat):
-        train_last_alone(record, rating, context)
-    if not MASK_KEYS.isdisjoint(row):
-        weigh(record, row, context)
-    if "objects" in row and isinstance(record, Chat) and has_grounding_placeholder(record):
-        context.ledger.remarks.add("unfilled_placeholder")
-    if context.images:
-        record = with_images(record, loose, context)
-    return _accounted(record, row, found.name, context)
-
-
-def _accounted(record: Record, rest: Row, format_name: str, context: Context) -> Record:
-    """The record, once the ledger has the keys that are left of its row. A copy of a message's text loses nothing."""
-    context.parsed_as = SCORED if OBJECTIVES[context.recipe.objective].has_groups else format_name
-    if context.in_session_log and isinstance(record, Chat):
-        record = _of_session_log(record, context)
-    if rest and isinstance(record, Chat):
-        texts = [message.content for message in record.messages]
-        record.unread = context.ledger.unread("record", {key: one for key, one in rest.items() if one not in texts})
-        _check_spellings(record.unread or {}, rest, context)
-        if record.unread and len(record.answers or ()) < 2:
-            pass_on_ending(record.unread, record.messages[-1])
-    elif rest:
-        context.ledger.unread("record", rest)
-    recipe = context.recipe
-    train_all, befell = recipe.train_on == "all" or has_labels(recipe), context.ledger.remarks
-    remarks = remarks_on(record, format_name, train_all)
-    if isinstance(record, Chat) and "rendered_prompt" in remarks and "rendered_prompt" not in context.allowed:
-        record = with_prompt_read_back(record)
-        remarks = [*remarks_on(record, format_name, train_all), "read_back"]
-    befell.update(remarks)
-    if befell and (refusal := first_harm(befell, context.allowed)):
-        raise refusal
-    return without_harmful_answers(record, context)
-
-
-def _of_session_log(chat: Chat, context: Context) -> Chat:
-    if not chat.tools and any(message.tool_calls for message in chat.messages):
-        context.ledger.remarks.add("tools_not_logged")
-    if "no_result" in context.allowed:
-        return chat
-    context.ledger.remarks.discard("no_result")
-    return up_to_unanswered_call(chat)
-
-
-def _check_spellings(unread: Row, rest: Row, context: Context) -> None:
-    """Raise Reject where a prompt or an answer was read, and another spelling of its key holds another."""
-    for key, value in unread.items():
-        read = context.keys.known(key)
-        if read in _TEXT_KEYS and read not in rest and isinstance(value, str):
-            raise Reject("ambiguous_key", f"it has both `{read}` and `{key:.60}`, with different texts.")
-
-
-def as_row(given: Any, context: Context) -> Row:
-    """A copy of a row under raysft's keys, less the ignored keys that it can spare. A list of messages is a chat."""
-    if isinstance(given, Reject):
-        raise given
-    if isinstance(given, list) and given and isinstance(given[0], dict):
-        given = {"messages": given}
-    if not isinstance(given, dict):
-        raise wrong_type("record", given, "a JSON object")
-    context.row_keys = tuple(given)
-    row = dict(context.keys.respelled(given))
-    for schema in context.schemas:
-        for theirs, ours in schema.renames.items():
-            if theirs in row and ours not in row and not context.ledger.ignores(theirs):
-                row[ours] = row.pop(theirs)
-    if context.ledger.ignored:
-        kept = {key: value for key, value in row.items() if not context.ledger.ignores(str(key))}
-        return kept if len(kept) < len(row) and format_of(kept) else row
-    return row
-
-
-def _with_format(excerpt: Excerpt, context: Context, edit: Edit | None) -> tuple[Format | None, Iterator[NumberedRow]]:
-    limits = context.recipe.limits
-    rows, outlined = raw_rows_of(excerpt, limits), excerpt.head
-    if edit:
-        rows, outlined = edit(excerpt.name, rows_of(excerpt, limits)), None
-    if excerpt.kind == "trees":
-        return FORMATS["openassistant-table"], rows
-    if named := named_format(excerpt.name, context):
-        return named, rows
-    first = [(line, decoded(row, limits)) for line, row in _first_rows(rows)] if outlined is None else []
-    head = [row for _, row in first] if outlined is None else orjson.loads(outlined)
-    records = [row for row in head if isinstance(row, dict) or (isinstance(row, list) and row and type(row[0]) is dict)]
-    return under_preset(commonest_format(as_row(row, context) for row in records), context), chain(first, rows)
-
-
-def _first_rows(rows: Iterator[NumberedRow]) -> list[NumberedRow]:
-    """The rows that decide a file's format, and the filtered ones among them, which do not count."""
-    first, counted = [], 0
-    while counted < HEAD_ROWS and (numbered := next(rows, None)):
-        first.append(numbered)
-        counted += not (isinstance(numbered[1], Skip) and numbered[1].reason == "filtered")
-    return first
+def _take_first_rows(rows: Iterator[NumberedRow]) -> list[NumberedRow]:
+    """Take the rows that decide a file's format. Those that a filter removed are taken too, and do not count."""
+    first_rows = []
+    unfiltered = 0
+    for line, row in rows:
+        first_rows.append((line, row))
+        if not (isinstance(row, Skip) and row.reason == "filtered"):
+            unfiltered += 1
+        if unfiltered == HEAD_ROWS:
+            break
+    return first_rows

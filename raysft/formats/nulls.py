@@ -1,4 +1,8 @@
-"""Nulls that Arrow added. It gives every tool the keys of all others, and JSON that is saved from it keeps them."""
+"""This removes the nulls that Arrow adds to tools and calls.
+
+Arrow gives every object in a column the keys of all the others, and JSON that is saved from it keeps them. A chat
+template would write those nulls into the prompt.
+"""
 
 from typing import Any
 
@@ -12,48 +16,56 @@ _MAY_BE_NULL = ("default", "const")
 
 def drop_added_nulls(chat: Chat) -> None:
     """Remove the nulls of the chat's schemas, and each null argument that its tool does not have."""
-    if may_have_null(chat.tools) and _without_nulls(chat.tools, _MAY_BE_NULL) != chat.tools:
-        chat.tools = _without_nulls(chat.tools, ())
+    if may_have_null(chat.tools) and _without_nulls(chat.tools, kept_keys=_MAY_BE_NULL) != chat.tools:
+        chat.tools = _without_nulls(chat.tools, kept_keys=())
     for message in chat.messages:
         for call in message.tool_calls or ():
-            function = call["function"]
-            if may_have_null(function["arguments"]):
-                schemas = (tool["function"] for tool in chat.tools or ())
-                schema = next((one for one in schemas if one["name"] == function["name"]), None)
-                if schema is not None:
-                    parameters = schema.get("parameters") or {"properties": {}}
-                    function["arguments"] = _without_strays(function["arguments"], parameters)
+            if may_have_null(call["function"]["arguments"]):
+                _drop_null_arguments(call["function"], chat.tools or [])
 
 
 def may_have_null(value: Any) -> bool:
-    """Nearly no value has one, and this is far quicker than walking it."""
+    """Test quickly for a null under a key. Nearly no value has one, and this is far quicker than walking it."""
     try:
         return b":null" in orjson.dumps(value)
     except orjson.JSONEncodeError:
         return True
 
 
-def _without_nulls(value: Any, kept: tuple[str, ...]) -> Any:
+def _drop_null_arguments(function: dict[str, Any], tools: list[dict[str, Any]]) -> None:
+    for tool in tools:
+        schema = tool["function"]
+        if schema["name"] == function["name"]:
+            parameters = schema.get("parameters") or {"properties": {}}
+            function["arguments"] = _without_unlisted_nulls(function["arguments"], parameters)
+            return
+
+
+def _without_nulls(value: Any, kept_keys: tuple[str, ...]) -> Any:
     if isinstance(value, list):
-        return [_without_nulls(one, kept) for one in value]
+        return [_without_nulls(element, kept_keys) for element in value]
     if not isinstance(value, dict):
         return value
-    return {
-        key: one if key in kept else _without_nulls(one, kept)
-        for key, one in value.items()
-        if one is not None or key in kept
-    }
+    cleaned = {}
+    for key, inner in value.items():
+        if key in kept_keys:
+            cleaned[key] = inner
+        elif inner is not None:
+            cleaned[key] = _without_nulls(inner, kept_keys)
+    return cleaned
 
 
-def _without_strays(value: Any, schema: Any) -> Any:
-    """A value without the null keys that its schema does not list. One that lists none allows any."""
+def _without_unlisted_nulls(value: Any, schema: Any) -> Any:
+    """Return a value without the null keys that its schema does not list. A schema with no list allows any key."""
     if not isinstance(schema, dict):
         return value
     if isinstance(value, list):
-        return [_without_strays(one, schema.get("items")) for one in value]
-    listed = schema.get("properties")
-    if not isinstance(value, dict) or not isinstance(listed, dict):
+        return [_without_unlisted_nulls(element, schema.get("items")) for element in value]
+    properties = schema.get("properties")
+    if not isinstance(value, dict) or not isinstance(properties, dict):
         return value
     return {
-        key: _without_strays(one, listed.get(key)) for key, one in value.items() if one is not None or key in listed
+        key: _without_unlisted_nulls(inner, properties.get(key))
+        for key, inner in value.items()
+        if inner is not None or key in properties
     }

@@ -1,4 +1,7 @@
-"""The data sets whose keys have a known meaning. Anywhere else, a key's name alone settles nothing."""
+"""The public data sets whose keys have a known meaning. Anywhere else, a key's name alone settles nothing.
+
+A schema is no format. It only says what some keys mean in rows that a format reads, and so spares the user a doubt.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,14 +13,14 @@ from raysft.reading.spellings import squeezed
 @dataclass(frozen=True)
 class Schema:
     name: str
-    marks: tuple[str, ...]
+    telltale_keys: tuple[str, ...]
     """A row that has all of these keys is of this schema."""
     scores: tuple[str, ...] = ()
-    """These say how good an answer is. Higher is better, but for a rank."""
+    """These keys say how good an answer is. Higher is better, except for a rank."""
     renames: Mapping[str, str] = field(default_factory=dict)
-    """raysft's name for each key that has another."""
+    """It gives raysft's name for each key that the data set names otherwise."""
     leaves_out: tuple[str, ...] = ()
-    """These are about a record, and are no part of what the model sees or says."""
+    """These keys are about a record, and are no part of what the model sees or says."""
 
 
 SCHEMAS = [
@@ -78,9 +81,9 @@ SCHEMAS = [
 
 @lru_cache(maxsize=1024)
 def schemas_of(keys: tuple[str, ...]) -> tuple[Schema, ...]:
-    """The schemas that a row with these keys is of. It may be of several, as when one tool adds to another's output."""
+    """Return the schemas of a row with these keys. It may have several, as when one tool adds to another's output."""
     present = _squeezed(keys)
-    return tuple(schema for schema in SCHEMAS if _squeezed(schema.marks) <= present)
+    return tuple(schema for schema in SCHEMAS if _squeezed(schema.telltale_keys) <= present)
 
 
 def is_score_of(schemas: Iterable[Schema], key: str) -> bool:

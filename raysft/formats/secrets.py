@@ -1,4 +1,8 @@
-"""The search of rows for secrets. It comes before parsing, whose messages quote what they refuse."""
+"""This searches rows for secrets. It comes before parsing, whose messages quote what they refuse.
+
+`secrets_by_row` searches a whole batch in one pass. Only the few rows that it finds are checked again one by one, with
+the recipe's `ignore_keys` and `allow`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,47 +21,48 @@ from raysft.types import Entry
 
 
 def clean_lines(excerpt: Excerpt) -> set[int]:
-    """Rows of an Arrow excerpt that have no secret. Its bytes are far quicker to search than Python's strings."""
+    """Return the lines of an Arrow excerpt that have no secret. Its bytes are far quicker to search than strings."""
     if excerpt.kind != "arrow":
         return set()
     from raysft.reading.arrow_rows import rows_apart_from
 
-    apart = rows_apart_from(excerpt.data, suspect_places(excerpt.data))
-    return {excerpt.first_line + row for rows in apart for row in rows}
+    clean_ranges = rows_apart_from(excerpt.data, suspect_places(excerpt.data))
+    return {excerpt.first_line + row for rows in clean_ranges for row in rows}
 
 
 def secrets_by_row(rows: Sequence[Any], limits: Limits) -> dict[int, list[Secret]]:
-    """The secrets of each row that has any, by its position. It takes rows as `raw_rows_of` gives them.
-
-    One pass over all their bytes finds the few that `check_secrets` could refuse.
-    """
+    """Return the secrets of each row that has any, by its index. The rows are as `raw_rows_of` gives them."""
     texts = [row if type(row) is memoryview else _text_of(row) for row in rows]
     places = suspect_places(b"".join(texts))
     if not places:
         return {}
-    suspects = np.unique(np.searchsorted(np.cumsum(lengths_of(texts)), places, side="right")).tolist()
-    secrets = {number: secrets_in(_text_of(decoded(rows[number], limits))) for number in suspects}
-    return {number: of_row for number, of_row in secrets.items() if of_row}
+    row_ends = np.cumsum(lengths_of(texts))
+    suspect_rows = np.unique(np.searchsorted(row_ends, places, side="right")).tolist()
+    secrets = {index: secrets_in(_text_of(decoded(rows[index], limits))) for index in suspect_rows}
+    return {index: row_secrets for index, row_secrets in secrets.items() if row_secrets}
 
 
 def check_secrets(row: Any, context: Context, place: str = "it") -> None:
     """Raise Skip for a row that holds a secret outside its ignored keys, unless that is allowed."""
     if context.finds_secrets and isinstance(row, dict) and context.ledger.ignored:
         row = {key: value for key, value in row.items() if not context.ledger.ignores(str(key))}
-    check_whole_for_secrets(row, context, place)
+    check_whole_row(row, context, place)
 
 
-def check_whole_for_secrets(row: Any, context: Context, place: str = "it") -> None:
-    """The same for a row whose ignored keys are gone, but for those that its format reads all the same."""
-    secrets = secrets_in(_text_of(row)) if context.finds_secrets else []
-    if secrets and "secret" not in context.allowed:
+def check_whole_row(row: Any, context: Context, place: str = "it") -> None:
+    """Do the same for all of a row's keys. An ignored key that `as_row` has left in is one that the format reads."""
+    if not context.finds_secrets:
+        return
+    secrets = secrets_in(_text_of(row))
+    if not secrets:
+        return
+    if "secret" not in context.allowed:
         raise harm("secret", f"{place} holds {secrets[0].kind}")
-    if secrets:
-        context.ledger.remarks.add("secret")
+    context.ledger.remarks.add("secret")
 
 
 def without_quotes_of(secrets: list[Secret], entry: Entry) -> Entry:
-    """The entry of a row with these secrets. If it is a refusal, its message has no piece of them."""
+    """Return the entry of a row that has these secrets. If the row was refused, the message keeps no piece of them."""
     refusal = entry.record
     if not isinstance(refusal, Reject):
         return entry
@@ -67,22 +72,25 @@ def without_quotes_of(secrets: list[Secret], entry: Entry) -> Entry:
 def _text_of(row: Any) -> bytes:
     try:
         return to_json(row)
-    except (RecursionError, UnicodeEncodeError, TypeError):
-        return b'", "'.join(text.encode(errors="replace") for text in _strings_of(row))
+    except (RecursionError, UnicodeEncodeError, TypeError):  # it nests too deep, or is a Dataset's with odd values
+        return b'", "'.join(text.encode(errors="replace") for text in _keys_and_strings_in(row))
 
 
-def _strings_of(row: Any) -> list[str]:
-    """The keys and texts of a row that JSON cannot hold: one that nests too deep, or a Dataset's with odd values."""
+def _keys_and_strings_in(row: Any) -> list[str]:
+    """Return every string of a row that is no JSON.
+
+    `strings_in` would not do. It skips keys and tuples, and would never end on a transform's row that holds itself.
+    """
     strings = []
-    waiting = [row]
-    visited = set()  # a transform's row may hold itself
-    while waiting:
-        value = waiting.pop()
+    pending = [row]
+    visited = set()
+    while pending:
+        value = pending.pop()
         if isinstance(value, str):
             strings.append(value)
         elif isinstance(value, dict | list | tuple) and id(value) not in visited:
             visited.add(id(value))
-            waiting += value
+            pending += value
             if isinstance(value, dict):
-                waiting += value.values()
+                pending += value.values()
     return strings

@@ -1,100 +1,179 @@
-"""A source's unread keys, added up: which are mere metadata, which leave something behind, and the remedy for each."""
+"""This turns a source's counts of unread keys into a report on each, and finds the doubt that stops the source.
+
+A report says whether a key is mere metadata, whether it leaves something behind, and how to have it read. The summary
+and `validate --json` show the reports. `key_counts.py` made the counts.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from raysft.accounting.notes import TEMPLATE_READS
-from raysft.accounting.table import DOUBTS, question
-from raysft.accounting.tally import Tally, earliest, remarked
+from raysft.accounting.table import DOUBTS, question_of
+from raysft.accounting.tally import Tally, earliest_place, problem_count
 from raysft.accounting.verdicts import open_doubt
-from raysft.formats.advice import mapping_for, meaning_of, remedy_for_leftover
-from raysft.formats.ledger import (
+from raysft.formats.advice.unread_keys import UnreadKey, advise_by_name, advise_on_leftover
+from raysft.formats.key_counts import (
+    CHARACTERS,
     FIRST_LEFT_BEHIND,
     LEFT_BEHIND,
-    MEASURES,
     OTHER_KEYS,
+    PROSE,
+    RECORDS,
+    SIZE_MEASURES,
+    STRINGS,
     TEXT,
-    looks_like_mask,
-    yaml_key,
 )
+from raysft.formats.meanings import looks_like_mask, meaning_of
 from raysft.formats.schemas import is_left_out_by, schemas_of
+from raysft.reading.spellings import yaml_key
 
-_SHORT = 40
-"""The most characters of prose in a record's metadata, on average."""
+_MOST_PROSE_IN_METADATA = 40
+"""Metadata has at most this many characters of prose in a record, on average. With a name like `title`, twice that."""
+_MOST_SHARE_OF_METADATA = 0.1
 _LEAST_SHARE_LEFT_BEHIND = 0.1
-"""Of the records that have a key. A title that is long once in a while is still a title."""
-_MOST_NAMED = 12
-_MOVE_IT = "If it belongs in the samples, move it into a prompt or an answer"
+"""A key must leave something behind in this share of its records. A title that is seldom long is still a title."""
+_MOST_KEYS_IN_A_DOUBT = 12
+
+
+@dataclass(frozen=True)
+class KeyReport:
+    key: str
+    level: str
+    records: int
+    characters: int
+    share: float
+    """Its share of all the source's characters."""
+    is_metadata: bool
+    leftover: str | None
+    """What it holds that its records lack, such as `an image`."""
+    how_to_read: str | None
+
+    @property
+    def title(self) -> str:
+        """The key as a message names it."""
+        if self.level == "record":
+            return f"`{self.key:.60}`"
+        return f"`{self.key:.60}` of a {self.level}"
+
+    @property
+    def remedy(self) -> str:
+        if self.key == OTHER_KEYS:
+            return "There are too many different keys to name each. Remove them."
+        advice = self.how_to_read or "If it belongs in the samples, move it into a prompt or an answer"
+        return f"{advice}. `ignore_keys: [{yaml_key(self.key)}]` silences this."
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "key": self.key,
+            "on": self.level,
+            "count": self.records,
+            "characters": self.characters,
+            "share": self.share,
+            "metadata": self.is_metadata,
+            "left_behind": self.leftover,
+            "to_read": self.how_to_read,
+            "remedy": self.remedy,
+        }
+
+
+@dataclass
+class _KeySums:
+    """One key's counts, added up over all formats."""
+
+    key: UnreadKey
+    sizes: Counter[str]
+    """The sum for each of `SIZE_MEASURES`."""
+    leftovers: Counter[str]
+    """The number of records for each kind of leftover."""
 
 
 def unread(tally: Tally) -> list[dict[str, Any]]:
-    """Each unread key, the largest first: where it is, in how many records, its share of the text, and the remedy."""
-    sums: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    formats: dict[tuple[str, str], str] = {}
-    leftovers: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for (measure, subject, level, key), amount in sorted(tally.keys.items()):
-        if f"{TEMPLATE_READS}:{level}:{key}" in tally.notes:
-            continue
-        if measure in MEASURES:
-            sums[level, key][measure] += amount
-            formats.setdefault((level, key), subject)
-        elif measure == LEFT_BEHIND:
-            leftovers[level, key][subject] += amount
-    schemas = schemas_of(tuple(key for level, key in sums if level == "record"))
-    entries = []
-    for level, key in sums:
-        is_usual = leftovers[level, key].total() >= _LEAST_SHARE_LEFT_BEHIND * sums[level, key]["count"]
-        is_spare = is_left_out_by(schemas, key)
+    """Return the reports as JSON values."""
+    return [report.to_json() for report in key_reports(tally)]
+
+
+def key_reports(tally: Tally) -> list[KeyReport]:
+    """Return a report on each unread key, the largest first, and metadata last."""
+    all_sums = _add_up(tally)
+    keys = [sums.key for sums in all_sums]
+    schemas = schemas_of(tuple(key.name for key in keys if key.level == "record"))
+    all_characters = max(1, tally.keys[TEXT])
+    reports = []
+    for sums in all_sums:
+        key = sums.key
         leftover = None
-        if leftovers[level, key] and is_usual and not is_spare:
-            [(leftover, _)] = leftovers[level, key].most_common(1)
-        is_text = sums[level, key]["strings"] > 0
-        mapping = None if is_spare else mapping_for(formats[level, key], level, key, is_text)
-        if leftover:
-            siblings = [other for other_level, other in sums if other_level == level]
-            mapping = remedy_for_leftover(leftover, formats[level, key], level, key, is_text, siblings)
-        entries.append(_entry(level, key, sums[level, key], max(1, tally.keys[TEXT]), mapping, leftover))
-    return sorted(entries, key=lambda entry: (entry["metadata"], -entry["characters"], entry["key"]))
+        how_to_read = None
+        if not is_left_out_by(schemas, key.name):
+            leftover = _usual_leftover(sums)
+            if leftover:
+                siblings = [other.name for other in keys if other.level == key.level]
+                how_to_read = advise_on_leftover(key, leftover, siblings)
+            else:
+                how_to_read = advise_by_name(key)
+        report = KeyReport(
+            key=key.name,
+            level=key.level,
+            records=sums.sizes[RECORDS],
+            characters=sums.sizes[CHARACTERS],
+            share=sums.sizes[CHARACTERS] / all_characters,
+            is_metadata=not leftover and _is_metadata(sums, all_characters, has_advice=how_to_read is not None),
+            leftover=leftover,
+            how_to_read=how_to_read,
+        )
+        reports.append(report)
+    return sorted(reports, key=lambda report: (report.is_metadata, -report.characters, report.key))
 
 
-def _entry(
-    level: str, key: str, sums: Counter[str], total: int, mapping: str | None, leftover: str | None
-) -> dict[str, Any]:
-    meaning = meaning_of(key)
-    is_text = sums["strings"] > 0
-    is_slight = sums["prose"] <= _SHORT * sums["count"] and sums["prose"] < 0.1 * total
-    is_label = meaning == "metadata" and sums["prose"] <= 2 * _SHORT * sums["count"]
-    matters = mapping or looks_like_mask(key) or (meaning not in (None, "metadata") and is_text)
-    remedy = f"{mapping or _MOVE_IT}. `ignore_keys: [{yaml_key(key)}]` silences this."
-    if key == OTHER_KEYS:
-        remedy = "There are too many different keys to name each. Remove them."
-    return {
-        "key": key,
-        "on": level,
-        "count": sums["count"],
-        "characters": sums["size"],
-        "share": sums["size"] / total,
-        "metadata": not leftover and bool(is_label or (is_slight and not matters)),
-        "left_behind": leftover,
-        "to_read": mapping,
-        "remedy": remedy,
-    }
+def _add_up(tally: Tally) -> list[_KeySums]:
+    """Add up the counts of each key that neither parsing nor the chat template reads."""
+    formats: dict[tuple[str, str], str] = {}
+    sizes: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    leftovers: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for (measure, subject, level, name), amount in sorted(tally.keys.items()):
+        if f"{TEMPLATE_READS}:{level}:{name}" in tally.notes:
+            continue
+        if measure in SIZE_MEASURES:
+            formats.setdefault((level, name), subject)
+            sizes[level, name][measure] += amount
+        elif measure == LEFT_BEHIND:
+            leftovers[level, name][subject] += amount
+    all_sums = []
+    for (level, name), format_name in formats.items():
+        key = UnreadKey(name, level, format_name, is_text=sizes[level, name][STRINGS] > 0)
+        all_sums.append(_KeySums(key, sizes[level, name], leftovers[level, name]))
+    return all_sums
 
 
-def named(entry: dict[str, Any]) -> str:
-    if entry["on"] == "record":
-        return f"`{entry['key']:.60}`"
-    return f"`{entry['key']:.60}` of a {entry['on']}"
+def _usual_leftover(sums: _KeySums) -> str | None:
+    if not sums.leftovers or sums.leftovers.total() < _LEAST_SHARE_LEFT_BEHIND * sums.sizes[RECORDS]:
+        return None
+    [(leftover, _)] = sums.leftovers.most_common(1)
+    return leftover
+
+
+def _is_metadata(sums: _KeySums, all_characters: int, *, has_advice: bool) -> bool:
+    meaning = meaning_of(sums.key.name)
+    prose = sums.sizes[PROSE]
+    most_prose = _MOST_PROSE_IN_METADATA * sums.sizes[RECORDS]
+    if meaning == "metadata" and prose <= 2 * most_prose:
+        return True
+    is_named_as_content = sums.key.is_text and meaning not in (None, "metadata")
+    if has_advice or is_named_as_content or looks_like_mask(sums.key.name):
+        return False
+    return prose <= most_prose and prose < _MOST_SHARE_OF_METADATA * all_characters
 
 
 def hints_at_a_doubt(tally: Tally) -> bool:
-    """Whether `first_doubt` may find one. Unlike that, it can be asked of a split that is only partly parsed."""
-    return any(remarked(tally, name) for name in DOUBTS) or any(measure == LEFT_BEHIND for measure, *_ in tally.keys)
+    """Return whether `first_doubt` may find one. Unlike that, this can be asked of a split that is partly parsed."""
+    if any(problem_count(tally, name) for name in DOUBTS):
+        return True
+    return any(counted.measure == LEFT_BEHIND for counted in tally.keys)
 
 
 def first_doubt(tally: Tally, allowed: Collection[str]) -> str | None:
-    """Why a source has two readings, if it has."""
+    """Return the message that says why a source has two readings, if it has."""
     doubt = open_doubt(tally, allowed)
     if doubt or "left_behind" in allowed:
         return doubt
@@ -102,20 +181,21 @@ def first_doubt(tally: Tally, allowed: Collection[str]) -> str | None:
 
 
 def _left_behind_doubt(tally: Tally) -> str | None:
-    """The doubt about the keys that hold something which their records lack, with the line for each reading."""
-    entries = [entry for entry in unread(tally) if entry["left_behind"]][:_MOST_NAMED]
-    if not entries:
+    reports = [report for report in key_reports(tally) if report.leftover][:_MOST_KEYS_IN_A_DOUBT]
+    if not reports:
         return None
-    first = entries[0]
-    place = earliest(
+    largest = reports[0]
+    place = earliest_place(
         subject
         for measure, subject, level, key in tally.keys
-        if (measure, level, key) == (FIRST_LEFT_BEHIND, first["on"], first["key"])
+        if measure == FIRST_LEFT_BEHIND and level == largest.level and key == largest.key
     )
-    text = " and ".join(f"{named(entry)} holds {entry['left_behind']}" for entry in entries)
-    ignored = ", ".join(dict.fromkeys(yaml_key(entry["key"]) for entry in entries))
-    remedies = [entry["to_read"] for entry in entries]
-    if len(entries) > 1:
-        remedies = [f"For {named(entry)}: {entry['to_read']}" for entry in entries]
-    second = f"it does, have it read. {'. '.join(remedies)}. `ignore_keys: [{ignored}]` leaves out no other key"
-    return f"{place}: {question('left_behind', f'{text}, which no sample would have', second)}"
+    findings = " and ".join(f"{report.title} holds {report.leftover}" for report in reports)
+    if len(reports) == 1:
+        remedies = largest.how_to_read
+    else:
+        remedies = ". ".join(f"For {report.title}: {report.how_to_read}" for report in reports)
+    keys = ", ".join(dict.fromkeys(yaml_key(report.key) for report in reports))
+    other_reading = f"it does, have it read. {remedies}. `ignore_keys: [{keys}]` leaves out no other key"
+    question = question_of("left_behind", f"{findings}, which no sample would have", other_reading)
+    return f"{place}: {question}"

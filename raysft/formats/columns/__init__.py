@@ -1,1 +1,5 @@
-"""Many rows at once to chats in columns: the canonical row, its typed decoder, and its parser."""
+"""The fast path of parsing. It reads the usual chats of a batch all at once, into arrays and not into objects.
+
+Start with `reader.py`, which drives the rest. `keys.py` works out what a file's keys hold, `decoding.py` decodes its
+rows by that, `parsing.py` and `messages.py` parse them, and `chats.py` has the result.
+"""

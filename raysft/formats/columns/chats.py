@@ -1,9 +1,15 @@
-"""Chats in columns: a skeleton for each chat, and the cells of them all in one array."""
+"""Chats in columns, and the batch in which they travel with the records that are not in columns.
+
+A chat in columns is a skeleton and its cells. A cell is one of its values: a text, a name, a JSON object or a score.
+The skeleton is all the rest, such as the roles of its messages. Many chats have the same skeleton, so later stages work
+once for each skeleton, and keep the cells of all the chats in one array.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +44,7 @@ class Cell(IntEnum):
 
 
 class MessageKind(NamedTuple):
-    """A message without its texts."""
+    """A message without its cells."""
 
     role: str
     weight: float | None = None
@@ -46,8 +52,10 @@ class MessageKind(NamedTuple):
     calls: tuple[bool, ...] = ()
     """For each call, whether it has an id."""
     extra: tuple[str, ...] = ()
+    """Which of `name` and `tool_call_id` it has."""
 
     def cells(self) -> list[Cell]:
+        """Return what each cell of such a message holds, in order."""
         cells = [Cell.CONTENT]
         if self.has_reasoning:
             cells.append(Cell.REASONING)
@@ -60,18 +68,20 @@ class MessageKind(NamedTuple):
 
 @dataclass(frozen=True)
 class Skeleton:
-    """A chat without its cells. They come in this order: those of each message, the tools, and the scores."""
+    """A chat without its cells. The cells come in this order: those of each message, the tools, and the scores."""
 
     messages: tuple[MessageKind, ...]
     tools: int = 0
+    """The number of tools."""
     is_pair: bool = False
     """The last two messages are scored answers to the one before them."""
     only_last: bool | None = None
 
     @cached_property
     def cells(self) -> Indices:
-        of_kind = {kind: kind.cells() for kind in set(self.messages)}
-        cells = [cell for kind in self.messages for cell in of_kind[kind]]
+        """What each of its cells holds, as the number of a `Cell`."""
+        cells_by_kind = {kind: kind.cells() for kind in set(self.messages)}
+        cells = [cell for kind in self.messages for cell in cells_by_kind[kind]]
         cells += [Cell.OBJECT] * self.tools
         if self.is_pair:
             cells += [Cell.SCORE, Cell.SCORE]
@@ -79,119 +89,135 @@ class Skeleton:
 
     @cached_property
     def answer_cells(self) -> dict[bool, Indices]:
-        """The cells that hold its trained turns' contents, by whether the recipe trains only the last."""
-        chat = self.chat(range(len(self.cells)))  # each text is the number of its cell
-        return {
-            last: np.array([chat.messages[index].content for index in trained_turns(chat, last)], np.int64)
-            for last in (False, True)
-        }
+        """The indices of the cells that hold its trained turns' contents, by whether only the last turn is trained."""
+        chat = self.chat(range(len(self.cells)))  # each text of this chat is the index of its cell
+        answer_cells = {}
+        for trains_last in (False, True):
+            cells = [chat.messages[turn].content for turn in trained_turns(chat, trains_last)]
+            answer_cells[trains_last] = np.array(cells, np.int64)
+        return answer_cells
 
     def chat(self, cells: Iterable[Any]) -> Chat:
-        take = iter(cells).__next__
+        """Return the chat that this skeleton makes with these cells."""
+        next_cell = iter(cells).__next__
         messages = []
-        for parent, kind in enumerate(self.messages, -1):
-            message = Message(kind.role, take(), parent, kind.weight)
+        for parent, kind in enumerate(self.messages, start=-1):
+            message = Message(kind.role, next_cell(), parent, kind.weight)
             if kind.has_reasoning:
-                message.reasoning = take()
+                message.reasoning = next_cell()
             if kind.calls:
                 message.tool_calls = []
                 for has_id in kind.calls:
-                    call: dict[str, Any] = {"id": take()} if has_id else {}
+                    call: dict[str, Any] = {}
+                    if has_id:
+                        call["id"] = next_cell()
                     call["type"] = "function"
-                    call["function"] = {"name": take(), "arguments": take()}
+                    call["function"] = {"name": next_cell(), "arguments": next_cell()}
                     message.tool_calls.append(call)
             if kind.extra:
-                message.extra = {key: take() for key in kind.extra}
+                message.extra = {key: next_cell() for key in kind.extra}
             messages.append(message)
         chat = Chat(messages, only_last=self.only_last)
         if self.tools:
-            chat.tools = [{"type": "function", "function": take()} for _ in range(self.tools)]
+            chat.tools = [{"type": "function", "function": next_cell()} for _ in range(self.tools)]
         if self.is_pair:
-            messages[-1].parent -= 1
-            chat.answers = [Answer(-2, 1, take()), Answer(-1, 1, take())]
+            messages[-1].parent -= 1  # the rejected answer follows the prompt, and not the chosen answer
+            chat.answers = [Answer(-2, 1, next_cell()), Answer(-1, 1, next_cell())]
         return chat
 
 
 @dataclass
 class ChatColumns:
     sources: Objects
+    """Each chat's file."""
     lines: Indices
     skeletons: list[Skeleton]
+    """The distinct skeletons."""
     skeleton_numbers: Indices
+    """Each chat's index in `skeletons`."""
     cells: Objects
+    """The cells of all the chats, end to end."""
     metadata: dict[str, Objects] = field(default_factory=dict)
-    """For each key that no format reads, each chat's value. It is None where the chat has none."""
+    """Each chat's value under each key that no format reads. It is None where the chat has none."""
     message_metadata: dict[str, Objects] = field(default_factory=dict)
-    """The same for each message."""
+    """The same for each message of each chat."""
 
     def __len__(self) -> int:
         return len(self.lines)
 
     @cached_property
     def cell_counts(self) -> Indices:
+        """The number of cells of each chat."""
         return np.array([len(skeleton.cells) for skeleton in self.skeletons], np.int64)[self.skeleton_numbers]
 
     @cached_property
     def message_counts(self) -> Indices:
+        """The number of messages of each chat."""
         return np.array([len(skeleton.messages) for skeleton in self.skeletons], np.int64)[self.skeleton_numbers]
 
     @cached_property
     def cell_kinds(self) -> Indices:
-        return repeated([skeleton.cells for skeleton in self.skeletons], self.skeleton_numbers)[0]
+        """What each cell holds, as the number of a `Cell`."""
+        kinds, _ = repeated([skeleton.cells for skeleton in self.skeletons], self.skeleton_numbers)
+        return kinds
 
     @cached_property
     def cell_lengths(self) -> Indices:
-        """The characters of each content and each reasoning. Other cells have 0."""
-        is_said = self.cell_kinds <= Cell.REASONING
+        """The characters of each cell that is a content or a reasoning. Other cells have 0."""
+        is_text = self.cell_kinds <= Cell.REASONING
         lengths = np.zeros(len(self.cells), np.int64)
-        lengths[is_said] = lengths_of(self.cells[is_said])
+        lengths[is_text] = lengths_of(self.cells[is_text])
         return lengths
 
     def with_every_key(self) -> Chat:
-        """A chat that has each key of their metadata."""
+        """Return an empty chat that has each key of their metadata, to ask whether a template reads any of them."""
         message = Message("user", "", -1, unread=dict.fromkeys(self.message_metadata))
         return Chat([message], unread=dict.fromkeys(self.metadata))
 
     def select(self, numbers: Indices) -> "ChatColumns":
+        """Return the chats at these indices."""
         messages = items_of(self.message_counts, numbers)
         return ChatColumns(
-            self.sources[numbers],
-            self.lines[numbers],
-            self.skeletons,
-            self.skeleton_numbers[numbers],
-            self.cells[items_of(self.cell_counts, numbers)],
-            {key: values[numbers] for key, values in self.metadata.items()},
-            {key: values[messages] for key, values in self.message_metadata.items()},
+            sources=self.sources[numbers],
+            lines=self.lines[numbers],
+            skeletons=self.skeletons,
+            skeleton_numbers=self.skeleton_numbers[numbers],
+            cells=self.cells[items_of(self.cell_counts, numbers)],
+            metadata={key: values[numbers] for key, values in self.metadata.items()},
+            message_metadata={key: values[messages] for key, values in self.message_metadata.items()},
         )
 
     def with_system(self, prompt: str) -> "ChatColumns":
-        """With this system message in each chat that does not open with one."""
-        lacks = flags_of(skeleton.messages[0].role != "system" for skeleton in self.skeletons)
-        skeletons = [
-            replace(skeleton, messages=(MessageKind("system"), *skeleton.messages)) if lacking else skeleton
-            for skeleton, lacking in zip(self.skeletons, lacks, strict=True)
-        ]
-        changed = lacks[self.skeleton_numbers]
-        cells = np.insert(self.cells, starts_of(self.cell_counts)[changed], objects([prompt]))
-        first_messages = starts_of(self.message_counts)[changed]
-        metadata = {key: np.insert(one, first_messages, objects([None])) for key, one in self.message_metadata.items()}
-        return replace(self, skeletons=skeletons, cells=cells, message_metadata=metadata)
+        """Return the chats with this system prompt in front of each that does not open with one."""
+        skeleton_lacks_system = flags_of(skeleton.messages[0].role != "system" for skeleton in self.skeletons)
+        skeletons = list(self.skeletons)
+        for number in np.flatnonzero(skeleton_lacks_system).tolist():
+            skeleton = skeletons[number]
+            skeletons[number] = replace(skeleton, messages=(MessageKind("system"), *skeleton.messages))
+        lacks_system = skeleton_lacks_system[self.skeleton_numbers]
+        first_cells = starts_of(self.cell_counts)[lacks_system]
+        cells = np.insert(self.cells, first_cells, objects([prompt]))
+        first_messages = starts_of(self.message_counts)[lacks_system]
+        message_metadata = {
+            key: np.insert(values, first_messages, objects([None])) for key, values in self.message_metadata.items()
+        }
+        return replace(self, skeletons=skeletons, cells=cells, message_metadata=message_metadata)
 
     def chats(self) -> list[Chat]:
-        """Each as the object that `parse_record` would give."""
+        """Return each chat as the object that the row parser would give."""
         cells = self.cells.tolist()
         bounds = bounds_of(self.cell_counts).tolist()
         chats = [
             self.skeletons[number].chat(cells[start:end])
-            for number, start, end in zip(self.skeleton_numbers.tolist(), bounds, bounds[1:], strict=False)
+            for number, (start, end) in zip(self.skeleton_numbers.tolist(), pairwise(bounds), strict=True)
         ]
-        _give_metadata(chats, self.metadata)
+        _set_unread(chats, self.metadata)
         if self.message_metadata:
-            _give_metadata([message for chat in chats for message in chat.messages], self.message_metadata)
+            _set_unread([message for chat in chats for message in chat.messages], self.message_metadata)
         return chats
 
 
-def _give_metadata(holders: Sequence[Chat | Message], metadata: dict[str, Objects]) -> None:
+def _set_unread(holders: Sequence[Chat | Message], metadata: dict[str, Objects]) -> None:
     for key, values in metadata.items():
         for holder, value in zip(holders, values, strict=True):
             if value is not None:
@@ -203,12 +229,12 @@ NO_CHATS = ChatColumns(objects([]), np.zeros(0, np.int64), [], np.zeros(0, np.in
 
 @dataclass
 class Batch:
-    """Consecutive records. Most are chats in columns, and the others are entries."""
+    """Consecutive records of a split. Most are chats in columns, and the others are entries."""
 
     chats: ChatColumns
     entries: list[Entry]
     in_columns: Flags
-    """For each record in order, whether it is the next of `chats`, and not the next of `entries`."""
+    """For each record in order, whether it is the next of `chats`. If not, it is the next of `entries`."""
 
     @classmethod
     def of(cls, entries: list[Entry]) -> "Batch":
@@ -218,43 +244,49 @@ class Batch:
         return len(self.in_columns)
 
     def between(self, start: int, end: int) -> "Batch":
+        """Return the batch of the records from `start` up to `end`."""
         if start == 0 and end >= len(self):
             return self
         in_columns = self.in_columns[start:end]
         first_chat = int(self.in_columns[:start].sum())
         chat_count = int(in_columns.sum())
-        chats = self.chats.select(np.arange(first_chat, first_chat + chat_count)) if chat_count else NO_CHATS
+        chats = NO_CHATS
+        if chat_count:
+            chats = self.chats.select(np.arange(first_chat, first_chat + chat_count))
         first_entry = start - first_chat
-        return Batch(chats, self.entries[first_entry : first_entry + len(in_columns) - chat_count], in_columns)
+        entry_count = len(in_columns) - chat_count
+        return Batch(chats, self.entries[first_entry : first_entry + entry_count], in_columns)
 
     def are_sound(self) -> Flags:
-        """For each record, whether it has not been refused."""
+        """Return, for each record, whether it has not been refused."""
         is_sound = self.in_columns.copy()
         is_sound[~self.in_columns] = [not isinstance(entry.record, Reject) for entry in self.entries]
         return is_sound
 
     def as_entries(self, moves: Flags) -> "Batch":
-        """The batch with those of its chats as entries for which the flag is set."""
+        """Return the batch with some of its chats turned into entries. `moves` has a flag for each of `chats`."""
         if not moves.any():
             return self
-        moved = self.chats if moves.all() else self.chats.select(np.flatnonzero(moves))
-        entries = list(map(Entry, moved.sources, moved.lines.tolist(), moved.chats()))
+        moved_chats = self.chats if moves.all() else self.chats.select(np.flatnonzero(moves))
+        new_entries = list(map(Entry, moved_chats.sources, moved_chats.lines.tolist(), moved_chats.chats()))
         in_columns = self.in_columns.copy()
         in_columns[self.in_columns] = ~moves
-        kept = self.chats.select(np.flatnonzero(~moves))
-        return Batch(kept, interleaved(self.in_columns[~in_columns], entries, self.entries), in_columns)
+        is_new_entry = self.in_columns[~in_columns]
+        entries = interleaved(is_new_entry, new_entries, self.entries)
+        return Batch(self.chats.select(np.flatnonzero(~moves)), entries, in_columns)
 
     def all_entries(self) -> list[Entry]:
+        """Return every record as an entry, in order."""
         return self.as_entries(np.ones(len(self.chats), bool)).entries
 
     def refusing(self, refusals: Mapping[int, Reject]) -> "Batch":
-        """The batch with a refusal in place of the record at each of these places."""
+        """Return the batch with a refusal in place of the record at each of these indices."""
         is_refused = np.zeros(len(self.in_columns), bool)
         is_refused[list(refusals)] = True
         batch = self.as_entries(is_refused[self.in_columns])
-        places = np.flatnonzero(~batch.in_columns).tolist()
-        entries = [
-            entry._replace(record=refusals[place]) if place in refusals else entry
-            for place, entry in zip(places, batch.entries, strict=True)
-        ]
+        entries = []
+        for index, entry in zip(np.flatnonzero(~batch.in_columns).tolist(), batch.entries, strict=True):
+            if index in refusals:
+                entry = entry._replace(record=refusals[index])
+            entries.append(entry)
         return Batch(batch.chats, entries, batch.in_columns)

@@ -1,4 +1,7 @@
-"""Typed decoding of rows. The types are made from a file's keys, and a row that does not fit them is not decoded."""
+"""This decodes rows into msgspec structs, which is far quicker than into dicts, and checks their types on the way.
+
+`keys.py` makes the struct types from a file's keys. A row that does not fit its type is left to the row parser.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
@@ -8,35 +11,40 @@ import msgspec
 
 from raysft.reading.decode import typed_decoder
 
-_UNFIT = (msgspec.MsgspecError, ValueError, RecursionError)
+_DOES_NOT_FIT = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
-class Fields:
-    """An object's type. Every key may be missing or null, and no other key may be there."""
+class StructType:
+    """The type of a row or of a message. Each of its keys may be missing or null, and no other key may be there."""
 
-    def __init__(self, types: Mapping[str, Any], spellings: Mapping[str, str]) -> None:
-        """`types` goes by raysft's keys, and `spellings` gives the file's key for each."""
-        names = {key: f"field_{number}" for number, key in enumerate(types)}
-        self._getters = {key: attrgetter(name) for key, name in names.items()}
+    def __init__(self, types: Mapping[str, Any], file_keys: Mapping[str, str]) -> None:
+        """For each of raysft's keys, `types` gives the type of its value and `file_keys` gives the file's spelling."""
+        # A key need not be a valid name in Python, so the attributes are numbered.
+        attributes = {key: f"field_{number}" for number, key in enumerate(types)}
+        self._getters = {key: attrgetter(attribute) for key, attribute in attributes.items()}
         self.struct = msgspec.defstruct(
             "Fields",
-            [(names[key], kind, None) for key, kind in types.items()],
-            rename={name: spellings[key] for key, name in names.items()},
+            [(attributes[key], value_type, None) for key, value_type in types.items()],
+            rename={attribute: file_keys[key] for key, attribute in attributes.items()},
             forbid_unknown_fields=True,
             gc=False,
         )
-        self._decode = typed_decoder(self.struct)
+        self._decode_json = typed_decoder(self.struct)
 
     def column(self, structs: Iterable[Any], key: str) -> list[Any]:
+        """Return each struct's value under a key."""
         return list(map(self._getters[key], structs))
 
-    def decoded(self, rows: Sequence[Any]) -> list[Any]:
-        """The struct of each row, or None. A row is a view of its JSON, or a value that is decoded already."""
-        decode, struct = self._decode, self.struct
+    def decode(self, rows: Sequence[Any]) -> list[Any]:
+        """Return each row's struct, or None if it does not fit. A row is a view of its JSON, or is decoded already."""
+        decode_json = self._decode_json
         structs = []
         for row in rows:
             try:
-                structs.append(decode(row) if type(row) is memoryview else msgspec.convert(row, struct))
-            except _UNFIT:
+                if type(row) is memoryview:
+                    structs.append(decode_json(row))
+                else:
+                    structs.append(msgspec.convert(row, self.struct))
+            except _DOES_NOT_FIT:
                 structs.append(None)
         return structs

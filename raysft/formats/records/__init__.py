@@ -1,1 +1,1 @@
-"""A file for each format."""
+"""This package has a file for each format. `formats/registry.py` lists them, and says how to write one."""

@@ -1,4 +1,8 @@
-"""Alpaca and its kin: a request and its answer in columns, under any of their usual names."""
+"""Alpaca and the formats like it have a request and its answer under two keys, by any of their usual names.
+
+The request is under `instruction`, `question`, `input` or the like. A `prompt` beside those is often the whole record
+rendered, and so is not read.
+"""
 
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.prompts import ASKS, OTHER_ASKS
@@ -11,19 +15,26 @@ from raysft.reading.spellings import ANSWERS
 from raysft.types import Chat
 
 _ANSWERS = frozenset(ANSWERS)
+_OTHER_ASKS_BESIDE_TEXT = ("query", "problem")
+"""Beside a `text`, only these of `OTHER_ASKS` count. A `user` there is more likely its author than a prompt."""
 
 
 def is_alpaca(row: Row) -> bool:
-    """Beside a `text`, a `user` is more likely its author than a prompt."""
-    others = OTHER_ASKS[: 2 if "text" in row else None]
-    asks = "input" in row or any(key in row for key in ASKS) or any(isinstance(row.get(key), str) for key in others)
-    return asks and not _ANSWERS.isdisjoint(row)
+    if _ANSWERS.isdisjoint(row):
+        return False
+    if "input" in row or any(key in row for key in ASKS):
+        return True
+    other_asks = _OTHER_ASKS_BESIDE_TEXT if "text" in row else OTHER_ASKS
+    return any(isinstance(row.get(key), str) for key in other_asks)
+
+
+def parse_alpaca(row: Row, context: Context) -> Chat:
+    prompt, reply = take_exchange(row, context, use_prompt=False)
+    return chat_of(joined(prompt, reply), row, context)
 
 
 def map_alpaca(example: Row, context: Context) -> RowKeys | None:
     keys = map_exchange(example, use_prompt=False)
-    return keys if keys and isinstance(example[keys.answer or ""], str) else None
-
-
-def parse_alpaca(row: Row, context: Context) -> Chat:
-    return chat_of(joined(*take_exchange(row, context, use_prompt=False)), row, context)
+    if keys and keys.answer and isinstance(example[keys.answer], str):
+        return keys
+    return None

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: `input` and `output` as lists of items, and `instructions` as the system prompt.
+"""In the Responses API of OpenAI, `input` and `output` are lists of items, and `instructions` is the system prompt.
 
 Evaluation sets have such an `input` too, with its answer under `target` or `ideal`.
 """
@@ -7,46 +7,55 @@ from typing import Any
 
 from raysft.formats.chat.endings import is_open_item
 from raysft.formats.context import Context
-from raysft.formats.records.chats import chat_under, names_conversation
+from raysft.formats.records.chats import chat_under, names_stored_conversation
 from raysft.formats.values import Row, first_key, holds_messages, items, opens_as_messages
 from raysft.types import Chat
 
 
 def is_responses(row: Row) -> bool:
-    given, output = row.get("input"), row.get("output")
-    if isinstance(given, str) and "instruction" not in row:
-        if isinstance(response := row.get("response"), dict):
-            return isinstance(response.get("output"), list)
-        if opens_as_messages(given) and ("target" in row or "ideal" in row):
-            return True
-        return holds_messages(output) and (isinstance(output, list) or opens_as_messages(given))
-    return isinstance(given, list) and holds_messages(given)
+    request = row.get("input")
+    if isinstance(request, list):
+        return holds_messages(request)
+    if not isinstance(request, str) or "instruction" in row:
+        return False
+    # Alpaca's `input` is a string too, so the answer must show which format this is.
+    if isinstance(row.get("response"), dict):
+        return isinstance(row["response"].get("output"), list)
+    if opens_as_messages(request) and ("target" in row or "ideal" in row):
+        return True
+    output = row.get("output")
+    return holds_messages(output) and (isinstance(output, list) or opens_as_messages(request))
 
 
 def parse_responses(row: Row, context: Context) -> Chat:
-    given = row[first_key(row, "input")]
-    if isinstance(given, str) and not opens_as_messages(given):
-        row["input"] = [{"role": "user", "content": given}]
-    elif isinstance(given, str) and holds_messages(row.get("output")):  # both are cells of a table
+    """Rewrite the row into a list of messages with a reply beside it, and read that."""
+    request = row[first_key(row, "input")]
+    if isinstance(request, str) and not opens_as_messages(request):
+        row["input"] = [{"role": "user", "content": request}]
+    elif isinstance(request, str) and holds_messages(row.get("output")):  # both are cells of a table
         row["output"] = items("output", row["output"])
-    elif isinstance(given, list) and not context.ledger.ignores("status") and any(map(_is_cut_off, given)):
+    elif isinstance(request, list) and not context.ledger.ignores("status") and any(map(_is_cut_off, request)):
         context.ledger.remarks.add("turn_cut_off")
-        row["input"] = [item | {"weight": 0} if _is_cut_off(item) else item for item in given]
-    key = next((key for key in ("target", "ideal") if key in row), None)
-    if key and row.keys().isdisjoint(("completion", "response", "output")) and _waits(row["input"]):
-        row["completion"] = row.pop(key)
-    if row.get("previous_response_id") or names_conversation(row):
+        row["input"] = [item | {"weight": 0} if _is_cut_off(item) else item for item in request]
+
+    target_key = next((key for key in ("target", "ideal") if key in row), None)
+    has_reply = not row.keys().isdisjoint(("completion", "response", "output"))
+    if target_key and not has_reply and _waits_for_answer(row["input"]):
+        row["completion"] = row.pop(target_key)
+    if row.get("previous_response_id") or names_stored_conversation(row):
         context.ledger.remarks.add("context_not_logged")
     if "instructions" in row and "system" not in row:
         row["system"] = row.pop("instructions")
-    return chat_under("input", row, context, system_stands_first=True)
+    return chat_under("input", row, context, keeps_both_systems=True)
 
 
 def _is_cut_off(item: Any) -> bool:
-    """Whether an item of the history is an earlier answer that the model did not finish."""
+    """Return whether an item of the history is an earlier answer that the model did not finish."""
     return is_open_item(item) and (item.get("role") == "assistant" or str(item.get("type")).endswith("_call"))
 
 
-def _waits(given: object) -> bool:
-    last = (items("input", given) or [{}])[-1]
-    return isinstance(last, dict) and last.get("role") in ("user", "system", "developer")
+def _waits_for_answer(request: Any) -> bool:
+    turns = items("input", request)
+    if not turns or not isinstance(turns[-1], dict):
+        return False
+    return turns[-1].get("role") in ("user", "system", "developer")

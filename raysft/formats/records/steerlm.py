@@ -1,4 +1,9 @@
-"""NeMo SteerLM: labels from a tree's attributes, and NeMo's own records, both read and written."""
+"""NVIDIA NeMo's SteerLM trains on turns that each carry a label, such as `quality:4,toxicity:0,lang:en`.
+
+`parse_labelled` reads a row of any format for the `steerlm` chat template. Labels come from the ratings in an
+OpenAssistant tree, or from one of NeMo's own records. `nemo_records` writes such records, for `raysft convert steerlm`.
+A record's `mask` names the speakers who are not trained. Its `type` says whether a label comes after or before a text.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,135 +24,182 @@ _TYPES = {"texttovalue": "TEXT_TO_VALUE", "valuetotext": "VALUE_TO_TEXT", "none"
 
 
 @dataclass(slots=True)
-class Turn:
+class _Turn:
     speaker: str
     text: str
     label: str | None = None
     lang: str | None = None
 
 
-def nemo_records(row: Row, context: Context) -> tuple[Iterator[Row], set[str]]:
-    """What `convert steerlm` writes for a tree, and the tree's languages. Nothing is filtered."""
-    options = context.recipe.steerlm
-    nodes, _ = walk(row, context, None)
-    turns = _tree_turns(nodes, context)
-    tree_id = row.get("message_tree_id", row.get("message_id"))
-    if not isinstance(tree_id, str | int | None):
-        raise wrong_type("message_tree_id", tree_id, "a string")
-    shared = {
-        "tree_id": tree_id,
-        "system": options.system,
-        "mask": options.mask_role or "User",
-        "type": options.type or "TEXT_TO_VALUE",
-    }
-    records = ({"conversations": list(map(_as_nemo, path)), **shared} for path in _tree_paths(turns, nodes))
-    return records, {turn.lang for turn in turns if turn and turn.lang}
-
-
-def _as_nemo(turn: Turn) -> Row:
-    keys = {"value": turn.text, "from": turn.speaker, "label": turn.label, "lang": turn.lang}
-    return {key: value for key, value in keys.items() if value is not None}
-
-
-def _tree_turns(nodes: list[Node], context: Context) -> list[Turn | None]:
-    return [_labelled(node.turn, context) if node.turn else None for node in nodes]
-
-
-def _tree_paths(turns: list[Turn | None], nodes: list[Node]) -> Iterator[list[Turn]]:
-    """Every root-to-leaf path of two turns or more."""
-    paths = ([turn for at in path if (turn := turns[at])] for path in leaf_paths(nodes))
-    return (path for path in paths if len(path) > 1)
-
-
-def _labelled(message: Row, context: Context) -> Turn:
-    given = squeezed(text(message, "role"))
-    speaker = SPEAKERS.get(context.mapped_roles.get(given) or _TREE_ROLES.get(given, ""))
-    if speaker is None:
-        raise Reject("unknown_role", f"the role {message['role']!r:.60} is neither prompter nor assistant.")
-    labels, lang = structure("labels", message.get("labels")), text(message, "lang").partition("-")[0] or None
-    parts = [*_scores(labels or {}, context.recipe.steerlm), *([f"lang:{lang}"] if lang else [])]
-    label = None if labels is None and lang is None else ",".join(parts)
-    return Turn(speaker, text(message, first_key(message, "text", "content")), label, lang)
-
-
-def _scores(labels: Any, options: SteerLMOptions) -> Iterator[str]:
-    if isinstance(labels, list) or (isinstance(labels, dict) and isinstance(labels.get("name"), list)):
-        labels = {text(one, "name"): one for one in items("labels", labels) if isinstance(one, dict)}
-    if not isinstance(labels, dict):
-        raise wrong_type("labels", labels, "an object")
-    labels = {name.lower(): value for name, value in labels.items()}
-    for name in options.labels:
-        value = labels.get(name.lower())
-        value = value.get("value", value.get("Value", value.get("VALUE"))) if isinstance(value, dict) else value
-        if value is not None:
-            yield f"{name}:{round(number(name, number(name, value) * options.scale))}"
-
-
 def parse_labelled(row: Row, parse: Callable[[Row, Context], Record], context: Context) -> Record:
-    """A record as the `steerlm` template takes it. `parse` is its format's.
+    """Return a record as the `steerlm` template takes it. `parse` is the parser of the row's format.
 
     Each turn has its `speaker` and any `label` in `extra`. Its role is `user` if that speaker is masked.
     """
     options = context.recipe.steerlm
+    mask = "User"
     if parse is parse_tree:
-        chat, mask, kind = _tree_chat(row, context), "User", "TEXT_TO_VALUE"
+        chat = _parse_labelled_tree(row, context)
+        label_type = "TEXT_TO_VALUE"
     elif "mask" in row and "conversations" in row:
-        chat, mask = _nemo_chat(row, context), take_text(row, "mask") or "User"
-        kind = options.type or _TYPES.get(squeezed(text(row, "type")), "")
-        if not kind:
-            raise wrong_type("type", row["type"], "TEXT_TO_VALUE or VALUE_TO_TEXT")
+        chat = _parse_nemo_record(row, context)
+        mask = take_text(row, "mask") or mask
+        label_type = options.type or _type_of(row)
         row.pop("type", None)
-    elif isinstance(record := parse(row, context), Chat):
-        chat, mask, kind = record, "User", "none"
     else:
-        return record
-    mask, kind = options.mask_role or mask, options.type or kind
-    masked = {role.strip().lower() for role in mask.split(",")}
+        record = parse(row, context)
+        if not isinstance(record, Chat):
+            return record
+        chat = record
+        label_type = "none"
+    return _apply_mask(chat, context, mask=options.mask_role or mask, label_type=options.type or label_type)
+
+
+def _type_of(row: Row) -> str:
+    label_type = _TYPES.get(squeezed(text(row, "type")))
+    if label_type is None:
+        raise wrong_type("type", row["type"], "TEXT_TO_VALUE or VALUE_TO_TEXT")
+    return label_type
+
+
+def _apply_mask(chat: Chat, context: Context, *, mask: str, label_type: str) -> Chat:
+    """Give the masked speakers the role `user`, and all others `assistant`. Raise Skip if that trains nothing."""
+    masked_speakers = {speaker.strip().lower() for speaker in mask.split(",")}
     turns = [message for message in chat.messages if message.role in SPEAKERS]
-    for message in turns:
-        message.extra = {"speaker": SPEAKERS[message.role], **(message.extra or {})}
-        message.role = "user" if message.extra["speaker"].lower() in masked else "assistant"
-    trainable = [one for one in turns if "label" in (one.extra or ())] if kind == "TEXT_TO_VALUE" else turns[1:]
-    if not turns or (context.recipe.train_on != "all" and all(one.role == "user" for one in trainable)):
-        lacks = "a label" if kind == "TEXT_TO_VALUE" else "a turn before it"
-        raise Skip("no_reply", f"with {mask:.40} masked and the type {kind}, no turn of another role has {lacks}.")
+    for turn in turns:
+        turn.extra = {"speaker": SPEAKERS[turn.role], **(turn.extra or {})}
+        turn.role = "user" if turn.extra["speaker"].lower() in masked_speakers else "assistant"
+
+    if label_type == "TEXT_TO_VALUE":
+        trainable_turns = [turn for turn in turns if "label" in (turn.extra or ())]
+        needed = "a label"
+    else:
+        trainable_turns = turns[1:]
+        needed = "a turn before it"
+    are_all_masked = all(turn.role == "user" for turn in trainable_turns)
+    if not turns or (are_all_masked and context.recipe.train_on != "all"):
+        detail = f"with {mask:.40} masked and the type {label_type}, no turn of another role has {needed}."
+        raise Skip("no_reply", detail)
+
     system = chat.messages[0].content if chat.messages[0].role == "system" else ""
-    return replace(chat, variables={"type": kind}, prompt=f"{system}\n{turns[0].content}")
+    return replace(chat, variables={"type": label_type}, prompt=f"{system}\n{turns[0].content}")
 
 
-def _message(turn: Turn, parent: int) -> Message:
-    label = {} if turn.label is None else {"label": turn.label}
-    return Message("user", turn.text, parent, extra={"speaker": turn.speaker, **label})
-
-
-def _tree_chat(row: Row, context: Context) -> Chat:
+def _parse_labelled_tree(row: Row, context: Context) -> Chat:
     nodes, left_out = take_tree(row, context)
-    messages, places = [Message("system", context.recipe.steerlm.system, -1)], {-1: 0}
-    for at, (node, turn) in enumerate(zip(nodes, _tree_turns(nodes, context), strict=True)):
-        if turn:
-            places[at] = len(messages)
-            messages.append(_message(turn, places[node.parent]))
-            rest = {key: value for key, value in (node.turn or {}).items() if key not in TREE_KEYS and key != "labels"}
-            take_text(rest, "text", "content")
-            messages[-1].weight = take_weight(rest, context)
-            context.ledger.unread("message", rest)
+    turns = _turns_of(nodes, context)
+    messages = [Message("system", context.recipe.steerlm.system, -1)]
+    message_of_node = {-1: 0}  # the tree's root follows the system prompt
+    for index, (node, turn) in enumerate(zip(nodes, turns, strict=True)):
+        if turn is None:
+            continue
+        message_of_node[index] = len(messages)
+        message = _as_message(turn, parent=message_of_node[node.parent])
+        rest = {key: value for key, value in (node.turn or {}).items() if key not in TREE_KEYS and key != "labels"}
+        take_text(rest, "text", "content")  # the turn has it already
+        message.weight = take_weight(rest, context)
+        context.ledger.unread("message", rest)
+        messages.append(message)
     if len(messages) < 3:
         raise Skip("no_reply", "the tree's first message has no reply.")
     return Chat(messages, left_out=left_out or None)
 
 
-def _nemo_chat(row: Row, context: Context) -> Chat:
-    """One of NeMo's own records, whose speakers may have any name."""
+def _parse_nemo_record(row: Row, context: Context) -> Chat:
+    """Parse one of NeMo's own records, whose speakers may have any name."""
     messages = [Message("system", take_text(row, "system"), -1)]
-    for given in items("conversations", row.pop("conversations")):
-        if not isinstance(given, dict):
-            raise wrong_type("conversations", given, "a list of objects with `from` and `value`")
-        turn = dict(context.keys.respelled(given))
-        speaker, said = (take_text(turn, first_key(turn, key)) for key in ("from", "value"))
-        speaker = SPEAKERS.get(context.plain_roles.get(speaker.strip().lower(), ""), speaker)
-        label = take_text(turn, "label") if "label" in turn else None
-        messages.append(_message(Turn(speaker, said, label), len(messages) - 1))
-        messages[-1].weight = take_weight(turn, context)
-        context.ledger.unread("message", turn)
+    for file_turn in items("conversations", row.pop("conversations")):
+        if not isinstance(file_turn, dict):
+            raise wrong_type("conversations", file_turn, "a list of objects with `from` and `value`")
+        rest = dict(context.keys.respelled(file_turn))
+        speaker = take_text(rest, first_key(rest, "from"))
+        role = context.plain_roles.get(speaker.strip().lower(), "")
+        turn = _Turn(SPEAKERS.get(role, speaker), take_text(rest, first_key(rest, "value")))
+        if "label" in rest:
+            turn.label = take_text(rest, "label")
+        message = _as_message(turn, parent=len(messages) - 1)
+        message.weight = take_weight(rest, context)
+        context.ledger.unread("message", rest)
+        messages.append(message)
     check_depth(len(messages) - 1, context)
     return Chat(messages)
+
+
+def _as_message(turn: _Turn, *, parent: int) -> Message:
+    """Return a turn as a message. `_apply_mask` gives it its true role."""
+    extra = {"speaker": turn.speaker}
+    if turn.label is not None:
+        extra["label"] = turn.label
+    return Message("user", turn.text, parent, extra=extra)
+
+
+def _turns_of(nodes: list[Node], context: Context) -> list[_Turn | None]:
+    """Return the turn of each node of a tree, or None for a reply that has no text or no role."""
+    return [_labelled_turn(node.turn, context) if node.turn else None for node in nodes]
+
+
+def _labelled_turn(message: Row, context: Context) -> _Turn:
+    role = squeezed(text(message, "role"))
+    speaker = SPEAKERS.get(context.mapped_roles.get(role) or _TREE_ROLES.get(role, ""))
+    if speaker is None:
+        raise Reject("unknown_role", f"the role {message['role']!r:.60} is neither prompter nor assistant.")
+    ratings = structure("labels", message.get("labels"))
+    lang = text(message, "lang").partition("-")[0] or None
+    label = None
+    if ratings is not None or lang:
+        attributes = _scaled_ratings(ratings or {}, context.recipe.steerlm)
+        if lang:
+            attributes.append(f"lang:{lang}")
+        label = ",".join(attributes)
+    return _Turn(speaker, text(message, first_key(message, "text", "content")), label, lang)
+
+
+def _scaled_ratings(ratings: Any, options: SteerLMOptions) -> list[str]:
+    """Return the ratings that the recipe asks for, each like `quality:4`, from a message's `labels`."""
+    is_saved_as_columns = isinstance(ratings, dict) and isinstance(ratings.get("name"), list)
+    if isinstance(ratings, list) or is_saved_as_columns:
+        ratings = {text(rating, "name"): rating for rating in items("labels", ratings) if isinstance(rating, dict)}
+    if not isinstance(ratings, dict):
+        raise wrong_type("labels", ratings, "an object")
+    ratings = {name.lower(): rating for name, rating in ratings.items()}
+    attributes = []
+    for name in options.labels:
+        rating = ratings.get(name.lower())
+        if isinstance(rating, dict):
+            rating = rating.get("value", rating.get("Value", rating.get("VALUE")))
+        if rating is not None:
+            scaled = number(name, number(name, rating) * options.scale)  # scaling may overflow
+            attributes.append(f"{name}:{round(scaled)}")
+    return attributes
+
+
+def nemo_records(row: Row, context: Context) -> tuple[Iterator[Row], set[str]]:
+    """Return a record in NeMo's format for each path through a tree, and the tree's languages. Nothing is filtered."""
+    options = context.recipe.steerlm
+    nodes, _ = walk(row, context, None)
+    turns = _turns_of(nodes, context)
+    tree_id = row.get("message_tree_id", row.get("message_id"))
+    if not isinstance(tree_id, str | int | None):
+        raise wrong_type("message_tree_id", tree_id, "a string")
+    shared_keys = {
+        "tree_id": tree_id,
+        "system": options.system,
+        "mask": options.mask_role or "User",
+        "type": options.type or "TEXT_TO_VALUE",
+    }
+    records = ({"conversations": list(map(_as_nemo_turn, path)), **shared_keys} for path in _paths(turns, nodes))
+    languages = {turn.lang for turn in turns if turn and turn.lang}
+    return records, languages
+
+
+def _paths(turns: list[_Turn | None], nodes: list[Node]) -> Iterator[list[_Turn]]:
+    """Yield each path from the root to a leaf that has two turns or more."""
+    for indices in leaf_paths(nodes):
+        path = list(filter(None, [turns[index] for index in indices]))
+        if len(path) > 1:
+            yield path
+
+
+def _as_nemo_turn(turn: _Turn) -> Row:
+    keys = {"value": turn.text, "from": turn.speaker, "label": turn.label, "lang": turn.lang}
+    return {key: value for key, value in keys.items() if value is not None}

@@ -1,4 +1,7 @@
-"""Stepwise supervision: a `prompt`, the steps of its answer in `completions`, and `labels` that say which are right."""
+"""The stepwise format has a `prompt`, the steps of its answer in `completions`, and `labels` that say which are right.
+
+The steps become one answer, with an empty line between each two. A wrong step stays in it, and is not trained.
+"""
 
 from raysft.errors import Reject
 from raysft.formats.chat.chat_keys import chat_of
@@ -16,21 +19,19 @@ def is_stepwise(row: Row) -> bool:
 
 
 def parse_stepwise(row: Row, context: Context) -> Chat:
-    """The steps are one answer, with a blank line between them. A wrong step is context."""
     prompt = take_prompt(row, context)
-    steps, labels = (items(key, row.pop(first_key(row, key))) for key in ("completions", "labels"))
+    steps = items("completions", row.pop(first_key(row, "completions")))
+    labels = items("labels", row.pop(first_key(row, "labels")))
     if len(steps) != len(labels):
-        raise Reject(
-            "invalid_mask", f"it has {len(steps):,} `completions` and {len(labels):,} `labels`. Give one each."
-        )
-    parts = [
-        Part(
-            "text",
-            "\n\n" * (at > 0) + text({"completions": step}, "completions"),
-            float(bool(flag({"labels": label}, "labels"))),
-        )
-        for at, (step, label) in enumerate(zip(steps, labels, strict=True))
-    ]
+        detail = f"it has {len(steps):,} `completions` and {len(labels):,} `labels`. Give one each."
+        raise Reject("invalid_mask", detail)
+    parts: list[Part] = []
+    for step, label in zip(steps, labels, strict=True):
+        step_text = text({"completions": step}, "completions")
+        if parts:
+            step_text = "\n\n" + step_text
+        weight = 1.0 if flag({"labels": label}, "labels") else 0.0
+        parts.append(Part("text", step_text, weight))
     answer = Message("assistant", "".join(part.value for part in parts), -1)
     weigh_parts(answer, parts)
     return chat_of(joined(prompt, [answer]), row, context)

@@ -1,4 +1,7 @@
-"""Plain text: every token is trained, between BOS and EOS. A chat that is rendered already is read as a chat."""
+"""The `text` format is plain text. Every token of it is trained, between BOS and EOS.
+
+A text that is a chat which a template has rendered already is read back into messages, so that only its answers train.
+"""
 
 from typing import Literal
 
@@ -23,6 +26,7 @@ def parse_text(row: Row, context: Context) -> Chat | Document:
         if any(message.role == "assistant" for message in messages):
             context.ledger.remarks.add("read_back")
             return Chat(messages, rendered=content)
-        is_rendered = opens_with_marker(content)  # one speaker in words is no chat
+        is_rendered = opens_with_marker(content)  # a text that only names one speaker in words is no chat
     cut: Literal["segment"] | None = "segment" if context.recipe.overflow == "turns" else None
-    return Document([Passage([Span(content, 1.0, eos=True)], "always", cut)], content, is_rendered=is_rendered)
+    passage = Passage([Span(content, 1.0, eos=True)], "always", cut)
+    return Document([passage], content, is_rendered=is_rendered)

@@ -1,4 +1,7 @@
-"""xLAM: a `query`, the `tools`, and `answers`, which are the calls to make."""
+"""The xLAM format has a `query`, the `tools`, and `answers`, which are the calls to make.
+
+xLAM lists a tool's parameters by name, with Python's types. Chat templates expect JSON Schema, so they are rewritten.
+"""
 
 import re
 from typing import Any
@@ -12,9 +15,17 @@ from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, items
 from raysft.types import Chat, Message
 
-_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
-_TYPES |= dict.fromkeys(("list", "tuple", "set"), "array")
-_TYPE = re.compile(r"(\w+)(?:\[(.{0,200})\])?(?:\s*,.*)?")
+_JSON_TYPES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "dict": "object",
+    "list": "array",
+    "tuple": "array",
+    "set": "array",
+}
+_PYTHON_TYPE = re.compile(r"(?P<name>\w+)(?:\[(?P<inner>.{0,200})\])?(?:\s*,.*)?")
 
 
 def is_xlam(row: Row) -> bool:
@@ -26,47 +37,61 @@ def parse_xlam(row: Row, context: Context) -> Chat:
     calls = calls_of("answers", row.pop(first_key(row, "answers")), context)
     if not calls:
         raise Skip("no_reply", "its `answers` holds no call.")
-    row["tools"] = [_with_schema(tool) for tool in items("tools", row.get("tools"))]
-    return chat_of(joined(prompt, [Message("assistant", "", -1, tool_calls=calls)]), row, context)
+    row["tools"] = [_with_json_schema(tool) for tool in items("tools", row.get("tools"))]
+    answer = Message("assistant", "", -1, tool_calls=calls)
+    return chat_of(joined(prompt, [answer]), row, context)
 
 
-def _with_schema(tool: Any) -> Any:
-    """xLAM lists the parameters by name, with Python's types. Templates expect JSON Schema."""
-    given = tool.get("parameters") if isinstance(tool, dict) else None
-    if not isinstance(given, dict) or (not any(isinstance(one, dict) for one in given.values()) and given):
+def _with_json_schema(tool: Any) -> Any:
+    if not isinstance(tool, dict) or not _lists_parameters_by_name(tool.get("parameters")):
         return tool
-    if given.get("type") in ("object", "dict") or _holds_properties(given):
-        return tool
-    properties, required = {}, []
-    for name, parameter in given.items():
-        kind = str(parameter.get("type", "")) if isinstance(parameter, dict) else ""
-        if not kind:
+    properties = {}
+    required = []
+    for name, parameter in tool["parameters"].items():
+        python_type = str(parameter.get("type", "")) if isinstance(parameter, dict) else ""
+        if not python_type:
             properties[name] = parameter
             continue
-        properties[name] = parameter | (_schema_of(kind) or {})
-        said = properties[name].pop("required") if isinstance(parameter.get("required"), bool) else None
-        if said or (said is None and "optional" not in kind.lower() and "default" not in parameter):
+        properties[name] = parameter | (_schema_of(python_type) or {})
+        if isinstance(parameter.get("required"), bool):
+            is_required = properties[name].pop("required")
+        else:
+            is_required = "optional" not in python_type.lower() and "default" not in parameter
+        if is_required:
             required.append(name)
     return tool | {"parameters": {"type": "object", "properties": properties, "required": required}}
 
 
-def _holds_properties(given: Row) -> bool:
-    """A parameter may itself be named `properties`."""
-    inner = given.get("properties")
-    return isinstance(inner, dict) and not isinstance(inner.get("type"), str)
+def _lists_parameters_by_name(parameters: Any) -> bool:
+    """Return whether a tool's `parameters` are in xLAM's form, and not JSON Schema already."""
+    if not isinstance(parameters, dict):
+        return False
+    if parameters and not any(isinstance(parameter, dict) for parameter in parameters.values()):
+        return False
+    if parameters.get("type") in ("object", "dict"):
+        return False
+    properties = parameters.get("properties")
+    if isinstance(properties, dict):  # a parameter may itself be named `properties`, and then has a type
+        return isinstance(properties.get("type"), str)
+    return True
 
 
-def _schema_of(kind: str) -> Row | None:
-    """The JSON Schema of a type such as `List[int], optional`. None for one that has no plain equal."""
-    found = _TYPE.fullmatch(kind.strip())
-    if not found or found[1].lower() not in (*_TYPES, "optional"):
+def _schema_of(python_type: str) -> Row | None:
+    """Return the JSON Schema of a type such as `List[int], optional`, or None if it has no plain equal."""
+    match = _PYTHON_TYPE.fullmatch(python_type.strip())
+    if not match:
         return None
-    name, inner = found[1].lower(), (found[2] or "").strip()
+    name = match["name"].lower()
+    inner_type = (match["inner"] or "").strip()
     if name == "optional":
-        return _schema_of(inner)
-    schema: Row = {"type": _TYPES[name]}
-    if not inner:
+        return _schema_of(inner_type)
+    if name not in _JSON_TYPES:
+        return None
+    schema: Row = {"type": _JSON_TYPES[name]}
+    if not inner_type:
         return schema
-    if name in ("list", "set") and (member := _schema_of(inner)):
-        return schema | {"items": member}
-    return schema | {"title": f"{found[1]}[{inner}]"}
+    if name in ("list", "set"):
+        item_schema = _schema_of(inner_type)
+        if item_schema:
+            return schema | {"items": item_schema}
+    return schema | {"title": f"{match['name']}[{inner_type}]"}
