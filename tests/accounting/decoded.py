@@ -21,7 +21,7 @@ def texts(store, side="train"):
 
 
 def answers(store, side="train"):
-    return sorted(one.removesuffix("<|im_end|>") for _, _, trained in decoded(store, side) for one in trained)
+    return sorted(answer.removesuffix("<|im_end|>") for _, _, trained in decoded(store, side) for answer in trained)
 
 
 def lines(store, side="train"):

@@ -46,28 +46,29 @@ def test_a_case_trains_the_right_text_or_is_refused(prepared, capsys, case):
     held_out = decoded(store, "eval")
     assert held_out or not case.get("held_out")
     samples = decoded(store) + held_out * case.get("held_out", False)
-    said = capsys.readouterr().err + Path("store/rejects.jsonl").read_text()
+    output = capsys.readouterr().err + Path("store/rejects.jsonl").read_text()
 
     def training(text):
-        return [sample for sample, _, trained in samples if any(text in one for one in trained)]
+        return [sample for sample, _, trained in samples if any(text in target for target in trained)]
 
     def scores(text):
         return [sample.score for sample in training(text)]
 
     def holding(text):
-        return {at for at, (_, whole, _) in enumerate(samples) if text in whole}
+        return {index for index, (_, whole, _) in enumerate(samples) if text in whole}
 
     assert all(map(training, case["trained"]))
     assert all(map(holding, case.get("context", [])))
     assert not any(map(training, [*case.get("context", []), *case.get("never_trained", [])]))
     assert not any(map(holding, case.get("absent", [])))
-    assert not any(holding(one) & holding(other) for one, other in case.get("never_together", []))
-    assert not any(advice in said for advice in case.get("never_advises", []))
+    assert not any(holding(text) & holding(other) for text, other in case.get("never_together", []))
+    assert not any(advice in output for advice in case.get("never_advises", []))
     for answer, context in case.get("needs", []):
-        assert all(context in whole for _, whole, trained in samples if any(answer in one for one in trained))
+        assert all(context in whole for _, whole, trained in samples if any(answer in target for target in trained))
     for better, worse in case.get("pairs", []):
-        [one], [other] = training(better), training(worse)
-        assert (one.line, one.group) == (other.line, other.group) and one.score > other.score
+        [of_better] = training(better)
+        [of_worse] = training(worse)
+        assert (of_better.line, of_better.group) == (of_worse.line, of_worse.group) and of_better.score > of_worse.score
     assert all(scores(text) == [score] for score, key in enumerate(["bad", "good"]) for text in case.get(key, []))
 
 

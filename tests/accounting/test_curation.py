@@ -30,14 +30,14 @@ def test_where_hides_no_error_behind_a_missing_key_and_takes_long_rows(prepared)
         Path("a.jsonl"), [chat("q", "a", n=1, b=1), chat("q", "a", n=0), chat("q", "a", n=1, t="word " * 30_000)]
     )
     store = prepared("a.jsonl", where="b == 5 or 1 / n > 0", max_rejects=1, ignore_keys=["t"])
-    assert [(one["line"], one["reason"]) for one in store.rejects()] == [(2, "where_error")]
+    assert [(reject["line"], reject["reason"]) for reject in store.rejects()] == [(2, "where_error")]
     assert lines(prepared("a.jsonl", where="len([w for w in t.split() if w]) > 20000")) == [3]
 
 
 def test_near_duplicates_differ_in_no_sign_operator_or_number(prepared):
     passage = question(random.Random(0), 80)
     sums = ["7 * 3", "-7 * 3", "7 + 3", "7 * 4", "7*3"]
-    write_jsonl(Path("a.jsonl"), [chat(f"{passage} What is {one}?", "Work it out.") for one in sums])
+    write_jsonl(Path("a.jsonl"), [chat(f"{passage} What is {expression}?", "Work it out.") for expression in sums])
     assert lines(prepared("a.jsonl", dedup="near", max_length=1024)) == [1, 2, 3, 4]
 
 
@@ -57,7 +57,7 @@ def test_a_weight_beside_repeat_is_refused(prepared):
 
 def test_scored_rows_are_gathered_after_the_transform(prepared):
     for score, name in enumerate("ab"):
-        write_jsonl(Path(f"set/{name}.jsonl"), [{"p": f"q{at}", "r": name, "s": score} for at in range(40)])
+        write_jsonl(Path(f"set/{name}.jsonl"), [{"p": f"q{index}", "r": name, "s": score} for index in range(40)])
     Path("mapping.py").write_text("def row(r):\n    return {'prompt': r['p'], 'response': r['r'], 'score': r['s']}\n")
     store = prepared({"path": "set", "transform": "mapping.py:row"}, objective="preference", split_bytes=1024)
     assert store.groups() == 40 and store.counts["samples"] == 80
@@ -66,7 +66,9 @@ def test_scored_rows_are_gathered_after_the_transform(prepared):
 def test_scored_rows_that_differ_in_what_the_template_reads_are_other_groups(prepared):
     Path("t.jinja").write_text("{{ style }}\n" + CHATML)
     rows = [
-        {"prompt": "q", "response": f"{style} {at}", "score": at, "style": style} for style in "AB" for at in (1, 2)
+        {"prompt": "q", "response": f"{style} {index}", "score": index, "style": style}
+        for style in "AB"
+        for index in (1, 2)
     ]
     write_jsonl(Path("a.jsonl"), rows)
     store = prepared("a.jsonl", objective="preference", chat_template="t.jinja")

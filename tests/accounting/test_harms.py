@@ -10,7 +10,7 @@ from raysft.errors import RaysftError
 from tests.accounting.decoded import answers, decoded, lines, texts
 from tests.support import CHATML, chat, stock_template, write_jsonl
 
-ORDINARY = [chat(f"plain {at}", "fine") for at in range(9)]
+ORDINARY = [chat(f"plain {index}", "fine") for index in range(9)]
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
 
 
@@ -20,14 +20,14 @@ def reasons(store):
 
 @pytest.mark.parametrize("layout", ["flat", "tree"])
 def test_every_window_has_the_system_prompt_the_first_request_and_the_exchange_before(prepared, layout):
-    record = chat(*(text for at in range(40) for text in (f"ask {at}.", f"tell {at}.")))
+    record = chat(*(text for index in range(40) for text in (f"ask {index}.", f"tell {index}.")))
     write_jsonl(Path("a.jsonl"), [record])
     samples = decoded(prepared("a.jsonl", system="Be brief.", max_length=128, layout=layout))
-    told = [(whole, int(re.search(r"\d+", one)[0])) for _, whole, trained in samples for one in trained]
-    assert len(samples) > 5 and sorted(at for _, at in told) == list(range(40))
-    for whole, at in told:
+    told = [(whole, int(re.search(r"\d+", target)[0])) for _, whole, trained in samples for target in trained]
+    assert len(samples) > 5 and sorted(index for _, index in told) == list(range(40))
+    for whole, index in told:
         assert all(
-            text in whole for text in ("Be brief.", "ask 0.", f"ask {max(0, at - 1)}.", f"tell {max(0, at - 1)}.")
+            text in whole for text in ("Be brief.", "ask 0.", f"ask {max(0, index - 1)}.", f"tell {max(0, index - 1)}.")
         )
 
 
@@ -38,10 +38,10 @@ def test_a_turn_whose_context_does_not_fit_is_too_long(prepared):
 
 
 def test_a_shortened_group_keeps_the_first_request_and_the_last_exchange(prepared):
-    history = chat(*(text for at in range(30) for text in (f"ask {at}.", f"tell {at}.")), "last?")["messages"]
+    history = chat(*(text for index in range(30) for text in (f"ask {index}.", f"tell {index}.")), "last?")["messages"]
     write_jsonl(Path("a.jsonl"), [{"prompt": history, "chosen": "yes", "rejected": "no"}])
     both = texts(prepared("a.jsonl", objective="preference", max_length=160))
-    assert len(both) == 2 and all(text in one for one in both for text in ("ask 0.", "ask 29.", "tell 29."))
+    assert len(both) == 2 and all(text in whole for whole in both for text in ("ask 0.", "ask 29.", "tell 29."))
 
 
 def test_an_answer_about_tools_that_the_template_drops_is_left_out_unless_allowed(prepared):
@@ -64,14 +64,15 @@ def test_a_system_prompt_that_the_template_drops_is_a_harm(prepared):
 )
 def test_an_answer_that_the_data_calls_bad_is_left_out(prepared, key, bad, good):
     write_jsonl(
-        Path("a.jsonl"), [chat(f"q{at}", "wrong" if at else "right", **{key: bad if at else good}) for at in range(9)]
+        Path("a.jsonl"),
+        [chat(f"q{index}", "wrong" if index else "right", **{key: bad if index else good}) for index in range(9)],
     )
     assert answers(prepared("a.jsonl", allow=["bad_rating"])) == ["right"]
     assert len(answers(prepared("a.jsonl", allow=["undesirable"]))) == 9
 
 
 def test_graded_scores_are_all_trained_with_a_note_whose_where_works(raysft, prepared, tiny_tokenizer):
-    write_jsonl(Path("a.jsonl"), [chat(f"q{at}", "a", score=at / 2) for at in range(1, 10)])
+    write_jsonl(Path("a.jsonl"), [chat(f"q{index}", "a", score=index / 2) for index in range(1, 10)])
     done = raysft("prepare", "a.jsonl", "--model", tiny_tokenizer, "--out", "first")
     where = re.search(r'grades 9 answers from 0.5 to 4.5.*--where "(.*?)"', " ".join((done.out + done.err).split()))[1]
     assert "9 = 9 kept" in done.out.replace(" read", "") and lines(prepared("a.jsonl", where=where)) == [5, 6, 7, 8, 9]
@@ -90,7 +91,7 @@ def test_a_reply_that_reviewers_marked_as_spam_is_left_out(prepared):
 
 
 def test_the_export_of_a_preference_store_trains_only_its_best_answers(raysft, prepared):
-    write_jsonl(Path("a.jsonl"), [{"prompt": f"q{at}", "chosen": "good", "rejected": "poor"} for at in range(3)])
+    write_jsonl(Path("a.jsonl"), [{"prompt": f"q{index}", "chosen": "good", "rejected": "poor"} for index in range(3)])
     prepared("a.jsonl", objective="preference")
     assert raysft("export", "store", "--to", "out.jsonl").status == 0
     assert answers(prepared("out.jsonl", out="again")) == ["good"] * 3
@@ -116,8 +117,8 @@ def test_text_in_the_model_s_own_template_gives_the_sample_of_its_messages(prepa
 def test_text_in_another_template_is_read_back_into_messages(prepared, text):
     write_jsonl(Path("chat.jsonl"), [chat("When?", "At six.")])
     write_jsonl(Path("text.jsonl"), [{"text": text}])
-    found, wanted = (decoded(prepared(f"{name}.jsonl", out=name)) for name in ("text", "chat"))
-    assert [one[1:] for one in found] == [one[1:] for one in wanted]
+    read_back, wanted = (decoded(prepared(f"{name}.jsonl", out=name)) for name in ("text", "chat"))
+    assert [sample[1:] for sample in read_back] == [sample[1:] for sample in wanted]
 
 
 def gemma_text(answer):
@@ -128,8 +129,8 @@ def gemma_text(answer):
 def test_a_rendered_developer_turn_is_the_system_prompt(prepared):
     write_jsonl(Path("chat.jsonl"), [chat("When?", "At six.") | {"system": "Be brief."}])
     write_jsonl(Path("text.jsonl"), [gemma_text("At six.")])
-    found, wanted = (decoded(prepared(f"{name}.jsonl", out=name)) for name in ("text", "chat"))
-    assert [one[1:] for one in found] == [one[1:] for one in wanted]
+    read_back, wanted = (decoded(prepared(f"{name}.jsonl", out=name)) for name in ("text", "chat"))
+    assert [sample[1:] for sample in read_back] == [sample[1:] for sample in wanted]
 
 
 def test_a_result_within_a_rendered_answer_is_not_trained_as_the_answer(prepared):

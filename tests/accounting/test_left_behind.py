@@ -95,7 +95,7 @@ def test_each_kind_of_leftover_is_named_at_its_first_line(through, row, words):
 def test_the_lines_for_two_texts_lose_neither_nor_the_records_own(through, row):
     rows = [row | {"kb": PASSAGE, "notes": ESSAY}]
     lines = re.findall("`field_names: (.*?)`", stop_of(through, rows))
-    names = {theirs: ours for line in lines for theirs, ours in yaml.safe_load(line).items()}
+    names = {file_key: key for line in lines for file_key, key in yaml.safe_load(line).items()}
     [text] = texts(through(rows, field_names=names))
     assert all(part.strip() in text for part in ("Mine.", PASSAGE, ESSAY))
 
@@ -113,7 +113,9 @@ def test_inspect_says_that_prepare_would_stop(raysft):
 
 def linked(*parents):
     turns = chat("Q", "A", "R", "B")["messages"]
-    return {"messages": [turn | {"uuid": f"m{at}", "parent_uuid": parents[at]} for at, turn in enumerate(turns)]}
+    return {
+        "messages": [turn | {"uuid": f"m{index}", "parent_uuid": parents[index]} for index, turn in enumerate(turns)]
+    }
 
 
 @pytest.mark.parametrize(
@@ -143,15 +145,15 @@ def test_messages_that_do_not_stand_as_their_links_say_are_a_doubt(through, pare
 
 def test_the_line_for_linked_rows_makes_their_trees(through):
     rows = [
-        {"msg_id": own, "parent_msg_id": parent, "role": role, "text": own}
-        for own, parent, role in [("Q", None, "user"), ("A", "Q", "ai"), ("R", None, "user"), ("B", "R", "ai")]
+        {"msg_id": node, "parent_msg_id": parent, "role": role, "text": node}
+        for node, parent, role in [("Q", None, "user"), ("A", "Q", "ai"), ("R", None, "user"), ("B", "R", "ai")]
     ]
     store = through(rows, **line_in(stop_of(through, rows), "field_names"))
     assert answers(store) == ["A", "B"] and not any("Q" in text and "R" in text for text in texts(store))
 
 
 def test_a_title_that_is_long_once_in_a_while_passes(through):
-    rows = [chat(f"Q{at}", "A", title=PASSAGE if at == 7 else "A title") for at in range(30)]
+    rows = [chat(f"Q{index}", "A", title=PASSAGE if index == 7 else "A title") for index in range(30)]
     assert through(rows).counts["kept"] == 30
 
 
@@ -201,5 +203,5 @@ def test_no_chat_is_trained_without_a_long_text_that_it_holds_anywhere(through):
 
 
 def test_prompts_that_have_no_answer_are_no_loss(through):
-    store = through([chat("Q", "A"), *(chat(f"Q{at}") for at in range(9))])
+    store = through([chat("Q", "A"), *(chat(f"Q{index}") for index in range(9))])
     assert (store.counts["kept"], store.counts["skipped"]) == (1, 9)

@@ -31,10 +31,10 @@ DISGUISES = [
 @pytest.mark.parametrize("seed", range(6))
 def test_no_disguised_copy_of_an_evaluation_record_is_trained(prepared, seed):
     draw = random.Random(seed)
-    held, others = ([question(draw) for _ in range(30)] for _ in range(2))
-    rows = [disguise(draw.choice(held)) for disguise in DISGUISES * 3] + [chat(text, "clean") for text in others]
+    held_out, others = ([question(draw) for _ in range(30)] for _ in range(2))
+    rows = [disguise(draw.choice(held_out)) for disguise in DISGUISES * 3] + [chat(text, "clean") for text in others]
     write_jsonl(Path("a.jsonl"), draw.sample(rows, len(rows)))
-    write_jsonl(Path("b.jsonl"), [chat(text, "held") for text in held])
+    write_jsonl(Path("b.jsonl"), [chat(text, "held") for text in held_out])
     source = {"path": "a.jsonl", "system": draw.choice([None, "Answer well."])}
     keys = {"dedup": draw.choice([False, True, "near"]), "split_bytes": draw.choice([1024, 1 << 20]), "max_length": 256}
     store = prepared(source, eval=["b.jsonl"], **keys)
@@ -43,18 +43,20 @@ def test_no_disguised_copy_of_an_evaluation_record_is_trained(prepared, seed):
 
 def test_under_near_dedup_no_near_copy_is_trained(prepared):
     draw = random.Random(0)
-    held = [question(draw, 60) for _ in range(10)]
-    write_jsonl(Path("b.jsonl"), [chat(text, "held") for text in held])
-    write_jsonl(Path("a.jsonl"), [*(chat(f"Please, {text}", "leak") for text in held), chat(question(draw), "clean")])
+    held_out = [question(draw, 60) for _ in range(10)]
+    write_jsonl(Path("b.jsonl"), [chat(text, "held") for text in held_out])
+    write_jsonl(
+        Path("a.jsonl"), [*(chat(f"Please, {text}", "leak") for text in held_out), chat(question(draw), "clean")]
+    )
     assert answers(prepared("a.jsonl", eval=["b.jsonl"], dedup="near", max_length=512)) == ["clean"]
 
 
 def test_eval_fraction_puts_a_question_on_one_side(prepared):
-    rows = [disguise(f"What is the thing numbered {at}?") for at in range(40) for disguise in DISGUISES[:5]]
+    rows = [disguise(f"What is the thing numbered {index}?") for index in range(40) for disguise in DISGUISES[:5]]
     write_jsonl(Path("a.jsonl"), rows)
     store = prepared("a.jsonl", eval_fraction=0.3, max_length=256)
-    trained, held = ({(line - 1) // 5 for line in lines(store, side)} for side in ("train", "eval"))
-    assert trained and held and not trained & held
+    trained, held_out = ({(line - 1) // 5 for line in lines(store, side)} for side in ("train", "eval"))
+    assert trained and held_out and not trained & held_out
 
 
 def test_a_greeting_is_no_question(prepared):
@@ -90,7 +92,8 @@ def test_decontamination_searches_every_turn(prepared):
 
 
 def test_what_a_benchmark_s_items_share_marks_nothing(prepared):
-    draw, opening = random.Random(0), "Read the statement below with care and say in one word if it is true or false. "
+    draw = random.Random(0)
+    opening = "Read the statement below with care and say in one word if it is true or false. "
     items = [opening + question(draw, 9) for _ in range(30)]
     write_jsonl(Path("bench.jsonl"), [{"question": text} for text in items])
     write_jsonl(Path("a.jsonl"), [chat(items[3], "a"), chat(opening + "Bread rises.", "b")])

@@ -37,22 +37,25 @@ def test_a_change_in_a_transform_s_helper_or_file_reaches_the_store(prepared):
 
 
 def damage(draw, folder):
-    if not (found := sorted(file for file in Path(folder).rglob("*") if file.is_file())):
+    files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+    if not files:
         return
-    for file in draw.sample(found, min(3, len(found))):
-        data, how = bytearray(file.read_bytes() or b"?"), draw.randrange(4)
+    for file in draw.sample(files, min(3, len(files))):
+        data = bytearray(file.read_bytes() or b"?")
+        how = draw.randrange(4)
         data[draw.randrange(len(data))] ^= 1
-        file.write_bytes([data, data[: len(data) // 2], draw.choice(found).read_bytes(), b""][how])
+        file.write_bytes([data, data[: len(data) // 2], draw.choice(files).read_bytes(), b""][how])
 
 
 def contents(store):
-    shards = [(one.source, one.side, one.checksum) for one in store.manifest.shards]
+    shards = [(shard.source, shard.side, shard.checksum) for shard in store.manifest.shards]
     return store.fingerprint, shards, store.counts, list(store.rejects())
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_after_random_edits_the_store_equals_a_fresh_one(prepared, seed):
-    draw, keys = random.Random(seed), {"split_bytes": 1024, "dedup": True}
+    draw = random.Random(seed)
+    keys = {"split_bytes": 1024, "dedup": True}
 
     def write_rows(name):
         before = os.stat(name) if os.path.exists(name) else None
@@ -92,7 +95,8 @@ def test_overwrite_trusts_no_shard(prepared):
 
 def test_the_fingerprint_follows_the_packs_and_not_parquet_s_bytes(prepared, monkeypatch):
     write_jsonl(Path("a.jsonl"), [chat("q", "a")])
-    first, write = prepared("a.jsonl"), pq.write_table
+    first = prepared("a.jsonl")
+    write = pq.write_table
     monkeypatch.setattr(pq, "write_table", lambda *given, **keys: write(*given, **keys | {"write_statistics": True}))
     second = prepared("a.jsonl", out="second")
     assert second.shards()[0].checksum != first.shards()[0].checksum and second.fingerprint == first.fingerprint

@@ -19,7 +19,8 @@ def write_workbook(path, rows):
     """`rows` gives the XML after the header."""
     book = openpyxl.Workbook()
     book.active.append(["question", "answer"])
-    book.save(plain := path.with_suffix(".plain"))
+    plain = path.with_suffix(".plain")
+    book.save(plain)
     with zipfile.ZipFile(plain) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new:
         for name in old.namelist():
             head, end, tail = old.read(name).partition(b"</sheetData>")
@@ -30,14 +31,16 @@ def write_workbook(path, rows):
 @pytest.mark.parametrize("magic", [b"PAR1", b"ARROW1", b"PK\x03\x04"])
 def test_a_compressed_file_that_must_be_unpacked_whole_has_a_limit(tmp_path, magic):
     zeros = pa.compress(bytes(100_000_000), "zstd", asbytes=True)
-    (file := tmp_path / "a.zst").write_bytes(pa.compress(magic, "zstd", asbytes=True) + zeros * 50)
+    file = tmp_path / "a.zst"
+    file.write_bytes(pa.compress(magic, "zstd", asbytes=True) + zeros * 50)
     done = capped("validate", file)
     assert done.returncode == 1 and "unpacks to more than 500,000,000 bytes. Unpack it" in done.stderr
 
 
 def test_a_workbook_with_a_huge_cell_is_refused(tmp_path):
     cell = [b'<row r="2"><c r="A2" t="inlineStr"><is><t>', *[b"a" * 1_000_000] * 510, b"</t></is></c></row>"]
-    write_workbook(file := tmp_path / "a.xlsx", cell)
+    file = tmp_path / "a.xlsx"
+    write_workbook(file, cell)
     done = capped("validate", file)
     assert done.returncode == 1 and "Save it as CSV" in done.stderr
 
@@ -45,15 +48,17 @@ def test_a_workbook_with_a_huge_cell_is_refused(tmp_path):
 def test_an_empty_cell_in_the_last_column_costs_nothing(tmp_path):
     text = '<c r="{}{}" t="inlineStr"><is><t>word</t></is></c>'
     rows = [
-        f'<row r="{at}">{text.format("A", at)}{text.format("B", at)}<c r="XFD{at}"/></row>' for at in range(2, 40_002)
+        f'<row r="{index}">{text.format("A", index)}{text.format("B", index)}<c r="XFD{index}"/></row>'
+        for index in range(2, 40_002)
     ]
-    write_workbook(file := tmp_path / "a.xlsx", map(str.encode, rows))
+    file = tmp_path / "a.xlsx"
+    write_workbook(file, map(str.encode, rows))
     done = capped("validate", file)
     assert done.returncode == 0 and "40,000 kept" in done.stdout
 
 
 def test_a_recipe_whose_aliases_multiply_is_refused(raysft):
-    levels = [f"  v{at}: &v{at} [{', '.join([f'*v{at - 1}' if at else 'x'] * 9)}]" for at in range(7)]
+    levels = [f"  v{index}: &v{index} [{', '.join([f'*v{index - 1}' if index else 'x'] * 9)}]" for index in range(7)]
     Path("r.yaml").write_text("\n".join(["sources: [a.jsonl]", "template_variables:", *levels]))
     done = raysft("validate", "--recipe", "r.yaml")
     assert done.status == 2 and "alias" in done.err

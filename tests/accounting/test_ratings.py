@@ -109,7 +109,8 @@ def in_lists(first, second):
 
 @pytest.mark.parametrize("shape", [listed, a_row_each])
 def test_the_answer_that_was_cut_off_is_never_the_preferred_one(through, shape):  # noqa: F811
-    cut, whole = {"finish_reason": "length"}, {"finish_reason": "stop"}
+    cut = {"finish_reason": "length"}
+    whole = {"finish_reason": "stop"}
     assert best(through(shape({"score": 1} | cut, {"score": 2} | whole), objective="preference")) == ["B"]
     with pytest.raises(RaysftError, match="cut_off"):
         through(shape({"score": 1} | whole, {"score": 2} | cut), objective="preference")

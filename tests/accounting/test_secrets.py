@@ -147,8 +147,13 @@ def test_a_chance_match_in_base64_is_no_secret():
 def slowly(text):
     """The kinds of the secrets in a decoded text, by trying each opening at each place."""
     data = text.encode()
-    places = [(shape, at) for shape in SHAPES for at in range(len(data)) if data.startswith(shape.opening.encode(), at)]
-    return {shape.kind for shape, at in places if end_of_secret(shape, data, at)}
+    places = [
+        (shape, index)
+        for shape in SHAPES
+        for index in range(len(data))
+        if data.startswith(shape.opening.encode(), index)
+    ]
+    return {shape.kind for shape, index in places if end_of_secret(shape, data, index)}
 
 
 def test_a_batch_s_search_agrees_with_the_slow_search_of_each_text():
@@ -157,11 +162,11 @@ def test_a_batch_s_search_agrees_with_the_slow_search_of_each_text():
     for _ in range(150):
         middle = dice.choice([dice.choice(TOKENS), dice.choice(TOKENS)[:18], dice.choice(NO_SECRETS), PEM, "plain"])
         texts.append(dice.choice(BEFORE) + middle + dice.choice(["", " and on", '"', "\n"]))
-    wanted = {at: kinds for at, kinds in enumerate(map(slowly, texts)) if kinds}
+    wanted = {index: kinds for index, kinds in enumerate(map(slowly, texts)) if kinds}
     lines = [memoryview(f'{{"text": {escaped(text, dice)}}}'.encode()) for text in texts]
     for rows in (lines, [{"a": [{"text": text}]} for text in texts], [{text: 1, "cut": "\ud83d"} for text in texts]):
         by_row = secrets_by_row(rows, Limits())
-        assert {at: {secret.kind for secret in secrets} for at, secrets in by_row.items()} == wanted
+        assert {index: {secret.kind for secret in secrets} for index, secrets in by_row.items()} == wanted
     assert 30 < len(wanted) < 120
 
 

@@ -1,4 +1,4 @@
-"""The table of what can befall a record, and the verdicts that follow from it."""
+"""The table of problems and reasons, and the verdicts that follow from it."""
 
 import re
 from itertools import chain
@@ -27,7 +27,8 @@ def test_every_reason_in_the_code_is_declared_once_and_is_in_the_docs():
 
 def test_a_source_that_loses_most_of_its_records_fails_with_the_length_that_keeps_them(prepared):
     pairs = [
-        {"prompt": f"Question {at}? " + "word " * 60 * bool(at), "chosen": "a", "rejected": "b"} for at in range(30)
+        {"prompt": f"Question {index}? " + "word " * 60 * bool(index), "chosen": "a", "rejected": "b"}
+        for index in range(30)
     ]
     write_jsonl(Path("a.jsonl"), pairs)
     with pytest.raises(RaysftError, match=r"loses 29 of 30 records .* too_long") as caught:
@@ -38,20 +39,23 @@ def test_a_source_that_loses_most_of_its_records_fails_with_the_length_that_keep
 
 
 def test_lost_tokens_fail_a_source_too_but_for_those_of_one_runaway_answer(prepared):
-    rows = [chat(f"q{at}", "a" if at > 1 else "word " * 200) for at in range(10)]
+    rows = [chat(f"q{index}", "a" if index > 1 else "word " * 200) for index in range(10)]
     assert prepared(write_jsonl(Path("a.jsonl"), rows[1:])).counts["kept"] == 8
     with pytest.raises(RaysftError, match=r"loses [\d,]+ of [\d,]+ trainable tokens"):
         prepared(write_jsonl(Path("a.jsonl"), rows))
 
 
 def test_what_the_user_asks_for_is_no_loss(prepared):
-    write_jsonl(Path("a.jsonl"), [chat(f"question {at % 10}", "a", n=at) for at in range(60)])
+    write_jsonl(Path("a.jsonl"), [chat(f"question {index % 10}", "a", n=index) for index in range(60)])
     assert lines(prepared("a.jsonl", where="n < 1")) == [1]
     assert prepared("a.jsonl", dedup=True).counts["kept"] == 10
 
 
 def test_a_doubt_stops_the_run_with_both_readings_until_it_is_settled(prepared):
-    rows = [{"question": f"Which {at}?", "choices": ["red", "green", "blue"], "answer": 1 + at % 2} for at in range(4)]
+    rows = [
+        {"question": f"Which {index}?", "choices": ["red", "green", "blue"], "answer": 1 + index % 2}
+        for index in range(4)
+    ]
     write_jsonl(Path("a.jsonl"), rows)
     with pytest.raises(
         RaysftError, match=r"a\.jsonl:1: .* counts from 0, give --allow answer_index\. If it counts from 1"

@@ -14,7 +14,7 @@ from tests.training.runs import run_here
 
 
 def write_rows(answer):
-    return write_jsonl(Path("a.jsonl"), [chat(f"question {at}", answer) for at in range(30)])
+    return write_jsonl(Path("a.jsonl"), [chat(f"question {index}", answer) for index in range(30)])
 
 
 @pytest.mark.parametrize("ends", [True, False])

@@ -54,7 +54,7 @@ class Run:
 
     @property
     def unread(self):
-        return {one["key"]: one for one in unread(self.tally)}
+        return {report["key"]: report for report in unread(self.tally)}
 
     @property
     def said(self):
@@ -70,26 +70,28 @@ class Run:
 def run(path, model, template=None, **keys):
     recipe = load_recipe(sources=[path], **keys)
     builder = builder_for(model, template, **{key: keys[key] for key in _BUILDER_KEYS if key in keys})
-    seen, made = Seen(), Run([], [], [], Tally())
+    seen = Seen()
+    result = Run([], [], [], Tally())
     for split in splits(path, **keys):
         for source, line, record in parse_split(split, recipe.sources[0], recipe, seen=seen):
-            made.tally.counts["records"] += 1
+            result.tally.counts["records"] += 1
             refusal = record
             if not isinstance(record, Reject):
-                [outcome], [slow] = builder.build([record]), builder.slow_twin.build([record])
-                assert [(one.ids.tolist(), one.targets) for one in outcome.samples] == [
-                    (one.ids.tolist(), one.targets) for one in slow.samples
+                [outcome] = builder.build([record])
+                [slow] = builder.slow_twin.build([record])
+                assert [(sample.ids.tolist(), sample.targets) for sample in outcome.samples] == [
+                    (sample.ids.tolist(), sample.targets) for sample in slow.samples
                 ]
-                made.samples += outcome.samples
-                made.problems += [(line, *dropped) for dropped in outcome.dropped]
-                made.tally.notes.update(outcome.notes)
+                result.samples += outcome.samples
+                result.problems += [(line, *dropped) for dropped in outcome.dropped]
+                result.tally.notes.update(outcome.notes)
                 refusal = outcome.refusal
             if refusal:
-                made.problems.append((line, refusal.reason, refusal.detail))
+                result.problems.append((line, refusal.reason, refusal.detail))
                 kind = "rejected" if type(refusal) is Reject else "skipped"
-                made.tally.add_reject(
+                result.tally.add_reject(
                     {"source": source, "line": line, "kind": kind, "reason": refusal.reason, "detail": refusal.detail}
                 )
-    made.tally.keys.update(seen.keys)
-    made.texts = [marked(sample, _decoder(builder.model.files["tokenizer.json"])) for sample in made.samples]
-    return made
+    result.tally.keys.update(seen.keys)
+    result.texts = [marked(sample, _decoder(builder.model.files["tokenizer.json"])) for sample in result.samples]
+    return result

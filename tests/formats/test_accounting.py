@@ -30,14 +30,14 @@ def two_answers(**keys):
 
 
 def test_validate_gives_an_unread_key_with_its_count_and_share(tmp_path, capsys):
-    rows = [{"id": at, "prompt": "abcd", "completion": "efg", "note": "one two three"} for at in range(3)]
+    rows = [{"id": index, "prompt": "abcd", "completion": "efg", "note": "one two three"} for index in range(3)]
     main(["validate", write_jsonl(tmp_path / "a.jsonl", rows), "--json"])
-    found = json.loads(capsys.readouterr().out)
-    assert [(one["key"], one["count"], one["metadata"]) for one in found["unread"]] == [
+    findings = json.loads(capsys.readouterr().out)
+    assert [(report["key"], report["count"], report["metadata"]) for report in findings["unread"]] == [
         ("note", 3, False),
         ("id", 3, True),
     ]
-    assert found["unread"][0]["share"] == 13 / 21
+    assert findings["unread"][0]["share"] == 13 / 21
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_a_rendered_prompt_gets_one_template(through):
 
 
 def test_no_turn_is_trained_after_a_call_that_the_template_drops(tiny_tokenizer):
-    made = run(CASES / "parallel_calls.jsonl", tiny_tokenizer, "smollm2", allow=("tools_dropped", "results_dropped"))
-    assert (made.texts, made.reasons) == ([], ["tool_call_dropped"])
+    result = run(CASES / "parallel_calls.jsonl", tiny_tokenizer, "smollm2", allow=("tools_dropped", "results_dropped"))
+    assert (result.texts, result.reasons) == ([], ["tool_call_dropped"])
 
 
 def test_the_template_gets_the_keys_that_it_reads(through, tmp_path):
@@ -81,20 +81,22 @@ def test_the_template_gets_the_keys_that_it_reads(through, tmp_path):
     row = chat("Q", "A", harbour="Brest", documents=["d"])
     row["messages"][0]["tide"] = "High"
     assert through(row, str(tmp_path / "t.jinja")).reasons == ["documents_dropped"]
-    made = through(row, str(tmp_path / "t.jinja"), allow=("documents_dropped",))
-    assert made.texts == [f"BrestuserHigh:Q{END}assistant:«A{END}»"] and not made.unread
-    assert "does not read the `documents`" in made.said
+    result = through(row, str(tmp_path / "t.jinja"), allow=("documents_dropped",))
+    assert result.texts == [f"BrestuserHigh:Q{END}assistant:«A{END}»"] and not result.unread
+    assert "does not read the `documents`" in result.said
 
 
 def test_records_that_differ_in_a_key_that_the_template_reads_are_no_duplicates(tmp_path, tiny_tokenizer, capsys):
     source = "{{ harbour }}{% for m in messages %}{{ m.role }}{{ m.tide }}:{{ m.content }}<|im_end|>{% endfor %}"
     (tmp_path / "t.jinja").write_text(source + "{% if add_generation_prompt %}assistant:{% endif %}")
-    rows = [chat("Q", "A", harbour=harbour, id=at) for at, harbour in enumerate(["Brest", "Cork", "Cork", "Cork"])]
+    rows = [
+        chat("Q", "A", harbour=harbour, id=index) for index, harbour in enumerate(["Brest", "Cork", "Cork", "Cork"])
+    ]
     rows[3]["messages"][0]["tide"] = "High"
     flags = ["--model", tiny_tokenizer, "--chat-template", str(tmp_path / "t.jinja"), "--dedup"]
     main(["prepare", write_jsonl(tmp_path / "a.jsonl", rows), *flags, "--out", str(tmp_path / "store")])
     left_out = map(json.loads, (tmp_path / "store" / "rejects.jsonl").read_text().splitlines())
-    assert [(one["line"], one["reason"]) for one in left_out] == [(3, "duplicate")]
+    assert [(reject["line"], reject["reason"]) for reject in left_out] == [(3, "duplicate")]
     recipe = {"sources": [str(tmp_path / "a.jsonl")], "dedup": True}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     for line in (2, 3):
@@ -123,7 +125,7 @@ def test_a_saved_data_set_gives_its_rows_once(tmp_path):
     for name in ("data-00000-of-00001.arrow", "data-00000-of-00002.arrow", "cache-0a1b.arrow"):
         (tmp_path / name).write_bytes(columnar("new_stream", [{"text": name}]))
     (tmp_path / "state.json").write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
-    assert [one.prompt for one in records(tmp_path)] == ["data-00000-of-00001.arrow"]
+    assert [record.prompt for record in records(tmp_path)] == ["data-00000-of-00001.arrow"]
 
 
 def test_a_quote_that_may_swallow_rows_is_named(tmp_path, tiny_tokenizer):

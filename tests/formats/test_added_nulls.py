@@ -14,7 +14,7 @@ def test_added_nulls_go_from_schemas_and_from_arguments_that_the_tool_lacks(tmp_
             "arguments"
         ]
 
-    for keys in ({}, {"id": 1}):  # by the fast way, and by its twin
-        given = parsed({"a": {"enum": None, "default": None}, "b": None}, {"a": None, "b": None}, **keys)
-        assert given == ({"a": {}}, {"a": None})
+    for keys in ({}, {"id": 1}):  # by the fast path, and by its twin
+        cleaned = parsed({"a": {"enum": None, "default": None}, "b": None}, {"a": None, "b": None}, **keys)
+        assert cleaned == ({"a": {}}, {"a": None})
         assert parsed({"a": {"default": None}}, {"a": 1, "c": None}, **keys) == ({"a": {"default": None}}, {"a": 1})

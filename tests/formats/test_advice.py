@@ -19,17 +19,17 @@ def advice(folder, rows, **keys):
 
 
 def test_a_mapping_comes_with_the_first_sample_that_it_gives(tmp_path):
-    said = advice(tmp_path, [{"id": 1, "user_query": "Q", "bot_reply": "A"}])
-    assert "It gives user: 'Q', assistant (trained): 'A'." in said
-    keys = yaml.safe_load(re.search("`(field_names: .*?)`", said)[1])
+    message = advice(tmp_path, [{"id": 1, "user_query": "Q", "bot_reply": "A"}])
+    assert "It gives user: 'Q', assistant (trained): 'A'." in message
+    keys = yaml.safe_load(re.search("`(field_names: .*?)`", message)[1])
     assert turns(records(tmp_path, **keys)[0]) == [("user", "Q"), ("assistant", "A")]
 
 
 @pytest.mark.parametrize("other", [{"notes": LONG}, {"better": 0}, {"meta": {"rating": 1}}, {"reply_2": "B"}])
 def test_no_mapping_is_advised_that_leaves_a_text_or_a_verdict_unread(tmp_path, other):
     rows = [{"user_query": "Q", "bot_reply": "A"} | dict.fromkeys(other), {"user_query": "Q", "bot_reply": "A"} | other]
-    said = advice(tmp_path, rows)
-    assert "field_names: {" not in said and "--transform edit.py:edit" in said
+    message = advice(tmp_path, rows)
+    assert "field_names: {" not in message and "--transform edit.py:edit" in message
 
 
 def test_a_label_is_not_taken_for_a_missing_prompt(tmp_path):
@@ -37,10 +37,10 @@ def test_a_label_is_not_taken_for_a_missing_prompt(tmp_path):
 
 
 def test_under_preference_no_prompt_and_completion_are_advised(tmp_path):
-    said = advice(tmp_path, [{"user_query": "Q", "bot_reply": "A"}], objective="preference")
-    assert "completion" not in said and '"chosen": ..., "rejected": ...' in said
-    said = advice(tmp_path, [{"user_query": "Q", "bad_reply": "B", "good_reply": "A"}], objective="preference")
-    assert "{user_query: prompt, good_reply: chosen, bad_reply: rejected}" in said and "(scored 1): 'A'" in said
+    message = advice(tmp_path, [{"user_query": "Q", "bot_reply": "A"}], objective="preference")
+    assert "completion" not in message and '"chosen": ..., "rejected": ...' in message
+    message = advice(tmp_path, [{"user_query": "Q", "bad_reply": "B", "good_reply": "A"}], objective="preference")
+    assert "{user_query: prompt, good_reply: chosen, bad_reply: rejected}" in message and "(scored 1): 'A'" in message
 
 
 @pytest.mark.parametrize(
@@ -58,34 +58,34 @@ def test_under_preference_no_prompt_and_completion_are_advised(tmp_path):
 def test_the_transform_works_once_it_is_filled_in(raysft, tiny_tokenizer, rows, fills, trained):  # noqa: F811
     write_jsonl(Path("a.jsonl"), rows)
     done = raysft("validate", "a.jsonl")
-    said = " ".join((done.out + done.err).split())
-    code = re.search("`(def edit.*?)`", said)[1]
+    message = " ".join((done.out + done.err).split())
+    code = re.search("`(def edit.*?)`", message)[1]
     for fill in fills:
-        assert fill in said
+        assert fill in message
         code = code.replace("...", fill, 1)
     Path("edit.py").write_text(code)
-    command = shlex.split(re.search("`raysft (inspect .*?)`", said)[1])
+    command = shlex.split(re.search("`raysft (inspect .*?)`", message)[1])
     assert raysft(*command, "--model", tiny_tokenizer).out.count(f"⟦{trained}⟪") == 1
 
 
 def test_the_transform_for_a_list_of_calls_gives_tool_calls(tmp_path):
     rows = [{"user_query": "Q", "api_calls": [{"api": "tide", "with": {"port": "Hull"}}, {"api": "moon", "with": {}}]}]
-    said = advice(tmp_path, rows)
-    assert "a record of each item" not in said
-    code = re.search("`(def edit.*?)`", said)[1].replace("...", 'call["api"]', 1).replace("...", 'call["with"]', 1)
+    message = advice(tmp_path, rows)
+    assert "a record of each item" not in message
+    code = re.search("`(def edit.*?)`", message)[1].replace("...", 'call["api"]', 1).replace("...", 'call["with"]', 1)
     defined = {}
     exec(code, defined)
     [record] = records(write_jsonl(tmp_path / "edited.jsonl", map(defined["edit"], rows)))
-    made = [call["function"] for call in record.messages[-1].tool_calls]
-    assert made == [{"name": "tide", "arguments": {"port": "Hull"}}, {"name": "moon", "arguments": {}}]
+    calls = [call["function"] for call in record.messages[-1].tool_calls]
+    assert calls == [{"name": "tide", "arguments": {"port": "Hull"}}, {"name": "moon", "arguments": {}}]
 
 
 def test_a_row_that_a_transform_gave_is_not_advised_on_as_the_files_own(raysft):  # noqa: F811
     write_jsonl(Path("a.jsonl"), [{"x": "Q", "y": "A"}])
     Path("edit.py").write_text('def edit(row): return {"prompt": row["x"], "z": row["y"]}')
-    said = " ".join(raysft("validate", "a.jsonl", "--transform", "edit.py:edit").out.split())
-    assert 'The transform gave this row, which has row["prompt"], row["z"].' in said
-    assert "Save this as edit.py" not in said
+    message = " ".join(raysft("validate", "a.jsonl", "--transform", "edit.py:edit").out.split())
+    assert 'The transform gave this row, which has row["prompt"], row["z"].' in message
+    assert "Save this as edit.py" not in message
 
 
 def test_one_damaged_record_among_sound_ones_gets_no_transform(tmp_path):
@@ -94,9 +94,9 @@ def test_one_damaged_record_among_sound_ones_gets_no_transform(tmp_path):
 
 
 def test_a_list_is_named_whole_and_an_image_is_kept(tmp_path):
-    said = advice(tmp_path, [{"scan": "a.png", "pages": {"items": [{"x": "Q", "y": "A"}] * 2}, "tags": ["a", "b"]}])
-    assert "[0]" not in said and '{"image": row["scan"], ' in said
-    assert 'row["pages"]["items"] (a list of objects with "x", "y")' in said and "return a list" in said
+    message = advice(tmp_path, [{"scan": "a.png", "pages": {"items": [{"x": "Q", "y": "A"}] * 2}, "tags": ["a", "b"]}])
+    assert "[0]" not in message and '{"image": row["scan"], ' in message
+    assert 'row["pages"]["items"] (a list of objects with "x", "y")' in message and "return a list" in message
 
 
 def test_no_mapping_is_advised_that_leaves_an_image_out(tmp_path):

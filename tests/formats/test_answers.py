@@ -18,7 +18,9 @@ def said(role, content, **keys):
     return {"role": role, "content": content, **keys}
 
 
-ASK, YES, NO = said("user", "Q"), said("assistant", "yes"), said("assistant", "no")
+ASK = said("user", "Q")
+YES = said("assistant", "yes")
+NO = said("assistant", "no")
 CALL = said("assistant", "", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}])
 
 
@@ -86,8 +88,8 @@ def test_openassistant_gives_a_group_at_every_depth(prepare):
 
 def rated_rows(prompts=30):
     rows = [
-        {"prompt": f"question {at}", "response": f"answer {at} {rating}", "helpfulness": rating}
-        for at in range(prompts)
+        {"prompt": f"question {index}", "response": f"answer {index} {rating}", "helpfulness": rating}
+        for index in range(prompts)
         for rating in range(3)
     ]
     random.Random(0).shuffle(rows)
@@ -95,7 +97,7 @@ def rated_rows(prompts=30):
 
 
 def assert_gathered(store, prompts=30):
-    expected = [[(rating, f"answer {at} {rating}{END}") for rating in range(3)] for at in range(prompts)]
+    expected = [[(rating, f"answer {index} {rating}{END}") for rating in range(3)] for index in range(prompts)]
     assert sorted(map(sorted, scored(store))) == sorted(expected)
 
 
@@ -125,24 +127,30 @@ def test_labels_and_verdicts_are_groups_of_one(prepare):
     rows = [{"prompt": "Q", "completion": "yes", "label": True}, {"messages": [ASK, NO], "kto_tag": False}]
     store = prepare([*rows, chat("Q", "unrated")], "binary")
     assert scored(store) == [[(1, "yes" + END)], [(0, "no" + END)]] and reasons(store) == ["no_score"]
-    verdicts = [{"text": f"step {at}", "reward": reward, "I-sample": 1, "I-all": 2} for at, reward in enumerate((1, 0))]
+    verdicts = [
+        {"text": f"step {index}", "reward": reward, "I-sample": 1, "I-all": 2} for index, reward in enumerate((1, 0))
+    ]
     (good,), (bad,) = scored(prepare(verdicts, "binary"))
     assert (good[0], bad[0]) == (1, 0) and good[1] == bad[1]
 
 
 def test_tools_reasoning_and_several_turns_are_trained_as_sft_trains_them(prepare):
-    result, tools = said("tool", "7"), [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    result = said("tool", "7")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     thought = YES | {"reasoning_content": "hm"}
     sides = [CALL, result, thought, said("user", "sure?"), YES], [NO]
     keys = {"chat_template": stock_template("qwen3")}
     store = prepare([{"prompt": [ASK], "chosen": sides[0], "rejected": sides[1], "tools": tools}], **keys)
-    [group], samples = scored(store, whole=True), list(store.samples())
+    [group] = scored(store, whole=True)
+    samples = list(store.samples())
     assert "«<think>\nhm" in group[0][1] and "<tool_call>" in group[0][1] and len(samples) > 2
     for number, side in enumerate(sides):
         alone = prepare([{"messages": [ASK, *side], "tools": tools}], "sft", **keys).samples()
-        own = [sample for sample in samples if sample.part.answer == number]
-        assert sorted(one.labels().tolist() for one in own) == sorted(one.labels().tolist() for one in alone)
-        assert sum(sample.part.closes for sample in own) == 1
+        of_answer = [sample for sample in samples if sample.part.answer == number]
+        assert sorted(sample.labels().tolist() for sample in of_answer) == sorted(
+            sample.labels().tolist() for sample in alone
+        )
+        assert sum(sample.part.closes for sample in of_answer) == 1
 
 
 def long_pair(better="yes", worse="no"):
@@ -207,7 +215,7 @@ def test_scores_that_are_no_labels_are_refused_under_binary(prepare):
 
 
 def test_mismatched_answers_are_fixed_by_the_seed_and_are_of_other_contexts(prepare):
-    rows = [{"prompt": f"Q{at}", "completion": f"{at:02}", "label": at % 2 == 0} for at in range(40)]
+    rows = [{"prompt": f"Q{index}", "completion": f"{index:02}", "label": index % 2 == 0} for index in range(40)]
 
     def mismatches(**keys):
         samples = sorted(prepare(rows, "binary", **keys).samples(), key=lambda sample: sample.line)
@@ -216,4 +224,4 @@ def test_mismatched_answers_are_fixed_by_the_seed_and_are_of_other_contexts(prep
 
     first = mismatches(max_length=64)
     assert first == mismatches(max_length=256, layout="flat") != mismatches(max_length=64, seed=1)
-    assert all(at != other for at, other in enumerate(first))
+    assert all(index != other for index, other in enumerate(first))

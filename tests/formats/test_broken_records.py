@@ -53,7 +53,8 @@ JUNK += [
 def broken(seed, draw):
     top = [from_json(to_json(seed))]
     for _ in range(draw.randint(1, 3)):
-        slots, pending = [], [top]
+        slots = []
+        pending = [top]
         while pending:
             holder = pending.pop()
             for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
@@ -73,13 +74,21 @@ def check(record):
     if isinstance(record, Reject):
         assert record.reason.isidentifier() and record.reason != "internal_error" and record.detail.encode(), record
     elif isinstance(record, Chat):
-        assert [one.parent for one in record.messages].count(-1) == 1
-        for at, one in enumerate(record.messages):
-            assert one.parent < at and one.role in ("system", "user", "assistant", "tool")
-            assert isinstance(one.content, str) and isinstance(one.reasoning, str | None) and (one.weight or 0) >= 0
-            assert one.weight == 0 or all(type(call["function"]["arguments"]) is dict for call in one.tool_calls or ())
+        assert [message.parent for message in record.messages].count(-1) == 1
+        for index, message in enumerate(record.messages):
+            assert message.parent < index and message.role in ("system", "user", "assistant", "tool")
+            assert (
+                isinstance(message.content, str)
+                and isinstance(message.reasoning, str | None)
+                and (message.weight or 0) >= 0
+            )
+            assert message.weight == 0 or all(
+                type(call["function"]["arguments"]) is dict for call in message.tool_calls or ()
+            )
     elif isinstance(record, Document):
-        assert record.passages and all(isinstance(span.text, str) for one in record.passages for span in one.spans)
+        assert record.passages and all(
+            isinstance(span.text, str) for passage in record.passages for span in passage.spans
+        )
     else:
         assert all(type(token) is int for token in record.prompt + record.completion)
 
@@ -93,21 +102,22 @@ OPTIONS = [
 
 @pytest.mark.parametrize("name", OF_TEXT)
 def test_a_broken_record_is_kept_skipped_or_rejected_and_the_sound_ones_reach_their_packs(tiny_tokenizer, name):
-    draw, count = random.Random(name), 60
+    draw = random.Random(name)
+    count = 60
     for options, named in product(OPTIONS, (False, True)):
         plain = not options
         recipe = load_recipe(sources=["a"], format=name if named else None, **options)
         rows = [SEEDS[name] if line % 10 == 0 else broken(SEEDS[name], draw) for line in range(count)]
-        excerpts = [one for line, row in enumerate(rows) for one in excerpts_of(name, row, line, recipe)]
-        found = list(parse_split(make_split(0, excerpts, 0), recipe.sources[0], recipe, seen=Seen()))
-        lines = [entry.line for entry in found]
+        excerpts = [excerpt for line, row in enumerate(rows) for excerpt in excerpts_of(name, row, line, recipe)]
+        entries = list(parse_split(make_split(0, excerpts, 0), recipe.sources[0], recipe, seen=Seen()))
+        lines = [entry.line for entry in entries]
         if name == "input-ids":  # a mask that is broken may mark several sequences
             lines = list(dict.fromkeys(lines))
         assert lines == [excerpt.first_line for excerpt in excerpts]
-        for entry in found:
+        for entry in entries:
             check(entry.record)
-        parsed = [entry for entry in found if not isinstance(entry.record, Reject)]
-        assert len(parsed) < len(found)
+        parsed = [entry for entry in entries if not isinstance(entry.record, Reject)]
+        assert len(parsed) < len(entries)
         builder = builder_for(tiny_tokenizer, options.get("chat_template", "qwen3"), max_length=2048)
         samples = []
         for entry, outcome in zip(parsed, builder.build([entry.record for entry in parsed]), strict=True):
@@ -124,13 +134,15 @@ def test_a_broken_record_is_kept_skipped_or_rejected_and_the_sound_ones_reach_th
 
 @pytest.mark.parametrize("objective", ["preference", "binary"])
 def test_a_broken_record_with_scores_gives_whole_groups_or_a_reason(tiny_tokenizer, objective):
-    draw, groups, count = random.Random(objective), [], 30
+    draw = random.Random(objective)
+    groups = []
+    count = 30
     recipe = load_recipe(sources=["a"], model=tiny_tokenizer, objective=objective)
     builder = make_builder(builder_for(tiny_tokenizer, "qwen3").model, recipe)
     for name in OF_TEXT:
         seeds = [SEEDS[name] | rating for rating in ({"label": True}, {"score": 0}, {"rejected_response": "no"})]
         rows = [broken(draw.choice(seeds), draw) for _ in range(count)]
-        excerpts = [one for line, row in enumerate(rows) for one in excerpts_of(name, row, line, recipe)]
+        excerpts = [excerpt for line, row in enumerate(rows) for excerpt in excerpts_of(name, row, line, recipe)]
         records = [entry.record for entry in parse_split(make_split(0, excerpts, 0), recipe.sources[0], recipe)]
         for record in records:
             check(record)
@@ -140,7 +152,9 @@ def test_a_broken_record_with_scores_gives_whole_groups_or_a_reason(tiny_tokeniz
                 check(outcome.refusal)
             assert all(sample.part and sample.trained_tokens for sample in outcome.samples)
             groups += answers_of(outcome.samples)
-    assert len(groups) > count and all(pairs_of(one) if objective == "preference" else len(one) == 1 for one in groups)
+    assert len(groups) > count and all(
+        pairs_of(group) if objective == "preference" else len(group) == 1 for group in groups
+    )
 
 
 def contents(sample):

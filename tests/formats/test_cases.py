@@ -20,21 +20,21 @@ ONLY_NAMED = {"last_turn_user.jsonl", "text_with_target.jsonl"}
 
 @pytest.mark.parametrize("case", EXPECTED, ids=lambda case: case["file"])
 def test_a_case_trains_the_right_text_or_names_the_doubt(case):
-    made = run(CASES / case["file"], SMOLLM, case.get("template", "").removesuffix(".jinja") or None)
-    assert "internal_error" not in made.reasons
-    assert not any(mapping in made.said for mapping in case.get("never_advises", []))
+    result = run(CASES / case["file"], SMOLLM, case.get("template", "").removesuffix(".jinja") or None)
+    assert "internal_error" not in result.reasons
+    assert not any(mapping in result.said for mapping in case.get("never_advises", []))
     if case["file"] in ONLY_NAMED:
-        assert any(word in made.said for word in case["or_names"])
+        assert any(word in result.said for word in case["or_names"])
         return
-    whole = [text.replace("«", "").replace("»", "") for text in made.texts]
+    whole = [text.replace("«", "").replace("»", "") for text in result.texts]
     for text in case["trained"]:
-        assert any(text in stretch for stretch in made.trained), (text, made.texts, made.said)
+        assert any(text in stretch for stretch in result.trained), (text, result.texts, result.said)
     for text in case.get("context", []):
-        assert any(text in sample for sample in whole), (text, made.texts)
+        assert any(text in sample for sample in whole), (text, result.texts)
     for text in [*case.get("context", []), *case.get("never_trained", [])]:
         # An answer may quote a tool's result.
         quoted = [answer for answer in case["trained"] if text in answer]
-        assert quoted or not any(text in stretch for stretch in made.trained), (text, made.texts)
+        assert quoted or not any(text in stretch for stretch in result.trained), (text, result.texts)
 
 
 def test_every_case_has_its_row():

@@ -245,6 +245,6 @@ REAL = {
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_files_need_no_format_flag(shared, name):
-    found = entries(shared / "data" / name)
-    refused = sum(isinstance(entry.record, Exception) for entry in found)
-    assert (*formats(shared / "data" / name), len(found), refused) == REAL[name]
+    parsed = entries(shared / "data" / name)
+    refused = sum(isinstance(entry.record, Exception) for entry in parsed)
+    assert (*formats(shared / "data" / name), len(parsed), refused) == REAL[name]

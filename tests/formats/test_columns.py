@@ -24,7 +24,9 @@ from tests.formats.test_broken_records import JUNK, broken
 from tests.samples.building import say
 from tests.support import chat
 
-ASK, GOOD, BAD = say("user", "q"), say("assistant", "a"), say("assistant", "b")
+ASK = say("user", "q")
+GOOD = say("assistant", "a")
+BAD = say("assistant", "b")
 CALLS = [
     say("assistant", "", tool_calls=[CALL]),
     say("tool", "r", tool_call_id="1", name="f"),
@@ -82,7 +84,8 @@ OPTIONS = [
 
 def changed(row, draw):
     """With a key more, at the top or in a message; with its messages shuffled; or broken."""
-    row, way = draw.choice([row] * 3 + [broken(row, draw)]), draw.random()
+    row = draw.choice([row] * 3 + [broken(row, draw)])
+    way = draw.random()
     if not isinstance(row, dict):
         return row
     lists = [key for key, value in row.items() if value and isinstance(value, list) and isinstance(value[0], dict)]
@@ -91,12 +94,12 @@ def changed(row, draw):
     key = draw.choice(lists)
     if way < 0.5:
         return row | {key: draw.choices(row[key], k=draw.randint(1, 6))}
-    at = draw.randrange(len(row[key]))
-    message = row[key][at] if isinstance(row[key][at], dict) else {}
+    index = draw.randrange(len(row[key]))
+    message = row[key][index] if isinstance(row[key][index], dict) else {}
     # A copy of a side that differs from it by a null is a copy to the typed decoder, and metadata to the other.
     values = [value for value in VALUES if value is not None or not {"chosen", "messages"} <= row.keys()]
     message = message | {draw.choice([*message, *draw.sample(KEYS, 3)]): draw.choice(values)}
-    return row | {key: [*row[key][:at], message, *row[key][at + 1 :]]}
+    return row | {key: [*row[key][:index], message, *row[key][index + 1 :]]}
 
 
 def parsed(excerpt, recipe):
@@ -146,7 +149,8 @@ def test_a_usual_row_is_read_in_columns_from_json_and_from_arrow(name, monkeypat
 
 @pytest.mark.parametrize("name", ROWS)
 def test_whatever_is_done_to_a_row_both_parsers_agree(name, monkeypatch, rounds=250):
-    draw, taken = random.Random(name), 0
+    draw = random.Random(name)
+    taken = 0
     recipes = [
         load_recipe(sources=["a"], objective=objective, **options)
         for objective in objectives_of(name)
@@ -186,7 +190,7 @@ def test_a_row_whose_metadata_nests_deep_does_not_take_its_batch_with_it(depth):
 
 
 def test_rows_with_new_keys_are_read_in_columns_once_those_have_been_seen(monkeypatch):
-    rows = [chat(f"q{at}", "a", **({f"key{at // 300}": at} if at % 2 else {})) for at in range(1500)]
+    rows = [chat(f"q{index}", "a", **({f"key{index // 300}": index} if index % 2 else {})) for index in range(1500)]
     assert assert_agree(lines_of(rows), load_recipe(sources=["a"]), monkeypatch) > 900
 
 
@@ -199,11 +203,11 @@ def test_a_system_prompt_is_added_to_columns_as_it_is_to_objects(name):
         (step,) = steps_of(recipe.sources[0].model_copy(update={"system": "Be brief."}), recipe)
         (batch,) = parse_batches(make_split(0, [lines_of(rows)], 0), recipe.sources[0], recipe)
         fast = step.on_columns(batch.chats).chats()
-        slow = step.apply([Entry("a", 1, one) for one in batch.chats.chats()])
-        assert [one.messages[0].content for one in fast] == ["Be brief.", "their own", "Be brief."]
+        slow = step.apply([Entry("a", 1, record) for record in batch.chats.chats()])
+        assert [record.messages[0].content for record in fast] == ["Be brief.", "their own", "Be brief."]
         assert fast == slow
-        assert [[one.unread for one in chat.messages] for chat in fast] == [
-            [one.unread for one in chat.messages] for chat in slow
+        assert [[message.unread for message in chat.messages] for chat in fast] == [
+            [message.unread for message in chat.messages] for chat in slow
         ]
         assert chat_hashes(step.on_columns(batch.chats)) == list(map(record_hash, slow))
 

@@ -16,13 +16,15 @@ def objects_in(value, path=()):
     if isinstance(value, dict):
         yield value, path
     if isinstance(value, dict | list):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, inner in children:
             yield from objects_in(inner, (*path, key))
 
 
 @pytest.mark.parametrize("name", OF_TEXT)
 def test_a_marked_text_is_in_a_sample_or_its_key_is_named(tmp_path, tiny_tokenizer, name):
-    draw, seed = random.Random(name), to_json(SEEDS[name])
+    draw = random.Random(name)
+    seed = to_json(SEEDS[name])
 
     def outcome(row):
         rows = [row, REPLY] if name == "openassistant-table" else [row]
@@ -30,13 +32,13 @@ def test_a_marked_text_is_in_a_sample_or_its_key_is_named(tmp_path, tiny_tokeniz
 
     clean = outcome(SEEDS[name])
     assert clean.texts and not clean.problems
-    for at in range(len(list(objects_in(from_json(seed))))):
+    for index in range(len(list(objects_in(from_json(seed))))):
         row = from_json(seed)
-        holder, path = list(objects_in(row))[at]
+        holder, path = list(objects_in(row))[index]
         key, mark = ("".join(draw.choices(string.ascii_lowercase, k=9)) for _ in range(2))
         holder[key] = f"the mark {mark}"
-        made = outcome(row)
+        marked = outcome(row)
         # Within a key that is itself unread, the mark adds to that key's size.
-        sizes = [{key: one["characters"] for key, one in each.unread.items()} for each in (clean, made)]
+        sizes = [{key: report["characters"] for key, report in each.unread.items()} for each in (clean, marked)]
         around = [sizes[1].get(outer, 0) > sizes[0].get(outer, 0) for outer in path]
-        assert any(mark in text for text in made.texts) or key in made.said or any(around), (path, made.said)
+        assert any(mark in text for text in marked.texts) or key in marked.said or any(around), (path, marked.said)

@@ -141,7 +141,8 @@ def stretch(last):
     return answered(train_detail=[{"begin_offset": 0, "end_offset": last, "train": True}])
 
 
-CALLED, RESULT = calling(name="f", arguments="{}")["messages"], {"role": "tool", "content": "R"}
+CALLED = calling(name="f", arguments="{}")["messages"]
+RESULT = {"role": "tool", "content": "R"}
 
 
 def choice(answer):
@@ -191,7 +192,8 @@ def lines(*rows):
 
 
 def workbook(*sheets):
-    book, data = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
+    data = io.BytesIO()
     for rows in sheets:
         sheet = book.create_sheet()
         for row in rows:
@@ -235,7 +237,7 @@ def test_the_edit_that_a_files_refusal_asks_for_ends_it(tmp_path, name, content,
     assert words in refusals(path)
     path.write_bytes(edited if isinstance(edited, bytes) else edited.encode())
     assert not refusals(path)
-    assert {(said[0][1][0], said[1][1]) for said in map(turns, records(path))} == {("Q", "A")}
+    assert {(pairs[0][1][0], pairs[1][1]) for pairs in map(turns, records(path))} == {("Q", "A")}
 
 
 def test_a_table_with_other_columns_is_read_once_they_are_mapped(tmp_path):

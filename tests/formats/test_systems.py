@@ -57,8 +57,10 @@ def test_dynamic_chunking_trains_each_turn_once_in_its_inference_context(
     keys["allow"] = ("tools_dropped",)  # the template only marks their place
     texts = samples(tmp_path, tiny_tokenizer, [row], **keys)
     assert sorted(targets(texts)) == sorted(wanted)
-    for text in texts if "available_tools" in row else ():
-        assert f"[tools]<|im_start|>user\nU{1 if '«A1' in text or '«Call1' in text else 2}" in text
+    if "available_tools" in row:
+        for text in texts:
+            last_ask = "U1" if "«A1" in text or "«Call1" in text else "U2"
+            assert f"[tools]<|im_start|>user\n{last_ask}" in text
 
 
 def test_a_message_of_weight_0_is_context(tmp_path, tiny_tokenizer):
@@ -112,8 +114,8 @@ def nemo_tokenizer(tmp_path_factory):
     ],
 )
 def test_the_steerlm_template_trains_the_unmasked_role_and_its_stop_token(tmp_path, nemo_tokenizer, kind, mask, wanted):
-    said = [{"from": "User", "value": "Q", "label": "u:1"}, {"from": "Assistant", "value": "A", "label": "a:2"}]
-    row = {"conversations": [*said, {"from": "User", "value": "R"}], "system": "S", "mask": mask, "type": kind}
+    conversation = [{"from": "User", "value": "Q", "label": "u:1"}, {"from": "Assistant", "value": "A", "label": "a:2"}]
+    row = {"conversations": [*conversation, {"from": "User", "value": "R"}], "system": "S", "mask": mask, "type": kind}
     (text,) = samples(tmp_path, nemo_tokenizer, [row], chat_template="steerlm")
     assert text.replace("<extra_id_", "").replace(">", "") == "0System\nS\n" + wanted
 
@@ -154,13 +156,13 @@ def test_only_the_preset_drops_input_and_backslash_n(tmp_path, tiny_tokenizer):
 
 def test_the_open_llama_preset_reproduces_the_original_token_for_token(tmp_path, shared):
     cases = read_jsonl(shared / "expected/open-llama.jsonl")
-    for at, case in enumerate(cases):
-        (tmp_path / f"{at}").mkdir()
-        shard = tmp_path / f"{at}/part-{case['dataset']}-0.jsonl.zst"
+    for index, case in enumerate(cases):
+        (tmp_path / f"{index}").mkdir()
+        shard = tmp_path / f"{index}/part-{case['dataset']}-0.jsonl.zst"
         shard.write_bytes(zstandard.compress(json.dumps(case["record"]).encode()))
     outcomes, _ = built(tmp_path, GPT2, preset="open-llama", max_length=16)
-    found = [[sample.ids.tolist() for sample in outcome.samples] for outcome in outcomes]
-    assert found == [case["segments"] for case in cases if case["segments"]]
+    ids = [[sample.ids.tolist() for sample in outcome.samples] for outcome in outcomes]
+    assert ids == [case["segments"] for case in cases if case["segments"]]
     assert all(sample.trained_tokens == len(sample.ids) - 1 for outcome in outcomes for sample in outcome.samples)
 
 
@@ -180,7 +182,7 @@ def test_the_open_llama_preset_reproduces_the_original_token_for_token(tmp_path,
 )
 @pytest.mark.parametrize("nemo", [False, True])
 def test_the_steerlm_template_follows_train_on(tmp_path, nemo_tokenizer, train_on, wanted, nemo):
-    turns = [{"from": ("User", "Assistant")[at % 2], "value": said} for at, said in enumerate("QARB")]
+    turns = [{"from": ("User", "Assistant")[index % 2], "value": text} for index, text in enumerate("QARB")]
     row = {"conversations": turns, **({"mask": "User", "type": ""} if nemo else {})}
     (text,) = samples(tmp_path, nemo_tokenizer, [row], chat_template="steerlm", train_on=train_on)
     assert text == wanted.format("User\nR\n<extra_id_1>Assistant\n")
