@@ -159,3 +159,11 @@ def test_a_broken_record_with_scores_gives_whole_groups_or_a_reason(tiny_tokeniz
 
 def contents(sample):
     return sample.line, sample.ids.tolist(), sample.targets
+
+
+def test_a_prompt_whose_response_has_no_output_is_skipped():
+    row = {"prompt": [{"role": "user", "content": "Q"}], "response": {"object": "response", "output": []}}
+    recipe = load_recipe(sources=["a"])
+    split = make_split(0, excerpts_of("prompt-completion", row, 1, recipe), 0)
+    [entry] = parse_split(split, recipe.sources[0], recipe)
+    assert entry.record.reason == "no_reply"

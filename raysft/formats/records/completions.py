@@ -94,6 +94,8 @@ def take_exchange(row: Row, context: Context, *, use_prompt: bool) -> tuple[list
         reply = take_reply(row, context)
         if reply:
             return prompt, reply
+        if key not in row:  # it was one, and was empty
+            raise Skip("no_reply", f"its `{key}` holds no answer.")
     if is_table_of_messages or isinstance(answer, list | dict):
         return prompt, listed_turns(key, row.pop(key), context)
     text = answer_text(row, key)
