@@ -1,1 +1,4 @@
-"""The renderers, which turn a branch of a chat into text with targets."""
+"""A renderer writes a branch of a chat as text, and marks the parts of that text that are trained.
+
+`registry` lists the renderers. Nearly every model uses the one in `jinja`.
+"""

@@ -1,4 +1,7 @@
-"""A branch is one path through a chat, and is what a renderer takes."""
+"""A branch is one path through a chat's tree of messages, and is what a renderer takes.
+
+A message's *position* is its index in the branch. Its *number* is its index in the record, which users see.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +12,7 @@ from raysft.types import Image, Message
 
 @dataclass(slots=True)
 class Branch:
-    """One path through a chat, with the weight at which each message is trained on this path."""
+    """A branch holds the messages of one path, and the weight at which each is trained on this path."""
 
     messages: list[Message]
     weights: list[float]
@@ -17,31 +20,39 @@ class Branch:
     """Each message's index in the record."""
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] | None = None
+    """The record's own template variables, such as `enable_thinking`."""
     escaped: bool = False
-    """Special-token text in it stands in disguise; see `specials`."""
+    """Whether special-token text in the branch is escaped, as `tokenizing.specials` describes."""
     adapted_for: str = ""
-    """The name of the template that it has been rewritten for already."""
+    """The name of the template that the branch has already been rewritten for, if any."""
     images: Mapping[str, Image] | None = None
-    """By their marks in the texts."""
+    """The images, by the marks that stand for them in the texts."""
 
     def select(self, positions: Sequence[int], first: int, last: int) -> "Branch":
-        """These messages alone, with only those from position `first` to `last` trained."""
-        weights = [self.weights[at] if first <= at <= last else 0.0 for at in positions]
-        messages, numbers = [self.messages[at] for at in positions], [self.numbers[at] for at in positions]
-        return replace(self, messages=messages, weights=weights, numbers=numbers)
+        """Return a branch of the messages at `positions`. Only those from position `first` to `last` are trained."""
+        return replace(
+            self,
+            messages=[self.messages[position] for position in positions],
+            weights=[self.weights[position] if first <= position <= last else 0.0 for position in positions],
+            numbers=[self.numbers[position] for position in positions],
+        )
 
 
 def head_of(roles: Sequence[str]) -> int:
-    """How many system messages open a chat of these roles."""
-    return next((at for at, role in enumerate(roles) if role not in ("system", "developer")), 0)
+    """Return how many system messages open a chat with these roles, or 0 if it has no other message."""
+    for position, role in enumerate(roles):
+        if role not in ("system", "developer"):
+            return position
+    return 0
 
 
 class Window(NamedTuple):
-    """A part of a branch that is written as a chat of its own."""
+    """A window is a part of a long branch that is rendered as a chat of its own."""
 
     kept: Sequence[int]
-    """The positions before `start` that it holds."""
+    """The positions before `start` that the window holds too, such as the system prompt's."""
     start: int
 
     def positions(self, last: int) -> list[int]:
+        """Return the positions of the window's messages, up to and including `last`."""
         return [*self.kept, *range(self.start, last + 1)]

@@ -1,4 +1,7 @@
-"""An outcome holds the samples of one record, and all that the record lost on the way to them."""
+"""An outcome holds the samples of one record, and all that the record lost on the way to them.
+
+The renderers and `samples` fill it in, and `preparing` counts what it holds.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,11 +10,11 @@ from raysft.errors import Reject, Skip
 from raysft.rendering.branch import Branch
 from raysft.types import Message, Omission, Sample
 
-_CHARACTERS_IN_A_TOKEN = 4
+_CHARACTERS_PER_TOKEN = 4
 
 
 class LengthLoss(NamedTuple):
-    """Trainable tokens that were lost to the length limit."""
+    """This many trainable tokens were lost to the length limit."""
 
     needed_length: int
     """The `max_length` that would have kept them."""
@@ -19,7 +22,7 @@ class LengthLoss(NamedTuple):
 
 
 class UntrainedTokens(NamedTuple):
-    """About how many trainable tokens were lost for a reason other than length."""
+    """About this many trainable tokens were lost for a reason other than length."""
 
     reason: str
     tokens: int
@@ -27,26 +30,26 @@ class UntrainedTokens(NamedTuple):
 
 @dataclass(slots=True)
 class Outcome:
-    """What became of one record."""
+    """An outcome says what became of one record."""
 
     samples: list[Sample] = field(default_factory=list)
     refusal: Reject | None = None
-    """Why it has no sample."""
+    """Why the record has no sample."""
     dropped: list[Omission] = field(default_factory=list)
-    """Reason and detail of each turn that is left untrained."""
+    """The reason and the detail for each turn that is left untrained."""
     notes: list[str] = field(default_factory=list)
-    """Names from the table of notes and harms, once for each time that the thing happened."""
+    """Names from the table of notes and harms. A name is listed once for each time that it applied."""
     lost: list[LengthLoss] = field(default_factory=list)
-    """For each loss to the length limit: the length that would have avoided it, and the trainable tokens lost."""
+    """Each loss to the length limit."""
     joinable: bool = False
-    """Its samples are whole documents, which `concat_docs` is to join and cut."""
+    """Whether the samples are whole documents, which `concat_docs` is to join and cut."""
     untrained: list[UntrainedTokens] = field(default_factory=list)
-    """For each other loss: its reason, and about how many trainable tokens."""
+    """Each loss that has another reason than length."""
     causes: list[Skip] = field(default_factory=list)
-    """Those of the dropped turns, without their messages' numbers."""
+    """Why each turn in `dropped` was dropped, without the number of its message."""
 
     def add(self, other: "Outcome") -> None:
-        """Take on what became of a part of the record."""
+        """Add the outcome of a part of the record to this one."""
         self.samples += other.samples
         self.dropped += other.dropped
         self.notes += other.notes
@@ -55,16 +58,19 @@ class Outcome:
         self.causes += other.causes
 
     def drop_message(self, index: int, skip: Skip) -> None:
+        """Record that the message with this index in the record is left untrained."""
         self.dropped.append(Omission(skip.reason, f"message {index + 1}: {skip.detail}"))
-        self.causes.append(Skip(skip.reason, skip.detail))  # one that was raised would keep its frames alive
+        # This is a copy, since an exception that was raised would keep its frames alive.
+        self.causes.append(Skip(skip.reason, skip.detail))
 
     def drop(self, branch: Branch, position: int, skip: Skip) -> None:
+        """Record that the message at this position of the branch is left untrained, and estimate the loss."""
         self.drop_message(branch.numbers[position], skip)
         if skip.reason != "too_long":
             self.untrained.append(UntrainedTokens(skip.reason, estimated_tokens(branch.messages[position])))
 
 
 def estimated_tokens(message: Message) -> int:
-    """About how many tokens a message has that was never rendered."""
-    size = len(message.content) + len(message.reasoning or "") + len(str(message.tool_calls or ""))
-    return size // _CHARACTERS_IN_A_TOKEN
+    """Estimate the tokens of a message that was never rendered."""
+    characters = len(message.content) + len(message.reasoning or "") + len(str(message.tool_calls or ""))
+    return characters // _CHARACTERS_PER_TOKEN

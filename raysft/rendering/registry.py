@@ -1,4 +1,4 @@
-"""The renderers, by the name that `tokenizing.finding` settles on for a model and a recipe."""
+"""This table is the only way to a renderer. `tokenizing.finding` chooses the name for a model and a recipe."""
 
 from collections.abc import Callable
 
@@ -14,4 +14,4 @@ RENDERERS: dict[str, Callable[[ModelFiles, Recipe, bool], Renderer]] = {
     "mistral": MistralRenderer,
     "steerlm": SteerLMRenderer,
 }
-"""Each takes the model's files, the recipe, and whether to use fast paths."""
+"""A renderer is made from the model's files, the recipe, and whether it may use fast paths."""

@@ -1,6 +1,8 @@
-"""NeMo's SteerLM template, in which a turn has a speaker, a text and maybe a label."""
+"""This renderer writes NeMo's SteerLM template, in which a turn has a speaker, a text and maybe a label.
 
-from itertools import accumulate, pairwise
+The record's `type` variable says where the label goes. Under `VALUE_TO_TEXT` it comes before the text, and the text is
+trained. Under `TEXT_TO_VALUE` it comes after the text, and the label is trained. Under `none` it is left out.
+"""
 
 from raysft.errors import Skip
 from raysft.recipe.reading import SPEAKERS
@@ -11,9 +13,13 @@ from raysft.rendering.renderer import ReadKeys, Renderer, marker_warnings
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft, joined
-from raysft.types import Message
+from raysft.types import Message, Target
 
-_SYSTEM, _TURN, _LABEL = (f"<extra_id_{number}>" for number in range(3))
+_SYSTEM = "<extra_id_0>"
+_TURN = "<extra_id_1>"
+_LABEL = "<extra_id_2>"
+
+_WeightedText = tuple[str, float]
 
 
 class SteerLMRenderer(Renderer):
@@ -21,43 +27,71 @@ class SteerLMRenderer(Renderer):
 
     def __init__(self, model: ModelFiles, recipe: Recipe, fast: bool) -> None:
         self.tokenizer = HuggingFaceTokenizer(model, recipe.content_tokens, fast)
-        self._name, self._train_all = model.name, recipe.train_on == "all"
+        self._model_name = model.name
+        self._trains_everything = recipe.train_on == "all"
 
     def drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
-        kind, first = (branch.variables or {}).get("type", "none"), int(branch.messages[0].role == "system")
-        system = branch.messages[0].content if first else ""
-        pieces, stop = [(f"{_SYSTEM}System\n{system}\n", branch.weights[0] * self._train_all)], 0.0
-        for at, (message, weight) in enumerate(zip(branch.messages[first:], branch.weights[first:], strict=True)):
-            before, trained = _turn(message, kind)
-            around = weight * self._train_all
-            weight = weight if trained and (at or kind == "TEXT_TO_VALUE") else around
-            pieces += [(_TURN, stop or around), (before, around), (trained, weight)]
-            stop = weight
+        parts = self._weighted_texts(branch, outcome)
+        targets: list[Target] = []
+        start = 0
+        for text, weight in parts:
+            if text and weight:
+                targets.append((start, start + len(text), weight))
+            start += len(text)
+        if not targets:
+            return []
+        return [Draft("".join([text for text, _ in parts]), joined(targets), escaped=branch.escaped, bos=True)]
+
+    def _weighted_texts(self, branch: Branch, outcome: Outcome) -> list[_WeightedText]:
+        """Return the rendering of the branch in parts, each with the weight at which it is trained."""
+        label_type = (branch.variables or {}).get("type", "none")
+        system_prompt = ""
+        first_turn = 0
+        if branch.messages[0].role == "system":
+            system_prompt = branch.messages[0].content
+            first_turn = 1
+        system_weight = branch.weights[0] if self._trains_everything else 0.0
+        parts = [(f"{_SYSTEM}System\n{system_prompt}\n", system_weight)]
+
+        # A turn has no end marker. The marker that opens the next turn stops the model, so it has this turn's weight.
+        stop_weight = 0.0
+        for position in range(first_turn, len(branch.messages)):
+            message = branch.messages[position]
+            context, trainable = _write_turn(message, label_type)
+            context_weight = branch.weights[position] if self._trains_everything else 0.0
+            is_prompt = position == first_turn and label_type != "TEXT_TO_VALUE"
+            weight = context_weight
+            if trainable and not is_prompt:
+                weight = branch.weights[position]
+            parts += [(_TURN, stop_weight or context_weight), (context, context_weight), (trainable, weight)]
+            stop_weight = weight
             if weight and message.reasoning:
                 outcome.notes.append("reasoning_dropped")
-        texts, weights = zip(*pieces, (_TURN if stop else "", stop), strict=True)
-        places = zip(pairwise(accumulate(map(len, texts), initial=0)), weights, strict=True)
-        targets = joined((start, end, weight) for (start, end), weight in places if weight and end > start)
-        return [Draft("".join(texts), targets, escaped=branch.escaped, bos=True)] if targets else []
+        if stop_weight:
+            parts.append((_TURN, stop_weight))
+        return parts
 
     def read_keys(self) -> ReadKeys:
-        return ReadKeys(frozenset(["type"]))
+        return ReadKeys(variables=frozenset(["type"]))
 
     def stop_ids(self) -> list[int | None]:
         return [self.tokenizer.token_id(_TURN)]
 
     def warnings(self) -> list[str]:
-        return marker_warnings([_SYSTEM, _TURN, _LABEL], self.tokenizer, self._name)
+        return marker_warnings([_SYSTEM, _TURN, _LABEL], self.tokenizer, self._model_name)
 
 
-def _turn(message: Message, kind: str) -> tuple[str, str]:
-    """What follows a turn's marker: the part that is context, and then the part that can be trained."""
+def _write_turn(message: Message, label_type: str) -> tuple[str, str]:
+    """Return what follows a turn's marker: first the part that is context, and then the part that can be trained."""
     if message.tool_calls or message.role not in SPEAKERS:
         raise Skip("unsupported_turn", "the steerlm template has no tool calls, and no roles but user and assistant.")
     extra = message.extra or {}
-    speaker, label = extra.get("speaker", SPEAKERS[message.role]), extra.get("label")
-    if kind == "TEXT_TO_VALUE":
-        said = f"{speaker}\n{message.content}\n"
-        return (said, "") if label is None else (said + _LABEL, f"{label}\n")
-    rating = "" if label is None or kind == "none" else f"{_LABEL}{label}\n"
-    return f"{speaker}\n{rating}", f"{message.content}\n"
+    speaker = extra.get("speaker", SPEAKERS[message.role])
+    label = extra.get("label")
+    if label_type == "TEXT_TO_VALUE":
+        if label is None:
+            return f"{speaker}\n{message.content}\n", ""
+        return f"{speaker}\n{message.content}\n{_LABEL}", f"{label}\n"
+    if label is None or label_type == "none":
+        return f"{speaker}\n", f"{message.content}\n"
+    return f"{speaker}\n{_LABEL}{label}\n", f"{message.content}\n"

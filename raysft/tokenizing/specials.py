@@ -1,7 +1,8 @@
-"""Special-token text inside messages.
+"""This file finds and escapes special-token text inside messages, such as a user who types `<|im_end|>`.
 
-To be encoded as characters, such text goes through the template in disguise: its first character is swapped for a
-Unicode noncharacter. The text keeps its length, and any special token in the rendering is then the template's own.
+Such text must be encoded as ordinary characters, and not as the token. So it is *escaped* before it goes through the
+template: its first character is swapped for a Unicode noncharacter. The text keeps its length, and any special token
+in the rendering is then the template's own. The tokenizer unescapes it.
 """
 
 import re
@@ -16,53 +17,70 @@ import numpy as np
 from raysft.errors import Reject
 from raysft.ragged import Flags
 
-_DISGUISES = [chr(code) for code in range(0xFDD0, 0xFDEE)]
-MARK_OPEN, MARK_CLOSE = "\ufdee", "\ufdef"
-"""Two more noncharacters, kept for finding a template's generation marks."""
+_ESCAPES = [chr(code) for code in range(0xFDD0, 0xFDEE)]
+ESCAPE_PATTERN = re.compile(f"[{_ESCAPES[0]}-{_ESCAPES[-1]}]")
+
+# These two further noncharacters are put around the text of a template's `{% generation %}` blocks.
+MARK_OPEN = "\ufdee"
+MARK_CLOSE = "\ufdef"
+
+_MATCHES_NOTHING = "(?!)"
+
+
+def any_string_pattern(strings: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of the strings, and tries them in their order."""
+    return re.compile("|".join(map(re.escape, strings)) or _MATCHES_NOTHING)
 
 
 class Finder:
-    """Finds any of some strings. Most texts lack even their first characters, which is far quicker to see."""
+    """A finder searches texts for any of some strings, and prefers the longest.
+
+    Most texts lack even the strings' first characters, which is far quicker to see than to run a pattern.
+    """
 
     def __init__(self, strings: Iterable[str]) -> None:
-        ordered = sorted({string for string in strings if string}, key=lambda string: (-len(string), string))
-        self.strings = tuple(ordered)
-        self.firsts = sorted({string[0] for string in ordered})
-        self.pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
+        self.strings = tuple(sorted(set(filter(None, strings)), key=lambda string: (-len(string), string)))
+        self.pattern = any_string_pattern(self.strings)
+        self._first_characters = sorted({string[0] for string in self.strings})
 
     def find(self, text: str) -> str | None:
-        for first in self.firsts:
-            if first in text:
-                found = self.pattern.search(text)
-                return found[0] if found else None
+        """Return the string that occurs first in the text, or None."""
+        for character in self._first_characters:
+            if character in text:
+                match = self.pattern.search(text)
+                return match[0] if match else None
         return None
 
     def is_in_each(self, texts: Sequence[str]) -> Flags:
-        found = np.zeros(len(texts), bool)
-        for first, search in self._searches:
-            for at in compress(count(), map(contains, texts, repeat(first))):
-                if search(texts[at]):
-                    found[at] = True
-        return found
+        """Return, for each text, whether any of the strings occurs in it."""
+        has_match = np.zeros(len(texts), bool)
+        for character, search in self._searches_by_first_character.items():
+            # This finds the indices of the texts that have the character, with no Python step for each text.
+            candidates = compress(count(), map(contains, texts, repeat(character)))
+            for index in candidates:
+                if search(texts[index]):
+                    has_match[index] = True
+        return has_match
 
     @cached_property
-    def _searches(self) -> list[tuple[str, Callable[[str], object]]]:
-        """A pattern whose strings all begin alike is several times as quick."""
+    def _searches_by_first_character(self) -> dict[str, Callable[[str], object]]:
+        """A pattern is several times as quick if all its strings begin alike."""
         groups = groupby(sorted(self.strings), itemgetter(0))
-        return [(first, re.compile("|".join(map(re.escape, group))).search) for first, group in groups]
+        return {character: any_string_pattern(strings).search for character, strings in groups}
 
 
 class Specials(Finder):
+    """This finds a tokenizer's special tokens in texts, and escapes them."""
+
     def __init__(self, tokens: Iterable[str]) -> None:
         super().__init__(tokens)
-        self._disguise = dict(zip(self.firsts, _DISGUISES, strict=False))
-        self._reveal = {ord(disguise): first for first, disguise in self._disguise.items()}
-        self._opening = re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
-        self.disguised = re.compile(f"[{_DISGUISES[0]}-{_DISGUISES[-1]}]")
+        self._escape_of = dict(zip(self._first_characters, _ESCAPES, strict=False))
+        self._unescape_table = {ord(escape): character for character, escape in self._escape_of.items()}
+        self._first_character_of_token = re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
 
     def check(self, text: str) -> None:
-        """Refuse a text in which a disguise could not be told from the data."""
-        if self.disguised.search(text) or len(self.firsts) > len(_DISGUISES):
+        """Raise Reject if the text cannot be escaped, as when it holds a noncharacter of its own."""
+        if ESCAPE_PATTERN.search(text) or len(self._first_characters) > len(_ESCAPES):
             raise Reject(
                 "special_token",
                 "its special-token text cannot be encoded as characters beside Unicode noncharacters (U+FDD0 on). "
@@ -70,20 +88,23 @@ class Specials(Finder):
             )
 
     def escape(self, value: Any) -> Any:
-        """A JSON value with all special-token text in disguise."""
+        """Return a JSON value with all its special-token text escaped."""
         if isinstance(value, str):
-            return self._opening.sub(lambda found: self._disguise[found[0]], value) if self.find(value) else value
+            if not self.find(value):
+                return value
+            return self._first_character_of_token.sub(lambda match: self._escape_of[match[0]], value)
         if isinstance(value, list):
-            return [self.escape(item) for item in value]
+            return [self.escape(element) for element in value]
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(element) for key, element in value.items()}
         return value
 
-    def are_intact(self, text: str) -> bool:
-        """Whether a template has left each token in disguise as it was, and has not escaped it for JSON or HTML."""
-        revealed = self.reveal(text)
-        places = (found.start() for found in self.disguised.finditer(text))
-        return "\\ufdd" not in text and all(self.pattern.match(revealed, place) for place in places)
+    def unescape(self, text: str) -> str:
+        return text.translate(self._unescape_table)
 
-    def reveal(self, text: str) -> str:
-        return text.translate(self._reveal)
+    def are_intact(self, text: str) -> bool:
+        """Return whether each escaped token in a rendering is as it was. A template may rewrite it for JSON or HTML."""
+        if "\\ufdd" in text:
+            return False
+        unescaped = self.unescape(text)
+        return all(self.pattern.match(unescaped, escape.start()) for escape in ESCAPE_PATTERN.finditer(text))

@@ -1,4 +1,8 @@
-"""What a tokenizer is, and the drafts that it takes."""
+"""This file says what every tokenizer must do, and defines the drafts that a tokenizer takes.
+
+A *draft* is a sample before it is tokenized: a text, with targets that count characters. Tokenizing turns the text
+into ids, and makes each target count tokens. A token that holds any character of a target is trained.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,43 +19,45 @@ from raysft.types import Ids, Image, Sample, Target
 
 @dataclass(slots=True)
 class Draft:
-    """A sample before tokenizing: its text, and its targets counted in characters."""
-
     text: str
     targets: list[Target]
     turns: list[int] = field(default_factory=list)
-    """The position in the branch of each target's message."""
+    """For each target, the position of its message in the branch."""
     escaped: bool = False
+    """Whether the text has escaped special-token text, as `specials` describes."""
     ids: Ids | None = None
-    """Set by a renderer that works in tokens. The targets then count tokens, and there is no text."""
+    """A renderer that works in tokens sets this. The targets then count tokens, and the text is empty."""
     bos: bool = False
-    """It opens with BOS, where the tokenizer would add one."""
+    """Whether the sample opens with BOS, if the tokenizer would add one."""
     images: Sequence[tuple[Image, Expansion]] = ()
-    """Those in its text, in order."""
+    """The images in the text, in order."""
 
 
 @dataclass
 class DraftColumns:
+    """This holds a batch of drafts as arrays. The targets of all the drafts lie end to end."""
+
     texts: list[str]
     target_counts: Indices
+    """How many targets each draft has."""
     starts: Indices
+    """The character of its draft at which each target starts."""
     ends: Indices
-    """These two are of each target, in characters."""
     escaped: Flags
 
     @classmethod
     def of(cls, drafts: Sequence[Draft]) -> "DraftColumns":
         targets = [target for draft in drafts for target in draft.targets]
         return cls(
-            [draft.text for draft in drafts],
-            lengths_of([draft.targets for draft in drafts]),
-            np.array([start for start, _, _ in targets], np.int64),
-            np.array([end for _, end, _ in targets], np.int64),
-            flags_of(draft.escaped for draft in drafts),
+            texts=[draft.text for draft in drafts],
+            target_counts=lengths_of([draft.targets for draft in drafts]),
+            starts=np.array([start for start, _, _ in targets], np.int64),
+            ends=np.array([end for _, end, _ in targets], np.int64),
+            escaped=flags_of(draft.escaped for draft in drafts),
         )
 
     def drafts(self) -> list[Draft]:
-        """Each as an object, with targets of weight 1."""
+        """Return the drafts as objects. Every target gets the weight 1."""
         targets = zip(self.starts.tolist(), self.ends.tolist(), repeat(1.0))
         return [
             Draft(text, list(islice(targets, count)), escaped=escaped)
@@ -61,16 +67,29 @@ class DraftColumns:
 
 @dataclass
 class Encoded:
-    """The tokens of some drafts, and their targets as found: they may overlap, or hold the first token."""
+    """This holds the tokens of a batch of drafts. Its targets may still overlap, or hold a draft's first token."""
 
     ids: Ids
     firsts: Indices
+    """The index in `ids` of each draft's first token."""
     lengths: Indices
-    """These two say which of the ids are each draft's."""
+    """How many tokens each draft has."""
     target_counts: Indices
     starts: Indices
+    """The token of its draft at which each target starts."""
     ends: Indices
-    """These two are of each target, in its draft's tokens."""
+
+    @classmethod
+    def without_tokens(cls, drafts: DraftColumns) -> "Encoded":
+        """Return a result in which no draft is tokenized yet. The caller is to fill it in."""
+        return cls(
+            ids=np.zeros(0, np.int32),
+            firsts=np.zeros(len(drafts.texts), np.int64),
+            lengths=np.zeros(len(drafts.texts), np.int64),
+            target_counts=drafts.target_counts,
+            starts=drafts.starts.copy(),
+            ends=drafts.ends.copy(),
+        )
 
 
 class Tokenizer(Protocol):
@@ -79,52 +98,64 @@ class Tokenizer(Protocol):
     pad_id: int
     eos_text: str
     adds_bos: bool
-    """Whether it would open a text with BOS by itself."""
+    """Whether the tokenizer would open a text with BOS by itself."""
     specials: Specials
     reads_specials: bool
-    """Whether special-token text becomes those tokens, unless it is in disguise."""
+    """Whether special-token text becomes those tokens, unless it is escaped."""
     fallbacks: int
-    """How many texts the fast engine could not do, so far."""
+    """How many texts the fast engine could not tokenize, so far."""
 
     @property
-    def notices(self) -> list[str]: ...
+    def notices(self) -> list[str]:
+        """What the user should be told about this tokenizer."""
 
     @property
     def vocab_size(self) -> int: ...
 
     def encode(self, drafts: Sequence[Draft]) -> list[Sample]:
-        """A sample for each draft. Its targets are as found: they may overlap, or hold the first token."""
+        """Return a sample for each draft. Its targets may still overlap, or hold its first token."""
 
     def token_id(self, token: str) -> int | None:
-        """None if the text is not one token."""
+        """Return the id of a token, or None if the text is not one token."""
 
     def without_engine(self) -> "Tokenizer":
-        """Its slow twin."""
+        """Return the same tokenizer with no fast path."""
 
 
-def shared_length(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
+def common_prefix_length(text: str, other_text: str) -> int:
+    """Return how many characters two texts start with alike. A binary search leaves the comparing to C."""
+    low = 0
+    high = min(len(text), len(other_text))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if one.startswith(other[low:middle], low) else (low, middle - 1)
+        if text.startswith(other_text[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
 def disjoint(targets: Iterable[Target]) -> list[Target]:
-    """Targets that do not overlap and spare the first token. Where two claim a token, the earlier has it."""
-    kept, floor = [], 1
+    """Trim the targets so that none holds the first token, and none overlaps an earlier one."""
+    trimmed = []
+    earliest_start = 1  # Nothing predicts the first token.
     for start, end, weight in targets:
-        if end > floor and end > start:
-            kept.append((start if start > floor else floor, end, weight))
-            floor = end
-    return kept
+        if start < earliest_start:
+            start = earliest_start
+        if start < end:
+            trimmed.append((start, end, weight))
+            earliest_start = end
+    return trimmed
 
 
 def joined(targets: Iterable[Target]) -> list[Target]:
-    """The targets, with neighbours of one weight made one."""
+    """Merge the targets that touch and have the same weight."""
     merged: list[Target] = []
     for start, end, weight in targets:
-        if merged and merged[-1][1] == start and merged[-1][2] == weight:
-            start = merged.pop()[0]
+        if merged:
+            previous_start, previous_end, previous_weight = merged[-1]
+            if previous_end == start and previous_weight == weight:
+                merged[-1] = (previous_start, end, weight)
+                continue
         merged.append((start, end, weight))
     return merged

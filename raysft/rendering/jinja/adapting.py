@@ -1,4 +1,8 @@
-"""A branch, rewritten so that its template writes all of it, and cut short where the template would drop history."""
+"""Adapting rewrites a branch so that its template writes all of it. It comes before both the slow and the fast path.
+
+For example, it moves a think block from a turn's text into its reasoning, and turns parallel calls into successive
+ones. Where the template would still drop a message from the history, the branch is truncated there.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,177 +11,262 @@ from raysft.errors import Skip
 from raysft.formats.chat.calls.tagged import TOOL_LIST, split_calls, split_results, split_thought
 from raysft.formats.chat.calls.tools import is_broken
 from raysft.rendering.branch import Branch
-from raysft.rendering.jinja.abilities import Abilities
-from raysft.rendering.jinja.probes import CALL, assistant_letter
+from raysft.rendering.jinja.abilities import Abilities, Handling
+from raysft.rendering.jinja.probes import CALL, REASONED_CALL, REASONED_CALL_WITH_CONTENT, MessageKind, kind_of_turn
 from raysft.rendering.outcome import Outcome
 from raysft.types import Message
 
 CALL_TAGS = ("</tool_call>", "</tool_response>", "<tools>")
-"""Adapting reads what stands between these."""
-TAGS = ("<think>", "</think>", *CALL_TAGS)
-"""How a text is adapted depends on nothing else in it."""
+"""Adapting parses the text next to these tags."""
+ADAPTED_TAGS = ("<think>", "</think>", *CALL_TAGS)
+"""A text with none of these tags is adapted in the same way whatever it says."""
 
 
-class Placed(NamedTuple):
-    message: Message
-    at: int
-    """The position in the original branch of the message that it comes from."""
-
-
-class Adapted(NamedTuple):
+class AdaptedBranch(NamedTuple):
     branch: Branch
-    positions: list[int]
+    original_positions: list[int]
     """For each message, its position in the original branch."""
-    untrained: list[tuple[int, Skip]]
-    """The positions in the original branch that follow history which the template drops, and why."""
+    skips: dict[int, Skip]
+    """Why each trained turn that was truncated away is lost, by its position in the original branch."""
 
 
-def is_plain(branch: Branch) -> bool:
-    """Whether it is a system prompt and exchanges of text with no tags, which need no adapting."""
+class _Traced(NamedTuple):
+    """This is a message, with the position in the original branch of the message that it comes from."""
+
+    message: Message
+    origin: int
+
+
+class _DroppedPart(NamedTuple):
+    """The template leaves this part of a message out of the history."""
+
+    position: int
+    description: str
+
+
+def needs_adapting(branch: Branch) -> bool:
+    """Return False for the usual chat: at most one system prompt, and then exchanges of text with no tags."""
     for message in branch.messages:
         if message.role == "assistant":
+            if message.tool_calls:
+                return True
             text = message.content
-            if message.tool_calls or (">" in text and ("<think>" in text[:16] or "tool_call>" in text[-16:])):
-                return False
-        elif message.role != "user" and (message.role != "system" or message is not branch.messages[0]):
-            return False
-    return True
+            # A think block opens a text and a call ends it. The first test is the quickest.
+            if ">" in text and ("<think>" in text[:16] or "tool_call>" in text[-16:]):
+                return True
+        elif message.role == "system":
+            if message is not branch.messages[0]:
+                return True
+        elif message.role != "user":
+            return True
+    return False
 
 
-def adapted(branch: Branch, can: Abilities, move_thoughts: bool, outcome: Outcome) -> Adapted:
-    turns, tools = _from_tags([Placed(message, at) for at, message in enumerate(branch.messages)], branch.tools, can)
+def adapt_branch(branch: Branch, abilities: Abilities, moves_reasoning: bool, outcome: Outcome) -> AdaptedBranch:
+    """Rewrite a branch for a template. With `moves_reasoning`, a think block in a text becomes the turn's reasoning."""
+    messages = [_Traced(message, position) for position, message in enumerate(branch.messages)]
+    messages, tools = _parse_hermes_tags(messages, branch.tools, abilities)
     has_tools = bool(tools)
-    turns = [Placed(_fitted(message, can, has_tools, move_thoughts), at) for message, at in turns]
-    turns = _one_call_a_turn(_one_system_prompt(turns, can), can, has_tools, outcome)
-    untrained: list[tuple[int, Skip]] = []
-    if lost := _first_lost(turns, can, has_tools):
-        last, what = turns[lost[0]].at, lost[1]
-        skip = Skip(
-            "history_dropped",
-            f"the chat template does not write {what} of message {branch.numbers[last] + 1}, so this turn would be "
-            "trained without it. Use a --chat-template that does, such as Qwen3's.",
-        )
-        untrained = [(at, skip) for at in range(last + 1, len(branch.weights)) if branch.weights[at]]
-        turns = turns[: lost[0] + 1]
-        while turns and not branch.weights[turns[-1].at]:
-            turns.pop()
-    positions = [at for _, at in turns]
-    weights, numbers = [branch.weights[at] for at in positions], [branch.numbers[at] for at in positions]
-    made = replace(branch, messages=[one.message for one in turns], weights=weights, numbers=numbers, tools=tools)
-    return Adapted(made, positions, untrained)
+    for position, (message, origin) in enumerate(messages):
+        if message.role == "assistant":
+            messages[position] = _Traced(_fit_turn(message, abilities, has_tools, moves_reasoning), origin)
+    messages = _join_system_prompts(messages, abilities)
+    messages = _split_parallel_calls(messages, abilities, has_tools, outcome)
+
+    skips: dict[int, Skip] = {}
+    dropped = _first_dropped_part(messages, abilities, has_tools)
+    if dropped:
+        skips = _skips_after(branch, messages[dropped.position].origin, dropped.description)
+        messages = messages[: dropped.position + 1]
+        while messages and not branch.weights[messages[-1].origin]:
+            messages.pop()
+
+    origins = [traced.origin for traced in messages]
+    adapted = replace(
+        branch,
+        messages=[traced.message for traced in messages],
+        weights=[branch.weights[origin] for origin in origins],
+        numbers=[branch.numbers[origin] for origin in origins],
+        tools=tools,
+    )
+    return AdaptedBranch(adapted, origins, skips)
 
 
-def _from_tags(turns: list[Placed], tools: list | None, can: Abilities) -> tuple[list[Placed], list | None]:
-    """Hermes writes tools, calls and results into the text. A template that writes them itself gets them apart."""
-    first = turns[0].message
-    listed = TOOL_LIST.search(first.content) if first.role == "system" else None
-    in_prompt = listed is not None and all(tool["function"]["name"] in listed[0] for tool in tools or ())
-    has_results = any(message.role == "tool" for message, _ in turns)
-    if not (tools or listed or has_results) or not can.writes_calls(CALL, bool(tools)):
-        return turns, None if in_prompt else tools
-    if in_prompt and can.tags_calls:
+def _parse_hermes_tags(
+    messages: list[_Traced], tools: list | None, abilities: Abilities
+) -> tuple[list[_Traced], list | None]:
+    """Return the messages and the tools, with what Hermes' format writes into the text taken out of it.
+
+    That format lists the tools in the system prompt, and puts calls and results between tags. A template that writes
+    calls by itself must get them apart from the text. In any case, the tools must not be listed twice.
+    """
+    first = messages[0].message
+    tool_list = TOOL_LIST.search(first.content) if first.role == "system" else None
+    prompt_lists_tools = tool_list is not None and all(tool["function"]["name"] in tool_list[0] for tool in tools or ())
+    uses_tools = tools or tool_list or any(message.role == "tool" for message, _ in messages)
+    if not uses_tools or abilities.handling_of_calls(CALL, bool(tools)) is not Handling.WRITTEN:
+        if prompt_lists_tools:
+            return messages, None
+        return messages, tools
+
+    if prompt_lists_tools and abilities.writes_tagged_calls:
         tools = None
-    elif in_prompt and tools:
-        turns = [Placed(replace(first, content=TOOL_LIST.sub("", first.content, 1)), 0), *turns[1:]]
-    made = []
-    for message, at in turns:
-        if message.role == "tool" and (results := split_results(message.content)):
-            made += [Placed(replace(message, content=result), at) for result in results]
-            continue
+    elif prompt_lists_tools and tools:
+        system_prompt = replace(first, content=TOOL_LIST.sub("", first.content, count=1))
+        messages = [_Traced(system_prompt, 0), *messages[1:]]
+    return _parse_calls_and_results(messages, abilities), tools
+
+
+def _parse_calls_and_results(messages: list[_Traced], abilities: Abilities) -> list[_Traced]:
+    parsed = []
+    for message, origin in messages:
+        if message.role == "tool":
+            results = split_results(message.content)
+            if results:
+                parsed += [_Traced(replace(message, content=result), origin) for result in results]
+                continue
+        may_have_tagged_calls = message.role == "assistant" and not message.tool_calls and not message.parts
         # A template that writes the same tags gets the text as it is.
-        as_text = message.role != "assistant" or message.tool_calls or message.parts or can.tags_calls
-        if not as_text and (found := split_calls(message.content)):
-            calls = [{"type": "function", "function": function} for function in found[1]]
-            message = replace(message, content=found[0], tool_calls=calls)
-        made.append(Placed(message, at))
-    return made, tools
+        if may_have_tagged_calls and not abilities.writes_tagged_calls:
+            message = _with_parsed_calls(message)
+        parsed.append(_Traced(message, origin))
+    return parsed
 
 
-def _fitted(message: Message, can: Abilities, tools: bool, move_thoughts: bool) -> Message:
-    """An assistant's message with its reasoning and its arguments where, and as, the template takes them."""
-    if message.role != "assistant":
-        return message
-    movable = move_thoughts and not (message.reasoning or message.parts or can.splits_thoughts)
-    if movable and (found := split_thought(message.content)):
-        moved = replace(message, reasoning=found[0] or None, content=found[1])
-        # One call stands for several, which some templates refuse.
-        like = replace(moved, reasoning="reasoning", tool_calls=(message.tool_calls or [])[:1])
-        if can.writes_reasoning(assistant_letter(replace(like, content="") if like.tool_calls else like), tools):
-            message = moved if moved.content or moved.reasoning or moved.tool_calls else message
-    if not message.tool_calls:
-        return message
-    if any(map(is_broken, message.tool_calls)) and not can.takes_text_arguments:
-        message = replace(
-            message, tool_calls=[_wrapped(call) if is_broken(call) else call for call in message.tool_calls]
-        )
-    # gpt-oss takes text or reasoning beside a call, and writes either as reasoning.
-    if (
-        message.content
-        and message.reasoning
-        and not message.parts
-        and can.writes_calls("7", tools) is None
-        and can.writes_calls("6", tools)
-    ):
-        return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
-    return message
+def _with_parsed_calls(turn: Message) -> Message:
+    text_and_functions = split_calls(turn.content)
+    if not text_and_functions:
+        return turn
+    content, functions = text_and_functions
+    calls = [{"type": "function", "function": function} for function in functions]
+    return replace(turn, content=content, tool_calls=calls)
 
 
-def _wrapped(call: dict) -> dict:
-    return call | {"function": call["function"] | {"arguments": {"arguments": call["function"]["arguments"]}}}
+def _fit_turn(turn: Message, abilities: Abilities, has_tools: bool, moves_reasoning: bool) -> Message:
+    """Return an assistant turn with its reasoning and its arguments in the form that the template takes."""
+    if moves_reasoning and not turn.reasoning and not turn.parts and not abilities.finds_reasoning_in_content:
+        turn = _move_think_block(turn, abilities, has_tools)
+    if not turn.tool_calls:
+        return turn
+    if any(map(is_broken, turn.tool_calls)) and not abilities.writes_string_arguments:
+        turn = replace(turn, tool_calls=list(map(_with_object_arguments, turn.tool_calls)))
+    if turn.content and turn.reasoning and not turn.parts:
+        # gpt-oss takes either text or reasoning beside a call, and writes either as reasoning.
+        refuses_both = abilities.handling_of_calls(REASONED_CALL_WITH_CONTENT, has_tools) is Handling.REFUSED
+        if refuses_both and abilities.handling_of_calls(REASONED_CALL, has_tools) is Handling.WRITTEN:
+            return replace(turn, content="", reasoning=f"{turn.reasoning}\n\n{turn.content}")
+    return turn
 
 
-def _one_system_prompt(turns: list[Placed], can: Abilities) -> list[Placed]:
-    """The system messages that open a chat, joined by a blank line where the template takes only one."""
-    count = next((at for at, (message, _) in enumerate(turns) if message.role != "system"), len(turns))
-    if count < 2 or can.writes_role("system", True):
-        return turns
-    text = "\n\n".join(message.content for message, _ in turns[:count] if message.content)
-    return [Placed(replace(turns[0].message, content=text), 0), *turns[count:]]
+def _move_think_block(turn: Message, abilities: Abilities, has_tools: bool) -> Message:
+    """Make the think block that opens a turn's text its reasoning, if the template writes reasoning."""
+    reasoning_and_content = split_thought(turn.content)
+    if not reasoning_and_content:
+        return turn
+    reasoning, content = reasoning_and_content
+    kind = MessageKind("assistant", has_content=bool(content), has_reasoning=True)
+    if turn.tool_calls:
+        kind = REASONED_CALL  # One call stands for several, which some templates refuse.
+    would_be_empty = not (content or reasoning or turn.tool_calls)
+    if would_be_empty or not abilities.writes_reasoning(kind, has_tools):
+        return turn
+    return replace(turn, reasoning=reasoning or None, content=content)
 
 
-def _one_call_a_turn(turns: list[Placed], can: Abilities, tools: bool, outcome: Outcome) -> list[Placed]:
-    """Where the template writes one call a turn, parallel calls become successive ones, each with its result."""
-    made: list[Placed] = []
-    waiting = turns[::-1]
-    while waiting:
-        message, at = waiting.pop()
-        calls = message.tool_calls or []
-        first = replace(message, tool_calls=calls[:1]) if len(calls) > 1 else message
-        if (
-            first is message
-            or can.writes_calls(assistant_letter(message), tools)
-            or not can.writes_calls(assistant_letter(first), tools)
-        ):
-            made.append(Placed(message, at))
+def _with_object_arguments(call: dict) -> dict:
+    """Wrap arguments that are a string into an object."""
+    if not is_broken(call):
+        return call
+    function = call["function"]
+    return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
+
+
+def _join_system_prompts(messages: list[_Traced], abilities: Abilities) -> list[_Traced]:
+    """Join the system messages that open a chat with a blank line, if the template takes only one."""
+    count = 0
+    while count < len(messages) and messages[count].message.role == "system":
+        count += 1
+    if count < 2 or abilities.writes_second_system_prompt:
+        return messages
+    content = "\n\n".join(message.content for message, _ in messages[:count] if message.content)
+    return [_Traced(replace(messages[0].message, content=content), 0), *messages[count:]]
+
+
+def _split_parallel_calls(
+    messages: list[_Traced], abilities: Abilities, has_tools: bool, outcome: Outcome
+) -> list[_Traced]:
+    """Give each call a turn of its own, followed by its result, if the template writes only one call in a turn."""
+    rewritten: list[_Traced] = []
+    remaining = messages[::-1]  # This is a stack, with the next message on top.
+    while remaining:
+        traced = remaining.pop()
+        calls = traced.message.tool_calls or []
+        if len(calls) < 2 or not _writes_only_one_call(traced.message, abilities, has_tools):
+            rewritten.append(traced)
             continue
         outcome.notes.append("calls_in_turn")
-        ids = [call.get("id") for call in calls]
-        for number, call in enumerate(calls):
-            later = Message("assistant", "", message.parent, tool_calls=[call])
-            if message.parts:
-                later.parts = message.parts._replace(before=message.parts.after, text=[])
-            made.append(Placed(later if number else first, at))
-            if waiting and (result := waiting[-1].message).role == "tool":
-                answers = (result.extra or {}).get("tool_call_id")
-                if answers is None or answers == ids[number] or answers not in ids:
-                    made.append(waiting.pop())
-    return made
+        call_ids = [call.get("id") for call in calls]
+        for turn, call_id in zip(_one_turn_per_call(traced.message, calls), call_ids, strict=True):
+            rewritten.append(_Traced(turn, traced.origin))
+            if remaining and _may_answer(remaining[-1].message, call_id, call_ids):
+                rewritten.append(remaining.pop())
+    return rewritten
 
 
-def _first_lost(turns: list[Placed], can: Abilities, tools: bool) -> tuple[int, str] | None:
-    """The first message that the template leaves out of the history, in whole or in part, and what is left out."""
-    letter, opening = CALL, True
-    for at, (message, _) in enumerate(turns):
-        opening &= message.role == "system"
+def _writes_only_one_call(turn: Message, abilities: Abilities, has_tools: bool) -> bool:
+    kind = kind_of_turn(turn)
+    if abilities.handling_of_calls(kind, has_tools) is Handling.WRITTEN:
+        return False
+    return abilities.handling_of_calls(kind._replace(call_count=1), has_tools) is Handling.WRITTEN
+
+
+def _one_turn_per_call(turn: Message, calls: list[dict]) -> list[Message]:
+    """Split a turn by its calls. The first new turn keeps the text and the reasoning."""
+    turns = [replace(turn, tool_calls=calls[:1])]
+    for call in calls[1:]:
+        later_turn = Message("assistant", "", turn.parent, tool_calls=[call])
+        if turn.parts:  # The calls came after the text, so all of a later turn has the weight of what follows the text.
+            later_turn.parts = turn.parts._replace(before=turn.parts.after, text=[])
+        turns.append(later_turn)
+    return turns
+
+
+def _may_answer(message: Message, call_id: str | None, call_ids: list[str | None]) -> bool:
+    """Return whether a message is a result that does not name another of the turn's calls."""
+    if message.role != "tool":
+        return False
+    answered_id = (message.extra or {}).get("tool_call_id")
+    return answered_id is None or answered_id == call_id or answered_id not in call_ids
+
+
+def _first_dropped_part(messages: list[_Traced], abilities: Abilities, has_tools: bool) -> _DroppedPart | None:
+    """Find the first message that the template silently leaves out of the history, in whole or in part."""
+    calling_turn = CALL
+    in_system_prompt = True
+    for position, (message, _) in enumerate(messages):
+        if message.role != "system":
+            in_system_prompt = False
         if message.tool_calls:
-            letter = assistant_letter(replace(message, tool_calls=message.tool_calls[:1]))
-            if can.writes_calls(assistant_letter(message), tools) is False:
-                return at, "the tool calls"
+            calling_turn = kind_of_turn(message)
+            if abilities.handling_of_calls(calling_turn, has_tools) is Handling.DROPPED:
+                return _DroppedPart(position, "the tool calls")
+            if calling_turn.call_count > 1:  # A result is probed after a single call.
+                calling_turn = calling_turn._replace(call_count=1)
         elif message.role == "tool":
-            if can.writes_results(letter, tools) is False:
-                return at, "the tool result"
-        elif (
-            message.role not in ("user", "assistant") and not opening and can.writes_role(message.role, False) is False
-        ):
-            return at, f"the {message.role:.40} text"
+            if abilities.handling_of_result(calling_turn, has_tools) is Handling.DROPPED:
+                return _DroppedPart(position, "the tool result")
+        elif message.role not in ("user", "assistant") and not in_system_prompt:
+            handling = abilities.handling_of_role(message.role)
+            if handling is Handling.DROPPED:
+                return _DroppedPart(position, f"the {message.role:.40} text")
     return None
+
+
+def _skips_after(branch: Branch, position: int, dropped_part: str) -> dict[int, Skip]:
+    """Return a skip for each trained turn after the message at this position, of which the template drops a part."""
+    skip = Skip(
+        "history_dropped",
+        f"the chat template does not write {dropped_part} of message {branch.numbers[position] + 1}, so this turn "
+        "would be trained without it. Use a --chat-template that does, such as Qwen3's.",
+    )
+    return {later: skip for later in range(position + 1, len(branch.weights)) if branch.weights[later]}

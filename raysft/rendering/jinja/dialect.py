@@ -1,154 +1,163 @@
-"""How a template wants its messages: text or typed parts, arguments as objects or as JSON, and ids on calls."""
+"""A template's dialect is the form in which it wants its messages.
+
+Templates differ: content is a string or a list of typed parts, arguments are an object or JSON text, and calls may
+need ids. `learn_dialect` tries the forms on probes. A *view* is a message as the dict that the template gets.
+"""
 
 import json
-import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import groupby, product
-from typing import Any
-
-import xxhash
+from typing import Any, Literal
 
 from raysft.errors import RaysftError, Reject
 from raysft.images.places import MARK
-from raysft.rendering.jinja.probes import ANSWER, CALL, TWO_CALLS, probe
-from raysft.rendering.jinja.sandbox import Jinja
+from raysft.rendering.call_ids import with_call_ids
+from raysft.rendering.jinja.probes import ANSWER, CALL, RESULT, SYSTEM, TWO_CALLS, USER, make_probe
+from raysft.rendering.jinja.sandbox import REFUSAL_PREFIX, Jinja
 from raysft.types import Message
+
+_View = dict[str, Any]
+_NoContent = Literal["empty", "absent", "null"]
+_NO_CONTENT_FORMS: tuple[_NoContent, ...] = ("empty", "absent", "null")
 
 
 @dataclass(frozen=True)
 class Dialect:
-    parts: bool = False
+    typed_parts: bool = False
+    """Whether content is `[{"type": "text", "text": ...}]`, and not a string."""
     arguments_as_text: bool = False
-    no_content: str = "empty"
-    """The content of a turn that only calls tools: `empty`, `absent` or `null`."""
+    no_content: _NoContent = "empty"
+    """What the content is in a turn that only calls tools."""
     needs_ids: bool = False
     embeds_results: bool = False
-    """It takes results that are objects as `tool_responses`, on the turn that made the calls."""
+    """Whether results that are objects go into `tool_responses`, on the turn that made the calls."""
 
-    def with_ids(self, messages: list[Message]) -> list[Message]:
-        return with_call_ids(messages) if self.needs_ids else messages
+    def views(self, messages: list[Message], images: Container[str] | None = None) -> list[_View]:
+        """Return the messages as the template gets them. `images` holds the marks that stand for images."""
+        if self.needs_ids:
+            messages = with_call_ids(messages)
+        views: list[_View] = []
+        for message in messages:
+            if self.typed_parts or message.tool_calls or message.reasoning or message.extra:
+                views.append(self._view(message))
+            else:  # Most messages are plain, and this saves a call for each.
+                views.append({"role": message.role, "content": message.content})
+        if images:
+            for view, message in zip(views, messages, strict=True):
+                if MARK.search(message.content):
+                    view["content"] = _parts_with_images(message.content, images)
+        if self.embeds_results:
+            return _embed_results(messages, views)
+        return views
 
-    def views(self, messages: list[Message], images: Container[str] | None = None) -> list[dict[str, Any]]:
-        """The messages as the template gets them."""
-        messages, parts = self.with_ids(messages), self.parts
-        views: list[dict[str, Any]] = [
-            self._view(message)
-            if parts or message.tool_calls or message.reasoning or message.extra
-            else {"role": message.role, "content": message.content}
-            for message in messages
-        ]
-        for view, message in zip(views, messages, strict=True) if images else ():
-            pieces = MARK.split(message.content)
-            if images and len(pieces) > 1:
-                view["content"] = [
-                    {"type": "image"} if one in images else {"type": "text", "text": one} for one in pieces if one
-                ]
-        return _embedded(messages, views) if self.embeds_results else views
-
-    def _view(self, message: Message) -> dict[str, Any]:
-        content = [{"type": "text", "text": message.content}] if self.parts else message.content
-        view: dict[str, Any] = {"role": message.role, "content": content, **(message.extra or {})}
-        if message.reasoning:
+    def _view(self, message: Message) -> _View:
+        view: _View = {"role": message.role, "content": message.content}
+        if self.typed_parts:
+            view["content"] = [{"type": "text", "text": message.content}]
+        if message.extra:
+            view.update(message.extra)
+        if message.reasoning:  # Templates know it by three names.
             view["reasoning_content"] = view["thinking"] = view["reasoning"] = message.reasoning
-        if message.tool_calls:
-            view["tool_calls"] = (
-                list(map(_as_text, message.tool_calls)) if self.arguments_as_text else message.tool_calls
-            )
-            if not message.content and self.no_content == "absent":
-                del view["content"]
-            elif not message.content and self.no_content == "null":
-                view["content"] = None
+        if not message.tool_calls:
+            return view
+        if self.arguments_as_text:
+            view["tool_calls"] = list(map(_with_arguments_as_text, message.tool_calls))
+        else:
+            view["tool_calls"] = message.tool_calls
+        if not message.content and self.no_content == "absent":
+            del view["content"]
+        elif not message.content and self.no_content == "null":
+            view["content"] = None
         return view
 
 
-def _embedded(messages: list[Message], views: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    kept: list[dict[str, Any]] = []
-    for is_result, run in groupby(zip(messages, views, strict=True), key=lambda pair: pair[0].role == "tool"):
-        pairs = list(run)
-        if is_result and kept and "tool_calls" in kept[-1] and all(message.structured for message, _ in pairs):
-            kept[-1]["tool_responses"] = [
-                {**(one.extra or {}), "response": json.loads(one.content)} for one, _ in pairs
-            ]
+def _parts_with_images(content: str, images: Container[str]) -> list[dict[str, str]]:
+    parts = []
+    for text in filter(None, MARK.split(content)):
+        if text in images:
+            parts.append({"type": "image"})
         else:
-            kept += [view for _, view in pairs]
-    return kept
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
-def _as_text(call: dict[str, Any]) -> dict[str, Any]:
+def _embed_results(messages: list[Message], views: list[_View]) -> list[_View]:
+    """Move the results that follow a turn of calls into that turn, if all of them are objects."""
+    remaining: list[_View] = []
+    for are_results, group in groupby(range(len(messages)), key=lambda index: messages[index].role == "tool"):
+        indices = list(group)
+        follow_calls = are_results and remaining and "tool_calls" in remaining[-1]
+        if follow_calls and all(messages[index].structured for index in indices):
+            remaining[-1]["tool_responses"] = [_tool_response(messages[index]) for index in indices]
+        else:
+            remaining += [views[index] for index in indices]
+    return remaining
+
+
+def _tool_response(result: Message) -> dict[str, Any]:
+    return {**(result.extra or {}), "response": json.loads(result.content)}
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": text}}
-
-
-def with_call_ids(messages: list[Message]) -> list[Message]:
-    """The messages with an id of nine letters and digits on each call, and its id and name on each result."""
-    renamed = []
-    waiting: list[tuple[Any, dict[str, Any]]] = []  # unanswered calls, each with the id that it came with
-    for message in messages:
-        if message.tool_calls:
-            waiting = []
-            for number, call in enumerate(message.tool_calls):
-                given = call.get("id")
-                made = xxhash.xxh3_64_hexdigest(json.dumps([call, message.parent, number]).encode())[:9]
-                waiting.append((given, {**call, "id": given if re.fullmatch("[A-Za-z0-9]{9}", str(given)) else made}))
-            message = replace(message, tool_calls=[call for _, call in waiting])
-        elif message.role == "tool" and waiting:
-            extra = message.extra or {}
-            at = next((at for at, (given, _) in enumerate(waiting) if given == extra.get("tool_call_id")), 0)
-            call = waiting.pop(at)[1]
-            message = replace(message, extra={"name": call["function"]["name"], **extra, "tool_call_id": call["id"]})
-        renamed.append(message)
-    return renamed
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def learn_dialect(jinja: Jinja) -> Dialect:
-    """The first way of passing messages under which the template writes what it is given."""
-    causes = []
-    for parts, shape, tools in product((False, True), ("u" + ANSWER, "su" + ANSWER), (False, True)):
-        chat = probe(shape, tools)
+    """Return the first dialect in which the template writes what it is given."""
+    refusals = []
+    exchanges = ([USER, ANSWER], [SYSTEM, USER, ANSWER])
+    for typed_parts, kinds, has_tools in product((False, True), exchanges, (False, True)):
+        probe = make_probe(kinds, has_tools)
         try:
-            text = jinja.render(Dialect(parts).views(chat.messages), chat.tools, None)
-        except Reject as error:
-            causes.append(error.detail.partition(": ")[2])
+            text = jinja.render(Dialect(typed_parts).views(probe.messages), probe.tools, None)
+        except Reject as refusal:
+            refusals.append(refusal.detail.removeprefix(REFUSAL_PREFIX))
             continue
-        if all(message.content in text for message in chat.messages[-2:]):
-            return replace(_with_calls(jinja, parts), embeds_results="tool_responses" in jinja.source)
+        if all(message.content in text for message in probe.messages[-2:]):
+            dialect = _learn_form_of_calls(jinja, typed_parts)
+            return replace(dialect, embeds_results="tool_responses" in jinja.source)
+    cause = refusals[0] if refusals else "it leaves the text out"
     raise RaysftError(
-        f"the chat template cannot render a plain exchange ({causes[0] if causes else 'it leaves the text out'}). "
+        f"the chat template cannot render a plain exchange ({cause}). "
         "Give it what it needs in `template_variables`, or use another --chat-template."
     )
 
 
-def _with_calls(jinja: Jinja, parts: bool) -> Dialect:
-    chat = probe("u" + CALL, tools=True)
-    calls = [_without_id(call) for call in chat.messages[1].tool_calls or ()]
-    messages = [chat.messages[0], replace(chat.messages[1], tool_calls=calls)]
-    for needs_ids, no_content, as_text in product((False, True), ("empty", "absent", "null"), (False, True)):
-        dialect = Dialect(parts, as_text, no_content, needs_ids)
+def _learn_form_of_calls(jinja: Jinja, typed_parts: bool) -> Dialect:
+    """Return the first dialect in which the template writes a call's arguments properly, or else the plainest."""
+    probe = make_probe([USER, CALL], has_tools=True)
+    messages = list(map(_without_ids, probe.messages))
+    [call] = probe.messages[-1].tool_calls or []
+    argument = call["function"]["arguments"]["query"]
+    for needs_ids, no_content, arguments_as_text in product((False, True), _NO_CONTENT_FORMS, (False, True)):
+        dialect = Dialect(typed_parts, arguments_as_text=arguments_as_text, no_content=no_content, needs_ids=needs_ids)
         try:
-            text = jinja.render(dialect.views(messages), chat.tools, None)
+            text = jinja.render(dialect.views(messages), probe.tools, None)
         except Reject:
             continue
-        # Neither Python's spelling of a dict, nor JSON encoded twice.
-        if "Probe1argument" in text and "{'query': " not in text and '\\"query\\"' not in text:
+        is_python_dict = "{'query': " in text
+        is_encoded_twice = '\\"query\\"' in text
+        if argument in text and not is_python_dict and not is_encoded_twice:
             return replace(dialect, needs_ids=needs_ids or _loses_results_without_ids(jinja, dialect))
-    return Dialect(parts)
+    return Dialect(typed_parts)
 
 
 def _loses_results_without_ids(jinja: Jinja, dialect: Dialect) -> bool:
-    """A template that skips a result whose id it has seen takes all those that have none for the same."""
-    chat = probe(f"u{TWO_CALLS}tt{CALL}t", tools=True)
-    bare = [
-        replace(one, extra=None, tool_calls=one.tool_calls and [_without_id(call) for call in one.tool_calls])
-        for one in chat.messages
-    ]
+    """A template may skip a result whose id it has seen. It then takes all results with no id for the same one."""
+    probe = make_probe([USER, TWO_CALLS, RESULT, RESULT, CALL, RESULT], has_tools=True)
     try:
-        with_ids, without = (jinja.render(dialect.views(one), chat.tools, None) for one in (chat.messages, bare))
+        text_with_ids = jinja.render(dialect.views(probe.messages), probe.tools, None)
+        text_without_ids = jinja.render(dialect.views(list(map(_without_ids, probe.messages))), probe.tools, None)
     except Reject:
         return False
-    return any(one.content in with_ids and one.content not in without for one in bare)
+    contents = [message.content for message in probe.messages]
+    return any(content in text_with_ids and content not in text_without_ids for content in contents)
 
 
-def _without_id(call: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "function", "function": call["function"]}
+def _without_ids(message: Message) -> Message:
+    calls = [{"type": "function", "function": call["function"]} for call in message.tool_calls or ()]
+    return replace(message, tool_calls=calls or None, extra=None)

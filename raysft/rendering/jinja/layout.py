@@ -1,311 +1,362 @@
-"""A shape of chat as runs between seams, each distinct one once, and its samples as ranges of those runs.
+"""A layout is a list of the runs in a chat's shape. It describes each sample as a few ranges of that list.
 
-The rounds of each form of history lie end to end. So a sample is a few ranges however long its history is: its opening,
-the past exchanges, the current one, its turn, and what trails that.
+`samples` fills the runs with a chat's texts, tokenizes them once, and slices each sample from those tokens. The rounds
+of each form of history lie end to end in the list. So a sample is a few ranges however long its history is: its
+*opening*, which is the head with the first round, then the past rounds, the current rounds, its own round, and the
+trailer. A *sketch* is such a description of a sample.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain, pairwise
+from typing import NamedTuple, Protocol, runtime_checkable
 
-from raysft.rendering.branch import Branch, Window, head_of
-from raysft.rendering.jinja.rounds import Form, Guards, Head, Piece, Rounds, Run
-from raysft.rendering.jinja.shapes import Parted, Shape
-from raysft.rendering.jinja.watch import FIRST_BLANK
+from raysft.rendering.branch import Branch, Window
+from raysft.rendering.jinja.guards import Guard, Guards
+from raysft.rendering.jinja.rounds import HeadOutline, HeadShape, RenderedRound, RoundForm, RoundRenderer, TextRun
+from raysft.rendering.jinja.shapes import MessageShape, Parted
+from raysft.rendering.jinja.structure import ChatStructure
+from raysft.rendering.jinja.verdicts import VerdictCache
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 
-_MOST_TEXTS = 130_000
-_MOST_VERDICTS = 20_000
-_FIRST_SIZE = 16
-LONG_CHAT = 200
-"""Messages."""
+MAX_TRIAL_MESSAGES = 200
+"""Trials cover each length of sample up to this many messages. Above it, they cover only a few lengths."""
+_MESSAGES_WITHOUT_TRIAL = 8
+_ALWAYS_CHECKED_ROUNDS = 2
 
 
-class Placed(NamedTuple):
-    """A piece with the numbers of the chat's own texts."""
+class SketchTarget(NamedTuple):
+    """This says where a target lies. Its runs are counted from the start of the sample, not of the layout."""
 
-    piece: Piece
-    runs: list[Run]
-    ranges: list[range]
-    """Where they lie among the layout's runs, once that has been asked."""
+    first_run: int
+    last_run: int
+    turn: int
+    """The position of the trained message."""
 
 
 class Sketch(NamedTuple):
-    """A sample, as the ranges of runs that it is made of."""
-
     ranges: list[range]
-    targets: list[tuple[int, int, int]]
-    """For each: the first and the last of the sample's runs that it lies in, and the position of its message."""
+    """The sample is these ranges of the layout's runs, end to end."""
+    targets: list[SketchTarget]
     notes: tuple[str, ...]
-    """Those of its last turn."""
+    """The notes on the sample's last turn."""
 
 
-class Verdicts:
-    """What the definition has said of shapes. Each key decides its verdict, so keeping one changes no result."""
+class _ChatRound(NamedTuple):
+    """This is a rendered round as it occurs in one chat."""
 
-    def __init__(self) -> None:
-        self._guards: dict[Hashable, Guards | None] = {}
-
-    def of(self, key: Hashable, check: Callable[..., Guards], *arguments: Any) -> Guards:
-        """The guards that `check` gives, or its Unsure."""
-        try:
-            guards = self._guards[key]
-        except KeyError:
-            try:
-                guards = check(*arguments)
-            except Unsure:
-                guards = None
-            if len(self._guards) >= _MOST_VERDICTS:
-                self._guards.clear()
-            self._guards[key] = guards
-        if guards is None:
-            raise Unsure
-        return guards
+    rendered: RenderedRound
+    runs: list[TextRun]
+    """The round's runs, with the numbers that their texts have in this chat."""
+    ranges: list[range]
+    """Where the runs and the trailer lie in the layout. `_place_round` fills this in when it is first asked."""
 
 
-def round_spans(shapes: Sequence[Shape]) -> list[range]:
-    """The positions of each round's messages. Raises Unsure unless each is a prompt and one turn."""
-    roles = [shape.role for shape in shapes]
-    turns = [at for at, role in enumerate(roles) if role == "assistant"]
-    spans = [range(start + 1, end + 1) for start, end in pairwise([head_of(roles) - 1, *turns])]
-    if min(map(len, spans), default=0) < 2:
-        raise Unsure
-    return spans
+class _SampleParts(NamedTuple):
+    opening: _ChatRound | None
+    """This is None if the sample has only one round, since `last_round` then holds the head."""
+    past_rounds: range
+    current_rounds: range
+    last_round: _ChatRound
 
 
 class Layout:
-    """Any method may raise Unsure.
+    """Any method may raise Unsure, and any may add runs and guards.
 
-    Each sample is held to the definition. With `of_size`, which vouches for the samples of up to so many messages,
-    only the first two of a window are, and the last of a long chat.
+    Each sketch is checked against the definition, which takes quadratic time in a long chat. Such a chat comes with
+    `check_length`, which vouches for the samples of up to a given number of messages. Then only the first two samples
+    of a window are checked, and the last sample of a very long chat.
     """
 
     def __init__(
         self,
-        rounds: Rounds,
+        renderer: RoundRenderer,
         tools: tuple[str, ...],
-        shapes: tuple[Shape, ...],
-        trained: Sequence[bool],
-        verdicts: Verdicts,
-        of_size: Callable[[int], Guards] | None = None,
+        shapes: tuple[MessageShape, ...],
+        is_trained: Sequence[bool],
+        verdicts: VerdictCache,
+        check_length: Callable[[int], Guards] | None = None,
     ) -> None:
-        self._rounds, self._shapes, self._trained = rounds, shapes, trained
+        self._renderer = renderer
+        self._shapes = shapes
+        self._is_trained = is_trained
         self._verdicts = verdicts
-        self._of_size = of_size
-        self._vouched_size = _FIRST_SIZE // 2
-        roles = [shape.role for shape in shapes]
-        head = head_of(roles)
-        self.whole, self._head = Window(range(head), head), Head(tools, shapes[:head])
-        sizes = {shape: shape.blanks() for shape in set(shapes)}
-        self._texts = list(accumulate([sizes[one] for one in shapes], initial=Shape("", "".join(tools)).blanks()))
-        """The number of each message's first text."""
-        if self._texts[-1] > _MOST_TEXTS:
-            raise Unsure
-        self._spans = round_spans(shapes)
-        self._turns = [span[-1] for span in self._spans]
-        asks = ["user" in roles[span.start : span.stop] for span in self._spans]
-        self._exchange = list(accumulate((number * asked for number, asked in enumerate(asks)), max))
-        """For each round, the first round of its exchange."""
-        self.seam = rounds.seam
-        self.runs: list[Run] = []
-        self.trailers: set[Run] = set()
-        """The runs that end with no seam, so that one must be put after them."""
-        self.starts: dict[Run, int] = {}
-        """For a run in which a target starts, the place in it."""
+        self._check_length = check_length
+        self._checked_length = _MESSAGES_WITHOUT_TRIAL
+
+        self._structure = ChatStructure(tools, shapes)
+        self._turns = self._structure.turns
+        self._exchange_starts = self._structure.exchange_starts
+        head_length = self._structure.head_length
+        self._head = HeadShape(tools, shapes[:head_length])
+        self._head_outline = HeadOutline(has_tools=bool(tools), message_count=head_length)
+
+        self.whole = Window(kept=range(head_length), start=head_length)
+        """The window that holds the whole chat."""
+        self.seam = renderer.seam
+        self.runs: list[TextRun] = []
+        self.trailers: set[TextRun] = set()
+        """The runs that end with no seam. One must be put after them before they are tokenized."""
+        self.starts: dict[TextRun, int] = {}
+        """For each run in which a target starts, the target's offset in it."""
         self.sealed = [0]
-        """Where each batch of runs starts that is tokenized as one. No range crosses from one to the next."""
-        self.guards: set[tuple[str, str]] = set()
-        self._places: dict[Run, int] = {}
-        self._pieces: dict[tuple[int, Form], Placed] = {}
-        """By the number of their round."""
-        self._openings: dict[tuple[int, Form], Placed] = {}
-        """By the start of their window."""
+        """Where each batch of runs starts. The caller appends to this when it has tokenized the runs so far."""
+        self.guards: set[Guard] = set()
+
+        self._first_index: dict[TextRun, int] = {}
+        """Where each run first occurs in `runs`."""
+        self._rounds: dict[tuple[int, RoundForm], _ChatRound] = {}
+        """The rounds after an opening, by their index and form."""
+        self._history_ranges: dict[tuple[int, RoundForm], range] = {}
+        """Where each round of history lies in `runs`, by its index and form."""
+        self._openings: dict[tuple[int, RoundForm], _ChatRound] = {}
+        """The openings, by the start of their window and their form."""
         self._sketches: dict[tuple[int, int], Sketch] = {}
-        self._history: dict[tuple[int, Form], range] = {}
-        self._lay_out()
+        """The sketches, by the start of their window and the position of their turn."""
+        self._place_chat()
 
-    def _lay_out(self) -> None:
-        """In the order of the last sample, which then is one range, and mostly holds the runs of all the others."""
-        last = len(self._turns) - 1
-        first_current = max(1, self._exchange[last])
-        self._place(self._opening(self.whole, last).runs)
-        self._place_history(range(1, first_current), "past")
-        self._place_history(range(first_current, last), "current")
-        if self._trained[self._turns[last]]:
-            self._place_turn(last)
-        for start, end in pairwise(sorted(set(self._exchange))):
-            self._place_history(range(max(1, start), end - 1), "current")
+    def sketches(self, window: Window, first: int, last: int, notes: list[str]) -> list[Sketch]:
+        """Return the samples that train the window's turns from position `first` to `last`, and add to `notes`.
 
-    def _place_turn(self, number: int) -> None:
-        self._ranges_of(self._parts(self.whole, number)[3])
-
-    def _ranges_of(self, placed: Placed) -> list[range]:
-        """Where the runs of a turn or an opening lie, with its trailer. Each is laid out by itself."""
-        if not placed.ranges:
-            placed.ranges.extend([self._place([run]) for run in (*placed.runs, *placed.piece.trailer)])
-        return placed.ranges
-
-    def place_turns(self) -> None:
-        """Lay out every trained turn now, so that all are tokenized at once."""
-        for number, turn in enumerate(self._turns):
-            if self._trained[turn]:
-                self._place_turn(number)
-
-    def follows_trailer(self, run: int) -> bool:
-        return run > 0 and self.runs[run - 1] in self.trailers
-
-    def _place_history(self, numbers: range, form: Form) -> None:
-        pieces = [self._round(number, form).runs for number in numbers]
-        at = self._place(list(chain.from_iterable(pieces))).start
-        for number, runs in zip(numbers, pieces, strict=True):
-            self._history[number, form] = range(at, at + len(runs))
-            at += len(runs)
-
-    def _place(self, runs: list[Run]) -> range:
-        """Where these runs lie end to end. They are added unless they do so already."""
-        at = self._places.get(runs[0], len(self.runs)) if runs else 0
-        if self.runs[at : at + len(runs)] != runs:
-            at = len(self.runs)
-            self.runs += runs
-            for place, run in enumerate(runs, at):
-                self._places.setdefault(run, place)
-        return range(at, at + len(runs))
-
-    def _numbers(self, positions: Iterable[int], with_head: bool) -> list[int]:
-        own = (range(self._texts[at], self._texts[at + 1]) for at in positions)
-        return [*range(self._texts[self.whole.start] * with_head), *chain.from_iterable(own)]
-
-    def _placed(self, form: Form, piece: Piece, numbers: Sequence[int]) -> Placed:
-        runs = [Run(run.literals, tuple([numbers[at] for at in run.texts])) for run in piece.runs]
-        if form == "turn":
-            run, place = runs[piece.start[0]], piece.start[1]
-            is_tokenized = run not in self.starts and self._places.get(run, self.sealed[-1]) < self.sealed[-1]
-            if is_tokenized or self.starts.setdefault(run, place) != place or any(one.texts for one in piece.trailer):
-                raise Unsure
-        self.guards |= piece.guards
-        self.trailers.update(piece.trailer)
-        return Placed(piece, runs, [])
-
-    def _round(self, number: int, form: Form) -> Placed:
-        if (number, form) in self._pieces:
-            return self._pieces[number, form]
-        span, head = self._spans[number], self._head
-        given = self._shapes[span.start - 1], self._shapes[span.start : span.stop], form
-        numbers: Sequence[int] = range(self._texts[span.start - 1], self._texts[span.stop])
-        try:
-            piece = self._rounds.piece((bool(head.tools), len(head.messages)), *given)
-        except Unsure:  # the template may write the head in a later round
-            piece, numbers = self._rounds.piece(head, *given), [*self._numbers((), True), *numbers]
-        self._pieces[number, form] = self._placed(form, piece, numbers)
-        return self._pieces[number, form]
-
-    def _opening(self, window: Window, number: int) -> Placed:
-        """All of a window up to the end of its first round, in the form that it has in the sample of this round."""
-        first = bisect_left(self._turns, window.start)
-        form: Form = "turn" if number == first else "current" if self._exchange[number] <= first else "past"
-        if (window.start, form) in self._openings:
-            return self._openings[window.start, form]
-        positions = window.positions(self._turns[first])[self.whole.start :]
-        piece = self._rounds.piece(self._head, None, tuple([self._shapes[at] for at in positions]), form)
-        self._openings[window.start, form] = self._placed(form, piece, self._numbers(positions, True))
-        return self._openings[window.start, form]
-
-    def _parts(self, window: Window, number: int) -> tuple[Placed | None, range, range, Placed]:
-        """The sample of this round's turn: its opening, its past and its current rounds, and the turn."""
-        first, opening = bisect_left(self._turns, window.start), self._opening(window, number)
-        if number == first:
-            return None, range(0), range(0), opening
-        middle = max(self._exchange[number], first + 1)
-        return opening, range(first + 1, middle), range(middle, number), self._round(number, "turn")
-
-    def _runs_of(self, numbers: range, form: Form) -> range:
-        return (
-            range(self._history[numbers[0], form].start, self._history[numbers[-1], form].stop) if numbers else numbers
-        )
+        As in the definition, a turn joins the sample before it if its own sample starts with all of that one.
+        """
+        sketches: list[Sketch] = []
+        previous_index = 0
+        for index in range(bisect_left(self._turns, max(first, window.start)), bisect_right(self._turns, last)):
+            turn = self._turns[index]
+            if not self._is_trained[turn]:
+                continue
+            sketch = self.sketch(window, turn)
+            targets: list[SketchTarget] = []
+            if sketches and self._continues(window, previous_index, index):
+                targets = sketches.pop().targets
+            targets += sketch.targets
+            sketches.append(Sketch(sketch.ranges, targets, sketch.notes))
+            notes += sketch.notes
+            previous_index = index
+        return sketches
 
     def sketch(self, window: Window, turn: int) -> Sketch:
-        """The sample that ends with the turn at this position, with that turn as its one target."""
+        """Return the window's sample that ends with the turn at this position, with that turn as its one target."""
         if (window.start, turn) in self._sketches:
             return self._sketches[window.start, turn]
-        number = bisect_left(self._turns, turn)
-        opening, past, current, own = self._parts(window, number)
-        ranges = [*self._ranges_of(opening)] if opening else []
-        ranges += self._runs_of(past, "past"), self._runs_of(current, "current")
-        context = sum(map(len, ranges))
-        ranges += self._ranges_of(own)
-        merged: list[range] = []
-        for one in filter(None, ranges):
-            follows = merged and merged[-1].stop == one.start and not self._opens_batch(one.start)
-            merged.append(range(merged.pop().start, one.stop) if follows else one)
-        sketch = Sketch(merged, [(context + own.piece.start[0], context + len(own.runs) - 1, turn)], own.piece.notes)
-        self._check(window, number, sketch, own)
+        index = bisect_left(self._turns, turn)
+        parts = self._sample_parts(window, index)
+        ranges: list[range] = []
+        if parts.opening:
+            ranges += self._place_round(parts.opening)
+        ranges.append(self._history_range(parts.past_rounds, "past"))
+        ranges.append(self._history_range(parts.current_rounds, "current"))
+        history_runs = sum(map(len, ranges))
+        ranges += self._place_round(parts.last_round)
+
+        last_round = parts.last_round.rendered
+        target = SketchTarget(history_runs + last_round.target_run, history_runs + len(last_round.runs) - 1, turn)
+        sketch = Sketch(self._join_neighbours(ranges), [target], last_round.notes)
+        self._check_sketch(window, index, sketch, last_round.target_offset)
         self._sketches[window.start, turn] = sketch
         return sketch
 
-    def _opens_batch(self, run: int) -> bool:
+    def place_turns(self) -> None:
+        """Add the runs of every trained turn now, so that the caller can tokenize them all in one batch."""
+        for index, turn in enumerate(self._turns):
+            if self._is_trained[turn]:
+                self._place_turn(index)
+
+    def follows_trailer(self, run: int) -> bool:
+        """Return whether the run at this index comes after a trailer, and so after a seam that is in no sample."""
+        return run > 0 and self.runs[run - 1] in self.trailers
+
+    # Which rounds make up a sample
+
+    def _sample_parts(self, window: Window, index: int) -> _SampleParts:
+        """Return the parts of the window's sample that ends with the round at this index."""
+        first_index = bisect_left(self._turns, window.start)
+        opening = self._opening(window, index)
+        if index == first_index:
+            return _SampleParts(None, range(0), range(0), opening)
+        first_current = max(self._exchange_starts[index], first_index + 1)
+        past_rounds = range(first_index + 1, first_current)
+        current_rounds = range(first_current, index)
+        return _SampleParts(opening, past_rounds, current_rounds, self._round(index, "turn"))
+
+    def _continues(self, window: Window, earlier_index: int, index: int) -> bool:
+        """Return whether the sample of one round starts with all of an earlier round's, and so can train both."""
+        is_opening = earlier_index == bisect_left(self._turns, window.start)
+        if not is_opening and self._exchange_starts[index] == self._exchange_starts[earlier_index]:
+            # Within one exchange, only the earlier round itself changes its form.
+            return self._round(earlier_index, "current").runs == self._round(earlier_index, "turn").runs
+        earlier = self._sample_parts(window, earlier_index)
+        opening_runs = self._opening(window, index).runs
+        if earlier.opening is None:
+            return opening_runs == earlier.last_round.runs
+        # The user has spoken since, so all the rounds of the earlier exchange have become past.
+        return (
+            opening_runs == earlier.opening.runs
+            and self._round(earlier_index, "past").runs == earlier.last_round.runs
+            and all(self._round(i, "past").runs == self._round(i, "current").runs for i in earlier.current_rounds)
+        )
+
+    def _opening(self, window: Window, index: int) -> _ChatRound:
+        """Return the window's opening, in the form that it has in the sample of the round at this index."""
+        first_index = bisect_left(self._turns, window.start)
+        form: RoundForm
+        if index == first_index:
+            form = "turn"
+        elif self._exchange_starts[index] <= first_index:
+            form = "current"
+        else:
+            form = "past"
+        if (window.start, form) not in self._openings:
+            positions = self._positions_after_head(window, self._turns[first_index])
+            shapes = tuple([self._shapes[position] for position in positions])
+            rendered = self._renderer.render_round(self._head, None, shapes, form)
+            text_numbers = self._structure.text_numbers_with_head(positions)
+            self._openings[window.start, form] = self._adopt_round(rendered, form, text_numbers)
+        return self._openings[window.start, form]
+
+    def _round(self, index: int, form: RoundForm) -> _ChatRound:
+        """Return a round that is not the first of its window."""
+        if (index, form) in self._rounds:
+            return self._rounds[index, form]
+        positions = self._structure.rounds[index]
+        previous_turn = self._shapes[positions.start - 1]
+        shapes = self._shapes[positions.start : positions.stop]
+        first_texts = self._structure.first_texts
+        text_numbers: Sequence[int] = range(first_texts[positions.start - 1], first_texts[positions.stop])
+        try:
+            rendered = self._renderer.render_round(self._head_outline, previous_turn, shapes, form)
+        except Unsure:  # The template may write the head in a later round, as Mistral's does.
+            rendered = self._renderer.render_round(self._head, previous_turn, shapes, form)
+            text_numbers = self._structure.text_numbers_with_head(range(positions.start - 1, positions.stop))
+        self._rounds[index, form] = self._adopt_round(rendered, form, text_numbers)
+        return self._rounds[index, form]
+
+    def _adopt_round(self, rendered: RenderedRound, form: RoundForm, text_numbers: Sequence[int]) -> _ChatRound:
+        """Give a rendered round the numbers of this chat's texts, and take on its target, its guards and trailer."""
+        runs = [TextRun(run.literals, tuple([text_numbers[text] for text in run.texts])) for run in rendered.runs]
+        if form == "turn":
+            self._record_target_start(runs[rendered.target_run], rendered.target_offset)
+            if any(run.texts for run in rendered.trailer):
+                raise Unsure
+        self.guards |= rendered.guards
+        self.trailers.update(rendered.trailer)
+        return _ChatRound(rendered, runs, ranges=[])
+
+    def _record_target_start(self, run: TextRun, offset: int) -> None:
+        """A run can have only one start of a target, and that must be known before the run is tokenized."""
+        if run in self.starts:
+            if self.starts[run] != offset:
+                raise Unsure
+        elif run in self._first_index and self._first_index[run] < self.sealed[-1]:
+            raise Unsure
+        else:
+            self.starts[run] = offset
+
+    def _positions_after_head(self, window: Window, last: int) -> list[int]:
+        return window.positions(last)[self._structure.head_length :]
+
+    # Where their runs lie
+
+    def _place_chat(self) -> None:
+        """Place the chat's last sample first. It then is one range, and mostly holds the runs of all other samples."""
+        last_index = len(self._turns) - 1
+        first_current = max(1, self._exchange_starts[last_index])
+        self._place_runs(self._opening(self.whole, last_index).runs)
+        self._place_history(range(1, first_current), "past")
+        self._place_history(range(first_current, last_index), "current")
+        if self._is_trained[self._turns[last_index]]:
+            self._place_turn(last_index)
+        # The samples of an earlier exchange need its rounds as current ones too, all but its last.
+        for start, next_start in pairwise(sorted(set(self._exchange_starts))):
+            self._place_history(range(max(1, start), next_start - 1), "current")
+
+    def _place_turn(self, index: int) -> None:
+        self._place_round(self._sample_parts(self.whole, index).last_round)
+
+    def _place_round(self, chat_round: _ChatRound) -> list[range]:
+        """Return where the runs of a turn or an opening lie, with its trailer. Each run is placed by itself."""
+        if not chat_round.ranges:
+            for run in (*chat_round.runs, *chat_round.rendered.trailer):
+                chat_round.ranges.append(self._place_runs([run]))
+        return chat_round.ranges
+
+    def _place_history(self, indices: range, form: RoundForm) -> None:
+        """Place these rounds end to end."""
+        runs_by_round = [self._round(index, form).runs for index in indices]
+        start = self._place_runs(list(chain.from_iterable(runs_by_round))).start
+        for index, runs in zip(indices, runs_by_round, strict=True):
+            self._history_ranges[index, form] = range(start, start + len(runs))
+            start += len(runs)
+
+    def _place_runs(self, runs: list[TextRun]) -> range:
+        """Return where these runs lie end to end. They are appended to the layout unless they lie so already."""
+        if not runs:
+            return range(0)
+        start = self._first_index.get(runs[0])
+        if start is None or self.runs[start : start + len(runs)] != runs:
+            start = len(self.runs)
+            self.runs += runs
+            for index, run in enumerate(runs, start):
+                self._first_index.setdefault(run, index)
+        return range(start, start + len(runs))
+
+    def _history_range(self, indices: range, form: RoundForm) -> range:
+        if not indices:
+            return range(0)
+        return range(self._history_ranges[indices[0], form].start, self._history_ranges[indices[-1], form].stop)
+
+    def _join_neighbours(self, ranges: list[range]) -> list[range]:
+        """Drop the empty ranges, and join those that touch. No range may cross from one batch of runs to the next."""
+        joined: list[range] = []
+        for runs in filter(None, ranges):
+            if joined and joined[-1].stop == runs.start and not self._starts_batch(runs.start):
+                joined[-1] = range(joined[-1].start, runs.stop)
+            else:
+                joined.append(runs)
+        return joined
+
+    def _starts_batch(self, run: int) -> bool:
         return self.sealed[bisect_right(self.sealed, run) - 1] == run
 
-    def sketches(self, window: Window, first: int, last: int, notes: list[str]) -> list[Sketch]:
-        """The samples that train the window's turns from position `first` to `last`, and their notes."""
-        made: list[Sketch] = []
-        before = 0
-        for number in range(bisect_left(self._turns, max(first, window.start)), bisect_right(self._turns, last)):
-            if self._trained[self._turns[number]]:
-                sketch = self.sketch(window, self._turns[number])
-                targets = made.pop().targets if made and self._continues(window, before, number) else []
-                targets += sketch.targets
-                made.append(Sketch(sketch.ranges, targets, sketch.notes))
-                notes += sketch.notes
-                before = number
-        return made
+    # Checking a sample against the definition
 
-    def _continues(self, window: Window, before: int, number: int) -> bool:
-        """Whether the sample of one round begins with all that of an earlier one, and so can train both."""
-        is_first = before == bisect_left(self._turns, window.start)
-        if not is_first and self._exchange[number] == self._exchange[before]:
-            return self._round(before, "current").runs == self._round(before, "turn").runs
-        opening, _, current, own = self._parts(window, before)
-        later = self._opening(window, number).runs
-        if opening is None:
-            return later == own.runs
-        stays = later == opening.runs and self._round(before, "past").runs == own.runs
-        return stays and all(self._round(at, "past").runs == self._round(at, "current").runs for at in current)
-
-    def _check(self, window: Window, number: int, sketch: Sketch, own: Placed) -> None:
-        turn = self._turns[number]
-        size = len(window.kept) + turn + 1 - window.start
-        if self._of_size:
-            while self._vouched_size < size:
-                self._vouched_size *= 2
-                self.guards |= self._of_size(self._vouched_size)
-            is_early = number - bisect_left(self._turns, window.start) < 2
-            ends_long_chat = size > LONG_CHAT and turn == self._turns[-1]
-            if not (is_early or ends_long_chat):
+    def _check_sketch(self, window: Window, index: int, sketch: Sketch, target_offset: int) -> None:
+        """Raise Unsure unless the sketch is checked against the definition, or trials vouch for it."""
+        turn = self._turns[index]
+        if self._check_length:
+            message_count = len(window.kept) + turn + 1 - window.start
+            while self._checked_length < message_count:
+                self._checked_length *= 2
+                self.guards |= self._check_length(self._checked_length)
+            is_early = index - bisect_left(self._turns, window.start) < _ALWAYS_CHECKED_ROUNDS
+            ends_very_long_chat = message_count > MAX_TRIAL_MESSAGES and turn == self._turns[-1]
+            if not is_early and not ends_very_long_chat:
                 return
-        positions = window.positions(turn)[self.whole.start :]
-        shapes = tuple([self._shapes[at] for at in positions])
-        key = self._head, shapes, len(window.kept)
-        self.guards |= self._verdicts.of(key, self._hold_to_definition, positions, sketch, own)
+        positions = self._positions_after_head(window, turn)
+        shapes = tuple([self._shapes[position] for position in positions])
+        key = (self._head, shapes, len(window.kept))
+        self.guards |= self._verdicts.check_once(key, self._compare_with_definition, positions, sketch, target_offset)
 
-    def _hold_to_definition(self, positions: list[int], sketch: Sketch, own: Placed) -> Guards:
-        texts = [_with_blanks(self.runs[at]) for one in sketch.ranges for at in one]
-        [(start, end, _)] = sketch.targets
-        target = range(len("".join(texts[:start])) + own.piece.start[1], len("".join(texts[: end + 1])))
-        shapes = [self._shapes[at] for at in positions]
-        return self._rounds.check(self._head, shapes, iter(self._numbers(positions, True)), "".join(texts), target)
-
-
-def _with_blanks(run: Run) -> str:
-    blanks = [chr(FIRST_BLANK + number) for number in run.texts]
-    return "".join(chain.from_iterable(zip(run.literals, [*blanks, ""], strict=True)))
+    def _compare_with_definition(self, positions: list[int], sketch: Sketch, target_offset: int) -> Guards:
+        run_texts = [self.runs[index].with_placeholders() for index in chain.from_iterable(sketch.ranges)]
+        [target] = sketch.targets
+        target_start = sum(map(len, run_texts[: target.first_run])) + target_offset
+        target_end = sum(map(len, run_texts[: target.last_run + 1]))
+        return self._renderer.check_sample(
+            self._head,
+            shapes=[self._shapes[position] for position in positions],
+            numbers=iter(self._structure.text_numbers_with_head(positions)),
+            text="".join(run_texts),
+            target=range(target_start, target_end),
+        )
 
 
 @runtime_checkable
 class LaysOut(Protocol):
-    """A renderer that has the fast way."""
+    """A renderer with these methods has the fast path. `JinjaRenderer` documents them."""
 
     tokenizer: HuggingFaceTokenizer
 

@@ -1,75 +1,120 @@
-"""Made-up chats, from which a template's ways are learned.
+"""A probe is a tiny made-up chat. raysft renders probes to learn how a template behaves.
 
-A chat's shape is a letter for each message: `s` system, `u` user, `t` tool result, `o` another role, and for the
-assistant the digit 0 to 7 or the letter A to H, by what the turn holds.
+A probe is described by the kind of each of its messages, such as `[USER, CALL, RESULT]`. Each of its texts is unlike
+the others, so a search of the rendering shows whether and where the template wrote it.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from raysft.rendering.branch import Branch
 from raysft.types import Message
 
 TOOL_NAME = "probe_function"
-TOOLS: list[dict[str, Any]] = [
-    {
-        "type": "function",
-        "function": {
-            "name": TOOL_NAME,
-            "description": "Probe description",
-            "parameters": {
-                "type": "object",
-                "properties": {"query": {"type": "string", "description": "Probe parameter"}},
-                "required": ["query"],
-            },
+TOOL_DESCRIPTION = "Probe description"
+PARAMETER_DESCRIPTION = "Probe parameter"
+PROBE_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": TOOL_NAME,
+        "description": TOOL_DESCRIPTION,
+        "parameters": {
+            "type": "object",
+            "properties": {"query": {"type": "string", "description": PARAMETER_DESCRIPTION}},
+            "required": ["query"],
         },
-    }
-]
-LETTERS = {"system": "s", "user": "u", "tool": "t"}
-_ROLES = {letter: role for role, letter in LETTERS.items()} | {"o": "other"}
-_CONTENT, _REASONING, _CALL = 1, 2, 4
-_ONE_CALL, _MANY_CALLS = "01234567", "ABCDEFGH"
-ANSWER, CALL, TWO_CALLS = _ONE_CALL[_CONTENT], _ONE_CALL[_CALL], _MANY_CALLS[_CALL]
-REASONED_ANSWER = _ONE_CALL[_CONTENT + _REASONING]
-_EXACT_UP_TO = 12
+    },
+}
+
+_MAX_UNSHORTENED_MESSAGES = 12
 
 
-def assistant_letter(message: Message) -> str:
-    holds = _CONTENT * bool(message.content) + _REASONING * bool(message.reasoning) + _CALL * bool(message.tool_calls)
-    return (_MANY_CALLS if len(message.tool_calls or ()) > 1 else _ONE_CALL)[holds]
+class MessageKind(NamedTuple):
+    """A message's kind is its role and, for an assistant turn, which parts it has."""
+
+    role: str
+    has_content: bool = True
+    has_reasoning: bool = False
+    call_count: int = 0
+    """This is 0, 1 or 2. Two calls stand for any larger number."""
 
 
-def shape_of(messages: list[Message]) -> str:
-    """For a long chat, a short shape with the same start, the same end, and every run of three letters."""
-    shape = "".join(
-        assistant_letter(one) if one.role == "assistant" else LETTERS.get(one.role, "o") for one in messages
-    )
-    if len(shape) <= _EXACT_UP_TO:
-        return shape
-    short = ""
-    for letter in shape:
-        short += letter
-        loop = short.rfind(short[-2:], 0, len(short) - 1)
-        if loop >= 0 and all(short[at : at + 3] in short[: loop + 2] for at in range(loop, len(short) - 2)):
-            short = short[: loop + 2]
-    return short
+SYSTEM = MessageKind("system")
+USER = MessageKind("user")
+RESULT = MessageKind("tool")
+ANSWER = MessageKind("assistant")
+REASONED_ANSWER = MessageKind("assistant", has_reasoning=True)
+CALL = MessageKind("assistant", has_content=False, call_count=1)
+TWO_CALLS = MessageKind("assistant", has_content=False, call_count=2)
+REASONED_CALL = MessageKind("assistant", has_content=False, has_reasoning=True, call_count=1)
+REASONED_CALL_WITH_CONTENT = MessageKind("assistant", has_reasoning=True, call_count=1)
+
+_OTHER_ROLE = MessageKind("other")
+_KINDS_BY_ROLE = {kind.role: kind for kind in (SYSTEM, USER, RESULT)}
 
 
-def probe(shape: str, tools: bool = False, variables: dict | None = None, edge: str = "") -> Branch:
-    """A chat of this shape with every assistant turn trained. Each text is unlike the rest, and has `edge` around."""
-    messages: list[Message] = []
-    waiting: list[str] = []
-    for at, letter in enumerate(shape):
-        text = f"{edge}Probe{at}text{edge[::-1]}"
-        if letter in _ROLES:
-            extra = {"tool_call_id": waiting.pop(0) if waiting else "probecall", "name": TOOL_NAME}
-            messages.append(Message(_ROLES[letter], text, at - 1, extra=extra if letter == "t" else None))
+def kind_of_turn(turn: Message) -> MessageKind:
+    if turn.content and not turn.reasoning and not turn.tool_calls:
+        return ANSWER  # This is the usual turn, so it is worth not making an object.
+    call_count = min(len(turn.tool_calls or ()), 2)
+    return MessageKind("assistant", bool(turn.content), bool(turn.reasoning), call_count)
+
+
+def probe_kinds_for(messages: list[Message]) -> tuple[MessageKind, ...]:
+    """Return the kinds of a short probe that stands for a chat of these messages."""
+    kinds = []
+    for message in messages:
+        if message.role == "assistant":
+            kinds.append(kind_of_turn(message))
+        else:
+            kinds.append(_KINDS_BY_ROLE.get(message.role, _OTHER_ROLE))
+    if len(kinds) <= _MAX_UNSHORTENED_MESSAGES:
+        return tuple(kinds)
+    return _without_repeats(kinds)
+
+
+def _without_repeats(kinds: Sequence[MessageKind]) -> tuple[MessageKind, ...]:
+    """Shorten a sequence, keeping its start, its end, and every triple of neighbours that it has."""
+    short: list[MessageKind] = []
+    seen_triples = set()
+    repeats_start = 0  # Every triple from here on also occurs earlier.
+    for kind in kinds:
+        short.append(kind)
+        triple = tuple(short[-3:])
+        if triple not in seen_triples:
+            seen_triples.add(triple)
+            repeats_start = len(short) - 2
             continue
-        holds = (_ONE_CALL + _MANY_CALLS).index(letter) % 8
-        count = 0 if not holds & _CALL else 2 if letter in _MANY_CALLS else 1
-        waiting = [f"call{at:04}{number}" for number in range(count)]
-        function = {"name": TOOL_NAME, "arguments": {"query": f"Probe{at}argument"}}
-        calls = [{"id": call, "type": "function", "function": function} for call in waiting]
-        reasoning = f"{edge}Probe{at}thought{edge[::-1]}" if holds & _REASONING else None
-        messages.append(Message("assistant", text if holds & _CONTENT else "", at - 1, None, reasoning, calls or None))
+        # If the last pair has occurred among the repeats, then all that came after it there adds nothing.
+        last_pair = short[-2:]
+        for start in reversed(range(repeats_start, len(short) - 2)):
+            if short[start : start + 2] == last_pair:
+                del short[start + 2 :]
+                break
+    return tuple(short)
+
+
+def make_probe(kinds: Sequence[MessageKind], has_tools: bool = False, variables: dict | None = None) -> Branch:
+    """Return a chat with messages of these kinds, in which every assistant turn is trained."""
+    messages: list[Message] = []
+    open_call_ids: list[str] = []
+    for position, kind in enumerate(kinds):
+        message = Message(kind.role, content="", parent=position - 1)
+        if kind.has_content:
+            message.content = f"Probe{position}text"
+        if kind.has_reasoning:
+            message.reasoning = f"Probe{position}thought"
+        if kind.role == "assistant":
+            open_call_ids = [f"call{position:04}{index}" for index in range(kind.call_count)]
+            function = {"name": TOOL_NAME, "arguments": {"query": f"Probe{position}argument"}}
+            calls = [{"id": call_id, "type": "function", "function": function} for call_id in open_call_ids]
+            message.tool_calls = calls or None
+        else:
+            # Any other message uses up a call, so a result that comes after a user has spoken answers none.
+            call_id = open_call_ids.pop(0) if open_call_ids else "probecall"
+            if kind.role == "tool":
+                message.extra = {"tool_call_id": call_id, "name": TOOL_NAME}
+        messages.append(message)
     weights = [float(message.role == "assistant") for message in messages]
-    return Branch(messages, weights, range(len(shape)), TOOLS if tools else None, variables)
+    tools = [PROBE_TOOL] if has_tools else None
+    return Branch(messages, weights, numbers=range(len(messages)), tools=tools, variables=variables)

@@ -1,33 +1,34 @@
-"""The renderer for a model's chat templates."""
+"""This is the renderer for Jinja chat templates, and the package's front door.
+
+A model may have two templates, `default` and `tool_use`. The renderer chooses one for each branch, adapts the branch to
+it, and hands it to the definition or to the fast path.
+"""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
-from raysft.reading.decode import from_json, to_json
+from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
 from raysft.rendering.branch import Branch
 from raysft.rendering.framing import Framing
 from raysft.rendering.jinja.abilities import Abilities
-from raysft.rendering.jinja.adapting import TAGS, Adapted, adapted, is_plain
+from raysft.rendering.jinja.adapting import ADAPTED_TAGS, adapt_branch, needs_adapting
 from raysft.rendering.jinja.definition import draft_everything, draft_turns
-from raysft.rendering.jinja.layout import Layout, Verdicts
-from raysft.rendering.jinja.probes import shape_of
-from raysft.rendering.jinja.rounds import Rounds
-from raysft.rendering.jinja.shapes import Parted, Parter
+from raysft.rendering.jinja.fast_path import FastPath
+from raysft.rendering.jinja.keys import keys_read_by
+from raysft.rendering.jinja.layout import Layout
+from raysft.rendering.jinja.probes import ANSWER, USER, probe_kinds_for
+from raysft.rendering.jinja.sandbox import SUPPLIED_VARIABLES
+from raysft.rendering.jinja.shapes import Parted
 from raysft.rendering.jinja.template import Template
-from raysft.rendering.jinja.trials import Trials
 from raysft.rendering.outcome import Outcome
-from raysft.rendering.renderer import ReadKeys, Renderer, Unsure, marker_warnings, unverified
+from raysft.rendering.renderer import ReadKeys, Renderer, marker_warnings, unverified
 from raysft.tokenizing.finding import no_template
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
-from raysft.tokenizing.specials import Finder
-from raysft.tokenizing.tokenizer import Draft, shared_length
-
-_SHORT_CHAT = 12
-"""Messages. Up to so many, every turn of a shape is held to the definition."""
+from raysft.tokenizing.tokenizer import Draft
 
 
 class JinjaRenderer(Renderer):
@@ -35,141 +36,124 @@ class JinjaRenderer(Renderer):
 
     def __init__(self, model: ModelFiles, recipe: Recipe, fast: bool) -> None:
         self.tokenizer = HuggingFaceTokenizer(model, recipe.content_tokens, fast)
-        self._model, self._recipe = model, recipe
-        self._rounds = lru_cache(maxsize=64)(self._new_rounds)
+        self._model = model
+        self._recipe = recipe
+        self._moves_reasoning = recipe.reasoning == "template"
 
     @cached_property
     def templates(self) -> dict[str, Template]:
-        """By name. Made on first use, since data that is not chat needs no template."""
-        recipe, markers = self._recipe, self.tokenizer.markers
-        variables, today = {**self._model.variables, **recipe.template_variables}, recipe.date or datetime.date.today()
-        return {name: Template(source, variables, today, markers) for name, source in self._model.templates.items()}
-
-    def _template_of(self, branch: Branch) -> str:
-        if not self.templates:
-            raise no_template(self._model.name)
-        return branch.adapted_for or ("tool_use" if branch.tools and "tool_use" in self.templates else "default")
-
-    def drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
-        name = self._template_of(branch)
-        write = draft_everything if self._recipe.train_on == "all" else draft_turns
-        made = None if branch.adapted_for or is_plain(branch) else self._adapted(name, branch, outcome)
-        written, drafts = made.branch if made else branch, []
-        if written.messages:
-            outcome.notes += self.unshown(written)
-            drafts = write(self.templates[name], written, outcome)
-        if made:
-            for draft in drafts:
-                draft.turns = [made.positions[at] for at in draft.turns]
-            for at, skip in made.untrained:
-                outcome.drop(branch, at, skip)
-        if branch.escaped and not all(self.tokenizer.specials.are_intact(draft.text) for draft in drafts):
-            raise unverified("the template escapes its special-token text, which then cannot be encoded as characters")
-        return drafts
-
-    def unshown(self, branch: Branch) -> Sequence[str]:
-        abilities = self._abilities[self._template_of(branch)]
-        return abilities.unshown(shape_of(branch.messages), bool(branch.tools), to_json(branch.variables))
-
-    def markers(self) -> list[str]:
-        """All that stays in the shape of a text, under any of the templates."""
-        return [*TAGS, *(marker for template in self.templates.values() for marker in template.markers.strings)]
-
-    def parted(self, branch: Branch, keeps_tools: bool) -> tuple[Parted, tuple[str, bytes]]:
-        """A branch's shape and texts, and all else that decides how it is written."""
-        name, variables = self._template_of(branch), branch.variables
-        dialect = self.templates[name].dialect
-        if variables and not keeps_tools and not all(type(one) is bool for one in variables.values()):
-            raise Unsure
-        if dialect.embeds_results and any(message.structured for message in branch.messages):
-            raise Unsure
-        if dialect.needs_ids and keeps_tools:
-            branch = replace(branch, messages=dialect.with_ids(branch.messages))
-        return self._parters[name][keeps_tools](branch), (name, to_json(variables) if variables else b"null")
-
-    def layout(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout:
-        name = self._template_of(branch)
-        rounds, verdicts = self._rounds(name, to_json(branch.variables or None))
-        if not keeps_tools and self.templates[name].dialect.needs_ids and any(one.calls for one in parted.messages):
-            raise Unsure  # blanks are no ids, so they would be replaced
-        trained = list(map(bool, branch.weights))
-        if keeps_tools:
-            verdicts = Verdicts()  # no other chat has these shapes
-        if len(parted.messages) <= _SHORT_CHAT:
-            return Layout(rounds, parted.tools, parted.messages, trained, verdicts)
-        kinds = self._parters[name][False](branch).messages if keeps_tools else parted.messages
-        trials = Trials(rounds, parted, kinds, trained, verdicts)
-        layout = Layout(rounds, parted.tools, parted.messages, trained, verdicts, trials.of_size)
-        layout.guards |= trials.of_kinds()
-        return layout
-
-    def _new_rounds(self, name: str, variables: bytes) -> tuple[Rounds, Verdicts]:
-        return Rounds(self.templates[name], from_json(variables), self.tokenizer), Verdicts()
-
-    @cached_property
-    def _parters(self) -> dict[str, list[Parter]]:
+        """The templates by name. They are made on first use, since data with no chats needs no template."""
+        variables = {**self._model.variables, **self._recipe.template_variables}
+        today = self._recipe.date or datetime.date.today()
         return {
-            name: [
-                Parter(Finder([*one.markers.strings, *TAGS]), one.dialect.arguments_as_text, keeps)
-                for keeps in (False, True)
-            ]
-            for name, one in self.templates.items()
+            name: Template(source, variables, today, added_tokens=self.tokenizer.markers)
+            for name, source in self._model.templates.items()
         }
-
-    def _adapted(self, name: str, branch: Branch, outcome: Outcome) -> Adapted:
-        return adapted(branch, self._abilities[name], self._recipe.reasoning == "template", outcome)
-
-    def adapt(self, branch: Branch, outcome: Outcome) -> Branch:
-        """The branch as it will be written. It may have other messages, or none."""
-        name = self._template_of(branch)
-        if is_plain(branch):
-            return replace(branch, adapted_for=name)
-        made = self._adapted(name, branch, outcome)
-        for at, skip in made.untrained:
-            outcome.drop(branch, at, skip)
-        return replace(made.branch, adapted_for=name)
 
     @cached_property
     def _abilities(self) -> dict[str, Abilities]:
         return {name: Abilities(template) for name, template in self.templates.items()}
 
+    @cached_property
+    def _fast_paths(self) -> dict[str, FastPath]:
+        return {name: FastPath(template, self.tokenizer) for name, template in self.templates.items()}
+
+    def _choose_template(self, branch: Branch) -> str:
+        """Return the name of the branch's template."""
+        if not self.templates:
+            raise no_template(self._model.name)
+        if branch.adapted_for:  # Adapting may have taken its tools away, which must not change the choice.
+            return branch.adapted_for
+        if branch.tools and "tool_use" in self.templates:
+            return "tool_use"
+        return "default"
+
+    # The slow path
+
+    def drafts(self, branch: Branch, outcome: Outcome) -> list[Draft]:
+        name = self._choose_template(branch)
+        if branch.adapted_for or not needs_adapting(branch):
+            drafts = self._draft_adapted(name, branch, outcome)
+        else:
+            adapted = adapt_branch(branch, self._abilities[name], self._moves_reasoning, outcome)
+            drafts = self._draft_adapted(name, adapted.branch, outcome)
+            for draft in drafts:
+                draft.turns = [adapted.original_positions[turn] for turn in draft.turns]
+            for position, skip in adapted.skips.items():
+                outcome.drop(branch, position, skip)
+        if branch.escaped and not all(self.tokenizer.specials.are_intact(draft.text) for draft in drafts):
+            raise unverified("the template escapes its special-token text, which then cannot be encoded as characters")
+        return drafts
+
+    def _draft_adapted(self, name: str, branch: Branch, outcome: Outcome) -> list[Draft]:
+        if not branch.messages:
+            return []
+        outcome.notes += self.unshown(branch)
+        if self._recipe.train_on == "all":
+            return draft_everything(self.templates[name], branch, outcome)
+        return draft_turns(self.templates[name], branch, outcome)
+
+    # The fast path, whose steps `samples` takes one by one
+
+    def markers(self) -> list[str]:
+        """Return all the strings that stay in the shape of a text, under any of the templates."""
+        markers = list(ADAPTED_TAGS)
+        for template in self.templates.values():
+            markers += template.markers.strings
+        return markers
+
+    def adapt(self, branch: Branch, outcome: Outcome) -> Branch:
+        """Return the branch as its template will get it. It may have other messages than before, or none."""
+        name = self._choose_template(branch)
+        if not needs_adapting(branch):
+            return replace(branch, adapted_for=name)
+        adapted = adapt_branch(branch, self._abilities[name], self._moves_reasoning, outcome)
+        for position, skip in adapted.skips.items():
+            outcome.drop(branch, position, skip)
+        return replace(adapted.branch, adapted_for=name)
+
+    def unshown(self, branch: Branch) -> Sequence[str]:
+        """Return a harm for each part of an adapted branch that the template leaves out, such as its system prompt."""
+        abilities = self._abilities[self._choose_template(branch)]
+        return abilities.omission_harms(probe_kinds_for(branch.messages), bool(branch.tools), to_json(branch.variables))
+
+    def parted(self, branch: Branch, keeps_tools: bool) -> tuple[Parted, Hashable]:
+        """Return an adapted branch's shape and texts, and a key for all else that decides how it is written."""
+        name = self._choose_template(branch)
+        parted = self._fast_paths[name].take_apart(branch, keeps_tools)
+        variables_json = to_json(branch.variables) if branch.variables else b"null"
+        return parted, (name, variables_json)
+
+    def layout(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout:
+        return self._fast_paths[self._choose_template(branch)].lay_out(branch, parted, keeps_tools)
+
+    # Facts about the templates
+
     def read_keys(self) -> ReadKeys:
-        keys = [abilities.keys for abilities in self._abilities.values()]
-        given = {
-            "messages",
-            "tools",
-            "add_generation_prompt",
-            "raise_exception",
-            "strftime_now",
-            *self._model.variables,
-        }
-        variables = frozenset(key for one in keys for key in one.variables) - given
-        return ReadKeys(variables, frozenset(key for one in keys for key in one.of_messages))
+        variables: set[str] = set()
+        message_keys: set[str] = set()
+        for template in self.templates.values():
+            keys = keys_read_by(template.jinja.source)
+            variables |= keys.variables
+            message_keys |= keys.of_messages
+        variables -= {*SUPPLIED_VARIABLES, *self._model.variables}
+        return ReadKeys(frozenset(variables), frozenset(message_keys))
 
     def framing(self) -> Framing | None:
         if not self.templates:
             return None
-        template = self.templates["default"]
-        chat = template.sample_chat("u1u")
-        request, answer = (message.content for message in chat.messages[-3:-1])
-        text = template.render(chat)
-        between = text.partition(request)[2].partition(answer)[0]
-        prompt = template.render(chat, len(chat.messages) - 2, True).partition(request)[2]
-        header = between[: shared_length(between, prompt)]
-        # What closes the user's turn is no part of it, since a tool's result may stand there.
-        header = header.removeprefix(template.ending.stop).lstrip()
-        is_marked = template.marker.search(header) and template.ending.stop
-        if not is_marked:
-            return None
-        return Framing(header, template.ending.stop, template.marker.findall(text), template.empty_thought)
+        return self.templates["default"].framing()
 
     def stop_ids(self) -> list[int | None]:
-        return [self.tokenizer.token_id(stop) for one in self.templates.values() for stop in one.stop_markers()]
+        stops = [stop for template in self.templates.values() for stop in template.stop_markers()]
+        return list(map(self.tokenizer.token_id, stops))
 
     def warnings(self) -> list[str]:
         if not self.templates:
             return []
         template = self.templates["default"]
-        markers = template.marker.findall(template.render(template.sample_chat("u1")))
-        endless = "The chat template ends a turn with no token, so the model will not learn when to stop."
-        return [endless] * (not template.ending.stop) + marker_warnings(markers, self.tokenizer, self._model.name)
+        warnings = []
+        if not template.ending.stop:
+            warnings.append("The chat template ends a turn with no token, so the model will not learn when to stop.")
+        markers = template.marker_pattern.findall(template.render(template.probe([USER, ANSWER])))
+        return warnings + marker_warnings(markers, self.tokenizer, self._model.name)

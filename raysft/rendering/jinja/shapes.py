@@ -1,6 +1,8 @@
-"""A branch taken apart into its shape and its texts, and put together again with blanks for the texts.
+"""This file takes a branch apart into its shape and its texts, and makes messages with placeholders from a shape.
 
-A shape keeps all that a template may react to: roles, the template's own markers, and the space around them.
+A shape keeps all that a template may react to: the roles, the template's own markers, and the white space around them.
+So the shape of " <think>why</think>Yes" is " <think>TEXT</think>TEXT", and its texts are "why" and "Yes". In a shape
+the placeholders have no numbers yet, so that equal messages have equal shapes wherever they stand.
 """
 
 import json
@@ -13,146 +15,211 @@ import msgspec
 import orjson
 
 from raysft.rendering.branch import Branch
-from raysft.rendering.jinja.watch import BLANK, FIRST_BLANK, JsonBlank
+from raysft.rendering.jinja.watch import FIRST_BLANK, PLACEHOLDER, JsonPlaceholder
 from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.specials import Finder
 from raysft.types import Message
 
-TEXT, OBJECT = "\U0010fffe", "\U0010ffff"
-"""What stands in a shape for a text, and for an object's JSON."""
-_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
-_ONLY_JSON = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
+TEXT = "\U0010fffe"
+"""This stands in a shape for a text."""
+_OBJECT = "\U0010ffff"
+"""This stands in a shape for an object, which the template gets as a JsonPlaceholder."""
+
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_ONLY_JSON_TYPES = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
 
 
-class Shape(NamedTuple):
-    """Of one message. Its calls are each an id, a name and the arguments."""
+class CallShape(NamedTuple):
+    id: str | None
+    name: str
+    arguments: str
+    """This is TEXT, _OBJECT, or the JSON of the real arguments."""
 
+
+class MessageShape(NamedTuple):
     role: str
     content: str = TEXT
     reasoning: str | None = None
-    calls: tuple[tuple[str | None, str, str], ...] = ()
+    calls: tuple[CallShape, ...] = ()
     extra: tuple[tuple[str, str], ...] = ()
+    """Each extra key of the message, with the shape of its value."""
 
-    def blanks(self) -> int:
-        parts = [self.content, self.reasoning, *(part for group in (*self.calls, *self.extra) for part in group)]
-        return len(BLANK.findall("".join(filter(None, parts))))
+    def count_texts(self) -> int:
+        parts = [self.content, self.reasoning or ""]
+        for call in self.calls:
+            parts += [call.id or "", call.name, call.arguments]
+        for key, value in self.extra:
+            parts += [key, value]
+        return count_placeholders(parts)
 
 
+def count_placeholders(shapes: Sequence[str]) -> int:
+    return len(PLACEHOLDER.findall("".join(shapes)))
+
+
+_PLAIN_SHAPES = {role: MessageShape(role) for role in ("system", "user", "assistant")}
+
+
+# Most messages share a few shapes, so this saves making the objects again.
 @lru_cache(maxsize=1000)
-def _shape(role: str, *rest: Any) -> Shape:
-    return Shape(_as_it_is(role), *rest)
-
-
-_PLAIN = {role: Shape(role) for role in ("system", "user", "assistant")}
+def _cached_shape(role: str, content: str, reasoning: str | None, calls: tuple, extra: tuple) -> MessageShape:
+    return MessageShape(_verbatim(role), content, reasoning, tuple(map(CallShape._make, calls)), extra)
 
 
 class Parted(NamedTuple):
+    """This is a branch that is taken apart: the shapes of its tools and of its messages, and its texts."""
+
     tools: tuple[str, ...]
-    messages: tuple[Shape, ...]
+    messages: tuple[MessageShape, ...]
     texts: list[str]
-    """In the order of their blanks: those of the tools, and then those of each message."""
+    """The texts are in the order of their placeholders: first those of the tools, and then those of each message."""
 
 
 def spaced_json(value: Any) -> str:
-    """The fast twin of `tojson`, which is left to write NaN, and numbers that may have an exponent."""
+    """Return what a template's `tojson` writes for a value, but faster."""
     try:
-        data = orjson.dumps(value, option=_ONLY_JSON)
+        compact = orjson.dumps(value, option=_ONLY_JSON_TYPES)
     except TypeError:
         return json.dumps(value, ensure_ascii=False)
-    outline = data.translate(_DIGITS)
-    if b"0e" in outline or b"0.0000" in outline or b"null" in outline:
+    # orjson writes null for NaN, and differs from `json` on numbers that may have an exponent.
+    zeroed = compact.translate(_DIGITS_TO_ZERO)
+    if b"0e" in zeroed or b"0.0000" in zeroed or b"null" in zeroed:
         return json.dumps(value, ensure_ascii=False)
-    return msgspec.json.format(data, indent=0).decode()
+    return msgspec.json.format(compact, indent=0).decode()
 
 
 class Parter:
-    """`keeps_tools` leaves tools, calls and results in the shape, for a template that looks into them."""
+    """This takes branches apart. Each method that returns a shape appends the texts that it took out to `texts`.
+
+    With `keeps_tools`, the tools, calls and results stay in the shape as they are, for a template that looks into them.
+    """
 
     def __init__(self, markers: Finder, arguments_as_text: bool, keeps_tools: bool) -> None:
         self.markers = markers
-        self._find, self._split = markers.find, re.compile(f"({markers.pattern.pattern})").split
-        self._as_text, self.keeps_tools = arguments_as_text, keeps_tools
+        self._find_marker = markers.find
+        self._split_at_markers = re.compile(f"({markers.pattern.pattern})").split
+        self._arguments_placeholder = TEXT if arguments_as_text else _OBJECT
+        self._keeps_tools = keeps_tools
 
-    def __call__(self, branch: Branch) -> Parted:
+    def take_apart(self, branch: Branch) -> Parted:
         texts: list[str] = []
-        tools = tuple([self._tool(tool, texts) for tool in branch.tools]) if branch.tools else ()
-        shapes, find = [], self._find
-        for one in branch.messages:
-            text = one.content
-            is_plain = one.role in _PLAIN and not (one.tool_calls or one.reasoning or one.extra)
-            if is_plain and text and text == text.strip() and not find(text):
+        tools: tuple[str, ...] = ()
+        if branch.tools:
+            tools = tuple([self._shape_of_tool(tool, texts) for tool in branch.tools])
+        shapes = []
+        for message in branch.messages:
+            text = message.content
+            has_only_content = not (message.tool_calls or message.reasoning or message.extra)
+            is_plain = has_only_content and message.role in _PLAIN_SHAPES
+            # Most messages are one plain text, and this shortcut saves two calls for each.
+            if is_plain and text and text == text.strip() and not self._find_marker(text):
                 texts.append(text)
-                shapes.append(_PLAIN[one.role])
+                shapes.append(_PLAIN_SHAPES[message.role])
             else:
-                shapes.append(self._shape(one, texts))
+                shapes.append(self._shape_of_message(message, texts))
         return Parted(tools, tuple(shapes), texts)
 
-    def _shape(self, one: Message, texts: list[str]) -> Shape:
-        keep = self.keeps_tools
-        content = self._text(one.content, texts, keep and one.role == "tool")
-        reasoning = self._text(one.reasoning, texts, False) if one.reasoning else None
-        calls = []
-        for call in one.tool_calls or ():
-            call_id = self._text(call["id"], texts, keep) if "id" in call else None
-            name = self._text(call["function"]["name"], texts, keep)
-            calls.append((call_id, name, self._object(call["function"]["arguments"], texts)))
-        extra = tuple([(key, self._text(value, texts, keep)) for key, value in one.extra.items()]) if one.extra else ()
-        return _shape(one.role, content, reasoning, tuple(calls), extra)
-
-    def _text(self, text: str, texts: list[str], keep: bool) -> str:
-        if keep or not isinstance(text, str):
-            return _as_it_is(text)
-        if text and text == text.strip() and not self._find(text):
-            texts.append(text)
-            return TEXT
-        return self.shape_of_text(text, texts)
-
     def shape_of_text(self, text: str, texts: list[str]) -> str:
-        """Its markers and the white space around them. What stands between those is added to `texts`."""
-        parts = self._split(text)
-        for at in range(0, len(parts), 2):
-            part = parts[at]
-            if core := part.strip():
-                texts.append(core)
-                start = part.index(core[0])
-                parts[at] = part[:start] + TEXT + part[start + len(core) :]
+        """Return the text's markers and the white space around them, with TEXT for each text that lies between."""
+        parts = self._split_at_markers(text)
+        for index in range(0, len(parts), 2):  # The parts at odd indices are the markers.
+            part = parts[index]
+            stripped = part.strip()
+            if stripped:
+                texts.append(stripped)
+                start = part.index(stripped[0])
+                parts[index] = part[:start] + TEXT + part[start + len(stripped) :]
         return "".join(parts)
 
-    def _tool(self, tool: dict[str, Any], texts: list[str]) -> str:
+    def _shape_of_message(self, message: Message, texts: list[str]) -> MessageShape:
+        keeps_tools = self._keeps_tools
+        content = self._shape_of_field(message.content, texts, keep=keeps_tools and message.role == "tool")
+        reasoning = None
+        if message.reasoning:
+            reasoning = self._shape_of_field(message.reasoning, texts, keep=False)
+        calls = []
+        for call in message.tool_calls or ():
+            call_id = None
+            if "id" in call:
+                call_id = self._shape_of_field(call["id"], texts, keep=keeps_tools)
+            name = self._shape_of_field(call["function"]["name"], texts, keep=keeps_tools)
+            arguments = self._shape_of_object(call["function"]["arguments"], texts, self._arguments_placeholder)
+            calls.append((call_id, name, arguments))
+        extra = []
+        if message.extra:
+            for key, value in message.extra.items():
+                extra.append((key, self._shape_of_field(value, texts, keep=keeps_tools)))
+        return _cached_shape(message.role, content, reasoning, tuple(calls), tuple(extra))
+
+    def _shape_of_field(self, value: Any, texts: list[str], keep: bool) -> str:
+        if not isinstance(value, str):
+            raise Unsure
+        if keep:
+            return _verbatim(value)
+        if value and value == value.strip() and not self._find_marker(value):
+            texts.append(value)
+            return TEXT
+        return self.shape_of_text(value, texts)
+
+    def _shape_of_tool(self, tool: dict[str, Any], texts: list[str]) -> str:
         if list(tool) != ["type", "function"] or tool["type"] != "function":
             raise Unsure
-        return self._object(tool["function"], texts, as_text=False)
+        return self._shape_of_object(tool["function"], texts, _OBJECT)
 
-    def _object(self, value: Any, texts: list[str], as_text: bool = True) -> str:
+    def _shape_of_object(self, value: Any, texts: list[str], placeholder: str) -> str:
+        """Return the placeholder if one can stand for this value, and otherwise the value's JSON."""
         text = spaced_json(value)
-        if self.keeps_tools or not (value and isinstance(value, dict)) or self._find(text):
-            return _as_it_is(text)
+        if self._keeps_tools or not isinstance(value, dict) or not value or self._find_marker(text):
+            return _verbatim(text)
         texts.append(text)
-        return TEXT if as_text and self._as_text else OBJECT
+        return placeholder
 
 
-def _as_it_is(text: Any) -> str:
-    if not isinstance(text, str) or BLANK.search(text):
+def _verbatim(text: str) -> str:
+    """Return a text that stays in a shape. Raise Unsure if one of its characters would be taken for a placeholder."""
+    if PLACEHOLDER.search(text):
         raise Unsure
     return text
 
 
-def with_blanks(tools: Sequence[str], shapes: Sequence[Shape], numbers: Iterator[int]) -> tuple[Any, list[Message]]:
-    """The tools and the messages of these shapes. Each blank gets the next of `numbers`."""
+def placeholder_tools(shapes: Sequence[str], numbers: Iterator[int]) -> list[dict[str, Any]] | None:
+    """Return tools of these shapes. Each placeholder gets the next of the numbers."""
+    if not shapes:
+        return None
+    return [{"type": "function", "function": _numbered_object(shape, numbers)} for shape in shapes]
 
-    def text(shape: str) -> str:
-        return BLANK.sub(lambda _: chr(FIRST_BLANK + next(numbers)), shape)
 
-    def value(shape: str) -> Any:
-        return JsonBlank(text(shape)) if shape == OBJECT else text(shape) if shape == TEXT else json.loads(shape)
+def placeholder_message(shape: MessageShape, numbers: Iterator[int]) -> Message:
+    """Return a message of this shape. Each placeholder gets the next of the numbers, in the order of its texts."""
+    message = Message(shape.role, _numbered_text(shape.content, numbers), parent=-1)
+    if shape.reasoning:
+        message.reasoning = _numbered_text(shape.reasoning, numbers)
+    if shape.calls:
+        message.tool_calls = [_numbered_call(call, numbers) for call in shape.calls]
+    if shape.extra:
+        message.extra = {key: _numbered_text(value, numbers) for key, value in shape.extra}
+    return message
 
-    made_tools, messages = [{"type": "function", "function": value(tool)} for tool in tools], []
-    for shape in shapes:
-        message = Message(shape.role, text(shape.content), -1, None, shape.reasoning and text(shape.reasoning))
-        for call_id, name, arguments in shape.calls:
-            call: dict[str, Any] = {} if call_id is None else {"id": text(call_id)}
-            call |= {"type": "function", "function": {"name": text(name), "arguments": value(arguments)}}
-            message.tool_calls = [*(message.tool_calls or ()), call]
-        message.extra = {key: text(given) for key, given in shape.extra} or None
-        messages.append(message)
-    return made_tools or None, messages
+
+def _numbered_call(shape: CallShape, numbers: Iterator[int]) -> dict[str, Any]:
+    call: dict[str, Any] = {}
+    if shape.id is not None:
+        call["id"] = _numbered_text(shape.id, numbers)
+    call["type"] = "function"
+    call["function"] = {
+        "name": _numbered_text(shape.name, numbers),
+        "arguments": _numbered_object(shape.arguments, numbers),
+    }
+    return call
+
+
+def _numbered_object(shape: str, numbers: Iterator[int]) -> Any:
+    if shape == _OBJECT:
+        return JsonPlaceholder(_numbered_text(shape, numbers))
+    if shape == TEXT:
+        return _numbered_text(shape, numbers)
+    return json.loads(shape)
+
+
+def _numbered_text(shape: str, numbers: Iterator[int]) -> str:
+    return PLACEHOLDER.sub(lambda _: chr(FIRST_BLANK + next(numbers)), shape)

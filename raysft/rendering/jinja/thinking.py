@@ -1,12 +1,11 @@
-"""The empty think block that a template's generation prompt ends with when thinking is off.
+"""This file finds the empty think block that ends a template's generation prompt when thinking is off.
 
 The server supplies that block, so the model never writes it. A model that is trained to write it stops thinking when
-thinking is on. It is found by trial: each variable that the template reads is switched in turn.
+thinking is on. Templates have no common switch for thinking, so each variable that the template reads is tried in turn.
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from jinja2 import nodes
@@ -14,64 +13,74 @@ from jinja2 import nodes
 from raysft.errors import Reject
 from raysft.rendering.branch import Branch
 from raysft.rendering.framing import EmptyThought
-from raysft.rendering.jinja.probes import ANSWER, REASONED_ANSWER
-from raysft.rendering.jinja.sandbox import Jinja, syntax_of
+from raysft.rendering.jinja.probes import ANSWER, REASONED_ANSWER, USER, MessageKind
+from raysft.rendering.jinja.sandbox import SUPPLIED_VARIABLES, Jinja, parse_template
 
 _USUAL_TAGS = ("<think>", "</think>")
-_NO_SWITCHES = frozenset(["messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"])
-_NAMES_A_LEVEL = re.compile("think|reason|effort|mode", re.IGNORECASE)
+_NAME_OF_A_LEVEL = re.compile("think|reason|effort|mode", re.IGNORECASE)
 
 
-class Probed(Protocol):
-    """What the trials need of a template."""
+class _Template(Protocol):
+    """This is the part of `Template` that is used here. That class imports this file, so it cannot be imported."""
 
     jinja: Jinja
-    marker: re.Pattern[str]
+    marker_pattern: re.Pattern[str]
 
-    def sample_chat(self, shape: str, tools: bool = False, variables: dict | None = None) -> Branch: ...
+    def probe(self, kinds: Sequence[MessageKind], has_tools: bool = False, variables: dict | None = None) -> Branch: ...
 
-    def render(self, branch: Branch, count: int | None = None, prompt: bool = False) -> str: ...
+    def render(self, branch: Branch, count: int | None = None, add_prompt: bool = False) -> str: ...
 
 
-def learn_empty_thought(template: Probed, end_of_turn: str) -> EmptyThought | None:
-    """None where no generation prompt closes the reasoning, since the model then has to close it by itself."""
+def learn_empty_thought(template: _Template, end_of_turn: str) -> EmptyThought | None:
+    """Return the block, or None if no generation prompt closes the reasoning. The model must then close it itself."""
     opening, closing = _tags_around_reasoning(template)
     if closing == end_of_turn or closing not in template.jinja.source:
         return None
-    for variables in _settings(template.jinja.source):
-        chat = template.sample_chat(f"u{ANSWER}", variables=variables)
-        with suppress(Reject):
-            prompt = template.render(chat, len(chat.messages) - 1, prompt=True)
-            if prompt.rstrip().endswith(closing):
-                return EmptyThought(opening, closing, prompt.rpartition(closing)[2])
+    for variables in _settings_to_try(template.jinja.source):
+        probe = template.probe([USER, ANSWER], variables=variables)
+        try:
+            prompt = template.render(probe, len(probe.messages) - 1, add_prompt=True)
+        except Reject:
+            continue
+        if prompt.rstrip().endswith(closing):
+            return EmptyThought(opening, closing, space=prompt.rpartition(closing)[2])
     return None
 
 
-def _tags_around_reasoning(template: Probed) -> tuple[str, str]:
-    """What it writes before and after a turn's reasoning. One that has no field for that finds it in the text."""
-    chat = template.sample_chat(f"u{REASONED_ANSWER}")
-    request = chat.messages[-2]
-    answer = chat.messages[-1]
+def _tags_around_reasoning(template: _Template) -> tuple[str, str]:
+    """Return what the template writes before a turn's reasoning, and what it writes after.
+
+    A template that has no field for reasoning gets the usual tags, since it finds the reasoning in the text.
+    """
+    probe = template.probe([USER, REASONED_ANSWER])
+    question, answer = probe.messages[-2:]
     try:
-        turn = template.render(chat).partition(request.content)[2].rpartition(answer.content)[0]
+        text = template.render(probe)
     except Reject:
         return _USUAL_TAGS
-    before, _, after = turn.partition(answer.reasoning or "")
-    openings = list(template.marker.finditer(before))
-    closing = template.marker.search(after)
-    if not openings or not closing:
+    after_question = text.partition(question.content)[2]
+    before_answer = after_question.rpartition(answer.content)[0]
+    before_reasoning, _, after_reasoning = before_answer.partition(answer.reasoning or "")
+    markers_before = list(template.marker_pattern.finditer(before_reasoning))
+    closing = template.marker_pattern.search(after_reasoning)
+    if not markers_before or not closing:
         return _USUAL_TAGS
-    return before[openings[-1].start() :].strip(), closing[0]
+    opening = before_reasoning[markers_before[-1].start() :].strip()
+    return opening, closing[0]
 
 
-def _settings(source: str) -> Iterator[dict[str, Any]]:
-    """No variable, and then each one as a flag. One that may be a level is also given each word of the template."""
-    syntax, variables = syntax_of(source)
-    constants = {node.value for node in syntax.find_all(nodes.Const) if isinstance(node.value, str)}
-    words = sorted(filter(str.isidentifier, constants))
+def _settings_to_try(source: str) -> Iterator[dict[str, Any]]:
+    """Yield no variables, and then each variable as a flag.
+
+    A variable that may be a level, such as `reasoning_effort`, is also given each word that the template holds.
+    """
+    syntax = parse_template(source)
+    strings = {node.value for node in syntax.tree.find_all(nodes.Const) if isinstance(node.value, str)}
+    words = sorted(filter(str.isidentifier, strings))
     yield {}
-    for name in sorted(variables - _NO_SWITCHES):
+    for name in sorted(syntax.variables - SUPPLIED_VARIABLES):
         yield {name: False}
         yield {name: True}
-        if _NAMES_A_LEVEL.search(name):
-            yield from ({name: word} for word in words)
+        if _NAME_OF_A_LEVEL.search(name):
+            for word in words:
+                yield {name: word}

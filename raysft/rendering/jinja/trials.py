@@ -1,128 +1,171 @@
-"""Showing that a template lets a long chat be put together from its rounds.
+"""Trials show that a template lets a long chat be put together from its rounds. `fast_path` runs them.
 
-To hold every turn of a long chat to the definition would take quadratic time. So trial chats are held to it in their
-place: each kind of round among exchanges that have the chat's features, and those exchanges repeated up to the chat's
-length. The trials follow from the chat's shape alone, and so does the verdict.
+Checking every turn of a long chat against the definition would take quadratic time. So made-up chats, the trials, are
+checked in its place. Some put each kind of round among exchanges that have the chat's *features*, such as tool calls
+and reasoning, which a template may look for anywhere. Others repeat those exchanges up to the chat's length. The
+trials follow from the chat's shape alone, and so does the verdict.
 """
 
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from raysft.rendering.branch import head_of
-from raysft.rendering.jinja.layout import LONG_CHAT, Layout, Verdicts, round_spans
+from raysft.rendering.jinja.guards import Guards
+from raysft.rendering.jinja.layout import MAX_TRIAL_MESSAGES, Layout
 from raysft.rendering.jinja.probes import TOOL_NAME
-from raysft.rendering.jinja.rounds import Guards, Rounds
-from raysft.rendering.jinja.shapes import TEXT, Parted, Shape
+from raysft.rendering.jinja.rounds import RoundRenderer
+from raysft.rendering.jinja.shapes import TEXT, CallShape, MessageShape, Parted
+from raysft.rendering.jinja.structure import round_positions
+from raysft.rendering.jinja.verdicts import VerdictCache
 
-_EVERY_FEATURE_UP_TO = 128
-"""Messages. Longer trials are of plain exchanges alone."""
+_MAX_MESSAGES_WITH_FEATURES = 128
+"""Longer trials repeat only the plain exchange."""
 
 
-class TrialMessage(NamedTuple):
-    shape: Shape
+class _TrialMessage(NamedTuple):
+    shape: MessageShape
     is_trained: bool = False
 
 
-Trial = tuple[TrialMessage, ...]
+_Messages = tuple[_TrialMessage, ...]
 
-_ASK = TrialMessage(Shape("user"))
-_ANSWER = TrialMessage(Shape("assistant"), True)
-_EXCHANGE = (_ASK, _ANSWER)
-# These have no blanks, so that a template which looks into calls and results takes them too.
-_CALL = TrialMessage(Shape("assistant", "", calls=(("call00000", TOOL_NAME, '{"query": "Probe"}'),)))
-_RESULT = TrialMessage(Shape("tool", "Probe", extra=(("name", TOOL_NAME), ("tool_call_id", "call00000"))))
-_CALLING = (_ASK, _CALL, _RESULT, _ANSWER)
+_QUESTION = _TrialMessage(MessageShape("user"))
+_ANSWER = _TrialMessage(MessageShape("assistant"), is_trained=True)
+_REASONED_ANSWER = _TrialMessage(MessageShape("assistant", reasoning=TEXT), is_trained=True)
+_THINK_BLOCK_ANSWER = _TrialMessage(MessageShape("assistant", f"<think>\n{TEXT}\n</think>\n\n{TEXT}"), is_trained=True)
+# These two have no placeholders, so that a template which looks into calls and results takes them too.
+_CALL = _TrialMessage(MessageShape("assistant", "", calls=(CallShape("call00000", TOOL_NAME, '{"query": "Probe"}'),)))
+_RESULT = _TrialMessage(MessageShape("tool", "Probe", extra=(("name", TOOL_NAME), ("tool_call_id", "call00000"))))
+
+_PLAIN_EXCHANGE = (_QUESTION, _ANSWER)
+_TOOL_EXCHANGE = (_QUESTION, _CALL, _RESULT, _ANSWER)
 
 
 class Trials:
-    """Those of one chat. `kinds` are its messages' shapes with no tool's text in them."""
+    """These are the trials of one chat. Each check returns the guards of its result, or raises Unsure.
+
+    `general_shapes` are the shapes of the chat's messages with placeholders for their calls and results, even where
+    `parted` keeps those. Rounds with the same general shapes are of one kind.
+    """
 
     def __init__(
-        self, rounds: Rounds, parted: Parted, kinds: Sequence[Shape], trained: Sequence[bool], verdicts: Verdicts
+        self,
+        renderer: RoundRenderer,
+        parted: Parted,
+        general_shapes: Sequence[MessageShape],
+        is_trained: Sequence[bool],
+        verdicts: VerdictCache,
     ) -> None:
-        self._rounds = rounds
+        self._renderer = renderer
         self._verdicts = verdicts
         self._shapes = parted.messages
-        self._kinds = kinds
-        self._trained = trained
+        self._general_shapes = general_shapes
+        self._is_trained = is_trained
         self._tools = parted.tools[:1]
-        head = head_of([shape.role for shape in parted.messages])
-        self._head = _trimmed(self._messages(range(head)))
-        self._company = _exchanges_with_features(kinds[head:])
+        head_length = head_of([shape.role for shape in parted.messages])
+        self._head = _stripped(self._messages_at(range(head_length)))
+        self._feature_exchanges = _feature_exchanges(general_shapes[head_length:])
 
-    def of_kinds(self) -> Guards:
-        """Raises Unsure unless each kind of round is written alike, wherever it stands among the company."""
+    def check_kinds_of_rounds(self) -> Guards:
+        """Check that each kind of round is written alike, wherever it stands among the chat's features."""
         first_of_kind: dict[Hashable, range] = {}
-        for span in round_spans(self._shapes)[1:]:  # the first is held to the definition as it is
-            key = (self._trained[span[-1]], *self._kinds[span.start - 1 : span.stop])
-            first_of_kind.setdefault(key, span)
-        company = tuple([message for exchange in self._company for message in exchange])
+        # The chat's first round needs no trial, since the layout always checks it.
+        for positions in round_positions(self._shapes)[1:]:
+            # A round's kind includes the turn before it.
+            kind = (self._is_trained[positions[-1]], *self._general_shapes[positions.start - 1 : positions.stop])
+            first_of_kind.setdefault(kind, positions)
+        features = tuple(chain.from_iterable(self._feature_exchanges))
         guards: Guards = frozenset()
-        for span in first_of_kind.values():
-            guards |= self._of_round(span, company)
+        for positions in first_of_kind.values():
+            guards |= self._check_round(positions, features)
         return guards
 
-    def _of_round(self, span: range, company: Trial) -> Guards:
-        """The round follows the turn that it does in the chat. It is tried as a turn, and in both forms of history."""
+    def _check_round(self, positions: range, features: _Messages) -> Guards:
+        """Check one of the chat's rounds after the features, and after the turn that it follows in the chat."""
         shapes = self._shapes
-        trial = (*company, _ASK, TrialMessage(shapes[span.start - 1]), *self._messages(span))
-        turns = [len(trial) - 1]
-        end = span.stop
-        while end < len(shapes) and shapes[end].role == "tool":
-            end += 1
-        if end > span.stop:
-            trial += (*_trimmed(self._messages(range(span.stop, end))), _ANSWER)
-            turns.append(len(trial) - 1)
-        if span.stop < len(shapes):
-            trial += (*(company or _EXCHANGE), *_EXCHANGE)
-            turns.append(len(trial) - 1)
-        return self._verdicts.of((self._tools, self._head, trial, *turns), self._try, trial, turns)
+        previous_turn = _TrialMessage(shapes[positions.start - 1])
+        trial = (*features, _QUESTION, previous_turn, *self._messages_at(positions))
+        checked_turns = [len(trial) - 1]  # In this sample the round has the form "turn".
 
-    def of_size(self, size: int) -> Guards:
-        """Raises Unsure unless rounds are written in chats of over half this size as they are in short ones."""
-        company = self._company if size <= _EVERY_FEATURE_UP_TO else []
+        results_end = positions.stop
+        while results_end < len(shapes) and shapes[results_end].role == "tool":
+            results_end += 1
+        if results_end > positions.stop:
+            results = _stripped(self._messages_at(range(positions.stop, results_end)))
+            trial += (*results, _ANSWER)
+            checked_turns.append(len(trial) - 1)  # In this one it is "current".
+
+        if positions.stop < len(shapes):
+            trial += (*(features or _PLAIN_EXCHANGE), *_PLAIN_EXCHANGE)
+            checked_turns.append(len(trial) - 1)  # In this one it is "past".
+
+        key = (self._tools, self._head, trial, *checked_turns)
+        return self._verdicts.check_once(key, self._check_trial, trial, checked_turns)
+
+    def check_length(self, length: int) -> Guards:
+        """Check that rounds are written in chats of up to this many messages as they are in short ones.
+
+        This covers the lengths above half of `length`. The caller doubles it from one call to the next.
+        """
+        exchanges: list[_Messages] = [_PLAIN_EXCHANGE]
+        if length <= _MAX_MESSAGES_WITH_FEATURES:
+            exchanges += self._feature_exchanges
         guards: Guards = frozenset()
-        for exchange in [_EXCHANGE, *company]:
-            guards |= self._verdicts.of((self._tools, self._head, size, exchange), self._try_repeated, exchange, size)
+        for exchange in exchanges:
+            key = (self._tools, self._head, length, exchange)
+            guards |= self._verdicts.check_once(key, self._check_repeated, exchange, length)
         return guards
 
-    def _try_repeated(self, exchange: Trial, size: int) -> Guards:
-        """Plain exchanges are tried at every length, until that grows costly. Calls are repeated within one."""
-        trial = exchange * (size // len(exchange) + 1)
-        if exchange == _CALLING:
-            trial = (_ASK, *(_CALL, _RESULT) * (size // 2), _ANSWER)
-        if exchange == _EXCHANGE:
-            return self._try(trial, [*range(size // 2 + 1, min(size, LONG_CHAT), 2), len(trial) - 1])
-        return self._try((*trial, *_EXCHANGE), [len(trial) - 1, len(trial) + 1])
+    def _check_repeated(self, exchange: _Messages, length: int) -> Guards:
+        """Check a trial that repeats an exchange until it has more than `length` messages."""
+        if exchange == _TOOL_EXCHANGE:  # The calls are repeated within one exchange, as an agent's are.
+            calls_and_results = (_CALL, _RESULT) * (length // 2)
+            trial = (_QUESTION, *calls_and_results, _ANSWER)
+        else:
+            trial = exchange * (length // len(exchange) + 1)
+        last_turn = len(trial) - 1
+        if exchange == _PLAIN_EXCHANGE:  # It is checked at every length, until that grows costly.
+            earlier_turns = range(length // 2 + 1, min(length, MAX_TRIAL_MESSAGES), len(_PLAIN_EXCHANGE))
+            return self._check_trial(trial, [*earlier_turns, last_turn])
+        # One more exchange makes all of the repeats past.
+        trial += _PLAIN_EXCHANGE
+        return self._check_trial(trial, [last_turn, len(trial) - 1])
 
-    def _try(self, trial: Trial, turns: list[int]) -> Guards:
-        """Hold the turns at these positions of the trial to the definition, where they are trained."""
-        shapes, trained = zip(*self._head, *trial, strict=True)
-        layout = Layout(self._rounds, self._tools, shapes, trained, self._verdicts)
+    def _check_trial(self, trial: _Messages, turns: list[int]) -> Guards:
+        """Check the turns at these positions of a trial against the definition, if they are trained."""
+        messages = self._head + trial
+        shapes = tuple([message.shape for message in messages])
+        is_trained = [message.is_trained for message in messages]
+        layout = Layout(self._renderer, self._tools, shapes, is_trained, self._verdicts)
         for turn in turns:
             if trial[turn].is_trained:
-                layout.sketch(layout.whole, len(self._head) + turn)
+                layout.sketch(layout.whole, len(self._head) + turn)  # A layout checks each sketch that it makes.
         return frozenset(layout.guards)
 
-    def _messages(self, positions: range) -> Trial:
-        return tuple([TrialMessage(self._shapes[at], self._trained[at]) for at in positions])
+    def _messages_at(self, positions: range) -> _Messages:
+        return tuple([_TrialMessage(self._shapes[position], self._is_trained[position]) for position in positions])
 
 
-def _exchanges_with_features(shapes: Sequence[Shape]) -> list[Trial]:
-    """An exchange for each thing in these messages that a template may look for all over a chat."""
-    distinct = set(shapes)
-    exchanges: list[Trial] = []
-    if any(shape.calls for shape in distinct):
-        exchanges.append(_CALLING)
-    if any(shape.reasoning for shape in distinct):
-        exchanges.append((_ASK, TrialMessage(Shape("assistant", reasoning=TEXT), True)))
-    if any("</think>" in shape.content for shape in distinct if shape.role == "assistant"):
-        exchanges.append((_ASK, TrialMessage(Shape("assistant", f"<think>\n{TEXT}\n</think>\n\n{TEXT}"), True)))
-    for role in sorted({shape.role for shape in distinct} - {"user", "assistant", "tool"}):
-        exchanges.append((_ASK, _ANSWER, TrialMessage(Shape(role)), *_EXCHANGE))
+def _feature_exchanges(shapes: Sequence[MessageShape]) -> list[_Messages]:
+    """Return a made-up exchange for each feature that these messages have."""
+    distinct_shapes = set(shapes)
+    exchanges: list[_Messages] = []
+    if any(shape.calls for shape in distinct_shapes):
+        exchanges.append(_TOOL_EXCHANGE)
+    if any(shape.reasoning for shape in distinct_shapes):
+        exchanges.append((_QUESTION, _REASONED_ANSWER))
+    if any("</think>" in shape.content for shape in distinct_shapes if shape.role == "assistant"):
+        exchanges.append((_QUESTION, _THINK_BLOCK_ANSWER))
+    other_roles = {shape.role for shape in distinct_shapes} - {"user", "assistant", "tool"}
+    for role in sorted(other_roles):
+        exchanges.append((*_PLAIN_EXCHANGE, _TrialMessage(MessageShape(role)), *_PLAIN_EXCHANGE))
     return exchanges
 
 
-def _trimmed(messages: Trial) -> Trial:
-    """Without the white space at the ends of their texts, so that many chats have the same."""
-    return tuple([TrialMessage(shape._replace(content=shape.content.strip()), trains) for shape, trains in messages])
+def _stripped(messages: _Messages) -> _Messages:
+    """Strip the white space from the ends of each content, so that more chats share a trial and its verdict."""
+    stripped = []
+    for shape, is_trained in messages:
+        stripped.append(_TrialMessage(shape._replace(content=shape.content.strip()), is_trained))
+    return tuple(stripped)

@@ -1,7 +1,8 @@
-"""Running a template on blanks in place of texts, with a watch on all that it does to them.
+"""The watch is a Jinja sandbox that runs a template on placeholders, and checks all that the template does to them.
 
-Only what is listed here is allowed: what gives the same result for every text that passes the guards. Anything else
-raises Unsure. A blank is one private character. It stands for a text with no space at its ends, or for a JSON object.
+A placeholder is one private-use character. It stands for a JSON object, or for a text that is not empty and has no
+white space at its ends. An operation on it is allowed only if this file lists it as giving the same result for every
+real text, or for every text that meets a guard, which is then recorded. Any other operation raises Unsure.
 """
 
 import json
@@ -19,218 +20,334 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 from markupsafe import Markup
 
+from raysft.rendering.jinja.guards import Guard, GuardKind
 from raysft.rendering.jinja.sandbox import Sandbox
 from raysft.rendering.renderer import Unsure
 
 FIRST_BLANK = 0xF0000
-BLANK = re.compile("([\U000f0000-\U0010ffff])")
+"""The placeholder of text number n is the character with this code point plus n."""
+PLACEHOLDER = re.compile("([\U000f0000-\U0010ffff])")
 
-_SEARCHES = {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace", "count"}
-_TAKE_PLACES = {"startswith", "endswith", "count"}
-"""A number among their arguments is a place in the text."""
-_COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "gt": operator.gt, "gteq": operator.ge, "lt": operator.lt}
-_COMPARISONS["lteq"] = operator.le
-_KIND_TESTS = "defined undefined none string mapping iterable sequence number boolean true false integer float sameas"
-_LIST_FILTERS = "first last list length count reverse items map select reject selectattr rejectattr join"
-"""They move the items of a list, and leave it to other filters and tests to look into them."""
+_SEARCH_METHODS = {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace", "count"}
+_SEARCH_METHODS_WITH_OFFSETS = {"startswith", "endswith", "count"}
+"""A number among the arguments of these methods is an offset in the text."""
+_STRIP_METHODS = {"strip", "lstrip", "rstrip"}
+
+_OPERATORS = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "gt": operator.gt,
+    "gteq": operator.ge,
+    "lt": operator.lt,
+    "lteq": operator.le,
+}
+_OPERATOR_OF_TEST = {"==": "eq", "equalto": "eq", "!=": "ne"}
+_EMPTINESS_COMPARISONS = (("gt", 0), ("eq", 0), ("ne", 0), ("gteq", 1), ("lt", 1))
+"""A length that is compared in one of these ways gives the same result for every text that is not empty."""
+
+_TYPE_TESTS = {
+    *("defined", "undefined", "none", "sameas", "string", "mapping", "iterable", "sequence"),
+    *("number", "integer", "float", "boolean", "true", "false"),
+}
+_LIST_FILTERS = {
+    *("first", "last", "list", "length", "count", "reverse", "items", "join"),
+    *("map", "select", "reject", "selectattr", "rejectattr"),
+}
+"""These move or count the items of a list. They look into an item only through another filter or test."""
 
 
-def _unsure(*given: Any) -> NoReturn:
+def _raise_unsure(*_arguments: Any) -> NoReturn:
     raise Unsure
 
 
-class JsonBlank(Mapping[str, Any]):
-    """An object that is not empty. A template may only write it as JSON."""
+class JsonPlaceholder(Mapping[str, Any]):
+    """This stands for an object that is not empty. A template may only test its truth, and write it as JSON."""
 
-    def __init__(self, blank: str) -> None:
-        self._blank = blank
+    def __init__(self, placeholder: str) -> None:
+        self._placeholder = placeholder  # The sandbox hides a name with an underscore from the template.
 
     def __bool__(self) -> bool:
         return True
 
-    __getitem__ = __iter__ = __len__ = __repr__ = _unsure
+    __getitem__ = __iter__ = __len__ = __repr__ = _raise_unsure
 
 
-class _Length:
-    """The length of a text. All that is known is that it is not 0."""
+class _UnknownLength:
+    """This stands for the length of a text with a placeholder. All that is known is that it is not 0."""
 
-    __repr__ = __eq__ = __hash__ = _unsure
+    __repr__ = __eq__ = __hash__ = _raise_unsure
 
 
-class _Markup(Markup):
-    """What `safe` and `escape` give. It escapes each text that is joined to it, which would not show on a blank."""
+class _WatchedMarkup(Markup):
+    """This replaces the Markup that the filters `safe` and `escape` return.
+
+    Markup escapes each text that is joined to it. That would change a real text, but would not show on a placeholder.
+    """
 
     @classmethod
-    def escape(cls, text: Any, /) -> "_Markup":
-        return super().escape(text if isinstance(text, Markup) else _plain(text))
+    def escape(cls, text: Any, /) -> "_WatchedMarkup":
+        if not isinstance(text, Markup):
+            _require_known(text)
+        return super().escape(text)
 
 
-def _has_blank(value: Any) -> bool:
+def _has_placeholder(value: Any) -> bool:
     if isinstance(value, str):
-        return BLANK.search(value) is not None
+        return PLACEHOLDER.search(value) is not None
     if isinstance(value, dict):
-        value = list(value.values())
-    return any(map(_has_blank, value)) if isinstance(value, list | tuple) else isinstance(value, JsonBlank | _Length)
+        return any(map(_has_placeholder, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_has_placeholder, value))
+    return isinstance(value, JsonPlaceholder | _UnknownLength)
 
 
-def _plain(value: Any) -> Any:
-    return _unsure() if _has_blank(value) else value
+def _require_known(value: Any) -> Any:
+    """Return the value, or raise Unsure if there is a placeholder anywhere in it."""
+    if _has_placeholder(value):
+        raise Unsure
+    return value
 
 
-def _no_text(value: Any) -> Any:
-    return _plain(value) if isinstance(value, str) else value
+def _require_known_if_string(value: Any) -> Any:
+    """Return a value that is about to be indexed or iterated. A list may hold placeholders, but a string may not."""
+    if isinstance(value, str):
+        _require_known(value)
+    return value
 
 
-class _Rewrite(NodeTransformer):
-    """Sends through a filter what Jinja would compile to bare Python."""
+def _literals_of(text: str) -> list[str]:
+    """Return the known parts of a text, which stand before, between and after its placeholders."""
+    return PLACEHOLDER.split(text)[::2]
+
+
+class _InsertChecks(NodeTransformer):
+    """Jinja compiles some operations to bare Python, which a sandbox does not see. This sends them through filters."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
         node = self.generic_visit(node)
-        if isinstance(node, nodes.Compare):
-            operands = [part for one in node.ops for part in (nodes.Const(one.op), one.expr)]
-            return _through("_compare", node.expr, *operands)
-        if isinstance(node, nodes.Getitem):
-            node.node = _through("_no_text", node.node)
-            node.arg = node.arg if isinstance(node.arg, nodes.Const | nodes.Slice) else _through("_plain", node.arg)
-        elif isinstance(node, nodes.For):
-            node.iter = _through("_no_text", node.iter)
-        elif isinstance(node, nodes.Mod):
-            node.left, node.right = _through("_plain", node.left), _through("_plain", node.right)
-        elif isinstance(node, nodes.Pair):
-            node.key = _through("_plain", node.key)
-        elif isinstance(node, nodes.ScopedEvalContextModifier):  # `autoescape`, which escapes all that it writes
-            return nodes.Output([_through("_unsure", nodes.Const("", lineno=node.lineno))], lineno=node.lineno)
+        if isinstance(node, nodes.Compare):  # a == b, a in b, a < b < c
+            operators_and_operands: list[nodes.Expr] = []
+            for operand in node.ops:
+                operators_and_operands += [nodes.Const(operand.op), operand.expr]
+            return _filter_node("_compare", node.expr, *operators_and_operands)
+        if isinstance(node, nodes.ScopedEvalContextModifier):  # {% autoescape %}, which escapes all that it writes
+            refusal = _filter_node("_raise_unsure", nodes.Const("", lineno=node.lineno))
+            return nodes.Output([refusal], lineno=node.lineno)
+        if isinstance(node, nodes.Getitem):  # a[b]
+            node.node = _filter_node("_require_known_if_string", node.node)
+            if not isinstance(node.arg, nodes.Const | nodes.Slice):
+                node.arg = _filter_node("_require_known", node.arg)
+        elif isinstance(node, nodes.For):  # {% for a in b %}
+            node.iter = _filter_node("_require_known_if_string", node.iter)
+        elif isinstance(node, nodes.Mod):  # a % b, which formats a string
+            node.left = _filter_node("_require_known", node.left)
+            node.right = _filter_node("_require_known", node.right)
+        elif isinstance(node, nodes.Pair):  # {a: b}
+            node.key = _filter_node("_require_known", node.key)
         return node
 
 
-def _through(name: str, value: Any, *arguments: nodes.Expr) -> nodes.Expr:
+def _filter_node(name: str, value: Any, *arguments: nodes.Expr) -> nodes.Expr:
+    """Return the syntax of `value | name(*arguments)`."""
     return nodes.Filter(
         value, name, list(arguments), [], None, None, lineno=value.lineno, environment=value.environment
     )
 
 
+def _intercepted(name: str, function: Any, intercept: Callable[[str, Any, list[Any]], Any]) -> Callable[..., Any]:
+    """Wrap a filter or a test. `intercept` runs first, and returns the result, or None to let the function run."""
+    # Jinja passes some functions its context or its environment before the value.
+    value_index = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = intercept(name, args[value_index], [*args[value_index + 1 :], *kwargs.values()])
+        if result is None:
+            result = function(*args, **kwargs)
+        if type(result) is Markup:
+            return _WatchedMarkup(result)
+        return result
+
+    return wrapper
+
+
 class Watch(Sandbox):
     def __init__(self) -> None:
         super().__init__()
-        self.guards: set[tuple[str, str]] = set()
-        """What the renderings so far rest on: that no text `holds`, `is`, or `opens` with some string."""
-        self._own_filters = dict(self.filters)
-        self.filters = {name: self._watched(name, one, self._filter) for name, one in self.filters.items()}
-        self.filters |= {"_compare": self._compare, "_plain": _plain, "_no_text": _no_text, "_unsure": _unsure}
-        self.tests = {name: self._watched(name, one, self._test) for name, one in self.tests.items()}
+        self.guards: set[Guard] = set()
+        """The guards that the renderings so far rest on. The caller clears this before it renders."""
+        self.filters = {
+            name: _intercepted(name, function, self._intercept_filter) for name, function in self.filters.items()
+        }
+        self.tests = {name: _intercepted(name, function, self._intercept_test) for name, function in self.tests.items()}
+        # `_InsertChecks` puts these filters into the template.
+        self.filters |= {
+            "_compare": self._compare,
+            "_require_known": _require_known,
+            "_require_known_if_string": _require_known_if_string,
+            "_raise_unsure": _raise_unsure,
+        }
 
-    def parse(self, *given: Any, **options: Any) -> Any:
-        return _Rewrite().visit(super().parse(*given, **options))
-
-    def _watched(self, name: str, function: Any, judge: Callable[..., Any]) -> Callable[..., Any]:
-        """`judge` gives the result, or None to let the function run."""
-        context = int(hasattr(function, "jinja_pass_arg"))
-
-        @wraps(function)
-        def watched(*given: Any, **options: Any) -> Any:
-            result = judge(name, given[context], [*given[context + 1 :], *options.values()])
-            if result is None:
-                result = function(*given, **options)
-            return _Markup(result) if type(result) is Markup else result
-
-        return watched
-
-    def _filter(self, name: str, value: Any, arguments: list[Any]) -> Any:
-        is_text = isinstance(value, str)
-        if name in ("default", "d") or (name in _LIST_FILTERS.split() and not is_text):
-            return None
-        if not (_has_blank(value) or _has_blank(arguments) or isinstance(value, Iterator)):
-            return None
-        if name == "tojson" and not any(arguments):
-            return _json_of(value)
-        if is_text and name in ("length", "count"):
-            return _Length()
-        if is_text and name in ("trim", "replace"):
-            return self._check_method(value, "strip" if name == "trim" else name, arguments)
-        return None if is_text and name in ("string", "safe") else _unsure()
-
-    def _test(self, name: str, value: Any, arguments: list[Any]) -> bool | None:
-        if name in _KIND_TESTS.split() or not _has_blank([value, arguments]):
-            return None
-        return self._compare(value, {"==": "eq", "equalto": "eq", "!=": "ne"}.get(name, name), *arguments)
-
-    def _compare(self, left: Any, how: str, right: Any, *more: Any) -> bool:
-        if how in ("in", "notin"):
-            holds = self._is_in(left, right) == (how == "in")
-        elif isinstance(left, _Length) and (how, right) in (("gt", 0), ("eq", 0), ("ne", 0), ("gteq", 1), ("lt", 1)):
-            holds = _COMPARISONS[how](1, right)
-        elif how in ("eq", "ne"):
-            holds = self._equal(left, right) == (how == "eq")
-        else:
-            holds = _COMPARISONS.get(how, _unsure)(_plain(left), _plain(right))
-        return holds and (not more or self._compare(right, *more))
-
-    def _equal(self, left: Any, right: Any) -> bool:
-        if _has_blank(right):
-            left, right = right, left
-        if not (isinstance(left, str) and isinstance(right, str)):
-            differ_in_kind = isinstance(left, str) or not isinstance(right, list | tuple | Mapping)
-            return (
-                False
-                if differ_in_kind and _has_blank(left) and not isinstance(left, _Length)
-                else _plain(left) == right
-            )
-        pattern = "(.+)".join(map(re.escape, BLANK.split(left)[::2]))
-        if found := re.fullmatch(pattern, _plain(right), re.DOTALL):
-            self.guards.update(("is", text) for text in found.groups() if len(found.groups()) == 1 or _unsure())
-        return left == right
-
-    def _is_in(self, item: Any, whole: Any) -> bool:
-        if isinstance(whole, list | tuple) or (_has_blank(item) and isinstance(whole, dict)):
-            return any(self._equal(item, one) for one in whole)
-        if isinstance(whole, str):
-            self._guard_search(whole, _plain(item))
-        return _plain(item) in whole
-
-    def _guard_search(self, text: str, sought: Any) -> None:
-        """A search sees what it would in the real text, if no match can lie in a blank or across its edge."""
-        between = BLANK.split(text)[::2]
-        if len(between) == 1:
-            return
-        if not (isinstance(sought, str) and sought) or "" in between[1:-1]:
-            raise Unsure
-        for one, after in pairwise(sought):
-            runs_in = not after.isspace() and any(part.endswith(one) for part in between[:-1])
-            if runs_in or (not one.isspace() and any(part.startswith(after) for part in between[1:])):
-                raise Unsure
-        self.guards.add(("holds", sought))
-
-    def _check_method(self, text: str, name: str, arguments: list[Any]) -> None:
-        first = _plain(arguments[0]) if arguments and name != "join" else None
-        if name == "join":
-            _no_text(arguments[0])
-        elif name in _SEARCHES and not (name in _TAKE_PLACES and any(type(one) is int for one in arguments)):
-            for sought in first if isinstance(first, tuple) else [first]:
-                self._guard_search(text, sought)
-        elif name not in ("strip", "lstrip", "rstrip") or (first or "").strip():
-            _plain([text, arguments])
+    def parse(self, *args: Any, **kwargs: Any) -> Any:
+        return _InsertChecks().visit(super().parse(*args, **kwargs))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        return super().getattr(_plain(obj) if attribute.startswith("format") else obj, attribute)
+        if attribute.startswith("format"):  # The sandbox wraps `str.format`, so `call` would not see its string.
+            _require_known(obj)
+        return super().getattr(obj, attribute)
 
-    def call(__self, __context: Any, __obj: Any, *args: Any, **kwargs: Any) -> Any:
-        given = [*args, *(value for key, value in kwargs.items() if not key.startswith("_"))]
-        if type(__obj) is BuiltinMethodType and isinstance(__obj.__self__, str):
-            __self._check_method(__obj.__self__, __obj.__name__, given)
-        elif type(__obj) is BuiltinMethodType:  # of a list or a dict, whose `get` may have a text as its default
-            _plain(given[:1] if isinstance(__obj.__self__, dict) else [__obj.__self__, given])
-        elif not (isinstance(__obj, Macro) or __obj is Namespace or __obj is dict):
-            _plain(given)
-        return super().call(__context, __obj, *args, **kwargs)
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A keyword with an underscore is Jinja's own.
+        arguments = [*args, *(value for keyword, value in kwargs.items() if not keyword.startswith("_"))]
+        if type(function) is BuiltinMethodType:
+            owner = function.__self__
+            if isinstance(owner, str):
+                self._check_string_method(owner, function.__name__, arguments)
+            elif isinstance(owner, dict):
+                _require_known(arguments[:1])  # Only the key matters: `get` may have a text as its default.
+            else:
+                _require_known([owner, arguments])
+        elif not (isinstance(function, Macro) or function is Namespace or function is dict):
+            # A macro is watched itself, and the other two only store their arguments.
+            _require_known(arguments)
+        return super().call(context, function, *args, **kwargs)
+
+    def _intercept_filter(self, name: str, value: Any, arguments: list[Any]) -> Any:
+        """Return the filter's result, or None if the real filter may run. Raise Unsure if it is not allowed."""
+        is_string = isinstance(value, str)
+        if name in ("default", "d") or (name in _LIST_FILTERS and not is_string):
+            return None
+        # An iterator cannot be searched without using it up, so it is taken to have a placeholder.
+        if not (_has_placeholder(value) or _has_placeholder(arguments) or isinstance(value, Iterator)):
+            return None
+        if name == "tojson" and not any(arguments):
+            return _json_with_placeholders(value)
+        if not is_string:
+            raise Unsure
+        if name in ("length", "count"):
+            return _UnknownLength()
+        if name == "trim":
+            self._check_string_method(value, "strip", arguments)
+        elif name == "replace":
+            self._check_string_method(value, "replace", arguments)
+        elif name not in ("string", "safe"):
+            raise Unsure
+        return None
+
+    def _intercept_test(self, name: str, value: Any, arguments: list[Any]) -> bool | None:
+        """Return the result of `value is name(*arguments)`, or None if the real test may run."""
+        if name in _TYPE_TESTS or not _has_placeholder([value, arguments]):
+            return None
+        if not arguments:  # A test such as `is lower` looks into the text.
+            raise Unsure
+        return self._compare(value, _OPERATOR_OF_TEST.get(name, name), *arguments)
+
+    def _compare(self, left: Any, operator_name: str, right: Any, *rest_of_chain: Any) -> bool:
+        """Evaluate a comparison. In a chain such as `a < b < c`, further operators and operands follow."""
+        if operator_name == "in":
+            is_true = self._is_in(left, right)
+        elif operator_name == "notin":
+            is_true = not self._is_in(left, right)
+        elif isinstance(left, _UnknownLength) and (operator_name, right) in _EMPTINESS_COMPARISONS:
+            is_true = _OPERATORS[operator_name](1, right)
+        elif operator_name == "eq":
+            is_true = self._are_equal(left, right)
+        elif operator_name == "ne":
+            is_true = not self._are_equal(left, right)
+        elif operator_name in _OPERATORS:
+            is_true = _OPERATORS[operator_name](_require_known(left), _require_known(right))
+        else:
+            raise Unsure
+        if is_true and rest_of_chain:
+            return self._compare(right, *rest_of_chain)
+        return is_true
+
+    def _are_equal(self, left: Any, right: Any) -> bool:
+        if _has_placeholder(right):
+            return self._equals_known(right, left)
+        if _has_placeholder(left):
+            return self._equals_known(left, right)
+        return left == right
+
+    def _equals_known(self, unknown: Any, other: Any) -> bool:
+        """Compare a value that has a placeholder with another value. The answer is False, or else Unsure."""
+        if isinstance(unknown, str):
+            if isinstance(other, str):
+                self._guard_inequality(unknown, _require_known(other))
+            return False
+        if isinstance(unknown, _UnknownLength) or isinstance(other, list | tuple | Mapping):
+            raise Unsure
+        return False  # One is a container, and the other is not.
+
+    def _guard_inequality(self, text: str, known_text: str) -> None:
+        """Rule out the real text that would make a text with placeholders equal to a known text."""
+        pattern = "(.+)".join(map(re.escape, _literals_of(text)))
+        match = re.fullmatch(pattern, known_text, re.DOTALL)
+        if not match:
+            return
+        if len(match.groups()) > 1:  # Several placeholders could share the known text in more than one way.
+            raise Unsure
+        self.guards.add(Guard(GuardKind.EQUALS, match[1]))
+
+    def _is_in(self, member: Any, container: Any) -> bool:
+        if isinstance(container, list | tuple) or (isinstance(container, dict) and _has_placeholder(member)):
+            return any(self._are_equal(member, candidate) for candidate in container)
+        _require_known(member)
+        if isinstance(container, str):
+            self._guard_search(container, member)
+        return member in container
+
+    def _guard_search(self, text: str, sought: Any) -> None:
+        """Make sure that a search finds in a text with placeholders just what it would find in the real text.
+
+        A guard rules out a match inside a placeholder. A match across a placeholder's edge must be impossible.
+        """
+        literals = _literals_of(text)
+        if len(literals) == 1:
+            return
+        placeholders_touch = "" in literals[1:-1]
+        if placeholders_touch or not isinstance(sought, str) or not sought:
+            raise Unsure
+        # An edge could lie between any two characters of the match, but a real text has no white space at its ends.
+        for character, next_character in pairwise(sought):
+            may_enter = not next_character.isspace() and any(literal.endswith(character) for literal in literals[:-1])
+            may_leave = not character.isspace() and any(literal.startswith(next_character) for literal in literals[1:])
+            if may_enter or may_leave:
+                raise Unsure
+        self.guards.add(Guard(GuardKind.CONTAINS, sought))
+
+    def _check_string_method(self, text: str, method: str, arguments: list[Any]) -> None:
+        """Raise Unsure unless `text.method(*arguments)` treats a placeholder as it would treat the real text."""
+        if method == "join":
+            _require_known_if_string(arguments[0])
+            return
+        first_argument = _require_known(arguments[0]) if arguments else None
+        has_offset = method in _SEARCH_METHODS_WITH_OFFSETS and any(type(argument) is int for argument in arguments)
+        if method in _SEARCH_METHODS and not has_offset:
+            alternatives = first_argument if isinstance(first_argument, tuple) else [first_argument]
+            for sought in alternatives:
+                self._guard_search(text, sought)
+            return
+        strips_only_white_space = method in _STRIP_METHODS and not (first_argument or "").strip()
+        if not strips_only_white_space:
+            _require_known([text, arguments])
 
 
-def _json_of(value: Any) -> str:
-    """JSON in which each blank is an object's. A text would have to be escaped."""
-    objects = []
+def _json_with_placeholders(value: Any) -> str:
+    """Return a value's JSON, with a bare placeholder for each JsonPlaceholder in it.
 
-    def blank_of(one: JsonBlank) -> str:
-        objects.append(one._blank)
-        return one._blank
+    Raise Unsure if the value holds the placeholder of a text, since the real text might need escaping.
+    """
+    object_placeholders = []
 
-    text = json.dumps(value, ensure_ascii=False, default=blank_of)
-    return re.sub(f'"{BLANK.pattern}"', r"\1", text) if BLANK.findall(text) == objects else _unsure()
+    def write_object(unknown: Any) -> str:
+        if not isinstance(unknown, JsonPlaceholder):
+            raise Unsure
+        object_placeholders.append(unknown._placeholder)
+        return unknown._placeholder
+
+    text = json.dumps(value, ensure_ascii=False, default=write_object)
+    if PLACEHOLDER.findall(text) != object_placeholders:
+        raise Unsure
+    # `json` has put quotes around each placeholder, which the object's own JSON must not have.
+    return re.sub(f'"{PLACEHOLDER.pattern}"', r"\1", text)
