@@ -1,9 +1,10 @@
-"""Every stock template over a set of chats, judged without raysft's mask code.
+"""This runs every stock template over a set of chats, and judges the masks without raysft's own mask code.
 
 The judge renders with transformers and reads decoded bytes. `python -m tests.samples.conformance` prints the result.
 """
 
 import json
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -25,7 +26,8 @@ STOPS = (
 )
 SWITCHES = ("enable_thinking", "thinking")
 """The stock templates' names for whether the model thinks."""
-U, A = "user", "assistant"
+U = "user"
+A = "assistant"
 CHATS = {
     "plain": [say(U, "Name a river."), say(A, "The Danube.")],
     "multi-turn": [
@@ -61,24 +63,31 @@ def names():
 
 
 def long_chat(tools):
-    """Enough turns to be built from pieces: some with reasoning, and with `tools` some runs of calls."""
+    """Return a chat that is long enough for trials. Some turns have reasoning, and with `tools` some call tools."""
     messages = [say("system", "Be brief, please.")] if tools else []
-    for at in range(6 if tools else 18):
-        messages.append(say(U, f"Question {at}?"))
-        for cities in [[f"C{at}a"], [f"C{at}b", f"C{at}c"], [f"C{at}d"]][: at % 4] if tools else ():
-            messages += [calls(*cities), *(result(city, f"Cold {city[::-1]}.") for city in cities)]
-        messages.append(say(A, f"Answer {at}.", **({"reasoning_content": f"Thought {at}."} if at % 3 == 1 else {})))
-    if tools:
-        messages += [say(U, "And the rest?")]
-        messages += [one for at in range(4) for one in (calls(f"D{at}"), result(f"D{at}", f"Warm {at}."))]
-        messages += [say(A, "That is all.")]
-    return {"messages": messages, **({"tools": TOOLS} if tools else {})}
+    for number in range(6 if tools else 18):
+        messages.append(say(U, f"Question {number}?"))
+        if tools:
+            cities_by_turn = [[f"C{number}a"], [f"C{number}b", f"C{number}c"], [f"C{number}d"]]
+            for cities in cities_by_turn[: number % 4]:
+                messages += [calls(*cities), *(result(city, f"Cold {city[::-1]}.") for city in cities)]
+        answer = say(A, f"Answer {number}.")
+        if number % 3 == 1:
+            answer["reasoning_content"] = f"Thought {number}."
+        messages.append(answer)
+    if not tools:
+        return {"messages": messages}
+    messages.append(say(U, "And the rest?"))
+    for number in range(4):
+        messages += [calls(f"D{number}"), result(f"D{number}", f"Warm {number}.")]
+    messages.append(say(A, "That is all."))
+    return {"messages": messages, "tools": TOOLS}
 
 
 def byte_tokenizer(source=""):
-    """A token for each byte, so that a target decodes to exactly its text, and one for each stop marker in `source`."""
+    """Return a tokenizer.json with a token for each byte and for each stop in `source`, so targets decode exactly."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({character: at for at, character in enumerate(alphabet)}, []))
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(VARIABLES.values()))
@@ -90,7 +99,7 @@ def byte_tokenizer(source=""):
 class Verdict:
     refused: str = ""
     """Why the whole template is refused."""
-    said: dict = field(default_factory=dict)
+    remarks: dict = field(default_factory=dict)
     """For each chat, the reasons and notes that raysft gave."""
 
 
@@ -101,7 +110,7 @@ def _texts(message):
 
 @cache
 def supplied_when_off(source):
-    """The white space after `</think>`, where a generation prompt with thinking off ends with that tag. Else None."""
+    """Return the white space after `</think>` if the generation prompt ends so when thinking is off, or None."""
     for switch in SWITCHES:
         options = {"chat_template": source, "add_generation_prompt": True, switch: False, **VARIABLES}
         with suppress(Exception):
@@ -112,7 +121,7 @@ def supplied_when_off(source):
 
 
 def served(source, prompt, whole):
-    """What the model is shown before it writes the last turn of `whole`: the prompt, and then an empty think block."""
+    """Return what the model is shown before the last turn of `whole`: the prompt, and any empty think block."""
     space = supplied_when_off(source)
     thought, closing, answer = whole.removeprefix(prompt).partition("</think>")
     if space is None or not whole.startswith(prompt) or not closing or thought.strip() not in ("", "<think>"):
@@ -126,68 +135,104 @@ def opens_with_empty_thought(target):
     return "".join(target.split()).startswith(("</think>", "<think></think>", "<|channel>thought<channel|>"))
 
 
-def _judge(bench, source, row, outcome):
-    messages, tools = row["messages"], row.get("tools")
-    views = bench.builder.renderer.templates["default"].dialect.views(bench.parse(row).messages)
+class _Judge:
+    """This checks raysft's outcome for one row against what transformers renders for it."""
 
-    @cache
-    def render(count, prompt=False):
-        options = {"tools": tools, "chat_template": source, "add_generation_prompt": prompt, **VARIABLES}
-        return render_jinja_template([views[:count]], **options)[0][0]
+    def __init__(self, bench, source, row):
+        self.bench = bench
+        self.source = source
+        self.row = row
+        self.messages = row["messages"]
+        self.turns = [position for position, message in enumerate(self.messages) if message["role"] == A]
+        self.has_marks = "endgeneration" in source
+        self.views = bench.builder.renderer.templates["default"].dialect.views(bench.parse(row).messages)
+        self.render = cache(self._render)
 
-    def refuses(count, prompt):
+    def _render(self, count, prompt=False):
+        options = {"tools": self.row.get("tools"), "chat_template": self.source, "add_generation_prompt": prompt}
+        return render_jinja_template([self.views[:count]], **options, **VARIABLES)[0][0]
+
+    def refuses(self, count, prompt=False):
         try:
-            render(count, prompt)
+            self.render(count, prompt=prompt)
         except Exception:
             return True
         return False
 
-    turns = [at for at, message in enumerate(messages) if message["role"] == A]
-    if outcome.refusal and outcome.refusal.reason == "template_error":
-        assert any(refuses(at, True) or refuses(at + 1, False) for at in turns)
-        return
-    if "calls_in_turn" in outcome.notes and messages == CHATS["parallel-tool"]:
-        assert refuses(4, True) or not all(city in render(4, True) for city in ("Oslo", "Rome")), "split without cause"
-        ask, _, first, second, answer = messages
-        successive = [ask, calls("Oslo"), first, calls("Rome"), second, answer]
-        _judge(bench, source, row | {"messages": successive}, outcome)
-        return
-    if outcome.refusal and outcome.refusal.reason == "tool_call_dropped":  # the first turn's, and so all are lost
-        assert not all(text in render(turns[0] + 1) for text in _texts(messages[turns[0]])), "dropped without cause"
-        return
-    assert outcome.refusal is None, outcome.refusal
-    if "tools_dropped" in outcome.notes:
-        assert tools[0]["function"]["description"] not in render(turns[0], prompt=True), "a harm without cause"
-    dropped = [at for at in turns if any(detail.startswith(f"message {at + 1}:") for _, detail in outcome.dropped)]
-    for at in (at for at in dropped if not refuses(at + 1, False)):
-        whole = all(text in render(at + 1) for text in _texts(messages[at]))
-        history = all(text in render(at, prompt=True) for message in messages[:at] for text in _texts(message))
-        assert not (whole and history), "dropped without cause"
-    marked = "endgeneration" in source
-    found = bench.turns(outcome)
-    for at in (at for at in turns if at not in dropped):
-        context, target = found.pop(0)
-        while marked and found and not target.endswith(STOPS):  # marks may leave a gap within a turn
-            target += found.pop(0)[1]
-        shown, own = render(at, prompt=True), _texts(messages[at])
-        is_switched = supplied_when_off(source) is not None
-        assert not (is_switched and opens_with_empty_thought(target)), target
-        if is_switched and not marked and not render(at + 1).startswith(shown):
-            before, opening, after = shown.rpartition("<think>")
-            shown = before if opening and not after.strip() else shown  # thinking is on, and the turn has it off
-        if "prompt_not_prefix" not in outcome.notes and not marked:
-            assert context == served(source, shown, context + target)
+    def writes_turn(self, turn):
+        return all(text in self.render(turn + 1) for text in _texts(self.messages[turn]))
+
+    def check(self, outcome):
+        reason = outcome.refusal.reason if outcome.refusal else None
+        if reason == "template_error":
+            assert any(self.refuses(turn, prompt=True) or self.refuses(turn + 1) for turn in self.turns)
+        elif "calls_in_turn" in outcome.notes and self.messages == CHATS["parallel-tool"]:
+            self.check_split_calls(outcome)
+        elif reason == "tool_call_dropped":  # The first turn's call is dropped, and so all turns are lost.
+            assert not self.writes_turn(self.turns[0]), "dropped without cause"
         else:
-            latest = _texts(messages[at - 1])[0]
-            history = shown[: shown.rfind(latest) + len(latest)] if latest in shown else ""
-            assert context.startswith(history)
-        excused = {"reasoning_dropped", "outside_marks"} & set(outcome.notes)
-        assert all(text in target or (excused and text == messages[at].get("reasoning_content")) for text in own)
-        others = {text for other in messages if other is not messages[at] for text in _texts(other)} - set(own)
-        assert not any(text in target for text in others), target
+            assert outcome.refusal is None, outcome.refusal
+            self.check_samples(outcome)
+
+    def check_split_calls(self, outcome):
+        if not self.refuses(4, prompt=True):
+            assert not all(city in self.render(4, prompt=True) for city in ("Oslo", "Rome")), "split without cause"
+        question, _, first_result, second_result, answer = self.messages
+        successive = [question, calls("Oslo"), first_result, calls("Rome"), second_result, answer]
+        _Judge(self.bench, self.source, self.row | {"messages": successive}).check(outcome)
+
+    def check_samples(self, outcome):
+        if "tools_dropped" in outcome.notes:
+            description = self.row["tools"][0]["function"]["description"]
+            assert description not in self.render(self.turns[0], prompt=True), "a harm without cause"
+        unchecked = self.bench.turns(outcome)
+        for turn in self.turns:
+            if any(detail.startswith(f"message {turn + 1}:") for _, detail in outcome.dropped):
+                self.check_dropped(turn)
+                continue
+            context, target = unchecked.pop(0)
+            while self.has_marks and unchecked and not target.endswith(STOPS):  # Marks may leave a gap in a turn.
+                _, rest_of_target = unchecked.pop(0)
+                target += rest_of_target
+            self.check_context(turn, context, target, outcome.notes)
+            self.check_target(turn, target, outcome.notes)
+        assert not unchecked
+
+    def check_dropped(self, turn):
+        if self.refuses(turn + 1):
+            return
+        earlier_texts = [text for message in self.messages[:turn] for text in _texts(message)]
+        writes_history = all(text in self.render(turn, prompt=True) for text in earlier_texts)
+        assert not (self.writes_turn(turn) and writes_history), "dropped without cause"
+
+    def check_context(self, turn, context, target, notes):
+        prompt = self.render(turn, prompt=True)
+        has_switch = supplied_when_off(self.source) is not None
+        if has_switch and not self.has_marks and not self.render(turn + 1).startswith(prompt):
+            before, opening, after = prompt.rpartition("<think>")
+            if opening and not after.strip():  # Thinking is on, and the turn has it off.
+                prompt = before
+        if "prompt_not_prefix" not in notes and not self.has_marks:
+            assert context == served(self.source, prompt, context + target)
+            return
+        # Only the history is certain.
+        latest_text = _texts(self.messages[turn - 1])[0]
+        if latest_text in prompt:
+            assert context.startswith(prompt[: prompt.rfind(latest_text) + len(latest_text)])
+
+    def check_target(self, turn, target, notes):
+        message = self.messages[turn]
+        if supplied_when_off(self.source) is not None:
+            assert not opens_with_empty_thought(target), target
+        may_lack_reasoning = "reasoning_dropped" in notes or "outside_marks" in notes
+        for text in _texts(message):
+            assert text in target or (may_lack_reasoning and text == message.get("reasoning_content"))
+        other_texts = {text for other in self.messages for text in _texts(other)} - set(_texts(message))
+        assert not any(text in target for text in other_texts), target
         assert target.endswith(STOPS), target
-        assert target.removesuffix("<|user|>").removesuffix("<|observation|>") in render(at + 1) or marked
-    assert not found
+        assert (
+            target.removesuffix("<|user|>").removesuffix("<|observation|>") in self.render(turn + 1) or self.has_marks
+        )
 
 
 def bench_of(source, **keys):
@@ -196,23 +241,28 @@ def bench_of(source, **keys):
 
 
 def check_long(name, source=None):
-    """Long chats, whole and in windows, against the definition. Gives the turns that windows trained."""
-    source, trained = source or Path(stock_template(name)).read_text(), 0
+    """Check long chats, whole and in windows, against the definition. Return how many turns the windows trained."""
+    source = source or Path(stock_template(name)).read_text()
+    trained = 0
     bench = bench_of(source)
     for tools in (False, True):
         row = long_chat(tools)
         whole = bench(row)
         assert plain(whole) == plain(bench(row, slow=True)), (name, tools)
-        if whole.samples and "calls_in_turn" not in whole.notes:
-            _judge(bench, source, row, whole)
         if not whole.samples:
             continue
+        if "calls_in_turn" not in whole.notes:
+            _Judge(bench, source, row).check(whole)
         lengths = [end for sample in whole.samples for _, end, _ in sample.targets]
-        limit = lengths[0] + max(400, (max(lengths) - lengths[0]) // 2) if len(lengths) > 8 else 100_000
-        narrow = bench_of(source, max_length=min(limit, max(lengths) - 1) if len(lengths) > 8 else limit)
+        has_many_turns = len(lengths) > 8
+        limit = 100_000
+        if has_many_turns:
+            limit = lengths[0] + max(400, (max(lengths) - lengths[0]) // 2)
+            limit = min(limit, max(lengths) - 1)
+        narrow = bench_of(source, max_length=limit)
         cut = narrow(row)
         assert plain(cut) == plain(narrow(row, slow=True)), (name, tools)
-        if len(lengths) > 8 and not cut.refusal:
+        if has_many_turns and not cut.refusal:
             assert "windowed" in cut.notes
             assert all(sample.length <= limit for sample in cut.samples)
             if not tools:
@@ -223,30 +273,43 @@ def check_long(name, source=None):
 
 def check(name, source=None):
     source = source or Path(stock_template(name)).read_text()
-    bench, verdict = bench_of(source), Verdict()
+    bench = bench_of(source)
+    verdict = Verdict()
     for kind, messages in CHATS.items():
-        row = json.loads(json.dumps({"messages": messages, **({"tools": TOOLS} if "tool" in kind else {})}))
+        row = {"messages": messages}
+        if "tool" in kind:
+            row["tools"] = TOOLS
+        row = json.loads(json.dumps(row))
         try:
             outcome = bench(row)
         except RaysftError as error:
             return Verdict(refused=str(error))
         assert plain(outcome) == plain(bench(row, slow=True)), kind
         try:
-            _judge(bench, source, row, outcome)
+            _Judge(bench, source, row).check(outcome)
         except AssertionError as error:
             raise AssertionError(f"{name}, {kind}: {error}; {bench.turns(outcome)}") from error
         reasons = [outcome.refusal.reason] if outcome.refusal else []
-        verdict.said[kind] = {*reasons, *(reason for reason, _ in outcome.dropped), *outcome.notes}
+        verdict.remarks[kind] = {*reasons, *(reason for reason, _ in outcome.dropped), *outcome.notes}
     return verdict
 
 
-if __name__ == "__main__":
+def _print_report():
     verdicts = {name: check(name) for name in names()}
-    own = {name: verdict for name, verdict in verdicts.items() if not name.endswith("_training")}
+    of_models = {name: verdict for name, verdict in verdicts.items() if not name.endswith("_training")}
     print(sum(map(check_long, names())), "turns of long chats are trained in windows, as by the definition")
-    print(f"{len(verdicts)} templates, {len(own)} of them models' own")
+    print(f"{len(verdicts)} templates, {len(of_models)} of them models' own")
     print("refused:", {name: verdict.refused for name, verdict in verdicts.items() if verdict.refused})
-    for word in sorted({word for verdict in own.values() for said in verdict.said.values() for word in said}):
-        cases = {name: [kind for kind, said in verdict.said.items() if word in said] for name, verdict in own.items()}
-        print(f"{word} ({sum(map(bool, cases.values()))}):", ", ".join(name for name, kinds in cases.items() if kinds))
-        print("   in:", sorted({kind for kinds in cases.values() for kind in kinds}))
+    cases_by_remark = defaultdict(list)
+    for name, verdict in of_models.items():
+        for kind, remarks in verdict.remarks.items():
+            for remark in remarks:
+                cases_by_remark[remark].append((name, kind))
+    for remark, cases in sorted(cases_by_remark.items()):
+        templates = dict.fromkeys(name for name, _ in cases)
+        print(f"{remark} ({len(templates)}):", ", ".join(templates))
+        print("   in:", sorted({kind for _, kind in cases}))
+
+
+if __name__ == "__main__":
+    _print_report()

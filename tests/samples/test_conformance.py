@@ -1,3 +1,5 @@
+"""Every stock template passes the checks of `conformance`, and so do templates that write an unasked prompt."""
+
 import pytest
 
 from tests.samples import conformance
@@ -9,7 +11,7 @@ def test_a_stock_template_trains_each_message_and_its_stop_token(name):
     verdict = conformance.check(name)
     assert not verdict.refused
     for kind in ("plain", "multi-turn", "multi-byte", "whitespace-edged"):
-        assert verdict.said[kind] <= {"prompt_not_prefix"}, kind
+        assert verdict.remarks[kind] <= {"prompt_not_prefix"}, kind
 
 
 # Between them: history kept, rewritten and moved; stop tokens that are borrowed; calls dropped, and made successive.
@@ -43,8 +45,8 @@ UP_TO_THE_PROMPT = (
 )
 def test_a_generation_prompt_that_nobody_asked_for_is_served_and_not_trained(prompt):
     verdict = conformance.check("unasked", UP_TO_THE_PROMPT + prompt)
-    assert set().union(*verdict.said.values()) <= {"prompt_not_prefix", "reasoning_dropped"}
-    assert verdict.said.keys() == conformance.CHATS.keys()
+    assert set().union(*verdict.remarks.values()) <= {"prompt_not_prefix", "reasoning_dropped"}
+    assert verdict.remarks.keys() == conformance.CHATS.keys()
     whole = conformance.bench_of(UP_TO_THE_PROMPT + prompt, train_on="all")
     [text] = whole.targets({"messages": conformance.CHATS["tool"], "tools": TOOLS})
     assert text.endswith("It is mild.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>")

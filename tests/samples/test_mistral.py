@@ -1,3 +1,5 @@
+"""A Mistral model gets the tokens that mistral-common gives, in each version of its tokenizer."""
+
 import json
 import shutil
 from pathlib import Path
@@ -35,49 +37,54 @@ FILES = {
 
 
 def files_of(version):
-    """As a store holds them. Under that name, the second of reading Tekken's file is spent once."""
+    """Return the files as a store holds them. Under that name, Tekken is loaded only once, which takes a second."""
     name = "tekken.json" if version == "tekken" else f"tokenizer.model.{version}"
     return {name: (DATA / FILES[version]).read_bytes()}
 
 
-def loaded(version):
+def load_version(version):
     return load_mistral(*files_of(version).popitem())
 
 
-def reference(tokenizer, turns, tools):
+def reference_ids(tokenizer, turns, tools):
     turns = json.loads(json.dumps(turns))
     for turn in turns:
         for call in turn.get("tool_calls", ()):
-            call["function"]["arguments"], turn["content"] = json.dumps(call["function"]["arguments"]), None
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+            turn["content"] = None
     return tokenizer.encode_chat_completion(ChatCompletionRequest.from_openai(messages=turns, tools=tools)).tokens
 
 
 @pytest.mark.parametrize("version", FILES)
 def test_each_turn_has_the_context_and_tokens_that_mistral_common_gives(version):
     bench = Bench(str(DATA / FILES[version]))
-    instruct = loaded(version).instruct_tokenizer
+    instruct = load_version(version).instruct_tokenizer
     kind = instruct.tokenizer.version
     serving, tuning = (
         MistralTokenizer(instruct, get_validator(kind, mode), get_normalizer(kind))
         for mode in (ValidationMode.test, ValidationMode.finetuning)
     )
-    for turns, tools in [(PLAIN, None), (WITH_TOOLS, TOOLS)][: 1 if version == "v1" else 2]:
+    chats = [(PLAIN, None)]
+    if version != "v1":  # The first version has no tools.
+        chats.append((WITH_TOOLS, TOOLS))
+    for turns, tools in chats:
         outcome = bench({"messages": turns, "tools": tools})
-        found = [
-            (one.ids[:start].tolist(), one.ids[:end].tolist())
-            for one in outcome.samples
-            for start, end, _ in one.targets
+        before_and_after_each_turn = [
+            (sample.ids[:start].tolist(), sample.ids[:end].tolist())
+            for sample in outcome.samples
+            for start, end, _ in sample.targets
         ]
-        assert found == [
-            (reference(serving, turns[:at], tools), reference(tuning, turns[: at + 1], tools))
-            for at, turn in enumerate(turns)
+        assert before_and_after_each_turn == [
+            (reference_ids(serving, turns[:position], tools), reference_ids(tuning, turns[: position + 1], tools))
+            for position, turn in enumerate(turns)
             if turn["role"] == "assistant"
         ]
 
 
 @pytest.mark.parametrize(("version", "lead"), [("v3", " "), ("tekken", "")])
 def test_mistral_tokens_spell_their_text(version, lead):
-    text, plain = "Hello  wörld,\n\t自行车 🚲 \ufffd end [INST]", loaded(version).instruct_tokenizer.tokenizer
+    text = "Hello  wörld,\n\t自行车 🚲 \ufffd end [INST]"
+    plain = load_version(version).instruct_tokenizer.tokenizer
     vocabulary = load_vocabulary(files_of(version))
     ids = plain.encode(text, bos=False, eos=True)
     assert b"".join(vocabulary(token).data for token in ids).decode() == f"{lead}{text}</s>"

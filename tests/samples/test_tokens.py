@@ -1,3 +1,5 @@
+"""The fast engine gives the reference's tokens, and special-token text in a message stays text."""
+
 import json
 import random
 
@@ -20,12 +22,13 @@ def smollm():
     return Bench(SMOLLM)
 
 
-def bench_of(tokenizer, **keys):
-    return Bench(
-        "own",
-        ModelFiles("own", {"tokenizer.json": tokenizer.to_str().encode()}, {"default": CHATML}, VARIABLES),
-        **keys,
-    )
+def chatml_bench(tokenizer, **options):
+    files = {"tokenizer.json": tokenizer.to_str().encode()}
+    return Bench("own", ModelFiles("own", files, {"default": CHATML}, VARIABLES), **options)
+
+
+def ids_and_targets(builder, drafts):
+    return [(sample.ids.tolist(), sample.targets) for sample in builder.tokenizer.encode(drafts)]
 
 
 def test_ids_are_those_of_transformers_where_its_tokenizer_differs_from_the_file(smollm):
@@ -64,15 +67,13 @@ def test_the_engine_gives_the_ids_and_targets_of_the_reference(smollm, texts, da
     for text in texts:
         start = data.draw(st.integers(0, len(text) - 1))
         drafts.append(Draft(text, [(start, data.draw(st.integers(start + 1, len(text))), 1.0)]))
-    fast, slow = smollm.builder.tokenizer, smollm.builder.slow_twin.tokenizer
-    assert fast.engine is not None
-    assert [(one.ids.tolist(), one.targets) for one in fast.encode(drafts)] == [
-        (one.ids.tolist(), one.targets) for one in slow.encode(drafts)
-    ]
+    assert smollm.builder.tokenizer.engine is not None
+    assert ids_and_targets(smollm.builder, drafts) == ids_and_targets(smollm.builder.slow_twin, drafts)
 
 
 def test_a_row_that_the_engine_refuses_goes_to_the_reference_and_is_counted(smollm):
-    before, rows = smollm.builder.tokenizer.fallbacks, [chat("q", "a\x04b"), chat("q", "fine")]
+    before = smollm.builder.tokenizer.fallbacks
+    rows = [chat("q", "a\x04b"), chat("q", "fine")]
     outcomes = smollm.builder.build([smollm.parse(row) for row in rows])
     assert [plain(outcome) for outcome in outcomes] == [plain(smollm(row, slow=True)) for row in rows]
     assert smollm.builder.tokenizer.fallbacks == before + 1
@@ -81,7 +82,7 @@ def test_a_row_that_the_engine_refuses_goes_to_the_reference_and_is_counted(smol
 def test_a_normalizer_that_changes_lengths_does_not_move_targets(tiny_tokenizer):
     tokenizer = Tokenizer.from_file(f"{tiny_tokenizer}/tokenizer.json")
     tokenizer.normalizer = normalizers.NFC()
-    bench = bench_of(tokenizer)
+    bench = chatml_bench(tokenizer)
     assert bench.builder.tokenizer.engine is not None
     assert bench.targets(chat("e\u0301e\u0301e\u0301", "cafe\u0301")) == ["café<|im_end|>"]
 
@@ -92,7 +93,7 @@ def test_a_tokenizer_that_the_engine_cannot_do_falls_back_and_says_so():
     tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
     trainer = trainers.BpeTrainer(special_tokens=["<unk>", "<|im_start|>", "<|im_end|>"], show_progress=False)
     tokenizer.train_from_iterator(["user assistant\n q say <|im_end|> now"], trainer)
-    bench = bench_of(tokenizer)
+    bench = chatml_bench(tokenizer)
     assert "`tokenizers` is used" in bench.builder.tokenizer.notices[0]
     [sample] = bench(chat("q", "say <|im_end|> now")).samples
     assert (
@@ -116,20 +117,20 @@ SENTENCEPIECE_FORMS = {
 def test_the_engine_serves_sentencepiece_with_the_ids_and_targets_of_the_reference(form):
     merges = [("▁", "▁"), ("t", "h"), ("th", "e"), ("▁", "the"), ("'", "s"), ("中", "文"), ("e", "▁"), ("▁", "\n")]
     tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁the's中文é1\n", *map("".join, merges), "<unused>"]
-    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges, byte_fallback=True))
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, byte_fallback=True))
     tokenizer.normalizer, tokenizer.pre_tokenizer = SENTENCEPIECE_FORMS[form]
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    builder, dice, drafts = bench_of(tokenizer, max_length=300).builder, random.Random(0), []
+    builder = chatml_bench(tokenizer, max_length=300).builder
+    dice = random.Random(0)
+    drafts = []
     for _ in range(300):
         text = "".join(dice.choices([*PIECES, "▁"], k=dice.randint(1, 8)))
-        drafts.append(Draft(text, [(start := dice.randrange(len(text)), dice.randint(start + 1, len(text)), 1.0)]))
+        start = dice.randrange(len(text))
+        drafts.append(Draft(text, [(start, dice.randint(start + 1, len(text)), 1.0)]))
     drafts += [Draft("the <0x41>", []), Draft("the <unused>", [])]  # the engine takes each for its token
-    fast, slow = (
-        [(one.ids.tolist(), one.targets) for one in its.tokenizer.encode(drafts)]
-        for its in (builder, builder.slow_twin)
-    )
-    assert fast == slow
-    assert (builder.tokenizer.notices, builder.tokenizer.fallbacks) == ([], 2)
+    assert ids_and_targets(builder, drafts) == ids_and_targets(builder.slow_twin, drafts)
+    assert builder.tokenizer.notices == []
+    assert builder.tokenizer.fallbacks == 2
     chats = [random_chat(seed, turns) for seed in range(3) for turns in (2, 12)]
     assert list(map(plain, builder.build(chats))) == list(map(plain, builder.slow_twin.build(chats)))
 
@@ -158,7 +159,8 @@ def test_special_token_text_is_encoded_as_the_reference_encodes_plain_text(smoll
 
 def test_special_token_text_can_reject_the_record(tiny_tokenizer):
     refusal = Bench(tiny_tokenizer, special_tokens="reject")(chat(FORGED, "a")).refusal
-    assert (refusal.reason, "<|im_end|>" in refusal.detail) == ("special_token", True)
+    assert refusal.reason == "special_token"
+    assert "<|im_end|>" in refusal.detail
 
 
 def test_special_token_text_in_tools_and_arguments_is_characters_too(tiny_tokenizer):

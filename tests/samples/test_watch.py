@@ -1,4 +1,4 @@
-"""Which chats the fast way takes, and that no template can make it give other text than transformers does."""
+"""These test which chats take the fast path, and that no template makes it differ from transformers."""
 
 import json
 import random
@@ -15,24 +15,27 @@ from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.specials import Finder
 from tests.samples.building import TOOLS, Bench, calls, plain, result, say
 from tests.samples.conformance import bench_of
-from tests.samples.test_fast_way import REWRITING
+from tests.samples.test_fast_path import REWRITING
 from tests.samples.test_tokens import SENTENCEPIECE_FORMS
 from tests.support import CHATML, chat, stock_template
 
-ASKED, ANSWERED = say("user", "Is it warm?"), say("assistant", "Very.")
+ASKED = say("user", "Is it warm?")
+ANSWERED = say("assistant", "Very.")
 
 
-def served(builder, chats):
-    """How many samples each chat has that the fast way takes. Every chat must come out as the definition has it."""
+def fast_sample_counts(builder, chats):
+    """Return the number of samples of each chat that takes the fast path. Check every chat against the definition."""
     counts = []
-    for one in chats:
-        before = builder.by_definition
-        [outcome] = builder.build([one])
-        assert plain(outcome) == plain(builder.slow_twin.build([one])[0])
-        counts += [len(outcome.samples)] * (builder.by_definition == before)
+    for record in chats:
+        slow_before = builder.by_definition
+        [outcome] = builder.build([record])
+        assert plain(outcome) == plain(builder.slow_twin.build([record])[0])
+        if builder.by_definition == slow_before:
+            counts.append(len(outcome.samples))
     return counts
 
 
+# The watch allows these expressions, some of them with a guard. Each `{}` is a message's text.
 COPYING = [
     "{}",
     "{} | trim",
@@ -48,6 +51,7 @@ COPYING = [
     "({} if not {}.startswith('a.') else '-')",
     "({} ~ 'b').replace('ab', '-')",
 ]
+# These look into the text, so most of them need the slow path.
 LOOKING = [
     "{} | lower",
     "{} | upper",
@@ -83,20 +87,22 @@ WORDS = ["yes", "a", "b", "A", ".", "12", " ", "\n", "</think>", "é", '"', "<",
 
 @pytest.mark.parametrize("seed", range(60))
 def test_whatever_a_template_does_to_a_text_every_sample_is_transformers_rendering(seed):
-    dice, expression = random.Random(seed), "m.content"
-    for step in [(COPYING + LOOKING)[seed % len(COPYING + LOOKING)], *dice.choices(COPYING, k=seed // 40)]:
+    dice = random.Random(seed)
+    all_steps = COPYING + LOOKING
+    expression = "m.content"
+    for step in [all_steps[seed % len(all_steps)], *dice.choices(COPYING, k=seed // 40)]:
         expression = step.replace("{}", f"({expression})").replace("{{:.3}}", "{:.3}")
-    source = CHATML.replace("{{ m.content }}", f"{{{{ m.content if m.role == 'assistant' else {expression} }}}}")
-    source = source.replace(
-        "m.content if m.role == 'assistant'", "m.content if m.role == 'assistant' or 'Probe' in m.content"
-    )
-    bench, counts = bench_of(source), []
+    # Answers and probes are written as they are, or else raysft would refuse the record or the template.
+    written = f"m.content if m.role == 'assistant' or 'Probe' in m.content else {expression}"
+    source = CHATML.replace("{{ m.content }}", "{{ " + written + " }}")
+    bench = bench_of(source)
+    counts = []
     for _ in range(25):
         texts = ["".join(dice.choices(WORDS, k=dice.randint(1, 4))) for _ in range(dice.choice([2, 4]))]
         row = chat(*(text if text.strip() else "Q" for text in texts))
-        counts += served(bench.builder, [bench.parse(row)])
-        [wanted], _ = render_jinja_template([row["messages"]], chat_template=source)
-        assert [bench.text(sample.ids) for sample in bench(row).samples] == [wanted]
+        counts += fast_sample_counts(bench.builder, [bench.parse(row)])
+        [expected], _ = render_jinja_template([row["messages"]], chat_template=source)
+        assert [bench.text(sample.ids) for sample in bench(row).samples] == [expected]
     assert counts or seed >= len(COPYING)
 
 
@@ -104,26 +110,24 @@ def test_whatever_a_template_does_to_a_text_every_sample_is_transformers_renderi
 def test_a_chat_s_runs_part_rightly_where_the_tokenizer_adds_spaces_and_merges_across_a_target_s_edge(form):
     merges = [("▁", "a"), ("\n", "a"), ("a", "▁"), (":", "▁"), ("中", "a")]
     tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁a:中\n", *map("".join, merges)]
-    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges, byte_fallback=True))
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, byte_fallback=True))
     tokenizer.normalizer, tokenizer.pre_tokenizer = SENTENCEPIECE_FORMS[form]
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     files = {"tokenizer.json": tokenizer.to_str().encode()}
-    bench, dice = (
-        Bench("own", ModelFiles("own", files, {"default": REWRITING}, {"eos_token": "<|im_end|>"})),
-        random.Random(0),
-    )
+    bench = Bench("own", ModelFiles("own", files, {"default": REWRITING}, {"eos_token": "<|im_end|>"}))
+    dice = random.Random(0)
 
-    def chat():
+    def draw_chat():
         texts = ["a".join(dice.choices(["", "a", "é", "中", "😀", "a a"], k=3)) for _ in range(6)]
         return bench.parse({"messages": list(map(say, ["user", "assistant"] * 3, texts))})
 
-    assert served(bench.builder, [chat() for _ in range(10)]) == [3] * 10
+    assert fast_sample_counts(bench.builder, [draw_chat() for _ in range(10)]) == [3] * 10
 
 
-def test_ordinary_chats_take_the_fast_way_and_the_others_are_counted():
+def test_ordinary_chats_take_the_fast_path_and_the_others_are_counted():
     bench = bench_of(Path(stock_template("qwen3")).read_text())
     called = {"messages": [ASKED, calls("Oslo"), result("Oslo", "Hot"), ANSWERED], "tools": TOOLS}
-    taken = [
+    fast_rows = [
         called,
         {"messages": [ASKED, ANSWERED | {"mood": "glad"}], "id": 7},
         {"messages": [say("user", "<EOS>?"), ANSWERED]},
@@ -137,8 +141,8 @@ def test_ordinary_chats_take_the_fast_way_and_the_others_are_counted():
         json.loads(json.dumps(called).replace(called["messages"][2]["tool_call_id"], "<EOS>")),
         called | {"tools": [{"type": "function", "function": TOOLS[0]["function"] | {"description": "<EOS>"}}]},
     ]
-    assert served(bench.builder, list(map(bench.parse, taken))) == [2, *[1] * 9, 2, 2]
-    assert served(bench.builder, [bench.parse({"messages": [ANSWERED, ASKED, ANSWERED]})]) == []
+    assert fast_sample_counts(bench.builder, list(map(bench.parse, fast_rows))) == [2, *[1] * 9, 2, 2]
+    assert fast_sample_counts(bench.builder, [bench.parse({"messages": [ANSWERED, ASKED, ANSWERED]})]) == []
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
@@ -157,4 +161,5 @@ def test_json_is_written_as_templates_write_it(value):
 
 @given(st.lists(st.text("ab<.", max_size=3), max_size=4), st.lists(st.text("ab<.", max_size=6), max_size=3))
 def test_a_finder_sees_a_string_in_any_text(strings, texts):
-    assert Finder(strings).is_in_each(texts).tolist() == [any(one in text for one in strings if one) for text in texts]
+    expected = [any(string in text for string in strings if string) for text in texts]
+    assert Finder(strings).is_in_each(texts).tolist() == expected

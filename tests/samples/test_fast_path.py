@@ -1,8 +1,7 @@
-"""The fast way against the definition, and what it is for: work and memory that follow a chat's length."""
+"""The fast path gives the definition's samples, with work and memory that grow only as a chat's length does."""
 
 import random
 import tracemalloc
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -26,18 +25,35 @@ from tests.support import CHATML, chat, stock_template, write_jsonl
 QWEN3 = stock_template("qwen3")
 
 
+def stock_bench(name, **options):
+    return bench_of(Path(stock_template(name)).read_text(), **options)
+
+
+def spy_on(monkeypatch, owner, name, summarize=lambda *arguments: 1):
+    """Return a list that gets a summary of the arguments of each later call of `owner.name`."""
+    summaries = []
+    original = getattr(owner, name)
+
+    def spy(*arguments):
+        summaries.append(summarize(*arguments))
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, spy)
+    return summaries
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "glm4moe", "deepseekv3_v6"])
-def test_the_fast_way_equals_the_definition_on_random_chats_and_trees(name, monkeypatch):
-    served, cut, build = Counter(), branches.assemble, LaidOutWindows.build
-    monkeypatch.setattr(branches, "assemble", lambda *given: served.update(whole=len(given[0].escaped)) or cut(*given))
-    monkeypatch.setattr(LaidOutWindows, "build", lambda *given: served.update(["windows"]) or build(*given))
-    source = Path(stock_template(name)).read_text()
-    whole, narrow = bench_of(source).builder, bench_of(source, max_length=1800).builder
+def test_the_fast_path_equals_the_definition_on_random_chats_and_trees(name, monkeypatch):
+    whole_branches = spy_on(monkeypatch, branches, "assemble", lambda batch, _: len(batch.escaped))
+    windows = spy_on(monkeypatch, LaidOutWindows, "build")
+    whole = stock_bench(name).builder
+    narrow = stock_bench(name, max_length=1800).builder
     for builder, turns, count in ((whole, 2, 20), (whole, 17, 3), (narrow, 9, 8), (narrow, 20, 3)):
         chats = [random_chat(f"{name} {turns} {seed}", turns) for seed in range(count)]
         for fast, slow in zip(builder.build(chats), builder.slow_twin.build(chats), strict=True):
             assert plain(fast) == plain(slow)
-    assert served["whole"] >= 4 and served["windows"] >= 4
+    assert sum(whole_branches) >= 4
+    assert len(windows) >= 4
 
 
 RELEASED = {
@@ -51,7 +67,8 @@ RELEASED = {
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_chats_that_fit_give_the_released_samples(name):
-    bench, digests = bench_of(Path(stock_template(name)).read_text()), []
+    bench = stock_bench(name)
+    digests = []
     rows = [{"messages": messages, "tools": TOOLS if "tool" in kind else None} for kind, messages in CHATS.items()]
     for row in [*rows, long_chat(False), long_chat(True)]:
         samples = [(sample.ids.tobytes(), sample.targets) for sample in bench(row).samples]
@@ -59,6 +76,7 @@ def test_chats_that_fit_give_the_released_samples(name):
     assert xxh3_64_hexdigest("".join(digests).encode()) == RELEASED[name]
 
 
+# This template writes a turn in another way when it is the last, so each turn needs a sample of its own.
 REWRITING = CHATML.replace("{{ m.content }}", "{{ 'Now: ' if loop.last and m.role == 'assistant' }}{{ m.content }}")
 REACTING = {
     "to a later system message": "{{ messages | selectattr('role', 'eq', 'system') | list | length }}" + REWRITING,
@@ -71,49 +89,52 @@ REACTING = {
 
 @pytest.mark.parametrize("how", REACTING)
 def test_a_template_that_reacts_to_other_messages_still_gives_the_definition(how):
-    messages = chat(*(f"Text {at}." for at in range(44)))["messages"]
+    messages = chat(*(f"Text {number}." for number in range(44)))["messages"]
     messages[18:22] = [say("user", "A word" + "s" * 600), say("system", "Rule."), say("assistant", "A", weight=0)]
     messages[21:21] = [say("user", "Q"), say("assistant", "B", weight=0)] * 2
     for bench in (bench_of(REACTING[how]), bench_of(REACTING[how], max_length=1100)):
         for row in ({"messages": messages}, chat("Q", "A"), chat("A word", "A"), chat("Q" * 600, "A")):
-            assert plain(fast := bench(row)) == plain(bench(row, slow=True))
+            fast = bench(row)
+            assert plain(fast) == plain(bench(row, slow=True))
             assert fast.samples
 
 
 def test_a_template_that_reacts_to_some_lengths_alone_still_gives_the_definition():
     bench = bench_of("{{ 'Mind. ' if 70 < messages | length < 100 }}" + CHATML)
-    row = chat(*(f"Text {at}." for at in range(110)))
-    assert plain(fast := bench(row)) == plain(bench(row, slow=True))
+    row = chat(*(f"Text {number}." for number in range(110)))
+    fast = bench(row)
+    assert plain(fast) == plain(bench(row, slow=True))
     assert len(fast.samples) == 3
 
 
 def test_the_trials_of_a_trace_follow_its_kinds_of_rounds_and_not_their_pairs(monkeypatch):
-    dice, messages, tried = random.Random(0), [say("user", "Go.")], []
-    for at in range(150):
-        cities = [f"C{at}{letter}" for letter in "abc"[: dice.randint(1, 3)]]
+    dice = random.Random(0)
+    messages = [say("user", "Go.")]
+    for number in range(150):
+        cities = [f"C{number}{letter}" for letter in "abc"[: dice.randint(1, 3)]]
         thought = {"reasoning_content": "Well."} if dice.random() < 0.5 else {}
-        messages += [
-            calls(*cities, content=dice.choice(["", "So."]), **thought),
-            *(result(one, "Hot") for one in cities),
-        ]
-    bench, try_ = bench_of(Path(QWEN3).read_text(), max_length=1_000_000), Trials._try
-    monkeypatch.setattr(Trials, "_try", lambda *given: tried.append(1) or try_(*given))
+        messages.append(calls(*cities, content=dice.choice(["", "So."]), **thought))
+        messages += [result(city, "Hot") for city in cities]
+    bench = stock_bench("qwen3", max_length=1_000_000)
+    trials = spy_on(monkeypatch, Trials, "_check_trial")
     assert bench({"messages": [*messages, say("assistant", "Done.")], "tools": TOOLS}).samples
-    assert 50 < len(tried) < 150 and not bench.builder.by_definition
+    assert 50 < len(trials) < 150
+    assert not bench.builder.by_definition
 
 
-def trace(count):
-    rounds = [turn for at in range(count) for turn in (calls(f"C{at}"), result(f"C{at}", f"It is {at} degrees."))]
-    return {"messages": [say("user", "Go."), *rounds, say("assistant", "Done.")], "tools": TOOLS}
+def trace(call_count):
+    """Return an agent's trace: one request, this many calls with their results, and an answer."""
+    messages = [say("user", "Go.")]
+    for number in range(call_count):
+        messages += [calls(f"C{number}"), result(f"C{number}", f"It is {number} degrees.")]
+    return {"messages": [*messages, say("assistant", "Done.")], "tools": TOOLS}
 
 
 @pytest.mark.parametrize("length", [3000, 1_000_000])
 def test_the_messages_rendered_for_a_trace_follow_its_length(tiny_tokenizer, monkeypatch, length):
-    bench, rendered, render = Bench(tiny_tokenizer, chat_template=QWEN3, max_length=length), [], Jinja.render
+    bench = Bench(tiny_tokenizer, chat_template=QWEN3, max_length=length)
     bench(trace(20))
-    monkeypatch.setattr(
-        Jinja, "render", lambda self, turns, *rest: rendered.append(len(turns)) or render(self, turns, *rest)
-    )
+    rendered = spy_on(monkeypatch, Jinja, "render", lambda _, messages, *rest: len(messages))
     work = []
     for count in (40, 400):
         rendered.clear()
@@ -135,17 +156,16 @@ def test_the_samples_of_a_trace_are_never_all_in_memory(tiny_tokenizer):
 
 
 def test_the_windows_of_a_trace_are_trees_that_fit_a_pack_and_repeat_little(tiny_tokenizer):
-    def stored(length, capacity):
-        samples = Bench(tiny_tokenizer, chat_template=QWEN3, max_length=length, pack_length=capacity)(
-            trace(200)
-        ).samples
+    def stored_tokens(length, capacity):
+        bench = Bench(tiny_tokenizer, chat_template=QWEN3, max_length=length, pack_length=capacity)
+        samples = bench(trace(200)).samples
         assert max(sample.length for sample in samples) <= length
         packs = pack_samples(samples, capacity, "tree")
         assert max(len(pack.ids) for pack in packs) <= capacity
         return sum(len(pack.ids) for pack in packs)
 
-    uncut = stored(100_000, 100_000)
-    assert uncut < stored(8000, 16_000) < stored(8000, 8000) < 2.2 * uncut
+    uncut = stored_tokens(100_000, 100_000)
+    assert uncut < stored_tokens(8000, 16_000) < stored_tokens(8000, 8000) < 2.2 * uncut
 
 
 def test_flat_and_tree_stores_of_a_trace_hold_the_same_samples_and_flat_shards_stay_small(
@@ -156,30 +176,34 @@ def test_flat_and_tree_stores_of_a_trace_hold_the_same_samples_and_flat_shards_s
     keys["sources"] = [str(write_jsonl(tmp_path / "trace.jsonl", [trace(60)]))]
     recipes = [load_recipe(**keys, layout=layout, out=tmp_path / layout) for layout in ("flat", "tree")]
     flat, tree = (prepare_store(recipe, prefer_here=True) for recipe in recipes)
-    held = [sorted((one.ids.tolist(), one.targets) for one in store.samples("train")) for store in (flat, tree)]
-    assert held[0] == held[1] and len(held[0]) == 61
+    flat_samples = sorted((sample.ids.tolist(), sample.targets) for sample in flat.samples("train"))
+    tree_samples = sorted((sample.ids.tolist(), sample.targets) for sample in tree.samples("train"))
+    assert flat_samples == tree_samples
+    assert len(flat_samples) == 61
     assert max(shard.tokens for shard in flat.manifest.shards) < 23_000 < flat.counts["tokens"] / 4
 
 
 @pytest.mark.parametrize("exchanges", [0, 1, 10])
 def test_a_message_that_can_never_fit_is_not_tokenized_whole(tiny_tokenizer, monkeypatch, exchanges):
-    bench, seen, encode = Bench(tiny_tokenizer, max_length=500), [], HuggingFaceTokenizer.encode_columns
-    monkeypatch.setattr(
-        HuggingFaceTokenizer,
-        "encode_columns",
-        lambda self, drafts: seen.extend(map(len, drafts.texts)) or encode(self, drafts),
+    bench = Bench(tiny_tokenizer, max_length=500)
+    characters = spy_on(
+        monkeypatch, HuggingFaceTokenizer, "encode_columns", lambda _, drafts: sum(map(len, drafts.texts))
     )
     outcome = bench(chat(*"qa" * exchanges, "Say it all.", "a lazy dog " * 200_000, *"qb" * exchanges))
     assert [target[0] for _, target in bench.turns(outcome)] == ["a"] * exchanges + ["b"] * (exchanges - 1)
     (needed, lost), *after = outcome.lost
     assert len(after) == min(1, exchanges)  # the next turn would lack the exchange before it
-    assert sum(seen) < 1_000_000
+    assert sum(characters) < 1_000_000
     [whole] = bench.builder.tokenizer.encode([Draft("a lazy dog " * 2000, [])])
-    assert needed == pytest.approx(100 * whole.length, rel=0.02) and lost == pytest.approx(needed, rel=0.02)
+    assert needed == pytest.approx(100 * whole.length, rel=0.02)
+    assert lost == pytest.approx(needed, rel=0.02)
 
 
 @pytest.mark.parametrize("name, turns, seed", [("phi4_mini", 2, 7), ("phi3_training", 5, 2)])
 def test_the_dropped_turns_of_a_tree_are_listed_in_the_definition_s_order(name, turns, seed):
-    builder, tree = bench_of(Path(stock_template(name)).read_text()).builder, random_chat(f"{name}{turns}{seed}", turns)
-    [fast], [slow] = builder.build([tree]), builder.slow_twin.build([tree])
-    assert plain(fast) == plain(slow) and len(fast.dropped) > 1
+    builder = stock_bench(name).builder
+    tree = random_chat(f"{name}{turns}{seed}", turns)
+    [fast] = builder.build([tree])
+    [slow] = builder.slow_twin.build([tree])
+    assert plain(fast) == plain(slow)
+    assert len(fast.dropped) > 1
