@@ -1,7 +1,7 @@
-"""Files, local or remote. A location is a plain string: an absolute path or a URL.
+"""This package reads and writes files, local or remote. A location is a string: an absolute path or a URL.
 
-A missing file raises FileNotFoundError. Any other failure is a StorageError, which is not an OSError: code that takes
-an OSError for damaged data cannot mistake a server that is away for one.
+A missing file raises FileNotFoundError. Any other failure is a StorageError, which is not an OSError, so code that
+takes an OSError for damaged data cannot mistake an unreachable server for it.
 """
 
 from raysft.files.failures import StorageError, attempt

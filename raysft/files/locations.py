@@ -1,4 +1,4 @@
-"""Locations as text: their parts, and how to show them without credentials."""
+"""This module handles locations as text: it splits and joins them, and removes their credentials for display."""
 
 import os
 import re
@@ -23,10 +23,10 @@ _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_
 class Url(NamedTuple):
     scheme: str
     login: str
-    """With its `@`, or empty."""
+    """The login includes its closing `@`. It is empty if the URL has none."""
     host: str
     path: str
-    """As typed, without the first slash."""
+    """The path is as it was typed, without the first slash."""
     query: str
 
 
@@ -35,7 +35,7 @@ def is_url(path: str) -> bool:
 
 
 def locate(path: str | os.PathLike[str]) -> str:
-    """The location of what the user typed, valid in any working directory."""
+    """Turn a path that the user typed into a location, which is valid in any working directory."""
     text = os.fspath(path)
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://").removeprefix("localhost"))
@@ -43,26 +43,33 @@ def locate(path: str | os.PathLike[str]) -> str:
 
 
 def split_url(location: str) -> Url:
-    start = location.index("://") + 3
-    login = found[0] if (found := _LOGIN.match(location, start)) else ""
-    rest, *query = _QUERY.split(location[start + len(login) :], maxsplit=1)
-    host, _, path = rest.partition("/")
-    return Url(location[: start - 3].lower(), login, host, path, "".join(query))
+    scheme_end = location.index("://")
+    login_start = scheme_end + len("://")
+    login_match = _LOGIN.match(location, login_start)
+    login = login_match[0] if login_match else ""
+    address, *query = _QUERY.split(location[login_start + len(login) :], maxsplit=1)
+    host, _, path = address.partition("/")
+    return Url(location[:scheme_end].lower(), login, host, path, "".join(query))
 
 
 def join(location: str, *names: str) -> str:
-    base, *query = _QUERY.split(location, maxsplit=1) if is_url(location) else [location]
-    return "?".join(["/".join([base.rstrip("/"), *names]), *query])
+    """Append names to a location's path. The query of a URL stays at the end."""
+    query_mark = _QUERY.search(location) if is_url(location) else None
+    path_end = query_mark.start() if query_mark else len(location)
+    return "/".join([location[:path_end].rstrip("/"), *names]) + location[path_end:]
 
 
 def redact(text: str) -> str:
-    """The text without the credentials of any URL in it."""
-    return _PARAMETERS.sub(_public_parameters, _LOGIN.sub("", text)) if "://" in text else text
+    """Return the text without the credentials of any URL in it."""
+    if "://" not in text:
+        return text
+    return _PARAMETERS.sub(_without_secret_parameters, _LOGIN.sub("", text))
 
 
-def _public_parameters(found: re.Match[str]) -> str:
-    kept = "&".join(pair for pair in found[2].split("&") if not _SECRET_NAME.search(pair.partition("=")[0]))
-    return f"{found[1]}?{kept}" if kept else found[1]
+def _without_secret_parameters(url_match: re.Match[str]) -> str:
+    address, query = url_match.groups()
+    public = "&".join(pair for pair in query.split("&") if not _SECRET_NAME.search(pair.partition("=")[0]))
+    return f"{address}?{public}" if public else address
 
 
 def scrub(text: str, location: str) -> str:
@@ -81,5 +88,5 @@ def scrub(text: str, location: str) -> str:
 
 
 def cache_folder() -> Path:
-    """Where this user's raysft keeps answers that take long to find. Deleting it only costs time."""
+    """Return the folder in which raysft caches slow results for this user. Deleting it only costs time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "raysft"

@@ -1,4 +1,4 @@
-"""Listing and reading. A remote file is fetched by byte ranges, each of which is retried."""
+"""This module lists and reads files. A remote file is fetched by byte ranges, each of which is retried."""
 
 import hashlib
 import io
@@ -13,7 +13,7 @@ from raysft.files.failures import attempt
 from raysft.files.locations import join
 from raysft.files.systems import is_local, resolve
 
-_MOST_AHEAD = 8 << 20
+_MAX_READ_AHEAD_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -21,33 +21,38 @@ class FileInfo:
     location: str
     size: int
     modified_ns: int
-    """Changes when the file does. Where a server gives a version and no time, a hash of that; with neither, 0."""
+    """This changes when the file does. It is a hash where a server gives a version and no time, and 0 with neither."""
     is_folder: bool
 
 
 def info(location: str) -> FileInfo | None:
-    def look() -> pafs.FileInfo:
+    """Describe a file or a folder. Return None if there is none at this location."""
+
+    def look_up() -> pafs.FileInfo:
         system, path = resolve(location)
         return system.get_file_info(path)
 
-    found = attempt("read", location, look)
-    return None if found.type == pafs.FileType.NotFound else _described(location, found)
+    entry = attempt("read", location, look_up)
+    if entry.type == pafs.FileType.NotFound:
+        return None
+    return _describe(location, entry)
 
 
 def list_files(location: str, recursive: bool = True) -> dict[str, FileInfo]:
-    """Every file under a folder, by its relative name. A missing folder is empty."""
+    """Return every file under a folder, by its relative name. A missing folder counts as empty."""
 
-    def look() -> dict[str, pafs.FileInfo]:
+    def list_entries() -> dict[str, pafs.FileInfo]:
         system, path = resolve(location)
-        found = system.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
-        return {item.path[len(path.rstrip("/")) + 1 :]: item for item in found if item.is_file}
+        listing = system.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
+        prefix_length = len(path.rstrip("/")) + 1
+        return {entry.path[prefix_length:]: entry for entry in listing if entry.is_file}
 
-    named = attempt("list", location, look)
-    return {name: _described(join(location, name), named[name]) for name in sorted(named)}
+    entries = attempt("list", location, list_entries)
+    return {name: _describe(join(location, name), entries[name]) for name in sorted(entries)}
 
 
-def _described(location: str, found: pafs.FileInfo) -> FileInfo:
-    return FileInfo(location, found.size or 0, found.mtime_ns or 0, found.type == pafs.FileType.Directory)
+def _describe(location: str, entry: pafs.FileInfo) -> FileInfo:
+    return FileInfo(location, entry.size or 0, entry.mtime_ns or 0, is_folder=entry.type == pafs.FileType.Directory)
 
 
 def _open(location: str) -> pa.NativeFile:
@@ -56,19 +61,19 @@ def _open(location: str) -> pa.NativeFile:
 
 
 def open_read(location: str) -> pa.NativeFile:
-    """A seekable file that is not decompressed."""
+    """Open a file for reading and seeking. Its bytes are not decompressed."""
     if is_local(location):
         return attempt("read", location, lambda: _open(location))
     return pa.PythonFile(_RemoteFile(location), mode="r")
 
 
 def read_bytes(location: str, start: int = 0, length: int | None = None) -> bytes:
-    """Up to `length` bytes from `start`, or all that follow it."""
+    """Read up to `length` bytes from `start`. With no length, read to the end of the file."""
 
     def read() -> bytes:
         with _open(location) as file:
-            left = file.size() - start
-            return _range(file, start, left if length is None else min(length, left))
+            remaining = file.size() - start
+            return _read_range(file, start, remaining if length is None else min(length, remaining))
 
     return attempt("read", location, read)
 
@@ -78,7 +83,7 @@ def file_checksum(location: str) -> str:
         return hashlib.file_digest(file, cast(Any, xxhash.xxh3_128)).hexdigest()
 
 
-def _range(file: pa.NativeFile, start: int, length: int) -> bytes:
+def _read_range(file: pa.NativeFile, start: int, length: int) -> bytes:
     if length <= 0:
         return b""
     data: bytes = file.read_at(length, start)
@@ -88,15 +93,17 @@ def _range(file: pa.NativeFile, start: int, length: int) -> bytes:
 
 
 class _RemoteFile(io.RawIOBase):
-    """Fetches only what is asked for, but for a reader that keeps going in small steps: that one is read ahead of."""
+    """A remote file fetches only the bytes that are asked for, unless it is read in sequence. Then it reads ahead."""
 
     def __init__(self, location: str) -> None:
         self._location = location
         self._file = attempt("read", location, lambda: _open(location))
         self._size: int = attempt("read", location, self._file.size)
         self._position = 0
-        self._held, self._held_at = b"", 0
-        self._run = 0
+        self._buffer = b""
+        self._buffer_start = 0
+        self._sequential_bytes = 0
+        """This many bytes were fetched since the last jump. The next fetch reads as many ahead."""
 
     def readable(self) -> bool:
         return True
@@ -105,24 +112,34 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        end = self._size if size is None or size < 0 else min(self._size, self._position + size)
-        start, held_end = self._position, self._held_at + len(self._held)
+        start = self._position
+        end = self._size
+        if size is not None and size >= 0:
+            end = min(end, start + size)
         if end <= start:
             return b""
-        follows = self._held_at <= start <= held_end
-        data = self._held[start - self._held_at : end - self._held_at] if follows else b""
-        if missing := end - start - len(data):
-            self._run = self._run + len(self._held) if follows else 0
-            at, length = end - missing, min(max(missing, min(self._run, _MOST_AHEAD)), self._size - end + missing)
-            self._held = attempt("read", self._location, lambda: _range(self._file, at, length))
-            self._held_at = at
-            data += self._held[:missing]
+        is_sequential = self._buffer_start <= start <= self._buffer_start + len(self._buffer)
+        data = b""
+        if is_sequential:
+            data = self._buffer[start - self._buffer_start : end - self._buffer_start]
+        missing = end - start - len(data)
+        if missing:
+            self._sequential_bytes = self._sequential_bytes + len(self._buffer) if is_sequential else 0
+            self._fill_buffer(end - missing, missing)
+            data += self._buffer[:missing]
         self._position = end
         return data
+
+    def _fill_buffer(self, start: int, needed: int) -> None:
+        read_ahead = min(self._sequential_bytes, _MAX_READ_AHEAD_BYTES)
+        length = min(max(needed, read_ahead), self._size - start)
+        self._buffer = attempt("read", self._location, lambda: _read_range(self._file, start, length))
+        self._buffer_start = start
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))

@@ -1,4 +1,4 @@
-"""Writing and deleting. A file appears whole, or not at all."""
+"""This module writes and deletes files. A file appears whole, or not at all."""
 
 import io
 import os
@@ -13,41 +13,41 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from raysft.files.failures import NO_ROOM, attempt, explained
+from raysft.files.failures import NO_ROOM, attempt, explain_failure
 from raysft.files.locations import locate
 from raysft.files.systems import is_local, is_object_store, resolve
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial$")
-_IN_MEMORY = 64 << 20
-_MOST_UNSENT = 256 << 20
+_SPOOL_MEMORY_BYTES = 64 << 20
+_MAX_UNSENT_BYTES = 256 << 20
 
 
 def is_partial(name: str) -> bool:
-    """Whether this is what a killed `open_write` left behind."""
+    """Return whether this is the name of a temporary file that a killed `open_write` left behind."""
     return _PARTIAL.search(name) is not None
 
 
-def _partial(path: str) -> str:
+def _partial_path(path: str) -> str:
     return f"{path}.{uuid.uuid4().hex}.partial"
 
 
 @contextmanager
 def open_write(location: str) -> Iterator[IO[bytes]]:
-    """A file that appears when the block ends without an error. Its folders are made."""
+    """Open a file that appears only when the block ends without an error. Missing folders are created."""
     try:
         if is_local(location):
-            with _local_file(location) as file:
+            with _open_local(location) as file:
                 yield file
         else:
-            # An upload cannot be taken up again, so its bytes are kept until it is through.
-            with tempfile.SpooledTemporaryFile(_IN_MEMORY) as spool:
+            # An upload cannot be resumed, so its bytes are kept until it has succeeded.
+            with tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES) as spool:
                 yield spool
                 _send(location, spool)
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
-        full = location if is_local(location) else os.path.join(tempfile.gettempdir(), "upload")
-        raise explained("write", full, error) from None
+        on_full_disk = location if is_local(location) else os.path.join(tempfile.gettempdir(), "upload")
+        raise explain_failure("write", on_full_disk, error) from None
 
 
 def write_bytes(location: str, data: bytes) -> None:
@@ -59,7 +59,7 @@ def write_bytes(location: str, data: bytes) -> None:
 
 
 @contextmanager
-def _local_file(location: str) -> Iterator[IO[bytes]]:
+def _open_local(location: str) -> Iterator[IO[bytes]]:
     path = locate(location)
     if os.path.exists(path) and not os.path.isfile(path):
         # A pipe or a device must be written to, never replaced.
@@ -67,15 +67,15 @@ def _local_file(location: str) -> Iterator[IO[bytes]]:
             yield device
         return
     path = os.path.realpath(path)
-    partial = _partial(path)
+    partial = _partial_path(path)
 
-    def begin() -> IO[bytes]:
+    def open_partial() -> IO[bytes]:
         with suppress(FileExistsError):
             os.makedirs(os.path.dirname(path))
         return open(partial, "wb")
 
     try:
-        with attempt("write", location, begin) as file:
+        with attempt("write", location, open_partial) as file:
             yield file
             file.flush()
             # Without this, a power cut can leave the new name on an empty file.
@@ -88,12 +88,12 @@ def _local_file(location: str) -> Iterator[IO[bytes]]:
 
 
 def _send(location: str, source: IO[bytes]) -> None:
-    def once() -> None:
+    def upload_in_thread() -> None:
         # Closing a stream publishes it, even after Ctrl-C. Signals reach only the main thread.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(_upload, location, source).result()
 
-    attempt("write", location, once)
+    attempt("write", location, upload_in_thread)
 
 
 def _upload(location: str, source: IO[bytes]) -> None:
@@ -104,41 +104,45 @@ def _upload(location: str, source: IO[bytes]) -> None:
 
 @contextmanager
 def open_stream(location: str) -> Iterator[IO[bytes]]:
-    """Like `open_write`, but a remote file is sent as it is written, and no copy is kept.
+    """Open a file as `open_write` does, but send a remote file as it is written, and keep no copy.
 
-    So the caller must `attempt` the whole block, and an object store may be left with a part of the file.
+    The caller must therefore `attempt` the whole block, and an object store may be left with a part of the file.
     """
     if is_local(location):
         with open_write(location) as file:
             yield file
         return
     system, path = resolve(location)
-    target = path if is_object_store(location) else _partial(path)
-    if target != path:
+    needs_rename = not is_object_store(location)
+    target = path
+    if needs_rename:
+        target = _partial_path(path)
         system.create_dir(posixpath.dirname(path))
     try:
         with system.open_output_stream(target, compression=None) as stream:
-            yield cast(IO[bytes], _Paced(stream))
-        if target != path:
+            yield cast(IO[bytes], _PacedStream(stream))
+        if needs_rename:
             system.move(target, path)
     except Exception:
-        if target != path:
+        if needs_rename:
             with suppress(Exception):
                 system.delete_file(target)
         raise
 
 
-class _Paced:
-    """Waits for the upload now and then. pyarrow would hold in memory all that is written faster than it is sent."""
+class _PacedStream:
+    """This stream waits for its upload now and then, since pyarrow keeps in memory all that it has not yet sent."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._unsent = stream, 0
+        self._stream = stream
+        self._unsent_bytes = 0
 
     def write(self, data: bytes) -> int:
-        self._unsent += (size := self._stream.write(data))
-        if self._unsent > _MOST_UNSENT:
+        size = self._stream.write(data)
+        self._unsent_bytes += size
+        if self._unsent_bytes > _MAX_UNSENT_BYTES:
             self._stream.flush()
-            self._unsent = 0
+            self._unsent_bytes = 0
         return size
 
 

@@ -1,4 +1,4 @@
-"""`raysft.read`: a source's rows as a lazy Ray Dataset."""
+"""This module holds `raysft.read`, which gives a source's rows as a lazy Ray Dataset."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -12,12 +12,13 @@ import pyarrow as pa
 from raysft.cluster.choosing import Executors
 from raysft.curation.steps import row_edit
 from raysft.errors import Reject, Skip, UsageError
-from raysft.preparing.inputs.given_rows import UNREADABLE, with_json
+from raysft.preparing.inputs.placed_rows import UNREADABLE
+from raysft.preparing.inputs.row_json import encode_row
 from raysft.preparing.inputs.where_keys import check_where_keys
 from raysft.preparing.pipeline import keep_connected
 from raysft.preparing.plan import Job, file_units, make_job
 from raysft.preparing.run import with_datasets, with_line_numbers
-from raysft.reading.excerpts import rows_of
+from raysft.reading.excerpts import edited_rows_of
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.recipe.load import load_recipe
@@ -26,11 +27,11 @@ if TYPE_CHECKING:
     import ray.data
 
 _SCHEMA = pa.schema({"source": pa.string(), "line": pa.int64(), "record": pa.large_string()})
-_FOR_PREPARE = ("weight", "take", "repeat", "system", "train_on", "template_variables", "role_names")
+_KEYS_FOR_RECORDS = ("weight", "take", "repeat", "system", "train_on", "template_variables", "role_names")
 
 
 def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ray.data.Dataset":
-    """A lazy Dataset with a row for each record of a source, in order: `source` (its file), `line` and `record`.
+    """Return a lazy Dataset of a source's records, in order, with the columns `source` (its file), `line` and `record`.
 
     `record` is JSON text, so its keys keep their order and no schema is forced on it. A Dataset with these columns is a
     source whose records keep their files and lines. The source's `transform` and `where` apply, and `keys` are recipe
@@ -43,8 +44,9 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ra
     from raysft.cluster.ray_data import over_splits
 
     recipe = load_recipe(sources=[source], **keys)
-    if given := [key for key in _FOR_PREPARE if key in recipe.sources[0].model_fields_set]:
-        raise UsageError(f"`read` gives rows, and `{given[0]}` is for records. Give it to `prepare`, with the Dataset.")
+    for key in _KEYS_FOR_RECORDS:
+        if key in recipe.sources[0].model_fields_set:
+            raise UsageError(f"`read` gives rows, and `{key}` is for records. Give it to `prepare`, with the Dataset.")
     units = file_units(recipe)
     job = make_job(recipe.model_copy(update={"model": None, "decontaminate": []}), units)
     keep_connected(recipe.address)
@@ -55,20 +57,21 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ra
     if not units:
         raise UsageError(f"{recipe.sources[0].name} holds no records.")
     # Each unit is read and turned into rows by one task, so that the rows keep the order of the files.
-    (dataset,) = over_splits(_tables, job, [replace(unit, streamed=False) for unit in units], job.recipe, last=True)
+    units = [replace(unit, streamed=False) for unit in units]
+    (dataset,) = over_splits(_split_as_table, job, units, job.recipe, last=True)
     dataset.context.execution_options.preserve_order = True
     return dataset
 
 
-def _tables(job: Job, at: int, unit: Unit, split: Split) -> Iterator[pa.Table]:
-    edit, rows = row_edit(job.steps[unit.source.name], split), []
+def _split_as_table(job: Job, unit_index: int, unit: Unit, split: Split) -> Iterator[pa.Table]:
+    edit = row_edit(job.steps[unit.source.name], split)
+    table_rows = []
     for excerpt in split.excerpts:
-        given = rows_of(excerpt, job.recipe.limits)
-        for line, row in edit(excerpt.name, given) if edit else given:
-            data, row = with_json(row)
+        for line, row in edited_rows_of(excerpt, job.recipe.limits, edit):
+            data, row = encode_row(row)
             if isinstance(row, Skip):
                 continue
             if isinstance(row, Reject):
                 data = orjson.dumps({UNREADABLE: {"reason": row.reason, "detail": row.detail}})
-            rows.append({"source": excerpt.name, "line": line, "record": data})
-    yield pa.Table.from_pylist(rows, _SCHEMA)
+            table_rows.append({"source": excerpt.name, "line": line, "record": data})
+    yield pa.Table.from_pylist(table_rows, _SCHEMA)

@@ -1,4 +1,4 @@
-"""Rows back to JSON, with their numbers as the file wrote them."""
+"""This module encodes rows as JSON again, with their numbers as the file wrote them."""
 
 from typing import Any
 
@@ -16,4 +16,4 @@ def _encodable(value: Any) -> Any:
 
 
 as_written = msgspec.json.Encoder(enc_hook=_encodable).encode
-"""A value as JSON bytes. Raises TypeError for one that JSON cannot hold, and ValueError for a lone surrogate."""
+"""Encode a value as JSON. Raise TypeError for a value that JSON cannot hold, and ValueError for a lone surrogate."""

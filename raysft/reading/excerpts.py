@@ -1,72 +1,104 @@
-"""Excerpts: runs of whole records of one file, as bytes that can travel to another task."""
+"""An excerpt is a run of whole rows of one file, as bytes that can travel to another task.
+
+The containers make excerpts, and `rows_of` gives their rows back. A row that cannot be read is a Reject in its place.
+An excerpt's head is an outline of its file's first rows, from which a task can tell the format without reading them.
+"""
 
 import codecs
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import orjson
 from xxhash import xxh3_128_digest
 
-from raysft.errors import RaysftError, Reject, Skip, unexpected
-from raysft.reading.decode import decode_leniently, from_json, too_large
+from raysft.errors import Reject, Skip, unexpected
+from raysft.reading.decode import decode_leniently, from_json
+from raysft.reading.refusals import too_large
 from raysft.recipe.reading import Limits
 
 HEAD_ROWS = 32
-"""How many of a file's first records decide its format."""
+"""This many of a file's first rows decide its format."""
 
 _OPENING_BRACE = ord("{")
+_OUTLINE_DEPTH = 3
+_OUTLINE_KEYS = 200
+_OUTLINE_CHARACTERS = 40
 
 NumberedRow = tuple[int, Any]
-"""A record's line, and its JSON value or a Reject."""
+"""This is a row's line, and its JSON value or a Reject. It is a plain tuple because one is made for every row."""
+
+ExcerptKind = Literal["lines", "arrow", "refusal", "trees", "numbered"]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    name: str
+    """This is the name of the file."""
+    kind: ExcerptKind
+    """The kind says what `data` holds. Its spelling is part of a split's digest.
+
+    lines: a JSON value on each line.
+    arrow: an Arrow stream.
+    refusal: the reason and the detail of one row that cannot be read.
+    trees: a gathered OpenAssistant tree on each line, with its own line number.
+    numbered: any other gathered record on each line, with its own line number.
+    """
+    data: bytes
+    first_line: int
+    head: bytes | None = None
+    """This is the outline of the file's first rows. It is None where the excerpt's own rows tell the format."""
+    pickled: bytes | None = None
+    """Rows that came from Python travel here, as a pickled iterable of NumberedRow. `data` is then not parsed."""
+
+
+class Cut(NamedTuple):
+    """A cut is an excerpt, with the fraction of the input that had been read when it was cut off."""
+
+    excerpt: Excerpt
+    progress: float
 
 
 class GatheredRows(list[Any]):
-    """The `rows` of a gathered record, which know where they came from."""
+    """These are the `rows` of a gathered record. `places` has the file and the line of each."""
 
     def __init__(self, placed: Iterable[Sequence[Any]] = ()) -> None:
-        """Takes the file, the line and the value of each."""
+        """Take a file, a line and a value for each row."""
         placed = list(placed)
         super().__init__(row for _, _, row in placed)
         self.places: list[tuple[str, int]] = [(file, line) for file, line, _ in placed]
 
 
 def rows_within(row: Any) -> GatheredRows | None:
-    """The rows of a record that raysft has gathered. None for any other row."""
-    rows = row.get("rows") if type(row) is dict else None
+    """Return the rows of a record that raysft has gathered, or None for any other row."""
+    if type(row) is not dict:
+        return None
+    rows = row.get("rows")
     return rows if isinstance(rows, GatheredRows) else None
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    name: str
-    kind: Literal["lines", "arrow", "refusal", "trees", "numbered"]
-    """`data` is a JSON value a line, an Arrow stream, one reason and detail, or a gathered tree or group a line."""
-    data: bytes
-    first_line: int
-    head: bytes | None = None
-    """An outline of the file's first records, where they lie in another excerpt."""
-    pickled: bytes | None = None
-    """A Dataset's rows, in place of `data`."""
-    numbered: bytes | None = None
-    """Pickled rows with their lines, in place of `data`, which is then their checksum."""
-
-
-def refused(name: str, line: int, refusal: Reject) -> Excerpt:
+def refusal_excerpt(name: str, line: int, refusal: Reject) -> Excerpt:
     return Excerpt(name, "refusal", orjson.dumps([isinstance(refusal, Skip), refusal.reason, refusal.detail]), line)
 
 
 def with_rows(excerpt: Excerpt, rows: Iterable[NumberedRow]) -> Excerpt:
-    """An excerpt of the same file that holds these rows. Its `data` changes whenever they do, unlike their pickle."""
-    held = [(line, _portable(row)) for line, row in rows]
-    told = [(line, (type(row).__name__, str(row)) if isinstance(row, Reject) else row) for line, row in held]
-    kind = "trees" if excerpt.kind == "trees" else "numbered"
-    return Excerpt(excerpt.name, kind, xxh3_128_digest(ascii(told).encode()), 0, numbered=pickle.dumps(held))  # type: ignore[arg-type]
+    """Return an excerpt of the same file that holds these rows.
+
+    Its `data` is a checksum of their values, for the split's digest. Equal rows can have different pickles.
+    """
+    numbered_rows = [(line, _picklable(row)) for line, row in rows]
+    hashed_rows = [
+        (line, (type(row).__name__, str(row)) if isinstance(row, Reject) else row) for line, row in numbered_rows
+    ]
+    checksum = xxh3_128_digest(ascii(hashed_rows).encode())
+    kind: ExcerptKind = "trees" if excerpt.kind == "trees" else "numbered"
+    return Excerpt(excerpt.name, kind, checksum, first_line=0, pickled=pickle.dumps(numbered_rows))
 
 
-def _portable(row: Any) -> Any:
+def _picklable(row: Any) -> Any:
+    """Return the row, or a Reject if it nests too deep to be pickled."""
     try:
         orjson.dumps(row)  # the quick way to see that it is shallow
     except orjson.JSONEncodeError:
@@ -77,18 +109,34 @@ def _portable(row: Any) -> Any:
     return row
 
 
-def too_large_unpacked(name: str, limits: Limits, remedy: str) -> RaysftError:
-    return RaysftError(
-        f"{name} unpacks to more than {limits.unpacked_bytes:,} bytes. {remedy}, or raise `limits.unpacked_bytes`."
-    )
-
-
 def rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
     return ((line, decoded(row, limits)) for line, row in raw_rows_of(excerpt, limits))
 
 
+def edited_rows_of(
+    excerpt: Excerpt, limits: Limits, edit: Callable[[str, Iterator[NumberedRow]], Iterator[NumberedRow]] | None
+) -> Iterator[NumberedRow]:
+    """Return the rows after `edit`, which applies a source's `transform` or `where`. With no edit, they are as read."""
+    rows = rows_of(excerpt, limits)
+    return edit(excerpt.name, rows) if edit else rows
+
+
+def first_rows(excerpts: Iterable[Excerpt], limits: Limits, max_bytes: int | None = None) -> Iterator[Any]:
+    """Yield the rows of some excerpts for a look at them. Nothing is read or decoded until it is asked for.
+
+    It stops after the excerpt that goes past `max_bytes`.
+    """
+    bytes_read = 0
+    for excerpt in excerpts:
+        for _, row in rows_of(excerpt, limits):
+            yield row
+        bytes_read += len(excerpt.data)
+        if max_bytes is not None and bytes_read > max_bytes:
+            return
+
+
 def decoded(row: Any, limits: Limits) -> Any:
-    """The value of a row that `raw_rows_of` gave, or its Reject."""
+    """Return the value of a row that `raw_rows_of` gave, or its Reject."""
     if type(row) is not memoryview:
         return row
     try:
@@ -98,66 +146,81 @@ def decoded(row: Any, limits: Limits) -> Any:
 
 
 def raw_rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
-    """The rows, of which a line of JSON is still a view of its bytes."""
-    if excerpt.numbered is not None:
-        return iter(pickle.loads(excerpt.numbered))
+    """Return the rows as `rows_of` does, but leave each line of JSON as a memoryview of its bytes."""
     if excerpt.pickled is not None:
-        return enumerate(pickle.loads(excerpt.pickled), excerpt.first_line)
+        return iter(pickle.loads(excerpt.pickled))
     if excerpt.kind == "lines":
-        return _lines(excerpt, limits)
+        return _json_lines(excerpt, limits)
     if excerpt.kind == "refusal":
-        skipped, reason, detail = orjson.loads(excerpt.data)
-        return iter([(excerpt.first_line, (Skip if skipped else Reject)(reason, detail))])
+        is_skip, reason, detail = orjson.loads(excerpt.data)
+        refusal = Skip(reason, detail) if is_skip else Reject(reason, detail)
+        return iter([(excerpt.first_line, refusal)])
     if excerpt.kind in ("trees", "numbered"):
-        return (_gathered(line, excerpt.kind) for line in excerpt.data.split(b"\n"))
+        return (_gathered_record(line, excerpt.kind) for line in excerpt.data.split(b"\n"))
     from raysft.reading.arrow_rows import arrow_rows
 
     return enumerate(arrow_rows(excerpt.data, limits), excerpt.first_line)
 
 
-def _lines(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
-    data, most = excerpt.data, limits.record_bytes
-    find, view, start, line, stop = data.find, memoryview(data), 0, excerpt.first_line, len(data)
-    while start < stop:
+def _json_lines(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
+    """Yield each line that is not blank. The loop runs for every row, so it reads only local names."""
+    data = excerpt.data
+    find = data.find
+    view = memoryview(data)
+    size = len(data)
+    max_bytes = limits.record_bytes
+    line = excerpt.first_line
+    start = 0
+    while start < size:
         end = find(b"\n", start)
         if end < 0:
-            end = stop
-        if end - start > most:
+            end = size
+        if end - start > max_bytes:
             yield line, too_large(limits)
         elif data[start] == _OPENING_BRACE or data[start:end].removeprefix(codecs.BOM_UTF8).strip(b" \t\r\x1a"):
             yield line, view[start:end]
-        start, line = end + 1, line + 1
+        start = end + 1
+        line += 1
 
 
-def _gathered(data: bytes, kind: str) -> NumberedRow:
-    """Takes `[line, rows]`, or a refusal in place of the rows."""
+def _gathered_record(data: bytes, kind: ExcerptKind) -> NumberedRow:
+    """Decode `[line, rows]`. A record that was refused has an object with its reason in place of the rows."""
     line, rows = from_json(data)
     if isinstance(rows, dict):
-        return line, (Skip if "skipped" in rows else Reject)(rows["reason"], rows["detail"])
-    return line, _tree(rows) if kind == "trees" else {"rows": GatheredRows(rows)}
+        refusal_class = Skip if "skipped" in rows else Reject
+        return line, refusal_class(rows["reason"], rows["detail"])
+    if kind == "trees":
+        return line, _nest_tree(rows)
+    return line, {"rows": GatheredRows(rows)}
 
 
-def _tree(rows: list[list[Any]]) -> dict[str, Any]:
+def _nest_tree(rows: list[list[Any]]) -> dict[str, Any]:
     """Nest the rows of one tree, which come as `[where, id, parent id, row]`, in file order."""
-    by_id = {key: row | {"where": where, "replies": []} for where, key, _, row in rows}
-    for _, key, parent, _ in rows:
-        if parent is not None:
-            by_id[parent]["replies"].append(by_id[key])
-    root = next(by_id[key] for _, key, parent, _ in rows if parent is None)
+    messages = {message_id: row | {"where": where, "replies": []} for where, message_id, _, row in rows}
+    for _, message_id, parent_id, _ in rows:
+        if parent_id is not None:
+            messages[parent_id]["replies"].append(messages[message_id])
+    root = next(messages[message_id] for _, message_id, parent_id, _ in rows if parent_id is None)
     return {"message_tree_id": root.get("message_tree_id") or root["message_id"], "prompt": root}
 
 
-def outline(excerpt: Excerpt, limits: Limits) -> bytes:
-    """Enough of an excerpt's first records to tell their format."""
-    rows = [row for _, row in islice(rows_of(excerpt, limits), HEAD_ROWS) if not isinstance(row, Reject)]
-    return orjson.dumps([_outline(row, 3) for row in rows])
+def outline_head(rows: Iterable[Any]) -> bytes:
+    """Return the head of a file that starts with these rows. It keeps just enough of each to tell the format."""
+    readable = [row for row in islice(rows, HEAD_ROWS) if not isinstance(row, Reject)]
+    return orjson.dumps([_outline(row, _OUTLINE_DEPTH) for row in readable])
 
 
 def _outline(value: Any, depth: int) -> Any:
     if isinstance(value, dict):
-        return {str(key): _outline(inner, depth - 1) for key, inner in islice(value.items(), 200 if depth else 0)}
+        if not depth:
+            return {}
+        return {str(key): _outline(inner, depth - 1) for key, inner in islice(value.items(), _OUTLINE_KEYS)}
     if isinstance(value, list):
-        return [_outline(inner, depth - 1) for inner in value[: 1 if depth else 0]]
+        if not depth:
+            return []
+        return [_outline(inner, depth - 1) for inner in value[:1]]
     if isinstance(value, str):
-        return value[:40]
-    return value if isinstance(value, bool | None) else 0
+        return value[:_OUTLINE_CHARACTERS]
+    if isinstance(value, bool | None):
+        return value
+    return 0

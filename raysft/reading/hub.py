@@ -1,4 +1,8 @@
-"""The files of a Hub data set, or of a folder in its layout. `datasets` names them, and raysft reads them."""
+"""This module finds the files of a source, which may be a data set on the Hub, or a local folder laid out like one.
+
+The `datasets` library says which files make up a config and a split, and raysft reads them itself. Any other path goes
+to `listing`. In this module, "split" has the Hub's meaning: `train` or `test`.
+"""
 
 import os
 import posixpath
@@ -6,7 +10,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysft import files
 from raysft.errors import RaysftError, UsageError
@@ -17,22 +21,39 @@ from raysft.recipe.source import Source
 _HUB = "hf://datasets/"
 _NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|gz|zst|bz2)$", re.IGNORECASE)
-_READABLE = ("json", "parquet", "arrow", "csv", "text")
-_NO_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
+_READABLE_BUILDERS = ("json", "parquet", "arrow", "csv", "text")
+_SETTINGS_THAT_KEEP_ROWS = ("name", "version", "data_dir", "data_files", "description", "features")
 
 
-def find_files(
-    source: Source, held_out: bool = False, usual_split: str = "train"
-) -> tuple[list[InputFile], str | None]:
-    """A source's files, and their commit if they were found by a name on the Hub. `held_out` is for `list_source`."""
-    picks, name = source.config or source.split or source.revision, source.path.removeprefix(_HUB).rstrip("/")
-    if not os.path.exists(folder := files.locate(source.path)) and _NAME.fullmatch(name):
+class FoundFiles(NamedTuple):
+    inputs: list[InputFile]
+    commit: str | None = None
+    """This is set only for a data set that was found by its name on the Hub."""
+
+
+class _Selection(NamedTuple):
+    builder: Any
+    """This is the `datasets` builder of the chosen config."""
+    split: str
+    commit: str
+
+
+def find_files(source: Source, held_out: bool = False, usual_split: str = "train") -> FoundFiles:
+    """Return the files of a source. `held_out` is for `list_source`, and `usual_split` is read if none is named."""
+    has_hub_keys = bool(source.config or source.split or source.revision)
+    name = source.path.removeprefix(_HUB).rstrip("/")
+    folder = files.locate(source.path)
+    if not os.path.exists(folder) and _NAME.fullmatch(name):
         # Without those keys, what looks like a mistyped path is not looked up.
-        like_a_path = "/" not in name or _FILE_NAME.search(name) or os.path.isdir(os.path.dirname(name))
-        if picks or not (like_a_path or source.path.startswith(_HUB)):
-            return _on_hub(name, source, usual_split)
-    if not (picks or (_has_card(folder) and not held_out)):
-        return list_source(source, held_out), None
+        looks_like_path = "/" not in name or _FILE_NAME.search(name) or os.path.isdir(os.path.dirname(name))
+        if has_hub_keys or not (looks_like_path or source.path.startswith(_HUB)):
+            return _files_on_hub(name, source, usual_split)
+    if has_hub_keys or (_has_card(folder) and not held_out):
+        return FoundFiles(_files_in_local_data_set(folder, source, usual_split))
+    return FoundFiles(list_source(source, held_out))
+
+
+def _files_in_local_data_set(folder: str, source: Source, usual_split: str) -> list[InputFile]:
     if not os.path.isdir(folder):
         list_source(source)  # it explains a path that is missing
         raise UsageError(
@@ -40,35 +61,39 @@ def find_files(
         )
     if os.path.exists(os.path.join(folder, "dataset_dict.json")):  # written by `save_to_disk`
         splits = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir())
-        part = os.path.join(source.path, _chosen("split", source.split, usual_split, splits, source))
-        return list_source(source.model_copy(update={"path": part})), None
+        return _list_within(source, _choose("split", source.split, usual_split, splits, source))
     with _quiet_datasets():
-        builder, split, _ = _builder(folder, source, usual_split)
-        if _has_options(builder):
-            return _prepared_files(builder, split, source.path), None
-    locations = builder.config.data_files[split]
-    named = [os.path.join(source.path, os.path.relpath(location, folder)) for location in locations]
-    return [file for path in named for file in list_source(source.model_copy(update={"path": path}))], None
+        builder, split, _ = _select(folder, source, usual_split)
+        if _card_changes_rows(builder):
+            return _prepared_files(builder, split, source.path)
+    inputs = []
+    for location in builder.config.data_files[split]:
+        inputs += _list_within(source, os.path.relpath(location, folder))
+    return inputs
+
+
+def _list_within(source: Source, relative: str) -> list[InputFile]:
+    return list_source(source.model_copy(update={"path": os.path.join(source.path, relative)}))
 
 
 def _has_card(folder: str) -> bool:
-    """Whether a README says how the folder's files are read."""
+    """Return whether the folder has a data set card: a README that says how its files are read."""
     card = Path(folder, "README.md")
-    return (
-        card.is_file()
-        and re.match(rb"---\s.*\b(configs|dataset_info)\b.*\n---", card.read_bytes(), re.DOTALL) is not None
-    )
+    if not card.is_file():
+        return False
+    return re.match(rb"---\s.*\b(configs|dataset_info)\b.*\n---", card.read_bytes(), re.DOTALL) is not None
 
 
-def _has_options(builder: Any) -> bool:
-    """Whether the card changes the rows: by `filters`, `field`, `sep` and the like, or by names for classes."""
-    given, usual = vars(builder.config), vars(type(builder.config)())
-    changed = any(given[key] != value for key, value in usual.items() if key not in _NO_OPTIONS)
-    return changed or "ClassLabel(" in repr(builder.info.features)
+def _card_changes_rows(builder: Any) -> bool:
+    """Return whether the card changes the rows: by `filters`, `field`, `sep` and the like, or by names for classes."""
+    settings = vars(builder.config)
+    defaults = vars(type(builder.config)())
+    has_options = any(settings[key] != value for key, value in defaults.items() if key not in _SETTINGS_THAT_KEEP_ROWS)
+    return has_options or "ClassLabel(" in repr(builder.info.features)
 
 
 def _prepared_files(builder: Any, split: str, name: str) -> list[InputFile]:
-    """The rows as `load_dataset` gives them: the Arrow files of its cache."""
+    """Let `datasets` prepare the rows as `load_dataset` would, and return the Arrow files in its cache."""
     from datasets.exceptions import DatasetsError
 
     try:
@@ -77,37 +102,41 @@ def _prepared_files(builder: Any, split: str, name: str) -> list[InputFile]:
         raise RaysftError(
             f"{name}: `datasets` cannot read it as its card says: {error.__cause__ or error}. Name its files instead."
         ) from None
-    paths = [Path(one["filename"]) for one in builder.as_dataset(split).cache_files]
-    named = [(f"{name.rstrip('/')}/{split}-{at}.arrow", path, path.stat()) for at, path in enumerate(paths)]
-    return [InputFile(shown, str(path), found.st_size, found.st_mtime_ns) for shown, path, found in named]
+    inputs = []
+    for index, cache_file in enumerate(builder.as_dataset(split).cache_files):
+        path = Path(cache_file["filename"])
+        stat = path.stat()
+        inputs.append(InputFile(f"{name.rstrip('/')}/{split}-{index}.arrow", str(path), stat.st_size, stat.st_mtime_ns))
+    return inputs
 
 
-def _on_hub(name: str, source: Source, usual_split: str) -> tuple[list[InputFile], str]:
+def _files_on_hub(name: str, source: Source, usual_split: str) -> FoundFiles:
+    url = _HUB + name
     with _quiet_datasets():
-        builder, split, commit = attempt("read", _HUB + name, lambda: _builder(name, source, usual_split))
-        if _has_options(builder):
-            return attempt("read", _HUB + name, lambda: _prepared_files(builder, split, _HUB + name)), commit
+        builder, split, commit = attempt("read", url, lambda: _select(name, source, usual_split))
+        if _card_changes_rows(builder):
+            return FoundFiles(attempt("read", url, lambda: _prepared_files(builder, split, url)), commit)
     locations = builder.config.data_files[split]
-    listed = {
-        found.location: found
-        for folder in dict.fromkeys(map(posixpath.dirname, locations))
-        for found in files.list_files(folder, recursive=False).values()
-    }
-    # A name has no commit, so that a file's splits stay finished when another file of the data set changes.
-    return [
-        InputFile(one.replace(f"@{commit}", "", 1), one, listed[one].size, listed[one].modified_ns) for one in locations
-    ], commit
+    infos: dict[str, files.FileInfo] = {}
+    for folder in dict.fromkeys(map(posixpath.dirname, locations)):
+        infos |= {info.location: info for info in files.list_files(folder, recursive=False).values()}
+    inputs = []
+    for location in locations:
+        # A name has no commit, so that the work on a file stays finished when another file of the data set changes.
+        file_name = location.replace(f"@{commit}", "", 1)
+        inputs.append(InputFile(file_name, location, infos[location].size, infos[location].modified_ns))
+    return FoundFiles(inputs, commit)
 
 
 @contextmanager
 def _quiet_datasets() -> Iterator[None]:
-    """No progress bars, and no request but to the Hub itself: neither a download count nor the viewer's metadata.
+    """Keep `datasets` from showing progress bars, counting a download and asking for the viewer's metadata.
 
-    When the Hub is busy, `datasets` would answer from its cache, with no files and no commit.
+    Its cache is turned off too. When the Hub is busy, `datasets` would answer from there, with no files and no commit.
     """
     import datasets
 
-    def not_cached(*given: Any, **options: Any) -> None:
+    def not_cached(*args: Any, **kwargs: Any) -> None:
         raise FileNotFoundError
 
     changes = [
@@ -125,16 +154,16 @@ def _quiet_datasets() -> Iterator[None]:
         yield
 
 
-def _builder(path: str, source: Source, usual_split: str) -> tuple[Any, str, str]:
-    """The builder of the source's config, its split, and the commit."""
+def _select(path: str, source: Source, usual_split: str) -> _Selection:
+    """Choose the config and the split of a data set. `path` is its name on the Hub, or its folder."""
     import datasets
     from datasets.exceptions import DatasetNotFoundError
 
     try:
         module = datasets.load.dataset_module_factory(path, revision=source.revision)
-        known = module.builder_configs_parameters
-        names = [config.name for config in known.builder_configs]
-        config = _chosen("config", source.config, known.default_config_name, names, source)
+        configs = module.builder_configs_parameters
+        names = [config.name for config in configs.builder_configs]
+        config = _choose("config", source.config, configs.default_config_name, names, source)
         builder: Any = datasets.load_dataset_builder(path, config, revision=module.hash or source.revision)
     except DatasetNotFoundError as error:
         raise UsageError(
@@ -142,32 +171,41 @@ def _builder(path: str, source: Source, usual_split: str) -> tuple[Any, str, str
             "revision. For a gated or private data set, run `hf auth login`, or set HF_TOKEN on every node."
         ) from None
     except (FileNotFoundError, RuntimeError, ValueError) as error:
-        if busy := _http_failure(error):
-            raise busy from None
+        transient_failure = _transient_cause(error)
+        if transient_failure:
+            raise transient_failure from None
+        prefix = "" if os.path.isabs(path) else _HUB
         raise RaysftError(
             f"{source.name}: `datasets` finds no data in it: {str(error).rstrip('.')}. Name its files instead, as in "
-            f"'{_HUB * (not os.path.isabs(path))}{source.path.removeprefix(_HUB)}/data/*.parquet'."
+            f"'{prefix}{source.path.removeprefix(_HUB)}/data/*.parquet'."
         ) from None
-    if builder.name not in _READABLE or not builder.config.data_files:
+    if builder.name not in _READABLE_BUILDERS or not builder.config.data_files:
         raise RaysftError(f"{source.name} is a data set of the kind {builder.name}, and raysft reads text tables.")
     splits = list(map(str, builder.config.data_files))
-    return builder, _chosen("split", source.split, usual_split, splits, source), module.hash
+    return _Selection(builder, _choose("split", source.split, usual_split, splits, source), commit=module.hash)
 
 
-def _http_failure(error: BaseException | None) -> BaseException | None:
-    """A server's passing refusal behind an error: `datasets` reports one on the README as a missing file."""
-    while error and getattr(getattr(error, "response", None), "status_code", 0) not in PASSING_STATUSES:
+def _transient_cause(error: BaseException | None) -> BaseException | None:
+    """Return the transient HTTP failure behind an error, if any. `datasets` reports one on the README as no file."""
+    while error:
+        response = getattr(error, "response", None)
+        if getattr(response, "status_code", None) in PASSING_STATUSES:
+            return error
         error = error.__cause__ or error.__context__
-    return error
+    return None
 
 
-def _chosen(key: str, given: str | None, usual: str | None, known: Collection[str], source: Source) -> str:
-    """The config or split that is asked for, else the usual one, else the only one."""
-    choice = given or (usual if usual in known else next(iter(known)) if len(known) == 1 else None)
-    if choice is not None and choice in known:
-        return choice
-    fault = f"has no {key} {given!r}" if given else f"has several {key}s"
-    sliced = " For a part of a split, use `take`." if given and "[" in given else ""
-    raise UsageError(
-        f"{source.name} {fault}. Give --{key}, or `{key}:` in a recipe, one of: {', '.join(known)}.{sliced}"
-    )
+def _choose(key: str, requested: str | None, usual: str | None, choices: Collection[str], source: Source) -> str:
+    """Return the config or split that was requested, or else the usual one, or else the only one."""
+    remedy = f"Give --{key}, or `{key}:` in a recipe, one of: {', '.join(choices)}."
+    if requested:
+        if requested in choices:
+            return requested
+        if "[" in requested:
+            remedy += " For a part of a split, use `take`."
+        raise UsageError(f"{source.name} has no {key} {requested!r}. {remedy}")
+    if usual is not None and usual in choices:
+        return usual
+    if len(choices) == 1:
+        return next(iter(choices))
+    raise UsageError(f"{source.name} has several {key}s. {remedy}")

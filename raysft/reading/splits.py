@@ -1,137 +1,42 @@
-"""Splits: what one task parses, tokenizes and packs."""
+"""A split is what one task parses, tokenizes and packs: about `split_bytes` of rows, in one excerpt or more.
 
-from collections import deque
+This module reads a unit as splits. Their boundaries and digests depend on the input alone, and name a store's files.
+"""
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 
-import pyarrow as pa
 import xxhash
 
-from raysft import files
-from raysft.errors import RaysftError
-from raysft.reading.containers.detect import cut_file
+from raysft.reading.containers.cutting import cut_file
 from raysft.reading.containers.lines import cut_range
-from raysft.reading.excerpts import Excerpt, outline
+from raysft.reading.excerpts import Cut, Excerpt, first_rows, outline_head
 from raysft.reading.gathering.kinds import Grouping
 from raysft.reading.gathering.records import cut_groups
-from raysft.reading.gathering.scored_rows import Gather, cut_by_prompt
-from raysft.reading.listing import InputFile
+from raysft.reading.gathering.scored_rows import PromptKeys, cut_by_prompt
+from raysft.reading.opening import changed_error, open_input, open_inputs, refusing_changes
 from raysft.reading.spellings import Spellings
-from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES, open_stream
-from raysft.reading.units import THREADS, Unit
-from raysft.recipe.reading import FileOptions, ReadOptions
+from raysft.reading.streams import PEEK_BYTES, open_content
+from raysft.reading.units import Unit
+from raysft.recipe.reading import Limits, ReadOptions
 from raysft.recipe.source import Source
 
-_FETCHED_WHOLE = 4 * BLOCK_BYTES
+_MAX_OVERSHOOT = 1.25
+"""A split may be this many times its intended size, if that lets another excerpt in."""
 
 
 @dataclass(frozen=True)
 class Split:
     index: int
-    """Its place in its unit."""
+    """This is the split's position in its unit."""
     digest: str
-    """Of its records, their files' names and their lines."""
+    """The digest covers the split's rows, their files' names and their lines."""
     size: int
-    """Its share of the unit's size."""
+    """This is the split's part of its unit's size, for progress."""
     excerpts: tuple[Excerpt, ...]
     is_transformed: bool = False
-    """Its rows have been through their source's transform."""
-
-
-def read_splits(unit: Unit, recipe: ReadOptions) -> Iterator[Split]:
-    if unit.fetch:
-        return iter([unit.fetch()])
-    if unit.split_bytes:
-        recipe = recipe.model_copy(update={"split_bytes": unit.split_bytes})
-    if unit.grouping or unit.gather:
-        return gathered_splits(_excerpts(unit, recipe), unit.size, unit.source, recipe, unit.grouping, unit.gather)
-    return splits_of(_excerpts(unit, recipe), unit.size, recipe.split_bytes)
-
-
-def opening_split(unit: Unit, recipe: ReadOptions) -> Split | None:
-    """A unit's first split, for a look at its records. Rows are gathered only from about one split's worth of them."""
-    splits = read_splits(replace(unit, grouping=None, gather=None), recipe)
-    first = next(splits, None)
-    if first and unit.grouping:
-        excerpts = [(excerpt, 0.0) for excerpt in first.excerpts]
-        return next(gathered_splits(excerpts, first.size, unit.source, recipe, unit.grouping), None)
-    return first
-
-
-def gathered_splits(
-    excerpts: Iterable[tuple[Excerpt, float]],
-    total: int,
-    source: Source,
-    recipe: ReadOptions,
-    grouping: Grouping | None,
-    gather: Gather | None = None,
-) -> Iterator[Split]:
-    """Splits that part neither the rows of a record nor the answers to a prompt. Their sizes add up to `total`.
-
-    Each excerpt comes with the share of `total` that is read by then, or with 0.
-    """
-    size = recipe.split_bytes
-    if grouping:
-        keys = Spellings(recipe.for_source(source).field_names)
-        excerpts = cut_groups((excerpt for excerpt, _ in excerpts), grouping, keys, size, recipe.limits)
-        if not gather or not source.group_by:  # a tree holds all its answers, and a log has no scores
-            yield from splits_of(excerpts, total, size)
-            return
-    assert gather
-    # Most sets are pairs throughout. Rows are gathered only from the first excerpt on that has any other.
-    leading = _Leading(excerpts, gather.is_whole)
-    count = given = 0
-    for split in splits_of(leading, total, size):
-        # `splits_of` gives its last split all the size that is left, and the other excerpts need theirs.
-        own_size = 0 if leading.has_stopped() else split.size
-        yield replace(split, size=own_size)
-        count += 1
-        given += own_size
-    done = 0
-    for index, (held, share) in enumerate(cut_by_prompt(leading.others(), gather, size), count):
-        reached = int(share * (total - given))
-        yield replace(make_split(index, held, reached - done), is_transformed=True)
-        done = reached
-
-
-class _Leading:
-    """Iterates over the excerpts before the first that fails a test, each with its share."""
-
-    def __init__(self, excerpts: Iterable[tuple[Excerpt, float]], test: Callable[[Excerpt], bool]) -> None:
-        self._unread = iter(excerpts)
-        self._test = test
-        self._failed: list[Excerpt] = []
-
-    def __iter__(self) -> Iterator[tuple[Excerpt, float]]:
-        for excerpt, share in self._unread:
-            if not self._test(excerpt):
-                self._failed.append(excerpt)
-                return
-            yield excerpt, share
-
-    def has_stopped(self) -> bool:
-        return bool(self._failed)
-
-    def others(self) -> Iterator[Excerpt]:
-        return chain(self._failed, (excerpt for excerpt, _ in self._unread))
-
-
-def splits_of(excerpts: Iterable[tuple[Excerpt, float]], total: int, size: int) -> Iterator[Split]:
-    """Gather excerpts, each with the share of `total` that is read by then, into splits of about `size` bytes."""
-    held: list[Excerpt] = []
-    index = held_bytes = given = reached = 0
-    for excerpt, share in excerpts:
-        if held and held_bytes + len(excerpt.data) > size * 1.25:
-            yield make_split(index, held, reached - given)
-            held, index, held_bytes, given = [], index + 1, 0, reached
-        held.append(excerpt)
-        held_bytes += len(excerpt.data)
-        reached = min(total, max(reached, int(share * total)))
-    if held:
-        yield make_split(index, held, total - given)
+    """The rows have already been through their source's transform."""
 
 
 def make_split(index: int, excerpts: Sequence[Excerpt], size: int) -> Split:
@@ -142,80 +47,139 @@ def make_split(index: int, excerpts: Sequence[Excerpt], size: int) -> Split:
     return Split(index, digest.hexdigest(), size, tuple(excerpts))
 
 
-def _excerpts(unit: Unit, recipe: ReadOptions) -> Iterator[tuple[Excerpt, float]]:
-    if unit.kind == "files":
-        options = recipe.for_source(unit.source)
-        return _whole_files(unit, options, Spellings(options.field_names), recipe)
-    return _part_of_file(unit, recipe)
+def read_splits(unit: Unit, recipe: ReadOptions) -> Iterator[Split]:
+    """Read a unit lazily, a split at a time."""
+    if unit.fetch:
+        return iter([unit.fetch()])
+    if unit.split_bytes:
+        recipe = recipe.model_copy(update={"split_bytes": unit.split_bytes})
+    if unit.kind == "bytes":
+        cuts = _cut_byte_range(unit, recipe.limits)
+    elif unit.kind == "row_groups":
+        cuts = _cut_row_groups(unit, recipe.split_bytes)
+    else:
+        cuts = _cut_whole_files(unit, recipe)
+    return build_splits(cuts, unit.size, unit.source, recipe, unit.grouping, unit.gather)
 
 
-def _whole_files(
-    unit: Unit, options: FileOptions, keys: Spellings, recipe: ReadOptions
-) -> Iterator[tuple[Excerpt, float]]:
-    done = 0
-    for file, raw in zip(unit.files, _opened(unit.files), strict=True):
-        with raw, _unchanged(file):
-            stream = open_stream(file.name, raw, options.encoding)
-            for excerpt, share in cut_file(file.name, raw, stream, keys, recipe.split_bytes, recipe.limits):
-                yield excerpt, (done + share * file.size) / max(1, unit.size)
-        done += file.size
+def build_splits(
+    cuts: Iterable[Cut],
+    total_size: int,
+    source: Source,
+    recipe: ReadOptions,
+    grouping: Grouping | None = None,
+    prompt_keys: PromptKeys | None = None,
+) -> Iterator[Split]:
+    """Turn excerpts into splits, whose sizes add up to `total_size`. Files and rows from Python all come through here.
+
+    With a `grouping`, the rows of a record stay together. With `prompt_keys`, so do the answers to a prompt.
+    """
+    if grouping:
+        spellings = Spellings(recipe.for_source(source).field_names)
+        cuts = cut_groups((cut.excerpt for cut in cuts), grouping, spellings, recipe.split_bytes, recipe.limits)
+        if not source.group_by:  # a tree holds all its answers, and a log has no scores
+            prompt_keys = None
+    if prompt_keys:
+        return _splits_by_prompt(cuts, total_size, recipe.split_bytes, prompt_keys)
+    return _splits_in_order(cuts, total_size, recipe.split_bytes)
 
 
-def _part_of_file(unit: Unit, recipe: ReadOptions) -> Iterator[tuple[Excerpt, float]]:
-    file, limits = unit.files[0], recipe.limits
-    with _unchanged(file), _open(file) as raw:
-        if unit.ranged:
-            if raw.size() != file.size:
-                raise changed_error(file)
-            opening = raw.read(HEAD_BYTES)
-            head = outline(Excerpt(file.name, "lines", opening[: opening.rfind(b"\n") + 1], 1), limits)
-            excerpts = (
-                (excerpt, 1.0) for excerpt in cut_range(file.name, raw, unit.start, unit.end, unit.first_line, limits)
-            )
-            yield from ((replace(excerpt, head=head), share) for excerpt, share in excerpts)
-        else:
-            from raysft.reading.containers.columns import cut_parquet
-
-            # All the rows of a Parquet file have the same columns, so each excerpt can tell the format by itself.
-            yield from cut_parquet(file.name, raw, recipe.split_bytes, range(unit.start, unit.end), unit.first_line)
-
-
-def changed_error(file: InputFile) -> RaysftError:
-    return RaysftError(f"{file.name} changed while it was read. Run again once it is written.")
+def _splits_in_order(cuts: Iterable[Cut], total_size: int, split_bytes: int) -> Iterator[Split]:
+    """Collect consecutive excerpts into splits. The last split gets whatever is left of `total_size`."""
+    excerpts: list[Excerpt] = []
+    excerpt_bytes = 0
+    index = 0
+    size_assigned = 0
+    size_read = 0
+    for excerpt, progress in cuts:
+        if excerpts and excerpt_bytes + len(excerpt.data) > split_bytes * _MAX_OVERSHOOT:
+            yield make_split(index, excerpts, size_read - size_assigned)
+            excerpts = []
+            excerpt_bytes = 0
+            index += 1
+            size_assigned = size_read
+        excerpts.append(excerpt)
+        excerpt_bytes += len(excerpt.data)
+        size_read = min(total_size, max(size_read, int(progress * total_size)))
+    if excerpts:
+        yield make_split(index, excerpts, total_size - size_assigned)
 
 
-@contextmanager
-def _unchanged(file: InputFile) -> Iterator[None]:
-    """Raise if the file changes during the block. Both looks are this node's: another's copy may have another time."""
-    before = None if _is_fetched_whole(file) else files.info(file.location)
-    yield
-    if before and files.info(file.location) != before:
-        raise changed_error(file)
+def _splits_by_prompt(
+    cuts: Iterable[Cut], total_size: int, split_bytes: int, prompt_keys: PromptKeys
+) -> Iterator[Split]:
+    """Yield splits that never part the answers to a prompt.
+
+    Most data sets are pairs throughout, so rows are gathered only from the first excerpt that has any other row.
+    """
+    leading_cuts = _LeadingCuts(cuts, prompt_keys.holds_whole_groups)
+    index = 0
+    size_left = total_size
+    for split in _splits_in_order(leading_cuts, total_size, split_bytes):
+        if leading_cuts.has_stopped():  # this split got all the size that was left, and the later ones need theirs
+            split = replace(split, size=0)
+        yield split
+        index += 1
+        size_left -= split.size
+
+    size_assigned = 0
+    for excerpts, progress in cut_by_prompt(leading_cuts.later_excerpts(), prompt_keys, split_bytes):
+        size_read = int(progress * size_left)
+        yield replace(make_split(index, excerpts, size_read - size_assigned), is_transformed=True)
+        index += 1
+        size_assigned = size_read
 
 
-def _is_fetched_whole(file: InputFile) -> bool:
-    return file.size <= _FETCHED_WHOLE and files.is_url(file.location)
+class _LeadingCuts:
+    """This iterates over the cuts before the first whose excerpt fails a test, and keeps the others for later."""
+
+    def __init__(self, cuts: Iterable[Cut], test: Callable[[Excerpt], bool]) -> None:
+        self._unread = iter(cuts)
+        self._test = test
+        self._failed: list[Cut] = []
+
+    def __iter__(self) -> Iterator[Cut]:
+        for cut in self._unread:
+            if not self._test(cut.excerpt):
+                self._failed.append(cut)
+                return
+            yield cut
+
+    def has_stopped(self) -> bool:
+        return bool(self._failed)
+
+    def later_excerpts(self) -> Iterator[Excerpt]:
+        return (cut.excerpt for cut in chain(self._failed, self._unread))
 
 
-def _open(file: InputFile) -> pa.NativeFile:
-    try:
-        if _is_fetched_whole(file):
-            return pa.BufferReader(files.read_bytes(file.location))
-        return files.open_read(file.location)
-    except OSError as error:
-        cause = files.redact(str(error))
-        raise RaysftError(f"{file.name} cannot be read ({cause}). Check that it is there for every node.") from None
+def _cut_whole_files(unit: Unit, recipe: ReadOptions) -> Iterator[Cut]:
+    options = recipe.for_source(unit.source)
+    spellings = Spellings(options.field_names)
+    size_before = 0
+    for file, raw in zip(unit.files, open_inputs(unit.files), strict=True):
+        with raw, refusing_changes(file):
+            content = open_content(file.name, raw, options.encoding)
+            for excerpt, progress in cut_file(file.name, raw, content, spellings, recipe.split_bytes, recipe.limits):
+                yield Cut(excerpt, (size_before + progress * file.size) / max(1, unit.size))
+        size_before += file.size
 
 
-def _opened(inputs: Sequence[InputFile]) -> Iterator[pa.NativeFile]:
-    """Small remote files are fetched ahead, since each costs a round trip and little else."""
-    if len(inputs) == 1 or not files.is_url(inputs[0].location):
-        yield from map(_open, inputs)
-        return
-    with ThreadPoolExecutor(THREADS) as pool:
-        ahead: deque[Future[pa.NativeFile]] = deque()
-        for file in inputs:
-            ahead.append(pool.submit(_open, file))
-            if len(ahead) > THREADS:
-                yield ahead.popleft().result()
-        yield from (fetched.result() for fetched in ahead)
+def _cut_byte_range(unit: Unit, limits: Limits) -> Iterator[Cut]:
+    file = unit.files[0]
+    with refusing_changes(file), open_input(file) as raw:
+        if raw.size() != file.size:
+            raise changed_error(file)
+        first_bytes = raw.read(PEEK_BYTES)
+        first_lines = Excerpt(file.name, "lines", first_bytes[: first_bytes.rfind(b"\n") + 1], first_line=1)
+        head = outline_head(first_rows([first_lines], limits))
+        for excerpt in cut_range(file.name, raw, unit.start, unit.end, unit.first_line, limits):
+            yield Cut(replace(excerpt, head=head), progress=1.0)
+
+
+def _cut_row_groups(unit: Unit, split_bytes: int) -> Iterator[Cut]:
+    """Cut a part of a Parquet file. All its rows have the same columns, so an excerpt needs no head."""
+    from raysft.reading.containers.columns import cut_parquet
+
+    file = unit.files[0]
+    with refusing_changes(file), open_input(file) as raw:
+        yield from cut_parquet(file.name, raw, split_bytes, range(unit.start, unit.end), unit.first_line)

@@ -1,12 +1,15 @@
-"""A file's content as blocks of UTF-8, whatever its compression, encoding and line ends."""
+"""This module gives the containers a file's content as blocks of bytes, whatever its compression.
+
+Text comes as UTF-8 with newlines, whatever its encoding and line ends were.
+"""
 
 import codecs
 import lzma
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
-from typing import Literal
+from typing import Literal, TypeVar
 
 import pyarrow as pa
 
@@ -14,7 +17,11 @@ from raysft.errors import RaysftError
 from raysft.reading.listing import COMPRESSED
 
 BLOCK_BYTES = 1 << 20
-HEAD_BYTES = 1 << 16
+PEEK_BYTES = 1 << 16
+"""This many of a file's first bytes decide its compression, encoding and container."""
+
+BinaryContainer = Literal["parquet", "arrow", "workbook", "tar"]
+_Name = TypeVar("_Name")
 
 _COMPRESSIONS = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -22,8 +29,7 @@ _COMPRESSIONS = {
     "bz2": re.compile(rb"BZh[1-9]"),
     "xz": re.compile(rb"\xfd7zXZ"),
 }
-Binary = Literal["parquet", "arrow", "workbook", "tar"]
-_BINARY: dict[Binary, re.Pattern[bytes]] = {
+_BINARY_CONTAINERS: dict[BinaryContainer, re.Pattern[bytes]] = {
     "tar": re.compile(rb".{257}ustar(\x00| {2}\x00)", re.DOTALL),
     "parquet": re.compile(rb"PAR1"),
     "arrow": re.compile(rb"ARROW1|\xff\xff\xff\xff"),
@@ -35,8 +41,8 @@ _UNREADABLE = {
     "a web page, not the data. Download the raw file": re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE),
 }
 _ENDS_IN_RETURN = re.compile(rb"[^\r\n]*\r+[^\r\n]")
-# UTF-32 first: its mark starts with UTF-16's.
-_MARKS = {
+# UTF-32 comes first, since its mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -46,88 +52,112 @@ _MARKS = {
 
 
 @dataclass
-class Stream:
-    binary: Binary | None
-    """None for text."""
-    head: bytes
-    """The start of `blocks`, to look at."""
+class Content:
+    """This is the content of one file. Its blocks can be read once."""
+
+    binary: BinaryContainer | None
+    """This is None for text."""
+    first_bytes: bytes
+    """These are the first `PEEK_BYTES` of the blocks, which still hold them too."""
     blocks: Iterator[bytes]
-    verbatim: bool
-    """The blocks are the file's own bytes, so that a range of the file can be read alone."""
-    unpacker: pa.NativeFile | None = None
-    """Held here since it closes the file when it is dropped."""
+    is_verbatim: bool
+    """The blocks are the file's own bytes, so a range of the file can be read alone."""
+    decompressor: pa.NativeFile | None = None
+    """The decompressor is kept alive here, since it closes the file when it is dropped."""
 
 
-def open_stream(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes: int = BLOCK_BYTES) -> Stream:
-    """Compression is told by content, not by name. The encoding is the byte-order mark's, else `encoding`."""
-    first = raw.read(HEAD_BYTES)
-    compression = next((kind for kind, magic in _COMPRESSIONS.items() if magic.match(first)), None)
-    unpacker = None
+def open_content(name: str, raw: pa.NativeFile, encoding: str | None, block_bytes: int = BLOCK_BYTES) -> Content:
+    """Start to read a file. Its bytes tell the compression, not its name. A byte-order mark overrides `encoding`."""
+    first_block = raw.read(PEEK_BYTES)
+    compression = _match_signature(_COMPRESSIONS, first_block)
+    decompressor = None
     if compression:
         raw.seek(0)
-        unpacker = lzma.LZMAFile(raw) if compression == "xz" else pa.CompressedInputStream(raw, compression)  # noqa: SIM115
-        blocks = _unpacked(name, unpacker, compression, block_bytes)
-    elif len(first) < 4 and COMPRESSED.search(name):
-        raise RaysftError(f"{name}: the archive is cut off after {len(first)} bytes. Copy or download it again.")
+        decompressor = _open_decompressor(raw, compression)
+        blocks = _decompress(name, decompressor, compression, block_bytes)
+    elif len(first_block) < 4 and COMPRESSED.search(name):
+        raise RaysftError(f"{name}: the archive is cut off after {len(first_block)} bytes. Copy or download it again.")
+    elif len(first_block) < PEEK_BYTES:
+        blocks = iter([first_block])
     else:
-        blocks = chain([first], iter(lambda: raw.read(block_bytes), b"") if len(first) == HEAD_BYTES else ())
-    head, blocks = _peeked(blocks)
-    for what, magic in _UNREADABLE.items():
-        if magic.match(head):
-            raise RaysftError(f"{name} is {what}.")
-    binary = next((kind for kind, magic in _BINARY.items() if magic.match(head)), None)
-    if binary:
-        return Stream(binary, head, blocks, not compression, unpacker)
-    return replace(_text(name, head, blocks, encoding, not compression), unpacker=unpacker)
+        blocks = chain([first_block], iter(lambda: raw.read(block_bytes), b""))
+
+    first_bytes, blocks = _peek(blocks)
+    complaint = _match_signature(_UNREADABLE, first_bytes)
+    if complaint:
+        raise RaysftError(f"{name} is {complaint}.")
+    binary = _match_signature(_BINARY_CONTAINERS, first_bytes)
+    content = Content(binary, first_bytes, blocks, is_verbatim=not compression, decompressor=decompressor)
+    if not binary:
+        _normalize_text(name, content, encoding)
+    return content
 
 
-def _text(name: str, head: bytes, blocks: Iterator[bytes], encoding: str | None, verbatim: bool) -> Stream:
-    encoding = next((marked for mark, marked in _MARKS.items() if head.startswith(mark)), encoding)
-    encoding = None if encoding == "utf-8" else encoding
-    if encoding:
-        head, blocks = _peeked(_transcoded(name, blocks, encoding))
-    if head.startswith(codecs.BOM_UTF8):
-        head, blocks = _peeked(chain([next(blocks)[3:]], blocks))
-    if b"\0" in head.split(b"\n", 1)[0]:
+def _match_signature(signatures: dict[_Name, re.Pattern[bytes]], first_bytes: bytes) -> _Name | None:
+    return next((name for name, signature in signatures.items() if signature.match(first_bytes)), None)
+
+
+def _normalize_text(name: str, content: Content, encoding: str | None) -> None:
+    """Change the content to UTF-8 with no byte-order mark, in which every line ends with a newline."""
+    for mark, marked_encoding in _BYTE_ORDER_MARKS.items():
+        if content.first_bytes.startswith(mark):
+            encoding = marked_encoding
+            break
+    if encoding and encoding != "utf-8":
+        content.first_bytes, content.blocks = _peek(_transcode(name, content.blocks, encoding))
+        content.is_verbatim = False
+    if content.first_bytes.startswith(codecs.BOM_UTF8):
+        first_block = next(content.blocks).removeprefix(codecs.BOM_UTF8)
+        content.first_bytes, content.blocks = _peek(chain([first_block], content.blocks))
+    first_line = content.first_bytes.partition(b"\n")[0]
+    if b"\0" in first_line:
         raise RaysftError(
             f"{name} is not text, Parquet or Arrow. If it is an archive, unpack it or use gzip or zstd. "
             "If it is UTF-16 or UTF-32 with no byte-order mark, name that in a --recipe, as in `encoding: utf-16-le`."
         )
-    lone_returns = _ENDS_IN_RETURN.match(head) is not None
-    if lone_returns:
-        head, blocks = _peeked(block.replace(b"\r", b"\n") for block in blocks)
-    return Stream(None, head, blocks, verbatim and not encoding and not lone_returns)
+    if _ENDS_IN_RETURN.match(content.first_bytes):
+        content.first_bytes, content.blocks = _peek(block.replace(b"\r", b"\n") for block in content.blocks)
+        content.is_verbatim = False
 
 
-def _peeked(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    blocks, first = iter(blocks), b""
+def _peek(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """Return the first `PEEK_BYTES`, and all the bytes as blocks again. The first block covers what was peeked."""
+    blocks = iter(blocks)
+    first_block = b""
     for block in blocks:
-        first += block
-        if len(first) >= HEAD_BYTES:
+        first_block += block
+        if len(first_block) >= PEEK_BYTES:
             break
-    return first[:HEAD_BYTES], chain([first], blocks)
+    return first_block[:PEEK_BYTES], chain([first_block], blocks)
 
 
-def _unpacked(name: str, stream: pa.NativeFile, compression: str, block_bytes: int) -> Iterator[bytes]:
+def _open_decompressor(raw: pa.NativeFile, compression: str) -> pa.NativeFile:
+    if compression == "xz":
+        return lzma.LZMAFile(raw)
+    return pa.CompressedInputStream(raw, compression)
+
+
+def _decompress(name: str, decompressor: pa.NativeFile, compression: str, block_bytes: int) -> Iterator[bytes]:
     try:
-        yield from iter(lambda: stream.read(block_bytes), b"")
+        yield from iter(lambda: decompressor.read(block_bytes), b"")
     except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
         raise RaysftError(
             f"{name}: the {compression} archive is cut off or damaged ({error}). Copy or download it again."
         ) from None
 
 
-def _transcoded(name: str, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    decoder, lines = codecs.getincrementaldecoder(encoding)(), 1
+def _transcode(name: str, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     try:
         for block in blocks:
-            text = decoder.decode(block).encode()
-            lines += text.count(b"\n")
-            yield text
+            as_utf8 = decoder.decode(block).encode()
+            line += as_utf8.count(b"\n")
+            yield as_utf8
         yield decoder.decode(b"", final=True).encode()
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
-            lines += error.object[: error.start].decode(encoding, "ignore").count("\n")
+            line += error.object[: error.start].decode(encoding, "ignore").count("\n")
         raise RaysftError(
-            f"{name}:{lines}: not valid {encoding}. The file is cut off, or has another encoding: save it as UTF-8."
+            f"{name}:{line}: not valid {encoding}. The file is cut off, or has another encoding: save it as UTF-8."
         ) from None

@@ -1,1 +1,1 @@
-"""What to prepare and how to train it: the schema, and loading it from YAML and flags."""
+"""A recipe says what to prepare and how to train on it. This package holds its schema, and loads it."""

@@ -1,8 +1,8 @@
-"""A recipe file: its keys, and the line of each."""
+"""This module reads a recipe's YAML file. It keeps the line of each key, so that an error can name it."""
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -10,7 +10,10 @@ from raysft import files
 from raysft.errors import UsageError
 
 KeyPath = tuple[str | int, ...]
-_MOST_BYTES, _MOST_VALUES = 2_000_000, 200_000
+"""A key path leads from the top of a recipe to one value, as in `("sources", 0, "weight")`."""
+
+_MAX_BYTES = 2_000_000
+_MAX_VALUES = 200_000
 
 
 @dataclass(frozen=True)
@@ -20,14 +23,14 @@ class RecipeFile:
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
     def where(self, path: KeyPath) -> str:
-        """File and line of a key, or of the nearest block around it."""
+        """Return the file and the line of a key, or of the nearest block around it."""
         while path and path not in self.lines:
             path = path[:-1]
         return f"{self.name}:{self.lines[path]}" if path else self.name
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-4` as a number, and `no` (Norwegian) and `2:8` as text, as YAML 1.2 does.
+    """This loader reads `1e-4` as a number, and `no` (Norwegian) and `2:8` as text, as YAML 1.2 does.
 
     The schema still takes `no` as false.
     """
@@ -38,6 +41,7 @@ class _Loader(yaml.SafeLoader):
         return self.DEFAULT_SCALAR_TAG if is_base_60 else tag
 
 
+# Only words that start with t or f are booleans.
 _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(":bool") or first in "tTfF"]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -46,19 +50,20 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 
 
 def read_recipe_file(path: str) -> RecipeFile:
-    name, location = files.redact(path), files.locate(path)
-    found = files.info(location)
-    if found is None or found.is_folder:
+    name = files.redact(path)
+    location = files.locate(path)
+    info = files.info(location)
+    if info is None or info.is_folder:
         raise UsageError(f"{name}: no such recipe file. Give the path of a YAML file.")
     if re.search(r"\.(jsonl|parquet|arrow|csv|tsv|gz|zst)$", path):
         raise UsageError(f"{name} is data, not a recipe. Give it as a source: on the command line, or under `sources`.")
-    if found.size > _MOST_BYTES:
-        raise UsageError(f"{name} has {found.size:,} bytes, and a recipe at most {_MOST_BYTES:,}. Is it the data?")
+    if info.size > _MAX_BYTES:
+        raise UsageError(f"{name} has {info.size:,} bytes, and a recipe at most {_MAX_BYTES:,}. Is it the data?")
     try:
         loader = _Loader(files.read_bytes(location))
         root = loader.get_single_node()
-        if root and _values_in(root, {}) > _MOST_VALUES:
-            raise UsageError(f"{name}: its aliases stand for over {_MOST_VALUES:,} values. Write it with fewer.")
+        if root and _count_values(root, {}) > _MAX_VALUES:
+            raise UsageError(f"{name}: its aliases stand for over {_MAX_VALUES:,} values. Write it with fewer.")
         lines = _key_lines(root, name)
         keys = loader.construct_document(root) if root else None
     except yaml.MarkedYAMLError as error:
@@ -72,35 +77,52 @@ def read_recipe_file(path: str) -> RecipeFile:
     return RecipeFile(name, keys or {}, lines)
 
 
-def _values_in(node: yaml.Node, known: dict[int, int]) -> int:
-    """How many values a node has with every alias written out. One that holds itself has too many."""
-    if id(node) not in known:
-        known[id(node)] = _MOST_VALUES
-        inner = [] if isinstance(node, yaml.ScalarNode) else node.value
-        children = [part for pair in inner for part in pair] if isinstance(node, yaml.MappingNode) else inner
-        size = len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0  # a long text counts as many
-        known[id(node)] = 1 + size + sum(_values_in(child, known) for child in children)
-    return known[id(node)]
+def _count_values(node: yaml.Node, counts: dict[int, int]) -> int:
+    """Count the values of a node as if every alias were written out. `counts` caches the result by the node's id."""
+    if id(node) in counts:
+        return counts[id(node)]
+    counts[id(node)] = _MAX_VALUES  # so that a node that holds itself has too many
+    if isinstance(node, yaml.ScalarNode):
+        inner = len(node.value) // 100  # a long text counts as many values
+    elif isinstance(node, yaml.MappingNode):
+        inner = sum(_count_values(key, counts) + _count_values(value, counts) for key, value in node.value)
+    else:
+        inner = sum(_count_values(child, counts) for child in node.value)
+    counts[id(node)] = 1 + inner
+    return 1 + inner
+
+
+class _Child(NamedTuple):
+    step: str | int
+    """This is the child's key in a mapping, or its index in a list."""
+    line: int
+    node: yaml.Node
+
+
+def _children(node: yaml.Node | None) -> list[_Child]:
+    if isinstance(node, yaml.MappingNode):
+        return [_Child(str(key.value), key.start_mark.line + 1, value) for key, value in node.value]
+    if isinstance(node, yaml.SequenceNode):
+        return [_Child(index, element.start_mark.line + 1, element) for index, element in enumerate(node.value)]
+    return []
 
 
 def _key_lines(root: yaml.Node | None, name: str) -> dict[KeyPath, int]:
+    """Return the line of every key. Raise UsageError for a key that is given twice."""
     lines: dict[KeyPath, int] = {}
     pending: list[tuple[KeyPath, yaml.Node | None]] = [((), root)]
-    seen = set()
+    visited = set()
     while pending:
-        path, node = pending.pop()
-        if id(node) in seen:
+        parent_path, node = pending.pop()
+        if id(node) in visited:
             continue
-        seen.add(id(node))
-        children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
-        if isinstance(node, yaml.MappingNode):
-            children = [(str(key.value), key, value) for key, value in node.value]
-        elif isinstance(node, yaml.SequenceNode):
-            children = [(at, item, item) for at, item in enumerate(node.value)]
-        for step, marked, child in children:
-            line, inner = marked.start_mark.line + 1, (*path, step)
-            if inner in lines:
-                raise UsageError(f"{name}:{line}: `{step}` is also given on line {lines[inner]}. Keep one of them.")
-            lines[inner] = line
-            pending.append((inner, child))
+        visited.add(id(node))
+        for child in _children(node):
+            path = (*parent_path, child.step)
+            if path in lines:
+                raise UsageError(
+                    f"{name}:{child.line}: `{child.step}` is also given on line {lines[path]}. Keep one of them."
+                )
+            lines[path] = child.line
+            pending.append((path, child.node))
     return lines

@@ -1,4 +1,4 @@
-"""The recipe's `images:` block."""
+"""This module defines the recipe's `images:` block."""
 
 from typing import Literal
 
@@ -11,6 +11,6 @@ class ImageOptions(Section):
     max_pixels: int | None = Field(None, ge=1)
     """A larger image is scaled down to this many pixels before the model's processor gets it."""
     fetch: list[str] = Field(default_factory=list)
-    """The hosts, or buckets, from which an image's URL may be fetched. A port is given as `host:port`."""
+    """Image URLs are fetched only from these hosts or buckets. Write a port as `host:port`."""
     check: Literal["header", "decode"] = "header"
     """`header` finds files that are cut off. `decode` also finds damage within them, and is slower."""

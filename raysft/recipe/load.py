@@ -1,30 +1,29 @@
-"""A recipe from YAML, Python and flags, with errors that say where and what."""
+"""This module builds a recipe from a YAML file or Python values, with flags on top.
 
-import difflib
+A flag overrides the file, and the file overrides its preset.
+"""
+
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar, get_args
+from collections.abc import Collection, Mapping
+from importlib import import_module
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from raysft.accounting.secrets import without_secrets
 from raysft.errors import UsageError
-from raysft.files import redact
 from raysft.recipe.document import KeyPath, RecipeFile, read_recipe_file
-from raysft.recipe.mistral import DataBlock, recipe_keys
+from raysft.recipe.mistakes import block_class, validate_keys
+from raysft.recipe.mistral import DataBlock, translate_data_block
 from raysft.recipe.presets import PRESETS
 from raysft.recipe.schema import Recipe
-from raysft.recipe.sources import check_distinct, name_parts, source_list
+from raysft.recipe.sources import SOURCE_LISTS, check_distinct, name_dataset_parts, source_mappings
 
-Checked = TypeVar("Checked", bound=BaseModel)
-
-SOURCE_FLAGS = ("config", "split", "revision", "group_by", "transform", "where", "take", "system", "image_root")
-"""Overrides that apply to every training source."""
-_LISTS = ("sources", "eval", "decontaminate")
+_SOURCE_FLAGS = ("config", "split", "revision", "group_by", "transform", "where", "take", "system", "image_root")
+"""These overrides apply to every training source."""
 
 
 def load_recipe(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | None = None, **overrides: Any) -> Recipe:
-    """The recipe of a YAML file, a mapping or a Recipe, with `overrides` on top. An override of None is ignored.
+    """Load a recipe from a YAML file, a mapping or a Recipe, with `overrides` on top. An override of None is ignored.
 
     A block such as `train={...}` merges key by key. A source is `"path:weight"`, a path, a mapping or a Dataset.
     `where`, `take`, `system`, `group_by`, `transform`, `image_root`, `config`, `split` and `revision` apply to every
@@ -33,69 +32,89 @@ def load_recipe(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | No
     Example:
         recipe = raysft.load_recipe("recipe.yaml", max_length=8192, train={"epochs": 2})
     """
-    if isinstance(recipe, str | os.PathLike):
-        file = read_recipe_file(os.fspath(recipe))
-    elif isinstance(recipe, Mapping | Recipe | None):
-        file = RecipeFile(keys=_given(recipe or {}))
-    else:
-        raise UsageError(
-            f"a recipe is a YAML file or a mapping, not a {type(recipe).__name__}. Give data as `sources`."
-        )
-    flags = _given(overrides, drop_none=True)
-    for_sources = {key: flags.pop(key) for key in SOURCE_FLAGS if key in flags}
-    keys = _merged(_own_keys(file), flags)
+    return build_recipe(recipe, overrides, formats=import_module("raysft.formats.registry").FORMATS)
+
+
+def build_recipe(recipe: object, overrides: Mapping[str, Any], formats: Collection[str]) -> Recipe:
+    """Do the work of `load_recipe`, which hands in the names that the key `format` may have."""
+    file = _as_recipe_file(recipe)
+    flags = _plain_keys(overrides, drop_none=True)
+    source_flags = {key: flags.pop(key) for key in _SOURCE_FLAGS if key in flags}
+    keys = _merge(_keys_of_file(file, formats), flags)
     if isinstance(keys.get("preset"), str):
-        keys = _merged(PRESETS.get(keys["preset"], {}), keys)
-    for side in _LISTS:
-        if side in keys:
-            keys[side] = source_list([] if keys[side] is None else keys[side], side)
-    for source in keys.get("sources", ()):
-        if isinstance(source, dict):
-            source |= for_sources
-    name_parts([*keys.get("sources", ()), *keys.get("eval", ())])
-    name_parts(keys.get("decontaminate", ()))
+        keys = _merge(PRESETS.get(keys["preset"], {}), keys)
+    _expand_sources(keys, source_flags)
 
-    def place(path: KeyPath) -> str:
-        is_flag = _holds(flags, path) or (path[:1] == ("sources",) and path[-1] in for_sources)
-        return "" if is_flag else file.where(path)
+    def place_of(path: KeyPath) -> str:
+        is_source_flag = path[:1] == ("sources",) and path[-1] in source_flags
+        if is_source_flag or _is_set_in(flags, path):
+            return ""
+        return file.where(path)
 
-    loaded = _checked(Recipe, keys, place)
-    for side in _LISTS:
-        check_distinct(getattr(loaded, side))
-    return loaded
+    validated = validate_keys(Recipe, keys, place_of, formats)
+    for list_key in SOURCE_LISTS:
+        check_distinct(getattr(validated, list_key))
+    return validated
 
 
-def _own_keys(file: RecipeFile) -> dict[str, Any]:
+def _as_recipe_file(recipe: object) -> RecipeFile:
+    if isinstance(recipe, str | os.PathLike):
+        return read_recipe_file(os.fspath(recipe))
+    if isinstance(recipe, Mapping | Recipe | None):
+        return RecipeFile(keys=_plain_keys(recipe or {}))
+    raise UsageError(f"a recipe is a YAML file or a mapping, not a {type(recipe).__name__}. Give data as `sources`.")
+
+
+def _keys_of_file(file: RecipeFile, formats: Collection[str]) -> dict[str, Any]:
+    """Return the file's keys. Those of a mistral-finetune file, which has a `data:` block, are translated."""
     # An empty block in YAML reads as null.
-    keys = {key: value for key, value in file.keys.items() if value is not None or not _section(Recipe, key)}
+    keys = {key: value for key, value in file.keys.items() if value is not None or not block_class(Recipe, key)}
     if not isinstance(keys.get("data"), Mapping):
         return keys
-    block = _checked(DataBlock, keys.pop("data"), lambda path: file.where(("data", *path)))
-    return recipe_keys(block, keys, Recipe.model_fields, file.name)
+    block = validate_keys(DataBlock, keys.pop("data"), lambda path: file.where(("data", *path)), formats)
+    return translate_data_block(block, keys, Recipe.model_fields, file.name)
 
 
-def _given(keys: Mapping[str, Any] | BaseModel, drop_none: bool = False) -> dict[str, Any]:
-    """The keys that were given, as plain mappings and strings."""
+def _expand_sources(keys: dict[str, Any], source_flags: Mapping[str, Any]) -> None:
+    """Write every source in `keys` as a mapping, and give the flags to each training source."""
+    for list_key in SOURCE_LISTS:
+        if list_key in keys:
+            keys[list_key] = source_mappings(keys[list_key], list_key)
+    for source in keys.get("sources", ()):
+        if isinstance(source, dict):
+            source.update(source_flags)
+    name_dataset_parts([*keys.get("sources", ()), *keys.get("eval", ())])
+    name_dataset_parts(keys.get("decontaminate", ()))
+
+
+def _plain_keys(keys: Mapping[str, Any] | BaseModel, drop_none: bool = False) -> dict[str, Any]:
+    """Return the keys that were set, with blocks as dicts and paths as strings."""
     if isinstance(keys, BaseModel):
         keys = {key: getattr(keys, key) for key in type(keys).model_fields if key in keys.model_fields_set}
-    given = {}
+    plain: dict[str, Any] = {}
     for key, value in keys.items():
-        if isinstance(value, BaseModel | Mapping) and key not in (*_LISTS, "template_variables"):
-            given[key] = _given(value, drop_none)
+        if isinstance(value, BaseModel | Mapping) and key not in (*SOURCE_LISTS, "template_variables"):
+            plain[key] = _plain_keys(value, drop_none)
+        elif isinstance(value, os.PathLike):
+            plain[key] = os.fspath(value)
         elif value is not None or not drop_none:
-            given[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return given
+            plain[key] = value
+    return plain
 
 
-def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(under)
-    for key, value in over.items():
-        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key not in _LISTS
-        merged[key] = _merged(merged[key], value) if both else value
+def _merge(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge blocks key by key. Any other value, and any list of sources, is replaced whole."""
+    merged = dict(defaults)
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key not in SOURCE_LISTS:
+            merged[key] = _merge(merged[key], value)
+        else:
+            merged[key] = value
     return merged
 
 
-def _holds(keys: Any, path: KeyPath) -> bool:
+def _is_set_in(keys: Any, path: KeyPath) -> bool:
+    """Return whether these keys set the value at `path`, by itself or as part of a larger value such as a list."""
     for step in path:
         if not isinstance(keys, Mapping) or isinstance(step, int):
             return True
@@ -103,65 +122,3 @@ def _holds(keys: Any, path: KeyPath) -> bool:
             return False
         keys = keys[step]
     return bool(path)
-
-
-def _checked(model: type[Checked], keys: Mapping[str, Any], where: Callable[[KeyPath], str]) -> Checked:
-    try:
-        return model.model_validate(keys)
-    except ValidationError as error:
-        faults = [(where(fault["loc"]), _explained(model, fault)) for fault in error.errors()]
-        lines = dict.fromkeys(f"{place}: {text}" if place else text for place, text in faults)
-        raise UsageError(redact("\n".join(lines))) from None
-
-
-def _explained(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
-    path, value = fault["loc"], fault["input"]
-    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
-    if fault["type"] in ("extra_forbidden", "invalid_key"):
-        return f"unknown key `{name}`. {_suggestion(model, path)}"
-    if fault["type"] == "missing":
-        return f"`{name}` is missing."
-    text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
-    if fault["type"] == "model_type":
-        text = "should be a block of keys"
-    if not path:
-        return f"{text}."
-    choices = fault["ctx"]["expected"].split("'")[1::2] if fault["type"] == "literal_error" else []
-    near = _nearest(str(value), choices)
-    return f"`{name}` is {without_secrets(repr(value)):.80}: {text}{'' if text.endswith('?') else '.'}" + (
-        f" Did you mean `{near}`?" if near else ""
-    )
-
-
-def _suggestion(model: type[BaseModel], path: KeyPath) -> str:
-    section, key = model, str(path[-1])
-    for step in path[:-1]:
-        section = _section(section, step) or section
-    siblings = [field.alias or name for name, field in section.model_fields.items() if name != "dataset"]
-    elsewhere = [dotted for dotted in _dotted(model) if dotted.rpartition(".")[2] == key.replace("-", "_")]
-    if path == ("data",):
-        return "Did you mean `sources`?"
-    if near := _nearest(key, siblings, 0.85) or next(iter(elsewhere), None) or _nearest(key, siblings):
-        return f"Did you mean `{near}`?"
-    return f"The keys here are: {', '.join(siblings)}."
-
-
-def _nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_lower = {choice.lower(): choice for choice in choices}
-    return next((by_lower[found] for found in difflib.get_close_matches(word.lower(), by_lower, 1, cutoff)), None)
-
-
-def _section(model: type[BaseModel], key: str | int) -> type[BaseModel] | None:
-    """The class of the block, or of the list of blocks, under a key."""
-    if not isinstance(key, str) or key not in model.model_fields:
-        return None
-    annotation = model.model_fields[key].annotation
-    kinds = (annotation, *get_args(annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
-
-
-def _dotted(model: type[BaseModel]) -> Iterator[str]:
-    yield from model.model_fields
-    for key in model.model_fields:
-        if (section := _section(model, key)) and key not in _LISTS:
-            yield from (f"{key}.{inner}" for inner in _dotted(section))

@@ -1,4 +1,4 @@
-"""mistral-finetune's `data:` block, as recipe keys."""
+"""This module translates the `data:` block of a mistral-finetune file into recipe keys, for the loader."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from pydantic import Field
 from raysft.console import say
 from raysft.errors import UsageError
 from raysft.recipe.section import Section
-from raysft.recipe.sources import split_weight
+from raysft.recipe.sources import WeightedPath, split_weight
 
 _COUNTERPARTS = {
     "model_id_or_path": "model",
@@ -26,44 +26,55 @@ class InstructBlock(Section):
 
 
 class DataBlock(Section):
-    """The `data:` block of a mistral-finetune file."""
+    """This is the `data:` block of a mistral-finetune file."""
 
     data: str | None = None
-    """Plain-text sources, as `path:weight,path:weight`."""
+    """List the plain-text sources, as in `path:weight,path:weight`."""
     instruct_data: str | None = None
-    """Chat sources, in the same syntax."""
+    """List the chat sources, as in `path:weight,path:weight`."""
     eval_instruct_data: str | None = None
-    """Evaluation chats."""
+    """List the chat sources to evaluate on."""
     shuffle: bool = False
     """Shuffle the plain-text sources."""
     instruct: InstructBlock = Field(default_factory=InstructBlock)
 
 
-def recipe_keys(block: DataBlock, others: Mapping[str, Any], known: Collection[str], origin: str) -> dict[str, Any]:
-    """The recipe that a file with this block stands for. Its other keys count where raysft has them too."""
+def translate_data_block(
+    block: DataBlock, other_keys: Mapping[str, Any], recipe_keys: Collection[str], file_name: str
+) -> dict[str, Any]:
+    """Return the recipe that a file with this block stands for. Its other keys are kept if raysft has them too."""
     if block.instruct.dynamic_chunk_fn_call and not block.instruct.shuffle:
         raise UsageError(
-            f"{origin}: dynamic chunking needs shuffled chats. "
+            f"{file_name}: dynamic chunking needs shuffled chats. "
             "Set data.instruct.shuffle: true, or data.instruct.dynamic_chunk_fn_call: false."
         )
-    if both := sorted({"sources", "eval"} & others.keys()):
-        raise UsageError(f"{origin}: `data` and `{both[0]}` both name sources. Keep one of them.")
-    if ignored := [key for key in others if key not in known]:
-        names = (f"{key} (raysft's is {_COUNTERPARTS[key]})" if key in _COUNTERPARTS else str(key) for key in ignored)
-        say(f"{origin}: ignored keys: {', '.join(names)}")
+    for key in ("eval", "sources"):
+        if key in other_keys:
+            raise UsageError(f"{file_name}: `data` and `{key}` both name sources. Keep one of them.")
+    ignored = [_with_counterpart(key) for key in other_keys if key not in recipe_keys]
+    if ignored:
+        say(f"{file_name}: ignored keys: {', '.join(ignored)}")
+
     as_text = {"format": "text", "allow": ["rendered_text"]}
-    texts = [_mixed(path, weight, block.shuffle) | as_text for path, weight in _listed(block.data)]
-    chats = [_mixed(path, weight, block.instruct.shuffle) for path, weight in _listed(block.instruct_data)]
-    return {
+    texts = [_training_source(path, block.shuffle) | as_text for path in _parse_paths(block.data)]
+    chats = [_training_source(path, block.instruct.shuffle) for path in _parse_paths(block.instruct_data)]
+    translated = {
         "sources": texts + chats,
-        "eval": [{"path": path, "shuffle": False} for path, _ in _listed(block.eval_instruct_data)],
+        "eval": [{"path": path, "shuffle": False} for path, _ in _parse_paths(block.eval_instruct_data)],
         "dynamic_chunk_fn_call": block.instruct.dynamic_chunk_fn_call,
-    } | {key: value for key, value in others.items() if key in known}
+    }
+    return translated | {key: value for key, value in other_keys.items() if key in recipe_keys}
 
 
-def _listed(text: str | None) -> list[tuple[str, float | None]]:
-    return [split_weight(item.strip()) for item in (text or "").split(",") if item.strip()]
+def _with_counterpart(key: str) -> str:
+    if key in _COUNTERPARTS:
+        return f"{key} (raysft's is {_COUNTERPARTS[key]})"
+    return str(key)
 
 
-def _mixed(path: str, weight: float | None, shuffle: bool) -> dict[str, Any]:
-    return {"path": path, "weight": weight or 1.0, "shuffle": shuffle}
+def _parse_paths(text: str | None) -> list[WeightedPath]:
+    return [split_weight(part.strip()) for part in (text or "").split(",") if part.strip()]
+
+
+def _training_source(weighted: WeightedPath, shuffle: bool) -> dict[str, Any]:
+    return {"path": weighted.path, "weight": weighted.weight or 1.0, "shuffle": shuffle}

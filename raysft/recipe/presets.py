@@ -1,4 +1,4 @@
-"""The settings of other systems, as defaults under a recipe's own keys."""
+"""A preset holds the settings of another system. They are defaults, which a recipe's own keys override."""
 
 from typing import Any
 

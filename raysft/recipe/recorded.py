@@ -1,6 +1,7 @@
-"""A recipe as stores record it. A key that came after format 1 is left out while it has its default.
+"""This module gives a recipe's keys as a store records them, in its manifest and in its fingerprint.
 
-So a new key changes neither the fingerprint nor the manifest of any store that does not use it.
+A key that was added after format 1 of the store is left out while it has its default. So a new key changes neither the
+fingerprint nor the manifest of a store that does not use it.
 """
 
 from collections.abc import Collection
@@ -24,41 +25,44 @@ _FORMAT_1 = {
     "VerdictOptions": "accept reject rewrites",
     "Limits": "record_bytes depth paths",
 }
-"""The keys that format 1 always records, by block. Never add to these."""
-_FREE_TEXT = ("system", "template_variables", "where")
+"""Format 1 always records these keys of each block. Never add to them."""
+_FREE_TEXT_KEYS = ("system", "template_variables", "where")
 
 
 def recorded(section: BaseModel, exclude: Collection[str] = ()) -> dict[str, Any]:
-    """The keys of a recipe, or of one of its blocks, as JSON values with no secrets."""
-    always, keys = _FORMAT_1.get(type(section).__name__, "").split(), {}
-    for key, dumped in section.model_dump(mode="json", by_alias=False, exclude=set(exclude)).items():
-        value, field = getattr(section, key), type(section).model_fields[key]
-        if key in always or value != _default(type(section), key):
-            if isinstance(value, BaseModel):
-                dumped = recorded(value)
-            elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
-                dumped = [recorded(item) for item in value]
-            elif key in _FREE_TEXT:
-                dumped = _masked(dumped)
-            keys[field.alias or key] = dumped
+    """Return the keys of a recipe, or of one of its blocks, as JSON values with no secrets."""
+    section_class = type(section)
+    always_recorded = _FORMAT_1.get(section_class.__name__, "").split()
+    keys = {}
+    for key, as_json in section.model_dump(mode="json", by_alias=False, exclude=set(exclude)).items():
+        value = getattr(section, key)
+        if key not in always_recorded and value == _default(section_class, key):
+            continue
+        if isinstance(value, BaseModel):
+            as_json = recorded(value)
+        elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
+            as_json = [recorded(block) for block in value]
+        elif key in _FREE_TEXT_KEYS:
+            as_json = _mask_secrets(as_json)
+        keys[section_class.model_fields[key].alias or key] = as_json
     return keys
 
 
-def _masked(value: Any) -> Any:
-    """A text that loses a secret gets its checksum, so that another secret still makes another store."""
+def _mask_secrets(value: Any) -> Any:
+    """Hide the secrets in a value. A text that had one gets its checksum, so another secret makes another store."""
     if isinstance(value, dict):
-        return {_masked(key): _masked(item) for key, item in value.items()}
+        return {_mask_secrets(key): _mask_secrets(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_masked(item) for item in value]
+        return [_mask_secrets(inner) for inner in value]
     if not isinstance(value, str):
         return value
-    shown = without_secrets(value)
-    if shown == value:
+    masked = without_secrets(value)
+    if masked == value:
         return value
-    return f"{shown} (checksum {xxh32_hexdigest(value.encode(errors='replace'))})"
+    return f"{masked} (checksum {xxh32_hexdigest(value.encode(errors='replace'))})"
 
 
 @cache
-def _default(kind: type[BaseModel], key: str) -> Any:
-    """pydantic inspects a default's factory at each call, which takes a millisecond."""
-    return kind.model_fields[key].get_default(call_default_factory=True)
+def _default(section_class: type[BaseModel], key: str) -> Any:
+    """Return a key's default. It is cached because pydantic takes a millisecond to inspect a default's factory."""
+    return section_class.model_fields[key].get_default(call_default_factory=True)

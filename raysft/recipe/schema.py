@@ -1,4 +1,8 @@
-"""The recipe: everything that decides a store, and how to train on it."""
+"""This module defines the recipe, which holds everything that decides a store, and how to train on it.
+
+The docstring of each key, here and in the other blocks, is the help that users see in their editor. After changing one,
+run `raysft schema > jobs/recipe.schema.json`.
+"""
 
 import datetime
 from typing import Annotated, Any, Literal
@@ -12,20 +16,20 @@ from raysft.recipe.section import Section
 from raysft.recipe.source import Benchmark, Source
 from raysft.recipe.training import TrainOptions
 
-CONTENT_TOKENS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"]
+_CONTENT_TOKENS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"]
 
 
 class NearDuplicateOptions(Section):
-    """What `dedup: near` takes for alike."""
+    """These keys say which records `dedup: near` counts as alike."""
 
     threshold: float = Field(0.8, ge=0.5, le=1)
-    """The least Jaccard similarity of two records' 5-word shingles."""
+    """Two records are alike if their 5-word shingles have at least this Jaccard similarity."""
     by: Literal["record", "prompt"] = "record"
     """Compare whole records, or only what comes before the first answer. Neither counts system prompts or tools."""
 
 
 class Recipe(ReadOptions):
-    """What to prepare, for which model, and how to train on it.
+    """A recipe says what to prepare, for which model, and how to train on it.
 
     Example:
         recipe = raysft.load_recipe("recipe.yaml")
@@ -33,47 +37,47 @@ class Recipe(ReadOptions):
     """
 
     model: str | None = None
-    """A Hub name or a local folder, whose tokenizer and chat template are used."""
+    """Use the tokenizer and the chat template of this model, which is a Hub name or a local folder."""
     out: str | None = None
-    """The store's folder, local or remote."""
+    """Write the store to this folder, local or remote."""
     sources: list[Source] = Field(default_factory=list)
-    """The training data."""
+    """Train on these sources."""
     eval: list[Source] = Field(default_factory=list)
-    """Separate evaluation data."""
+    """Evaluate on these sources."""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
-    """The share of the training data to hold out, picked by a hash of each record's first question."""
+    """Hold out this share of the training data for evaluation, picked by a hash of each record's first question."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Seeds the evaluation split and the order of packs."""
+    """This seed decides which records are held out, and the order of packs."""
 
     chat_template: str | None = None
-    """A Jinja file, a named template of the model, or a built-in one: chatml, plain, mistral, steerlm."""
+    """Use this Jinja file, named template of the model, or built-in template: chatml, plain, mistral or steerlm."""
     template_variables: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking`."""
+    """Pass these variables, such as `enable_thinking`, to the chat template."""
     date: datetime.date | None = None
-    """What the template takes for today. By default the day on which the store was first prepared."""
+    """The chat template takes this date for today. The default is the day on which the store was first prepared."""
     add_tokens: list[str] = Field(default_factory=list)
-    """Special tokens to add to the tokenizer. `train` grows the embeddings to match."""
+    """Add these special tokens to the tokenizer. `train` grows the embeddings to match."""
     reasoning: Literal["template", "inline", "drop"] = "template"
     """Leave a message's reasoning to the template, put it before the content in `<think>` tags, or drop it."""
     special_tokens: Literal["text", "reject", "allow"] = "text"
-    """Special-token text inside a message is encoded as characters, rejects the record, or becomes the token."""
-    content_tokens: list[str] = Field(default_factory=lambda: list(CONTENT_TOKENS))
-    """Special tokens that belong in content, and stay tokens there."""
+    """Choose what a special token's text in a message does: stay text, reject the record, or become the token."""
+    content_tokens: list[str] = Field(default_factory=lambda: list(_CONTENT_TOKENS))
+    """These special tokens belong in a message's content, so they stay tokens there."""
     images: ImageOptions = Field(default_factory=lambda: ImageOptions.model_validate({}))
-    """How images are read."""
+    """This block says how images are read."""
 
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """Train every assistant turn, the last of each branch, or every token."""
     shared_turns: Literal["once", "per_path"] = "once"
     """Train a turn that several branches share once, or once for each leaf."""
     max_length: int = Field(4096, ge=2)
-    """The most tokens in a sample."""
+    """A sample has at most this many tokens."""
     pack_length: int | None = Field(None, ge=2)
-    """The most tokens in a pack. By default `max_length`. More makes room for large trees and groups."""
+    """A pack has at most this many tokens. The default is `max_length`; more makes room for large trees and groups."""
     pack_samples: int | None = Field(None, ge=1)
-    """The most samples, trees or groups in a pack, for steps that are smaller than a full pack."""
+    """A pack has at most this many samples, trees or groups. Use it for steps that are smaller than a full pack."""
     overflow: Literal["turns", "truncate", "drop", "segment"] = "turns"
-    """What happens to a longer sample: windows at turn boundaries, its end cut off, dropped, or cut into pieces."""
+    """Cut a sample that is too long into windows at turn boundaries, truncate it, drop it, or cut it into segments."""
     layout: Literal["flat", "tree"] = "flat"
     """`tree` stores and computes each shared prefix once. It is the default for `preference` and `binary`."""
     merge_records: bool = True
@@ -82,42 +86,45 @@ class Recipe(ReadOptions):
     dedup: Annotated[bool | Literal["near"], WithJsonSchema({"enum": [False, True, "near"]})] = False
     """Remove exact duplicates, which are otherwise only counted. `near` also removes near-duplicates, by MinHash."""
     near_duplicates: NearDuplicateOptions = Field(default_factory=lambda: NearDuplicateOptions.model_validate({}))
-    """The settings of `dedup: near`."""
+    """This block holds the settings of `dedup: near`."""
     decontaminate: list[Benchmark] = Field(default_factory=list)
-    """Benchmarks. A training record that holds one of their questions is removed."""
+    """Remove the training records that contain a question from one of these benchmarks."""
     keep_eval_prompts: bool = False
     """Keep training records that share a question with the evaluation data, which are otherwise removed."""
     max_rejects: float = Field(0.05, ge=0, le=1)
-    """The share of malformed records past which the run fails."""
+    """The run fails if more than this share of the records is malformed."""
     max_lost: float = Field(0.5, ge=0, le=1)
-    """The share of a source's records or trainable tokens that may be lost for reasons that were not asked for."""
+    """At most this share of a source's records or trainable tokens may be lost for reasons you did not ask for."""
     overwrite: bool = False
-    """Prepare the store anew, whatever it holds, and delete what it no longer needs even if a run does."""
+    """Prepare the store from scratch, and delete its old files even if a training run still needs them."""
     address: str | None = None
-    """The Ray cluster to join, or `local` to start one. Without it, a small input is prepared with no Ray."""
+    """Join the Ray cluster at this address, or start one with `local`. By default a small input needs no Ray."""
 
     train: TrainOptions = Field(default_factory=lambda: TrainOptions.model_validate({}))
-    """How `raysft train` runs."""
+    """This block says how `raysft train` runs."""
 
     @field_validator("dedup", mode="plain")
     @classmethod
-    def _flag_or_near(cls, given: Any) -> bool | str:
+    def _check_dedup(cls, dedup: Any) -> bool | str:
+        if dedup == "near":
+            return "near"
         try:
-            return given if given == "near" else TypeAdapter(bool).validate_python(given)
+            return TypeAdapter(bool).validate_python(dedup)
         except ValidationError:
             raise ValueError("should be false, true for exact duplicates, or near") from None
 
     @model_validator(mode="before")
     @classmethod
-    def _trees_for_groups(cls, given: Any) -> Any:
-        has_groups = isinstance(given, dict) and given.get("objective", "sft") != "sft"
-        return {"layout": "tree", **given} if has_groups else given
+    def _default_to_trees_for_groups(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and keys.get("objective", "sft") != "sft":
+            return {"layout": "tree", **keys}
+        return keys
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> "Recipe":
+    def _check_keys_agree(self) -> "Recipe":
         if self.pack_tokens < self.max_length:
             raise ValueError(f"a pack must hold a sample, so `pack_length` must be at least {self.max_length}")
-        if any(one.repeat > 1 for one in self.sources) and any(one.weight for one in self.sources):
+        if any(source.repeat > 1 for source in self.sources) and any(source.weight for source in self.sources):
             raise ValueError("`repeat` has no effect where weights are given. Use one or the other")
         if self.dedup != "near" and self.near_duplicates != NearDuplicateOptions.model_validate({}):
             raise ValueError("`near_duplicates` has no effect without `dedup: near`. Give that too")
@@ -136,30 +143,33 @@ class Recipe(ReadOptions):
         return self.pack_length or self.max_length
 
     def with_options_of(self, source: Source) -> "Recipe":
-        """The recipe with a source's own `train_on`, `template_variables` and `allow`."""
-        variables = self.template_variables | source.template_variables
-        own = {"train_on": source.train_on or self.train_on, "allow": [*self.allow, *source.allow]}
-        return self.model_copy(update={**own, "template_variables": variables})
+        """Return a copy of the recipe with a source's own `train_on`, `allow` and `template_variables`."""
+        changes = {
+            "train_on": source.train_on or self.train_on,
+            "allow": [*self.allow, *source.allow],
+            "template_variables": self.template_variables | source.template_variables,
+        }
+        return self.model_copy(update=changes)
 
     @property
     def all_sources(self) -> list[Source]:
-        """The training sources, and then the evaluation sources."""
+        """Return the training sources, followed by the evaluation sources."""
         return [*self.sources, *self.eval]
 
     @property
     def holds_out(self) -> bool:
-        """Whether it has an evaluation side."""
+        """Return whether the store will have evaluation data."""
         return bool(self.eval or self.eval_fraction)
 
     @property
     def selects(self) -> bool:
-        """Whether it removes leaks or near-duplicates, or caps a source."""
+        """Return whether the recipe removes benchmark leaks or near-duplicates, or caps a source with `take`."""
         return self.dedup == "near" or bool(self.decontaminate) or any(source.take for source in self.all_sources)
 
     @property
     def curates(self) -> bool:
-        """Whether it selects records, or filters or edits rows."""
+        """Return whether the recipe selects records, or filters or transforms rows."""
         return self.selects or any(source.transform or source.where for source in self.all_sources)
 
     def is_eval(self, source: Source) -> bool:
-        return any(source.name == one.name for one in self.eval)
+        return any(source.name == eval_source.name for eval_source in self.eval)

@@ -1,4 +1,4 @@
-"""The base of every part of a recipe."""
+"""A section is a block of a recipe's keys. Every block, and the recipe itself, derives from `Section`."""
 
 from pydantic import BaseModel, ConfigDict
 

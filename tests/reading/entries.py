@@ -1,4 +1,4 @@
-"""Reading a source as the pipeline does, without Ray."""
+"""These functions read a source as the pipeline does, but without Ray."""
 
 from itertools import groupby
 
@@ -40,14 +40,14 @@ def formats(path, **keys):
 
 
 def records(path, **keys):
-    """Each record, or the reason for which it was refused."""
+    """Return each record, or the reason for which it was refused."""
     return [
         entry.record.reason if isinstance(entry.record, Reject) else entry.record for entry in entries(path, **keys)
     ]
 
 
 def parsed(folder, row, name="data.jsonl", **keys):
-    """What becomes of one record, alone in a file."""
+    """Return what becomes of one row that is alone in a file."""
     (entry,) = entries(write_jsonl(folder / name, [row]), **keys)
     return entry.record
 
@@ -57,19 +57,19 @@ def turns(chat):
 
 
 def built(path, model, **keys):
-    """The outcome of each record that parses, and the tokenizer."""
+    """Return the outcome of each record that parses, and the tokenizer."""
     from raysft.samples.builder import SampleBuilder
     from raysft.tokenizing.model_files import load_model_files
 
     recipe = load_recipe(model=model, **keys)
     loaded = load_model_files(recipe)
-    kept = [one for one in records(path, **keys) if not isinstance(one, str)]
+    kept = [record for record in records(path, **keys) if not isinstance(record, str)]
     tokenizer = Tokenizer.from_str(loaded.files["tokenizer.json"].decode())
     return SampleBuilder(loaded, recipe).build(kept), tokenizer
 
 
 def marked(sample, tokenizer):
-    """The sample's text, with what is trained in «guillemets»."""
+    """Return the sample's text, with what is trained in «guillemets»."""
     runs = groupby(zip(sample.ids.tolist(), sample.weights() > 0, strict=True), key=lambda token: token[1])
     texts = [(trained, tokenizer.decode([token for token, _ in run], False)) for trained, run in runs]
     return "".join(f"«{text}»" if trained else text for trained, text in texts)

@@ -13,9 +13,10 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raysft.errors import RaysftError
+from raysft.errors import RaysftError, Reject
 from raysft.reading.containers.arrays import as_lines
 from raysft.reading.containers.lines import cut_lines
+from raysft.reading.containers.rows import cut_placed_rows
 from raysft.reading.excerpts import rows_of
 from raysft.recipe.reading import Limits
 from tests.reading.entries import entries, planned, records, splits, turns
@@ -30,7 +31,7 @@ AWKWARD = [
     "tab\there",
     "007",
 ]
-ROWS = [{"prompt": f"{at} {text}", "completion": text} for at, text in enumerate(AWKWARD * 5)]
+ROWS = [{"prompt": f"{index} {text}", "completion": text} for index, text in enumerate(AWKWARD * 5)]
 WANTED = [[("user", row["prompt"]), ("assistant", row["completion"])] for row in ROWS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
@@ -42,7 +43,8 @@ def table(delimiter=",", header=("prompt", "completion"), newline="\n"):
 
 
 def columnar(kind, rows=ROWS):
-    data, sink = pa.Table.from_pylist(rows), io.BytesIO()
+    data = pa.Table.from_pylist(rows)
+    sink = io.BytesIO()
     if kind == "parquet":
         pq.write_table(data, sink, row_group_size=7)
     else:
@@ -53,7 +55,7 @@ def columnar(kind, rows=ROWS):
 
 def frames(compress, text=LINES):
     data = text.encode()
-    return b"".join(compress(data[at : at + 300]) for at in range(0, len(data), 300))
+    return b"".join(compress(data[index : index + 300]) for index in range(0, len(data), 300))
 
 
 def saved(tmp_path, name, content):
@@ -111,9 +113,11 @@ FILES = {
 def test_every_container_gives_the_same_records_at_any_split_size(tmp_path, name):
     path = saved(tmp_path, name, FILES[name])
     for size in (None, 64, 333):
-        found = entries(path, split_bytes=size)
-        assert [turns(entry.record) for entry in found] == WANTED
-        assert [(entry.source, entry.line) for entry in found] == [(str(path), at + 1) for at in range(len(ROWS))]
+        results = entries(path, split_bytes=size)
+        assert [turns(entry.record) for entry in results] == WANTED
+        assert [(entry.source, entry.line) for entry in results] == [
+            (str(path), index + 1) for index in range(len(ROWS))
+        ]
         assert sum(unit.size for unit in planned(path, split_bytes=size)[0]) == path.stat().st_size
     assert len(splits(path, split_bytes=333)) > 3
 
@@ -129,12 +133,12 @@ def test_wide_text_with_no_byte_order_mark_is_refused_with_a_remedy_that_works(t
 def test_a_file_that_cannot_be_divided_is_streamed_as_splits_that_travel(tmp_path, name):
     path = saved(tmp_path, name, FILES[name])
     (unit,), _, _ = planned(path, split_bytes=333)
-    made = splits(path, split_bytes=333)
+    streamed = splits(path, split_bytes=333)
     assert unit.streamed and not unit.ranged
-    assert pickle.loads(pickle.dumps(made)) == made == splits(path, split_bytes=333)
-    assert [split.index for split in made] == list(range(len(made)))
-    assert len({split.digest for split in made}) == len(made)
-    assert sum(split.size for split in made) == unit.size
+    assert pickle.loads(pickle.dumps(streamed)) == streamed == splits(path, split_bytes=333)
+    assert [split.index for split in streamed] == list(range(len(streamed)))
+    assert len({split.digest for split in streamed}) == len(streamed)
+    assert sum(split.size for split in streamed) == unit.size
 
 
 @pytest.mark.parametrize(
@@ -180,24 +184,25 @@ def test_a_malformed_line_is_rejected_at_its_line_and_the_rest_go_on(tmp_path, s
         good.replace(b"b", b"\\ud83d"),
         good,
     ]
-    found = entries(saved(tmp_path, "a.jsonl", b"\n".join(lines)), split_bytes=size)
-    assert [(entry.line, getattr(entry.record, "reason", "kept")) for entry in found] == [
+    results = entries(saved(tmp_path, "a.jsonl", b"\n".join(lines)), split_bytes=size)
+    assert [(entry.line, getattr(entry.record, "reason", "kept")) for entry in results] == [
         *[(1, "invalid_json"), (2, "kept"), (5, "invalid_json"), (6, "wrong_type")],
         *[(7, "invalid_encoding"), (8, "invalid_encoding"), (9, "kept")],
     ]
 
 
 def test_a_malformed_element_of_an_array_is_rejected_alone(tmp_path):
-    found = records(saved(tmp_path, "a.json", '[{"text": "a"}, {"text": oops}, 3, {"text": "b"}]'))
-    assert [getattr(one, "prompt", one) for one in found] == ["a", "invalid_json", "wrong_type", "b"]
+    results = records(saved(tmp_path, "a.json", '[{"text": "a"}, {"text": oops}, 3, {"text": "b"}]'))
+    assert [getattr(record, "prompt", record) for record in results] == ["a", "invalid_json", "wrong_type", "b"]
 
 
 def test_a_malformed_row_of_a_table_swallows_no_other(tmp_path):
     text = 'prompt,completion\na,b\n"open,c\nd,e\nf,g,h\n"i","j"\nprompt,completion\nk\n5" disk,l\n'
-    found = [
-        one if isinstance(one, str) else one.messages[0].content for one in records(saved(tmp_path, "a.csv", text))
+    results = [
+        record if isinstance(record, str) else record.messages[0].content
+        for record in records(saved(tmp_path, "a.csv", text))
     ]
-    assert found == ["a", "invalid_row", "d", "invalid_row", "i", "repeated_header", "invalid_row", '5" disk']
+    assert results == ["a", "invalid_row", "d", "invalid_row", "i", "repeated_header", "invalid_row", '5" disk']
 
 
 def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
@@ -239,19 +244,27 @@ def test_a_record_past_the_size_limit_is_rejected_alone(tmp_path, name):
     content = {"a.jsonl": lines, "a.jsonl.gz": gzip.compress(lines, 1), "a.json": json.dumps(rows), "a.csv": cells}
     path = saved(tmp_path, name, content.get(name) or columnar("parquet", rows))
     for size in (None, 500_000):
-        found = entries(path, limits={"record_bytes": 1000}, split_bytes=size)
-        assert [(entry.line, getattr(entry.record, "reason", None)) for entry in found] == [
+        results = entries(path, limits={"record_bytes": 1000}, split_bytes=size)
+        assert [(entry.line, getattr(entry.record, "reason", None)) for entry in results] == [
             (1, None),
             (2, "too_large"),
             (3, None),
         ]
-        assert [len(one.prompt) for one in records(path, split_bytes=size)] == [1, 2_500_000, 1]
+        assert [len(record.prompt) for record in records(path, split_bytes=size)] == [1, 2_500_000, 1]
 
 
 def test_an_oversized_line_is_never_held_whole():
     blocks = [b'{"a": 1}\n', *[b"x" * 1000] * 1000, b'\n{"a": 3}']
     excerpts = list(cut_lines("f", blocks, 10_000, Limits(record_bytes=2000)))
     assert [(excerpt.kind, excerpt.first_line) for excerpt in excerpts] == [("lines", 1), ("refusal", 2), ("lines", 3)]
+
+
+def test_placed_rows_keep_their_files_and_lines_across_gaps_and_refusals():
+    places = [("a", 3), ("a", 4), ("a", 6), ("a", 9), ("a", 10), ("a", 2), ("b", 3), ("b", 50_000)]
+    rows = [(file, line, Reject("invalid_row", "bad") if line == 10 else b"{}") for file, line in places]
+    excerpts = list(cut_placed_rows(rows, size=100))
+    assert [(excerpt.name, line) for excerpt in excerpts for line, _ in rows_of(excerpt, Limits())] == places
+    assert [excerpt.first_line for excerpt in excerpts] == [3, 10, 2, 3, 50_000]
 
 
 TEXTS = st.text('"\\[]{},\n a你', max_size=8)
@@ -264,17 +277,18 @@ VALUES = st.recursive(
 
 @given(st.lists(VALUES, max_size=5), st.sampled_from([None, 1]), st.integers(1, 9), st.integers(1, 40))
 def test_the_array_cutter_agrees_with_json_wherever_blocks_end(values, indent, block, size):
-    data, limits = json.dumps(values, indent=indent, ensure_ascii=False).encode(), Limits()
-    blocks = (data[at : at + block] for at in range(0, len(data), block))
+    data = json.dumps(values, indent=indent, ensure_ascii=False).encode()
+    limits = Limits()
+    blocks = (data[index : index + block] for index in range(0, len(data), block))
     excerpts = cut_lines("f", as_lines("f", blocks, in_array=True), size, limits)
     assert [row for excerpt in excerpts for row in rows_of(excerpt, limits)] == list(enumerate(values, 1))
 
 
 @given(st.sampled_from(sorted(FILES)), st.integers(0, 2000), st.integers(0, 3), st.binary(max_size=3))
-def test_a_damaged_file_gives_entries_or_a_clear_error(tmp_path_factory, name, at, removed, inserted):
+def test_a_damaged_file_gives_entries_or_a_clear_error(tmp_path_factory, name, index, removed, inserted):
     data = FILES[name].encode() if isinstance(FILES[name], str) else FILES[name]
-    at %= len(data)
-    path = saved(tmp_path_factory.getbasetemp(), name, data[:at] + inserted + data[at + removed :])
+    index %= len(data)
+    path = saved(tmp_path_factory.getbasetemp(), name, data[:index] + inserted + data[index + removed :])
     try:
         assert entries(path)
     except RaysftError as error:

@@ -87,19 +87,19 @@ def test_each_file_has_its_own_format(tmp_path):
 
 def test_a_few_files_are_a_unit_each_and_many_are_grouped_so_that_adding_one_changes_one_group(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for at in range(700):
-        write_jsonl(tmp_path / f"data/{2 * at}.jsonl", [chat(str(at), "ok")])
-        if at == 9:
+    for index in range(700):
+        write_jsonl(tmp_path / f"data/{2 * index}.jsonl", [chat(str(index), "ok")])
+        if index == 9:
             assert len(planned("data")[0]) == 10
     before = {split.digest for split in splits("data")}
     assert 2 < len(before) < 20
-    assert [entry.record.messages[0].content for entry in entries("data")] == [str(at) for at in range(700)]
+    assert [entry.record.messages[0].content for entry in entries("data")] == [str(index) for index in range(700)]
     write_jsonl(tmp_path / "data/701.jsonl", [chat("new", "ok")])
     assert len(before - {split.digest for split in splits("data")}) == 1
 
 
 def test_appending_to_a_large_file_keeps_its_earlier_splits(tmp_path):
-    rows = [chat(f"question {at}", "answer") for at in range(200)]
+    rows = [chat(f"question {index}", "answer") for index in range(200)]
     before = splits(write_jsonl(tmp_path / "a.jsonl", rows[:150]), split_bytes=1000)
     after = splits(write_jsonl(tmp_path / "a.jsonl", rows), split_bytes=1000)
     assert len(before) > 10
@@ -127,6 +127,6 @@ def hub(monkeypatch):
 @pytest.mark.parametrize("path", ["hf://datasets/some/set", "hf://datasets/some/set/data/train-*"])
 @pytest.mark.parametrize("size", [None, 300])
 def test_a_hub_data_set_is_read_by_its_path(hub, path, size):
-    found = entries(path, split_bytes=size)
-    assert [entry.record.messages[0].content for entry in found] == [row["prompt"] for row in ROWS] * 3
-    assert (found[-1].source, found[-1].line) == ("hf://datasets/some/set/data/train-2.jsonl", len(ROWS))
+    results = entries(path, split_bytes=size)
+    assert [entry.record.messages[0].content for entry in results] == [row["prompt"] for row in ROWS] * 3
+    assert (results[-1].source, results[-1].line) == ("hf://datasets/some/set/data/train-2.jsonl", len(ROWS))

@@ -38,6 +38,10 @@ def test_a_loaded_recipe_loads_again_unchanged():
         ("sources:\n- a\n- path: b\n  wieght: 2\n", r"recipe.yaml:4: .*`sources\[1\].wieght`. Did you mean `weight`"),
         ("languages: [en]\n", r"Did you mean `openassistant.languages`"),
         ("\nformat: alpacca\n", r"recipe.yaml:2: `format` is 'alpacca'.*Did you mean `alpaca`"),
+        (
+            "sources:\n- path: a\n  format: txet\n",
+            r"recipe.yaml:3: .*should be one of preference, .*Did you mean `text`",
+        ),
         ("seed: 1\nseed: 2\n", r"recipe.yaml:2: `seed` is also given on line 1"),
         ("model: a\nsources:\n\t- b\n", r"recipe.yaml:3: not valid YAML"),
         ("- a.jsonl\n", r"a recipe is a mapping"),

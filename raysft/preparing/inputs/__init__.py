@@ -1,1 +1,1 @@
-"""What a run asks of its input, and input that is no file."""
+"""This package checks a run's input before the work starts, and turns rows from Python into units."""

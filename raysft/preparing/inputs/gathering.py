@@ -1,4 +1,7 @@
-"""How the rows of a preference source are brought together by their context, once they are transformed."""
+"""This module finds the prompt of each row of a preference source, so that reading can gather a prompt's answers.
+
+A row is transformed and parsed for that, and its key is a hash of the messages before its answer.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,56 +11,60 @@ from xxhash import xxh3_128_digest
 
 from raysft.curation.steps import Step, row_edit, steps_of
 from raysft.errors import RaysftError, Reject
-from raysft.formats.context import context_of
+from raysft.formats.context import Context, context_of
 from raysft.formats.entries import parse_record
-from raysft.formats.registry import FORMATS
+from raysft.formats.registry import FORMATS, Format
 from raysft.formats.scored.rows import SIDES, context_of_one_answer, holds_whole_group, reads_sides
 from raysft.objectives import OBJECTIVES
 from raysft.reading.arrow_rows import are_all_filled
 from raysft.reading.decode import to_json
-from raysft.reading.excerpts import Excerpt, rows_of
-from raysft.reading.gathering.scored_rows import Gather
+from raysft.reading.excerpts import Excerpt, edited_rows_of, rows_of
+from raysft.reading.gathering.scored_rows import PromptKeys
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 
 
-def gather_of(source: Source, recipe: Recipe) -> Gather | None:
-    """None where the objective makes no groups of rows."""
+def gather_of(source: Source, recipe: Recipe) -> PromptKeys | None:
+    """Return what finds the prompts of a source's rows, or None if the objective compares no answers."""
     if not OBJECTIVES[recipe.objective].compares:
         return None
     transforms = [step for step in steps_of(source, recipe) if step.name == "transform"]
-    bare = recipe.model_copy(update={"sources": [], "eval": []})  # tasks must not get the user's Datasets
-    return _ByContext(source.for_tasks(), bare, transforms)
+    recipe_for_tasks = recipe.model_copy(update={"sources": [], "eval": []})  # tasks must not get the user's Datasets
+    return _ParsedPromptKeys(source.for_tasks(), recipe_for_tasks, transforms)
 
 
 @dataclass(frozen=True, eq=False)
-class _ByContext:
+class _ParsedPromptKeys:
     source: Source
     recipe: Recipe
     transforms: list[Step]
 
-    def is_whole(self, excerpt: Excerpt) -> bool:
+    def holds_whole_groups(self, excerpt: Excerpt) -> bool:
         if self.transforms or not reads_sides(context_of(self.source, self.recipe)):
             return False
         if excerpt.kind == "arrow":
             return are_all_filled(excerpt.data, SIDES)
         return all(isinstance(row, Reject) or holds_whole_group(row) for _, row in rows_of(excerpt, self.recipe.limits))
 
-    def __call__(self, excerpt: Excerpt) -> Iterator[tuple[int, Any, bytes | None]]:
-        context, edit = context_of(self.source, self.recipe), row_edit(self.transforms)
-        rows, named = rows_of(excerpt, self.recipe.limits), FORMATS.get(context.format or "")
-        has_sides = reads_sides(context)
-        for line, row in edit(excerpt.name, rows) if edit else rows:
-            messages = None
-            if isinstance(row, dict | list) and not (has_sides and holds_whole_group(row)):
-                try:
-                    messages = context_of_one_answer(parse_record(row, named, context))
-                except RaysftError:
-                    raise
-                except Exception:  # its own task parses it again, and accounts for it
-                    messages = None
-            yield (
-                line,
-                row,
-                xxh3_128_digest(to_json([(one.role, one.content) for one in messages])) if messages else None,
-            )
+    def keyed_rows(self, excerpt: Excerpt) -> Iterator[tuple[int, Any, bytes | None]]:
+        context = context_of(self.source, self.recipe)
+        named_format = FORMATS.get(context.format or "")
+        may_be_pairs = reads_sides(context)
+        for line, row in edited_rows_of(excerpt, self.recipe.limits, row_edit(self.transforms)):
+            if not isinstance(row, dict | list) or (may_be_pairs and holds_whole_group(row)):
+                yield line, row, None
+            else:
+                yield line, row, _prompt_key(row, named_format, context)
+
+
+def _prompt_key(row: Any, named_format: Format | None, context: Context) -> bytes | None:
+    """Return a hash of the messages before a row's one answer, or None for any other row."""
+    try:
+        messages = context_of_one_answer(parse_record(row, named_format, context))
+    except RaysftError:
+        raise
+    except Exception:  # the row's own task parses it again, and accounts for it
+        return None
+    if not messages:
+        return None
+    return xxh3_128_digest(to_json([(message.role, message.content) for message in messages]))

@@ -1,32 +1,37 @@
-"""A record that names an image costs as much as one that holds it, so such records get smaller splits."""
+"""This module makes a source's splits smaller if its records name images by a path or a URL.
+
+Such a record is short, but costs as much to prepare as one that holds its image.
+"""
 
 import math
 
 from raysft.formats.entries import parse_batches
 from raysft.preparing.collector import without_collection
+from raysft.reading.first_splits import read_first_split
 from raysft.reading.listing import InputFile
-from raysft.reading.splits import opening_split
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 from raysft.types import Chat
 
-IMAGE_BYTES = 100_000
-"""What an image is taken to weigh. Its real size would make the splits change with it."""
-_LOOK_BYTES = 64_000
+_IMAGE_BYTES = 100_000
+"""Every image is taken to have this size. Its real size would make the splits change when the image does."""
+_SAMPLE_BYTES = 64_000
 
 
 @without_collection()
-def split_bytes_of(source: Source, first: InputFile, recipe: Recipe) -> int:
-    """The bytes of a source's own files in a split, going by the images that its first records name."""
-    looking = recipe.model_copy(update={"split_bytes": _LOOK_BYTES})
-    split = opening_split(Unit(source, (first,), first.size), looking)
+def choose_split_bytes(source: Source, first_file: InputFile, recipe: Recipe) -> int:
+    """Return how many bytes of a source's own files go in a split, going by the images that its first records name."""
+    split = read_first_split(Unit(source, (first_file,), first_file.size), recipe, _SAMPLE_BYTES)
     if split is None:
         return recipe.split_bytes
-    entries = [entry for batch in parse_batches(split, source, recipe) for entry in batch.entries]
-    chats = [entry.record for entry in entries if isinstance(entry.record, Chat)]  # none in columns has an image
-    given = {one for chat in chats for one in (chat.images or {}).values()}
-    named = sum(isinstance(one, str) and not one.startswith("data:") for one in given)
-    text = max(1, sum(len(excerpt.data) for excerpt in split.excerpts))
-    # By halves, so that a few more records leave the splits as they are.
-    return max(1, recipe.split_bytes >> int(math.log2(1 + named * IMAGE_BYTES / text)))
+    images: set[object] = set()
+    for batch in parse_batches(split, source, recipe):
+        for entry in batch.entries:  # no chat in the batch's columns has an image
+            if isinstance(entry.record, Chat) and entry.record.images:
+                images.update(entry.record.images.values())
+    named_images = [image for image in images if isinstance(image, str) and not image.startswith("data:")]
+    text_bytes = max(1, sum(len(excerpt.data) for excerpt in split.excerpts))
+    # The size goes down by halves, so that a few more records leave the splits as they are.
+    halvings = int(math.log2(1 + len(named_images) * _IMAGE_BYTES / text_bytes))
+    return max(1, recipe.split_bytes >> halvings)

@@ -1,20 +1,27 @@
-"""Parquet and Arrow, cut into excerpts."""
+"""This module cuts Parquet and Arrow files into excerpts, each of which is an Arrow stream."""
 
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raysft.errors import RaysftError
-from raysft.reading.excerpts import Excerpt
+from raysft.reading.excerpts import Cut, Excerpt
 
 _BATCH_ROWS = 256
+_STREAM_END_MARK = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class _CountedExcerpt(NamedTuple):
+    excerpt: Excerpt
+    rows_read: int
 
 
 @contextmanager
-def _named(name: str) -> Iterator[None]:
+def _explaining_damage(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
@@ -22,60 +29,76 @@ def _named(name: str) -> Iterator[None]:
         raise RaysftError(f"{name}: the file is cut off or damaged ({cause}). Copy or download it again.") from None
 
 
-def row_groups(name: str, raw: pa.NativeFile) -> list[tuple[int, int]]:
-    """The rows and the uncompressed bytes of each."""
-    with _named(name):
+def read_row_groups(name: str, raw: pa.NativeFile) -> list[pq.RowGroupMetaData]:
+    with _explaining_damage(name):
         metadata = pq.ParquetFile(raw).metadata
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    return [(group.num_rows, group.total_byte_size) for group in groups]
+    return [metadata.row_group(index) for index in range(metadata.num_row_groups)]
 
 
 def cut_parquet(
-    name: str, raw: pa.NativeFile, size: int, groups: range | None = None, line: int = 1
-) -> Iterator[tuple[Excerpt, float]]:
-    """Each excerpt, with the share of the rows that are read by then."""
-    with _named(name):
+    name: str, raw: pa.NativeFile, size: int, row_groups: range | None = None, first_line: int = 1
+) -> Iterator[Cut]:
+    """Cut some row groups of a Parquet file into excerpts. By default, cut all of them."""
+    with _explaining_damage(name):
         file = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        chosen = range(file.num_row_groups) if groups is None else groups
-        total = sum(file.metadata.row_group(group).num_rows for group in chosen)
-        batches = file.iter_batches(_BATCH_ROWS, list(chosen), use_threads=False) if total else ()
-        for excerpt, rows in _cut(name, batches, size, line):
-            yield excerpt, rows / total
+        if row_groups is None:
+            row_groups = range(file.num_row_groups)
+        total_rows = sum(file.metadata.row_group(index).num_rows for index in row_groups)
+        if not total_rows:
+            return
+        batches = file.iter_batches(_BATCH_ROWS, list(row_groups), use_threads=False)
+        for excerpt, rows_read in _cut_batches(name, batches, size, first_line):
+            yield Cut(excerpt, rows_read / total_rows)
 
 
-def cut_arrow(name: str, raw: pa.NativeFile, size: int) -> Iterator[tuple[Excerpt, float]]:
-    with _named(name):
+def cut_arrow(name: str, raw: pa.NativeFile, size: int) -> Iterator[Cut]:
+    """Cut an Arrow file or an Arrow stream into excerpts."""
+    with _explaining_damage(name):
         raw.seek(0)
         if raw.read(6) == b"ARROW1":
             file = pa.ipc.open_file(raw)
             batches = map(file.get_batch, range(file.num_record_batches))
-            total = file.count_rows()
-            yield from ((excerpt, rows / total) for excerpt, rows in _cut(name, batches, size, 1))
+            total_rows = file.count_rows()
+            for excerpt, rows_read in _cut_batches(name, batches, size):
+                yield Cut(excerpt, rows_read / total_rows)
             return
-        # A stream that is cut between two batches reads without an error.
-        if raw.read_at(8, max(0, raw.size() - 8)) != b"\xff\xff\xff\xff\0\0\0\0":
+        # A stream that is cut off between two batches reads without an error.
+        if raw.read_at(8, max(0, raw.size() - 8)) != _STREAM_END_MARK:
             raise OSError("the Arrow stream has no end mark")
         raw.seek(0)
-        yield from ((excerpt, raw.tell() / raw.size()) for excerpt, _ in _cut(name, pa.ipc.open_stream(raw), size, 1))
+        for excerpt, _ in _cut_batches(name, pa.ipc.open_stream(raw), size):
+            yield Cut(excerpt, raw.tell() / raw.size())
 
 
-def _cut(name: str, batches: Iterable[pa.RecordBatch], size: int, line: int) -> Iterator[tuple[Excerpt, int]]:
-    held: list[pa.RecordBatch] = []
-    held_bytes = done = rows = 0
+def _cut_batches(
+    name: str, batches: Iterable[pa.RecordBatch], size: int, first_line: int = 1
+) -> Iterator[_CountedExcerpt]:
+    """Yield excerpts, each of which ends with the slice of rows that takes it to `size` bytes."""
+    slices: list[pa.RecordBatch] = []
+    total_bytes = 0
+    rows_read = 0
+    line = first_line
+    for batch_slice in _slice_batches(batches, size // 4):
+        slices.append(batch_slice)
+        total_bytes += batch_slice.nbytes
+        rows_read += len(batch_slice)
+        if total_bytes >= size:
+            yield _CountedExcerpt(Excerpt(name, "arrow", _serialize(slices), line), rows_read)
+            slices = []
+            total_bytes = 0
+            line = first_line + rows_read
+    if slices:
+        yield _CountedExcerpt(Excerpt(name, "arrow", _serialize(slices), line), rows_read)
+
+
+def _slice_batches(batches: Iterable[pa.RecordBatch], slice_bytes: int) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        step = max(1, size // 4 * len(batch) // max(1, batch.nbytes))
-        for start in range(0, len(batch), step):
-            held.append(batch.slice(start, step))
-            held_bytes += held[-1].nbytes
-            rows += len(held[-1])
-            if held_bytes >= size:
-                yield Excerpt(name, "arrow", _serialized(held), line + done), rows
-                held, held_bytes, done = [], 0, rows
-    if held:
-        yield Excerpt(name, "arrow", _serialized(held), line + done), rows
+        slice_rows = max(1, slice_bytes * len(batch) // max(1, batch.nbytes))
+        for start in range(0, len(batch), slice_rows):
+            yield batch.slice(start, slice_rows)
 
 
-def _serialized(batches: list[pa.RecordBatch]) -> bytes:
+def _serialize(batches: list[pa.RecordBatch]) -> bytes:
     sink = io.BytesIO()  # it gives its bytes with no copy
     with pa.ipc.new_stream(sink, batches[0].schema) as writer:
         for batch in batches:

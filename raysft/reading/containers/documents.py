@@ -1,4 +1,4 @@
-"""Text and Markdown files, each read as a document."""
+"""This module reads a text or Markdown file as a document."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,21 +6,22 @@ from dataclasses import replace
 import orjson
 
 from raysft.reading.containers.lines import cut_lines
-from raysft.reading.decode import not_utf8
-from raysft.reading.excerpts import Excerpt, refused
+from raysft.reading.excerpts import Excerpt, refusal_excerpt
+from raysft.reading.refusals import not_utf8
 from raysft.recipe.reading import Limits
 
-DOCUMENT_BYTES = 4_000_000
+_DOCUMENT_BYTES = 4_000_000
 """A longer file is several documents, cut at line ends, which bounds the memory that tokenizing one takes."""
 
 
 def cut_documents(name: str, blocks: Iterator[bytes], limits: Limits) -> Iterator[Excerpt]:
-    """An excerpt for each document, with one row that has `text`. Its line is the one on which it starts."""
-    for excerpt in cut_lines(name, blocks, DOCUMENT_BYTES, limits):
+    """Yield an excerpt for each document, with one row that has `text`. The row's line is where the document starts."""
+    for excerpt in cut_lines(name, blocks, _DOCUMENT_BYTES, limits):
         if excerpt.kind != "lines":
             yield excerpt
             continue
         try:
             yield replace(excerpt, data=orjson.dumps({"text": excerpt.data.decode().replace("\r\n", "\n")}))
         except UnicodeDecodeError as error:
-            yield refused(name, excerpt.first_line + excerpt.data.count(b"\n", 0, error.start), not_utf8(error))
+            bad_line = excerpt.first_line + excerpt.data.count(b"\n", 0, error.start)
+            yield refusal_excerpt(name, bad_line, not_utf8(error))

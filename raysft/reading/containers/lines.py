@@ -1,92 +1,108 @@
-"""Cutting JSONL into excerpts."""
+"""This module cuts JSONL, or any other text, into excerpts at line ends.
+
+It works on whole blocks of bytes, and never makes an object for a line.
+"""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from raysft.errors import Reject
-from raysft.reading.decode import too_large
-from raysft.reading.excerpts import Excerpt, refused
-from raysft.reading.streams import BLOCK_BYTES, HEAD_BYTES
+from raysft.reading.excerpts import Excerpt, refusal_excerpt
+from raysft.reading.refusals import too_large
+from raysft.reading.streams import BLOCK_BYTES, PEEK_BYTES
 from raysft.recipe.reading import Limits
 
+_NEWLINE = ord("\n")
 
-def newlines_in(data: bytes | memoryview) -> int:
-    """Several times as fast as `bytes.count`. Small steps stay in the cache."""
+
+def count_newlines(data: bytes | memoryview) -> int:
+    """Count newlines several times as fast as `bytes.count`. It goes in small steps, which stay in the CPU's cache."""
     text = np.frombuffer(data, np.uint8)
-    return sum(int(np.count_nonzero(text[at : at + BLOCK_BYTES] == 10)) for at in range(0, len(text), BLOCK_BYTES))
+    starts = range(0, len(text), BLOCK_BYTES)
+    return sum(int(np.count_nonzero(text[start : start + BLOCK_BYTES] == _NEWLINE)) for start in starts)
+
+
+@dataclass
+class _Pending:
+    """These are the bytes that have been read and are not yet in an excerpt."""
+
+    parts: list[memoryview] = field(default_factory=list)
+    size: int = 0
+    newlines: int = 0
+    open_line_size: int = 0
+    """This many bytes follow the last newline."""
+
+    def add(self, block: bytes, start: int, end: int) -> None:
+        part = memoryview(block)[start:end]
+        self.parts.append(part)
+        self.size += len(part)
+        self.newlines += count_newlines(part)
+        last_newline = block.rfind(b"\n", start, end)
+        if last_newline < 0:
+            self.open_line_size += len(part)
+        else:
+            self.open_line_size = end - last_newline - 1
 
 
 def cut_lines(
     name: str, blocks: Iterable[bytes], size: int, limits: Limits, line: int = 1, skip: int = 0
 ) -> Iterator[Excerpt]:
-    """Each excerpt ends with the line that takes it to `size` bytes. A line over the limit is dropped as it comes.
+    """Cut text into excerpts, each of which ends with the line that takes it to `size` bytes.
 
-    `skip` bytes of the first block are passed over.
+    The text starts on line `line`, `skip` bytes into the first block. A line over the limit is refused, and is dropped
+    as it comes, so that it is never in memory whole.
     """
-    held: list[memoryview] = []
-    held_bytes = open_bytes = newlines = 0
-    dropping = False
+    pending = _Pending()
+    is_dropping = False
     for block in blocks:
-        start, skip = skip, 0
-        if dropping:
-            start = block.find(b"\n") + 1
-            if dropping := not start:
+        start = skip
+        skip = 0
+        if is_dropping:
+            if b"\n" not in block:
                 continue
-        while end := block.find(b"\n", start + max(0, size - held_bytes - 1)) + 1:
-            yield Excerpt(name, "lines", b"".join([*held, memoryview(block)[start:end]]), line)
-            line += newlines + newlines_in(memoryview(block)[start:end])
-            held, held_bytes, open_bytes, newlines, start = [], 0, 0, 0, end
-        held.append(memoryview(block)[start:])
-        held_bytes += len(block) - start
-        newlines += newlines_in(held[-1])
-        last = block.rfind(b"\n", start)
-        open_bytes = open_bytes + len(block) - start if last < 0 else len(block) - last - 1
-        if open_bytes > limits.record_bytes:
-            if newlines:
-                yield Excerpt(name, "lines", b"".join(held)[: held_bytes - open_bytes], line)
-            yield refused(name, line + newlines, too_large(limits))
-            line += newlines + 1
-            held, held_bytes, open_bytes, newlines, dropping = [], 0, 0, 0, True
-    if held_bytes:
-        yield Excerpt(name, "lines", b"".join(held), line)
+            start = block.index(b"\n") + 1
+            is_dropping = False
+        while (newline := block.find(b"\n", start + max(0, size - pending.size - 1))) >= 0:
+            pending.add(block, start, newline + 1)
+            yield Excerpt(name, "lines", b"".join(pending.parts), line)
+            line += pending.newlines
+            pending = _Pending()
+            start = newline + 1
+        pending.add(block, start, len(block))
+        if pending.open_line_size > limits.record_bytes:
+            if pending.newlines:
+                yield Excerpt(name, "lines", b"".join(pending.parts)[: -pending.open_line_size], line)
+            yield refusal_excerpt(name, line + pending.newlines, too_large(limits))
+            line += pending.newlines + 1
+            pending = _Pending()
+            is_dropping = True
+    if pending.size:
+        yield Excerpt(name, "lines", b"".join(pending.parts), line)
 
 
 def cut_range(name: str, raw: pa.NativeFile, start: int, end: int, line: int, limits: Limits) -> Iterator[Excerpt]:
-    """The lines that start within a byte range. `line` is the one that holds byte `start`."""
-    raw.seek(max(0, start - 1))
-    data = raw.read(end - max(0, start - 1))
-    skipped = data.find(b"\n") + 1 if start else 0
-    if start and skipped in (0, len(data)):
-        return iter(())
-    return cut_lines(name, _to_line_end(data, raw), len(data) + 1, limits, line + (skipped > 1), skipped)
+    """Cut out the lines that start within a byte range. `line` is the line that holds byte `start`."""
+    read_start = max(0, start - 1)  # the byte before the range shows whether a line starts right at `start`
+    raw.seek(read_start)
+    data = raw.read(end - read_start)
+    skip = 0
+    if start:
+        skip = data.find(b"\n") + 1
+        if skip in (0, len(data)):  # no line starts within the range
+            return iter(())
+        if skip > 1:  # the line that holds `start` belongs to the range before
+            line += 1
+    return cut_lines(name, _read_to_line_end(data, raw), len(data) + 1, limits, line=line, skip=skip)
 
 
-def _to_line_end(block: bytes, raw: pa.NativeFile) -> Iterator[bytes]:
-    size = HEAD_BYTES
+def _read_to_line_end(block: bytes, raw: pa.NativeFile) -> Iterator[bytes]:
+    """Yield the block, and then the rest of its last line, in reads that grow."""
+    read_size = PEEK_BYTES
     yield block
     while block and not block.endswith(b"\n"):
-        block = raw.read(size)
-        block = block[: block.find(b"\n") + 1 or None]
-        size = min(2 * size, 8 * BLOCK_BYTES)
+        rest_of_line, newline, _ = raw.read(read_size).partition(b"\n")
+        block = rest_of_line + newline
+        read_size = min(2 * read_size, 8 * BLOCK_BYTES)
         yield block
-
-
-def cut_rows(name: str, rows: Iterable[bytes | Reject], size: int, first: int = 1) -> Iterator[Excerpt]:
-    """Excerpts of records that are one line of JSON each, or refused already."""
-    held: list[bytes] = []
-    held_bytes = 0
-    for number, row in enumerate(rows, first):
-        if not isinstance(row, Reject):
-            held.append(row)
-            held_bytes += len(row)
-        if held and (held_bytes >= size or isinstance(row, Reject)):
-            yield Excerpt(name, "lines", b"\n".join(held), first)
-            held, held_bytes = [], 0
-        if isinstance(row, Reject):
-            yield refused(name, number, row)
-        if not held:
-            first = number + 1
-    if held:
-        yield Excerpt(name, "lines", b"\n".join(held), first)

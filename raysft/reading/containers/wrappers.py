@@ -1,4 +1,7 @@
-"""A JSON file whose list of records stands under a key such as `data`, and the texts that stand beside that list."""
+"""A wrapper is the JSON object around a file's list of records, which stands under a key such as `data`.
+
+A prompt or a long text beside the list may belong to every record, so each record gets a copy of such shared texts.
+"""
 
 import re
 from dataclasses import replace
@@ -25,23 +28,24 @@ _PROMPT_KEYS = frozenset(
 
 
 class Wrapper(NamedTuple):
-    end: int
-    """Where its list begins."""
+    list_start: int
+    """This is the offset of the list's opening bracket."""
     depth: int
-    """The number of objects around the list."""
-    texts: dict[str, str]
-    """Those before the list that may belong to each record."""
+    """This many objects stand around the list."""
+    shared_texts: dict[str, str]
+    """These are the shared texts before the list, by key."""
 
-    def with_texts(self, excerpt: Excerpt) -> Excerpt:
-        """Each record gets them, so that they are read or named like its own keys. A key of its own wins."""
-        if not self.texts or excerpt.kind != "lines":
+    def add_shared_texts(self, excerpt: Excerpt) -> Excerpt:
+        """Add the shared texts to each record, to be read or reported like its own keys, which override them."""
+        if not self.shared_texts or excerpt.kind != "lines":
             return excerpt
-        opening = orjson.dumps(self.texts)[:-1] + b","
+        opening = orjson.dumps(self.shared_texts)[:-1] + b","
         return replace(excerpt, data=_OPENS_A_RECORD.sub(lambda _: opening, excerpt.data))
 
     def check_end(self, name: str, rest: bytes) -> None:
-        """Raise if such a text follows the list, where it comes too late for the records."""
-        texts = _shared_texts(b'{"":' * self.depth + b"null" + rest, self.depth)
+        """Raise if a shared text follows the list, where it comes too late for the records."""
+        without_list = b'{"":' * self.depth + b"null" + rest
+        texts = _shared_texts(without_list, self.depth)
         if texts:
             raise RaysftError(
                 f"{name}: `{next(iter(texts)):.60}` stands after its list of records, so no sample would have it. If "
@@ -49,16 +53,18 @@ class Wrapper(NamedTuple):
             )
 
 
-def wrapper_at(head: bytes, start: int = 0) -> Wrapper | None:
-    opening = _OPENING.match(head, start)
+def find_wrapper(first_bytes: bytes, start: int = 0) -> Wrapper | None:
+    """Return the wrapper that opens at the offset `start`, or None if there is none."""
+    opening = _OPENING.match(first_bytes, start)
     if opening is None:
         return None
     depth = opening["outer"].count(b"{") + 1
-    return Wrapper(opening.end(), depth, _shared_texts(opening[0] + b"null" + b"}" * depth, depth))
+    without_list = opening[0] + b"null" + b"}" * depth
+    return Wrapper(opening.end(), depth, _shared_texts(without_list, depth))
 
 
 def _shared_texts(document: bytes, depth: int) -> dict[str, str]:
-    """The prompts and long texts of the objects around a list. Each of those but the innermost opens with the next."""
+    """Return the prompts and long texts of `depth` nested objects, each of which is the first value of the last."""
     try:
         wrapper: Any = orjson.loads(document)
     except orjson.JSONDecodeError:

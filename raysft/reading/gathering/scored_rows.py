@@ -1,58 +1,56 @@
-"""Rows that each score one answer, cut into splits so that the answers to a prompt are never parted."""
+"""This module gathers rows that each score one answer, so that the answers to a prompt end up in the same split."""
 
 import pickle
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from raysft.errors import unexpected
 from raysft.reading.excerpts import Excerpt, with_rows
-from raysft.reading.gathering.table import Stored, groups
+from raysft.reading.gathering.table import Keyed, Stored, gather_groups, join_groups
 
 
-class Gather(Protocol):
-    def __call__(self, excerpt: Excerpt) -> Iterator[tuple[int, Any, bytes | None]]:
-        """Each row of an excerpt, transformed, with its line and a key that the rows of one group have in common."""
+class PromptKeys(Protocol):
+    """Reading cannot parse a row, so `preparing` hands it this way to find a row's prompt."""
 
-    def is_whole(self, excerpt: Excerpt) -> bool:
-        """Whether each of its rows is a whole group as it stands."""
+    def keyed_rows(self, excerpt: Excerpt) -> Iterator[tuple[int, Any, bytes | None]]:
+        """Yield each row's line, the row after its transform, and the key of its prompt if it is a single answer."""
+
+    def holds_whole_groups(self, excerpt: Excerpt) -> bool:
+        """Return whether each row of the excerpt is a whole group as it stands, such as a pair."""
 
 
-def cut_by_prompt(excerpts: Iterable[Excerpt], gather: Gather, size: int) -> Iterator[tuple[list[Excerpt], float]]:
-    """The excerpts of each split, with the share of the rows given out by then."""
-    places: dict[str, int] = {}
+class SplitContent(NamedTuple):
+    excerpts: list[Excerpt]
+    progress: float
 
-    def keyed() -> Iterator[tuple[Stored, list[bytes]]]:
+
+def cut_by_prompt(excerpts: Iterable[Excerpt], prompt_keys: PromptKeys, size: int) -> Iterator[SplitContent]:
+    """Yield the content of each split: about `size` bytes of rows, with all the answers to each of its prompts."""
+    file_order: dict[str, int] = {}
+
+    def keyed_rows() -> Iterator[Keyed]:
         for excerpt in excerpts:
-            places.setdefault(excerpt.name, len(places))
-            for line, row, prompt in gather(excerpt):
-                yield Stored(excerpt.name, line, _saved(row)), [prompt] if prompt else []
+            file_order.setdefault(excerpt.name, len(file_order))
+            for line, row, prompt_key in prompt_keys.keyed_rows(excerpt):
+                keys = [prompt_key] if prompt_key else []
+                yield Stored(excerpt.name, line, _pickle_row(row)), keys
 
-    held: list[Stored] = []
-    held_bytes = 0
-    for rows, share in groups(keyed()):
-        if held_bytes >= size:
-            yield _excerpts(held, places), share
-            held, held_bytes = [], 0
-        for row in rows:
-            held.append(row)
-            held_bytes += len(row.data)
-    if held:
-        yield _excerpts(held, places), 1.0
+    for rows, progress in join_groups(gather_groups(keyed_rows()), size):
+        rows.sort(key=lambda row: (file_order[row.file], row.line))
+        rows_by_file = groupby(rows, attrgetter("file"))
+        yield SplitContent([_as_excerpt(file, file_rows) for file, file_rows in rows_by_file], progress)
 
 
-def _saved(row: Any) -> bytes:
+def _pickle_row(row: Any) -> bytes:
+    """Pickle a row. The length decides where splits end, and it includes the name of any class in the row."""
     try:
         return pickle.dumps(row)
     except RecursionError as error:
         return pickle.dumps(unexpected(error))
 
 
-def _excerpts(rows: list[Stored], places: dict[str, int]) -> list[Excerpt]:
-    """The rows in the order of their files and lines."""
-    rows.sort(key=lambda row: (places[row.file], row.line))
-    return [
-        with_rows(Excerpt(file, "numbered", b"", 0), ((row.line, pickle.loads(row.data)) for row in own))
-        for file, own in groupby(rows, attrgetter("file"))
-    ]
+def _as_excerpt(file: str, rows: Iterable[Stored]) -> Excerpt:
+    empty = Excerpt(file, "numbered", b"", first_line=0)
+    return with_rows(empty, ((row.line, pickle.loads(row.data)) for row in rows))
