@@ -19,7 +19,7 @@ from raysft.rendering.jinja.probes import (
     SYSTEM,
     TOOL_DESCRIPTION,
     USER,
-    MessageKind,
+    ProbeKind,
     make_probe,
 )
 from raysft.rendering.jinja.template import Template
@@ -51,7 +51,7 @@ class Abilities:
         self.writes_reasoning = cache(self._writes_reasoning)
         self.omission_harms = lru_cache(maxsize=20_000)(self._omission_harms)
 
-    def _handling_of_calls(self, turn: MessageKind, has_tools: bool) -> Handling:
+    def _handling_of_calls(self, turn: ProbeKind, has_tools: bool) -> Handling:
         """Find out whether all the calls of such a turn are written once it is history."""
         results = [RESULT] * turn.call_count
         probe = self._template.probe([USER, turn, *results], has_tools)
@@ -61,7 +61,7 @@ class Abilities:
             call["function"] = call["function"] | {"name": name}
         return self._handling(probe, names)
 
-    def _handling_of_result(self, turn: MessageKind, has_tools: bool) -> Handling:
+    def _handling_of_result(self, turn: ProbeKind, has_tools: bool) -> Handling:
         """Find out whether a tool's result is written after such a turn."""
         probe = self._template.probe([USER, turn, RESULT], has_tools)
         return self._handling(probe, [probe.messages[-1].content])
@@ -72,7 +72,7 @@ class Abilities:
         probe.messages[-2] = replace(probe.messages[-2], role=role)
         return self._handling(probe, [probe.messages[-2].content])
 
-    def _writes_reasoning(self, turn: MessageKind, has_tools: bool) -> bool:
+    def _writes_reasoning(self, turn: ProbeKind, has_tools: bool) -> bool:
         """Find out whether the reasoning of such a turn is written when the turn is the last."""
         probe = self._template.probe([USER, turn], has_tools)
         reasoning = probe.messages[-1].reasoning or ""
@@ -103,7 +103,7 @@ class Abilities:
         """Whether the template itself looks for a think block in a message's text."""
         return _LOOKS_FOR_THINK_TAG.search(self._template.jinja.source) is not None
 
-    def _omission_harms(self, kinds: tuple[MessageKind, ...], has_tools: bool, variables: bytes) -> tuple[str, ...]:
+    def _omission_harms(self, kinds: tuple[ProbeKind, ...], has_tools: bool, variables: bytes) -> tuple[str, ...]:
         """Return a harm for each part that the template leaves out of such a chat. The variables are JSON."""
         probe = make_probe(kinds, has_tools, from_json(variables))
         text = self._try_render(probe, add_prompt=False)

@@ -12,7 +12,7 @@ from raysft.formats.chat.calls.tagged import TOOL_LIST, split_calls, split_resul
 from raysft.formats.chat.calls.tools import is_broken
 from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.abilities import Abilities, Handling
-from raysft.rendering.jinja.probes import CALL, REASONED_CALL, REASONED_CALL_WITH_CONTENT, MessageKind, kind_of_turn
+from raysft.rendering.jinja.probes import CALL, REASONED_CALL, REASONED_CALL_WITH_CONTENT, ProbeKind, kind_of_turn
 from raysft.rendering.outcome import Outcome
 from raysft.types import Message
 
@@ -164,7 +164,7 @@ def _move_think_block(turn: Message, abilities: Abilities, has_tools: bool) -> M
     if not reasoning_and_content:
         return turn
     reasoning, content = reasoning_and_content
-    kind = MessageKind("assistant", has_content=bool(content), has_reasoning=True)
+    kind = ProbeKind("assistant", has_content=bool(content), has_reasoning=True)
     if turn.tool_calls:
         kind = REASONED_CALL  # One call stands for several, which some templates refuse.
     would_be_empty = not (content or reasoning or turn.tool_calls)

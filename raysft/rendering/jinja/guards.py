@@ -14,11 +14,11 @@ class GuardKind(StrEnum):
     STARTS_WITH = "opens"
 
 
-class Guard(NamedTuple):
+class TextGuard(NamedTuple):
     """No text of the chat may contain, equal or start with this string, as the kind says."""
 
     kind: GuardKind
     string: str
 
 
-Guards = frozenset[Guard]
+Guards = frozenset[TextGuard]

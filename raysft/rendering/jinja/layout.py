@@ -12,7 +12,7 @@ from itertools import chain, pairwise
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from raysft.rendering.branch import Branch, Window
-from raysft.rendering.jinja.guards import Guard, Guards
+from raysft.rendering.jinja.guards import Guards, TextGuard
 from raysft.rendering.jinja.rounds import HeadOutline, HeadShape, RenderedRound, RoundForm, RoundRenderer, TextRun
 from raysft.rendering.jinja.shapes import MessageShape, Parted
 from raysft.rendering.jinja.structure import ChatStructure
@@ -103,7 +103,7 @@ class Layout:
         """For each run in which a target starts, the target's offset in it."""
         self.sealed = [0]
         """Where each batch of runs starts. The caller appends to this when it has tokenized the runs so far."""
-        self.guards: set[Guard] = set()
+        self.guards: set[TextGuard] = set()
 
         self._first_index: dict[TextRun, int] = {}
         """Where each run first occurs in `runs`."""

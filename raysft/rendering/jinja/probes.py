@@ -29,7 +29,7 @@ PROBE_TOOL: dict[str, Any] = {
 _MAX_UNSHORTENED_MESSAGES = 12
 
 
-class MessageKind(NamedTuple):
+class ProbeKind(NamedTuple):
     """A message's kind is its role and, for an assistant turn, which parts it has."""
 
     role: str
@@ -39,28 +39,28 @@ class MessageKind(NamedTuple):
     """This is 0, 1 or 2. Two calls stand for any larger number."""
 
 
-SYSTEM = MessageKind("system")
-USER = MessageKind("user")
-RESULT = MessageKind("tool")
-ANSWER = MessageKind("assistant")
-REASONED_ANSWER = MessageKind("assistant", has_reasoning=True)
-CALL = MessageKind("assistant", has_content=False, call_count=1)
-TWO_CALLS = MessageKind("assistant", has_content=False, call_count=2)
-REASONED_CALL = MessageKind("assistant", has_content=False, has_reasoning=True, call_count=1)
-REASONED_CALL_WITH_CONTENT = MessageKind("assistant", has_reasoning=True, call_count=1)
+SYSTEM = ProbeKind("system")
+USER = ProbeKind("user")
+RESULT = ProbeKind("tool")
+ANSWER = ProbeKind("assistant")
+REASONED_ANSWER = ProbeKind("assistant", has_reasoning=True)
+CALL = ProbeKind("assistant", has_content=False, call_count=1)
+TWO_CALLS = ProbeKind("assistant", has_content=False, call_count=2)
+REASONED_CALL = ProbeKind("assistant", has_content=False, has_reasoning=True, call_count=1)
+REASONED_CALL_WITH_CONTENT = ProbeKind("assistant", has_reasoning=True, call_count=1)
 
-_OTHER_ROLE = MessageKind("other")
+_OTHER_ROLE = ProbeKind("other")
 _KINDS_BY_ROLE = {kind.role: kind for kind in (SYSTEM, USER, RESULT)}
 
 
-def kind_of_turn(turn: Message) -> MessageKind:
+def kind_of_turn(turn: Message) -> ProbeKind:
     if turn.content and not turn.reasoning and not turn.tool_calls:
         return ANSWER  # This is the usual turn, so it is worth not making an object.
     call_count = min(len(turn.tool_calls or ()), 2)
-    return MessageKind("assistant", bool(turn.content), bool(turn.reasoning), call_count)
+    return ProbeKind("assistant", bool(turn.content), bool(turn.reasoning), call_count)
 
 
-def probe_kinds_for(messages: list[Message]) -> tuple[MessageKind, ...]:
+def probe_kinds_for(messages: list[Message]) -> tuple[ProbeKind, ...]:
     """Return the kinds of a short probe that stands for a chat of these messages."""
     kinds = []
     for message in messages:
@@ -73,9 +73,9 @@ def probe_kinds_for(messages: list[Message]) -> tuple[MessageKind, ...]:
     return _without_repeats(kinds)
 
 
-def _without_repeats(kinds: Sequence[MessageKind]) -> tuple[MessageKind, ...]:
+def _without_repeats(kinds: Sequence[ProbeKind]) -> tuple[ProbeKind, ...]:
     """Shorten a sequence, keeping its start, its end, and every triple of neighbours that it has."""
-    short: list[MessageKind] = []
+    short: list[ProbeKind] = []
     seen_triples = set()
     repeats_start = 0  # Every triple from here on also occurs earlier.
     for kind in kinds:
@@ -94,7 +94,7 @@ def _without_repeats(kinds: Sequence[MessageKind]) -> tuple[MessageKind, ...]:
     return tuple(short)
 
 
-def make_probe(kinds: Sequence[MessageKind], has_tools: bool = False, variables: dict | None = None) -> Branch:
+def make_probe(kinds: Sequence[ProbeKind], has_tools: bool = False, variables: dict | None = None) -> Branch:
     """Return a chat with messages of these kinds, in which every assistant turn is trained."""
     messages: list[Message] = []
     open_call_ids: list[str] = []

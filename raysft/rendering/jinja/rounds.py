@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, cast
 from raysft.errors import Reject
 from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.definition import RenderedTurn, define_turn, draft_turns
-from raysft.rendering.jinja.guards import Guard, GuardKind, Guards
+from raysft.rendering.jinja.guards import GuardKind, Guards, TextGuard
 from raysft.rendering.jinja.probes import ANSWER, CALL, PROBE_TOOL, make_probe
 from raysft.rendering.jinja.shapes import MessageShape, placeholder_message, placeholder_tools
 from raysft.rendering.jinja.template import Template
@@ -110,7 +110,7 @@ class RoundRenderer:
         self._variables = variables
         self._tokenizer = tokenizer
         # A marker stays in a shape, so no text contains one, and these guards are always met.
-        self._needless_guards = {Guard(GuardKind.CONTAINS, marker) for marker in template.markers.strings}
+        self._needless_guards = {TextGuard(GuardKind.CONTAINS, marker) for marker in template.markers.strings}
         self._cached_round = lru_cache(maxsize=20_000)(self._learn_round)
         self._closing_marker_count = cache(self._count_closing_markers)
         self._opening_marker_count = cache(self._count_opening_markers)
@@ -168,12 +168,12 @@ class RoundRenderer:
             target_start, _ = turn.targets[0]
             rest_of_prompt = template.render(chat, position, add_prompt=True)[target_start:].lstrip()
             if rest_of_prompt:
-                self._watch.guards.add(Guard(GuardKind.STARTS_WITH, rest_of_prompt[0]))
+                self._watch.guards.add(TextGuard(GuardKind.STARTS_WITH, rest_of_prompt[0]))
         if template.empty_thought:
             # A word of the block's opening, such as the name of a channel, could hide in a placeholder.
             for word in template.marker_pattern.split(template.empty_thought.opening):
                 if word.strip():
-                    self._watch.guards.add(Guard(GuardKind.EQUALS, word.strip()))
+                    self._watch.guards.add(TextGuard(GuardKind.EQUALS, word.strip()))
         return turn
 
     def _learn_round(

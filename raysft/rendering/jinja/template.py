@@ -16,7 +16,7 @@ from raysft.errors import Reject
 from raysft.rendering.branch import Branch
 from raysft.rendering.framing import Framing
 from raysft.rendering.jinja.dialect import learn_dialect
-from raysft.rendering.jinja.probes import ANSWER, CALL, RESULT, SYSTEM, TWO_CALLS, USER, MessageKind, make_probe
+from raysft.rendering.jinja.probes import ANSWER, CALL, RESULT, SYSTEM, TWO_CALLS, USER, ProbeKind, make_probe
 from raysft.rendering.jinja.sandbox import Jinja
 from raysft.rendering.jinja.thinking import learn_empty_thought
 from raysft.rendering.jinja.watch import Watch
@@ -71,7 +71,7 @@ class Template:
         watched.jinja = Jinja(self.jinja.source, self._variables, self._today, Watch)
         return watched
 
-    def probe(self, kinds: Sequence[MessageKind], has_tools: bool = False, variables: dict | None = None) -> Branch:
+    def probe(self, kinds: Sequence[ProbeKind], has_tools: bool = False, variables: dict | None = None) -> Branch:
         """Return a probe of these kinds, with a system prompt or tools added if the template needs them."""
         if self.needs_system_prompt:
             kinds = [SYSTEM, *kinds]
@@ -151,7 +151,7 @@ class Template:
             return None
         return Framing(header, self.ending.stop, self.marker_pattern.findall(text), self.empty_thought)
 
-    def _renders(self, kinds: Sequence[MessageKind]) -> bool:
+    def _renders(self, kinds: Sequence[ProbeKind]) -> bool:
         try:
             return bool(self.render(make_probe(kinds)))
         except Reject:

@@ -13,7 +13,7 @@ from jinja2 import nodes
 from raysft.errors import Reject
 from raysft.rendering.branch import Branch
 from raysft.rendering.framing import EmptyThought
-from raysft.rendering.jinja.probes import ANSWER, REASONED_ANSWER, USER, MessageKind
+from raysft.rendering.jinja.probes import ANSWER, REASONED_ANSWER, USER, ProbeKind
 from raysft.rendering.jinja.sandbox import SUPPLIED_VARIABLES, Jinja, parse_template
 
 _USUAL_TAGS = ("<think>", "</think>")
@@ -26,7 +26,7 @@ class _Template(Protocol):
     jinja: Jinja
     marker_pattern: re.Pattern[str]
 
-    def probe(self, kinds: Sequence[MessageKind], has_tools: bool = False, variables: dict | None = None) -> Branch: ...
+    def probe(self, kinds: Sequence[ProbeKind], has_tools: bool = False, variables: dict | None = None) -> Branch: ...
 
     def render(self, branch: Branch, count: int | None = None, add_prompt: bool = False) -> str: ...
 

@@ -20,7 +20,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 from markupsafe import Markup
 
-from raysft.rendering.jinja.guards import Guard, GuardKind
+from raysft.rendering.jinja.guards import GuardKind, TextGuard
 from raysft.rendering.jinja.sandbox import Sandbox
 from raysft.rendering.renderer import Unsure
 
@@ -174,7 +174,7 @@ def _intercepted(name: str, function: Any, intercept: Callable[[str, Any, list[A
 class Watch(Sandbox):
     def __init__(self) -> None:
         super().__init__()
-        self.guards: set[Guard] = set()
+        self.guards: set[TextGuard] = set()
         """The guards that the renderings so far rest on. The caller clears this before it renders."""
         self.filters = {
             name: _intercepted(name, function, self._intercept_filter) for name, function in self.filters.items()
@@ -287,7 +287,7 @@ class Watch(Sandbox):
             return
         if len(match.groups()) > 1:  # Several placeholders could share the known text in more than one way.
             raise Unsure
-        self.guards.add(Guard(GuardKind.EQUALS, match[1]))
+        self.guards.add(TextGuard(GuardKind.EQUALS, match[1]))
 
     def _is_in(self, member: Any, container: Any) -> bool:
         if isinstance(container, list | tuple) or (isinstance(container, dict) and _has_placeholder(member)):
@@ -314,7 +314,7 @@ class Watch(Sandbox):
             may_leave = not character.isspace() and any(literal.startswith(next_character) for literal in literals[1:])
             if may_enter or may_leave:
                 raise Unsure
-        self.guards.add(Guard(GuardKind.CONTAINS, sought))
+        self.guards.add(TextGuard(GuardKind.CONTAINS, sought))
 
     def _check_string_method(self, text: str, method: str, arguments: list[Any]) -> None:
         """Raise Unsure unless `text.method(*arguments)` treats a placeholder as it would treat the real text."""
