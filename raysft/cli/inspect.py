@@ -1,35 +1,97 @@
-"""`raysft inspect`."""
+"""`raysft inspect` checks its options, works out whether it was given a source or a store, and picks the view."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from raysft.cli.batches import order_options
-from raysft.cli.options import sample_options
+from raysft.cli.options import PATH_OR_URL, flag_name, given_options, order_options, sample_options
 from raysft.errors import UsageError
 
-_ORDER = ("global_batch", "seed", "weights", "mix_by")
+if TYPE_CHECKING:
+    from raysft.inspecting.lines import LineRange
+    from raysft.inspecting.terminal import Detail, Terminal
+    from raysft.types import Side
+
+_ORDER_KEYS = ("global_batch", "seed", "weights", "mix_by")
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """This is what the user asked to see. At most one of `lines`, `packs`, `worst` and `step` is set."""
+
+    lines: list["LineRange"]
+    packs: tuple[int, ...]
+    side: "Side"
+    worst: int | None
+    step: int | None
+    run: str | None
+    order: dict[str, Any]
+    """The options that decide which packs `step` holds, where there is no `run`."""
+
+    def __post_init__(self) -> None:
+        kinds = [bool(self.lines), bool(self.packs), self.worst is not None, self.step is not None]
+        if kinds.count(True) > 1:
+            raise UsageError("give only one of --line, --pack, --worst and --step.")
+
+    @property
+    def needs_store(self) -> bool:
+        return bool(self.packs) or self.worst is not None or self.step is not None
 
 
 @click.command("inspect")
-@click.argument("target", metavar="SOURCE|STORE", type=click.Path(readable=False), required=False)
-@click.option("--line", "lines", multiple=True, metavar="[FILE:]N[-M]", help="The records on these lines.")
-@click.option("--pack", "packs", multiple=True, type=click.IntRange(0), metavar="ID", help="A pack of a store.")
-@click.option("--side", type=click.Choice(["train", "eval"]), help="The side of --pack.  [default: train]")
-@click.option("--worst", type=click.IntRange(1), metavar="N", help="The records that `raysft score` found worst.")
-@click.option("--step", type=click.IntRange(0), metavar="N", help="The packs of a training step, counted from 0.")
-@click.option("--run", type=click.Path(readable=False), help="A run's folder, which knows the packs of its steps.")
-@click.option("--global-batch", type=click.IntRange(1), metavar="PACKS", help="For --step.  [default: 8]")
+@click.argument("target", metavar="SOURCE|STORE", type=PATH_OR_URL, required=False)
+@click.option(
+    "--line",
+    "lines",
+    multiple=True,
+    metavar="[FILE:]N[-M]",
+    help="Show the records on these lines. It can be repeated.",
+)
+@click.option(
+    "--pack",
+    "packs",
+    multiple=True,
+    type=click.IntRange(0),
+    metavar="ID",
+    help="Show this pack of a store, counted from 0. It can be repeated.",
+)
+@click.option(
+    "--side",
+    type=click.Choice(["train", "eval"]),
+    help="Take --pack from the training data or the evaluation data.  [default: train]",
+)
+@click.option(
+    "--worst",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Show the N records that `raysft score` found most likely to be wrong.",
+)
+@click.option(
+    "--step", type=click.IntRange(0), metavar="N", help="Show the packs of this training step, counted from 0."
+)
+@click.option("--run", type=PATH_OR_URL, help="Look up --step in this folder, which `raysft train` wrote.")
+@click.option(
+    "--global-batch", type=click.IntRange(1), metavar="PACKS", help="Put this many packs in each step.  [default: 8]"
+)
 @order_options
-@click.option("--brief", is_flag=True, help="Give counts, files and lines, and no text.")
-@click.option("--tokens", is_flag=True, help="List each token: id, position, predicting token and weight.")
-@click.option("--color/--no-color", default=None, help="Colours, or marks in the text.  [default: on a terminal]")
+@click.option("--brief", is_flag=True, help="Show only counts, files and lines, without the text.")
+@click.option(
+    "--tokens",
+    is_flag=True,
+    help="List each token with its position, the token that predicts it, its id and its loss weight.",
+)
+@click.option(
+    "--color/--no-color",
+    default=None,
+    help="Show the trained tokens in colour, or in brackets.  [default: colour on a terminal]",
+)
 @sample_options
 def command(
     target: str | None,
     lines: tuple[str, ...],
     packs: tuple[int, ...],
-    side: Any,
+    side: "Side | None",
     worst: int | None,
     step: int | None,
     run: str | None,
@@ -37,13 +99,13 @@ def command(
     tokens: bool,
     color: bool | None,
     recipe: str | None,
-    **flags: Any,
+    **options: Any,
 ) -> None:
-    """Show records or packs as the model gets them, with the trained tokens marked. It needs no cluster.
+    """Show data as the model sees it, with the trained tokens marked.
 
-    With nothing picked, it shows a source's first three records or a store's first pack, after what the recipe's steps
-    take from each source. Without --model, a source's records are shown as parsed.
-    FILE:LINE can be pasted from any message.
+    By default it shows the first three records of a SOURCE, or the first pack of a STORE. If the recipe filters the
+    data, it first shows how many records each filter removes. Without --model, it shows a source's records as they
+    were parsed. You can paste FILE:LINE from any message of raysft's. It needs no cluster.
 
     \b
     Examples:
@@ -54,60 +116,96 @@ def command(
       raysft inspect store --worst 20
       raysft inspect store --step 1234 --run run --brief
     """
-    order = {key: value for key in _ORDER if (value := flags.pop(key)) is not None}
-    if step is None and (run or order):
-        raise UsageError(f"{_flag('run' if run else next(iter(order)))} says how steps are made. Give --step with it.")
-    if run and order:
-        raise UsageError(f"--run knows the packs of its steps. Drop {_flag(next(iter(order)))}, or drop --run.")
+    order = given_options({key: options.pop(key) for key in _ORDER_KEYS})
+    _check_step_options(step, run, order)
     if side and not packs:
-        raise UsageError("--side says where --pack counts. Give --pack with it.")
+        raise UsageError("--side applies only to a pack. Give --pack with it.")
     if not (target or recipe):
-        raise UsageError("nothing to inspect is named. Give a SOURCE, a STORE or --recipe.")
+        raise UsageError("there is nothing to inspect. Give a SOURCE, a STORE or --recipe.")
 
-    from raysft.inspecting import views
-    from raysft.inspecting.places import parse_place, split_target
-    from raysft.inspecting.steps import logged_step, planned_step
+    from raysft.inspecting.lines import parse_line_range, split_off_lines
+    from raysft.inspecting.store_view import looks_like_store
     from raysft.inspecting.terminal import Terminal
+    from raysft.recipe.load import load_recipe
+
+    terminal = Terminal(color, _detail(brief=brief, tokens=tokens))
+    line_ranges: list[LineRange] = []
+    if target:
+        target, line_ranges = split_off_lines(target)
+    line_ranges += map(parse_line_range, lines)
+    selection = _Selection(
+        lines=line_ranges, packs=packs, side=side or "train", worst=worst, step=step, run=run, order=order
+    )
+    if selection.needs_store and not target:
+        target = load_recipe(recipe).out
+
+    if target and looks_like_store(target):
+        _inspect_store(terminal, target, selection, recipe, options)
+    elif selection.needs_store:
+        cause = f"{target} is not one" if target else "the recipe has no `out`"
+        raise UsageError(
+            f"--pack, --step and --worst need a store, and {cause}. Run `raysft prepare` first, or pick by --line."
+        )
+    else:
+        _inspect_source(terminal, target, selection, recipe, options)
+
+
+def _check_step_options(step: int | None, run: str | None, order: dict[str, Any]) -> None:
+    step_flags = [flag_name(key) for key in order]
+    if run:
+        step_flags.insert(0, "--run")
+    if step_flags and step is None:
+        raise UsageError(f"{step_flags[0]} applies only to a training step. Give --step with it.")
+    if run and order:
+        raise UsageError(f"the run has recorded which packs each step held. Drop {step_flags[1]}, or drop --run.")
+
+
+def _detail(*, brief: bool, tokens: bool) -> "Detail":
+    if brief:
+        return "brief"
+    if tokens:
+        return "tokens"
+    return "text"
+
+
+def _inspect_source(
+    terminal: "Terminal", path: str | None, selection: _Selection, recipe_path: str | None, options: dict[str, Any]
+) -> None:
+    from raysft.inspecting.source_view import show_source, source_for
+    from raysft.recipe.load import load_recipe
+
+    recipe = load_recipe(recipe_path, **options)
+    if path and source_for(recipe, path) is None:
+        # The path takes the place of the recipe's sources, so that flags such as --where apply to it.
+        recipe = load_recipe(recipe_path, sources=[{"path": path}], **options)
+    show_source(terminal, recipe, path, selection.lines)
+
+
+def _inspect_store(
+    terminal: "Terminal", path: str, selection: _Selection, recipe_path: str | None, options: dict[str, Any]
+) -> None:
+    from raysft.inspecting import store_view
+    from raysft.inspecting.steps import logged_step, planned_step
     from raysft.recipe.load import load_recipe
     from raysft.store.reader import open_store
 
-    terminal = Terminal(color, "brief" if brief else "tokens" if tokens else "text")
-    target, pasted = split_target(target) if target else (None, [])
-    places = [*pasted, *map(parse_place, lines)]
-    if sum([bool(places), bool(packs), bool(worst), step is not None]) > 1:
-        raise UsageError("give one of --line, --pack, --worst and --step.")
-    by_pack = bool(packs or worst) or step is not None
-    if not target and by_pack:
-        target = load_recipe(recipe).out
-    if not (target and views.is_store(target)):
-        if by_pack:
-            raise UsageError(
-                f"packs and steps belong to a store, and {target or 'the recipe'} "
-                f"{'is not one' if target else 'has no `out`'}. Run `raysft prepare` first, or pick by --line."
-            )
-        loaded = load_recipe(recipe, **flags)
-        if target and views.source_for(loaded, target) is None:
-            # It takes the place of the recipe's sources, so that a source's flags apply to it.
-            loaded = load_recipe(recipe, sources=[{"path": target}], **flags)
-        views.show_source(terminal, loaded, target, places)
-        return
-    layout = flags.pop("layout") if places else None
-    if given := [key for key, value in flags.items() if value is not None]:
-        raise UsageError(f"{target} is a store, so it is tokenized already. Drop {_flag(given[0])}, or name a source.")
-    store = open_store(target)
-    if step is not None and run:
-        views.show_step(terminal, store, logged_step(store, step, run))
-    elif step is not None:
-        views.show_step(terminal, store, planned_step(store, step, load_recipe(recipe, train=order).train))
-    elif worst:
-        views.show_worst(terminal, store, worst)
-    elif places:
-        views.show_lines(terminal, store, places, layout)
-    elif packs:
-        views.show_packs(terminal, store, packs, side or "train")
+    # A record's stored samples can be drawn in either layout. Every other option would need new tokens.
+    layout = options.pop("layout") if selection.lines else None
+    useless_flags = [flag_name(key) for key in given_options(options)]
+    if useless_flags:
+        raise UsageError(f"{path} is a store, so it is tokenized already. Drop {useless_flags[0]}, or name a source.")
+
+    store = open_store(path)
+    if selection.step is not None and selection.run:
+        store_view.show_step(terminal, store, logged_step(store, selection.step, selection.run))
+    elif selection.step is not None:
+        train_options = load_recipe(recipe_path, train=selection.order).train
+        store_view.show_step(terminal, store, planned_step(store, selection.step, train_options))
+    elif selection.worst:
+        store_view.show_worst(terminal, store, selection.worst)
+    elif selection.lines:
+        store_view.show_lines(terminal, store, selection.lines, layout)
+    elif selection.packs:
+        store_view.show_packs(terminal, store, selection.packs, selection.side)
     else:
-        views.show_store(terminal, store)
-
-
-def _flag(key: str) -> str:
-    return "--" + {"weights": "weight", "add_tokens": "add-token"}.get(key, key).replace("_", "-")
+        store_view.show_overview(terminal, store)

@@ -1,25 +1,29 @@
-"""`raysft prepare`."""
+"""`raysft prepare` writes a store, and prints its summary."""
 
 from typing import Any
 
 import click
 
-from raysft.cli.options import cluster_options, sample_options, selection_options, sources_argument
+from raysft.cli.options import PATH_OR_URL, cluster_options, sample_options, selection_options, sources_argument
 from raysft.console import printable
 
 
 @click.command("prepare")
 @sources_argument
-@click.option("--out", type=click.Path(readable=False), help="The store's folder, local or remote.")
+@click.option("--out", type=PATH_OR_URL, help="Write the store to this folder, which may be local or remote.")
 @sample_options
 @selection_options
-@click.option("--overwrite", is_flag=True, default=None, help="Prepare anew, trusting nothing that the folder holds.")
+@click.option(
+    "--overwrite", is_flag=True, default=None, help="Prepare everything again, and reuse nothing in the folder."
+)
 @cluster_options
-def command(recipe: str | None, **flags: Any) -> None:
+def command(recipe: str | None, **options: Any) -> None:
     """Tokenize, mask and pack raw data into a store.
 
-    A SOURCE is a file, folder, glob, object-store URL or Hub data set. Run it again to go on after a failure, or to
-    add files.
+    A store is a folder of training data. It holds packs, which are sequences of one or more samples.
+
+    A SOURCE is a file, a folder, a glob, an object-store URL or a Hub data set. Its WEIGHT sets its share of the mix.
+    Run the command again to resume after a failure, or to add new files.
 
     \b
     Examples:
@@ -32,5 +36,5 @@ def command(recipe: str | None, **flags: Any) -> None:
     from raysft.preparing.prepare import prepare
     from raysft.store.summary import summary
 
-    store = prepare(recipe, **flags)
+    store = prepare(recipe, **options)
     click.echo(printable(f"store    {redact(store.path)}\n{summary(store.manifest)}"))

@@ -1,21 +1,26 @@
-"""`raysft report`."""
+"""`raysft report` writes an HTML page about a store."""
 
 import click
 
+from raysft.cli.options import PATH_OR_URL, store_argument
 from raysft.console import printable
+from raysft.errors import UsageError
 
 
 @click.command("report")
-@click.argument("store", type=click.Path(readable=False))
+@store_argument
 @click.option(
-    "--out", "--to", type=click.Path(readable=False), help="The file, or - for stdout.  [default: STORE/report.html]"
+    "--out", "--to", type=PATH_OR_URL, help="Write to this file, or with - to stdout.  [default: STORE/report.html]"
 )
-@click.option("--samples", type=click.IntRange(0), default=48, show_default=True, help="How many to put in the page.")
+@click.option(
+    "--samples", type=click.IntRange(0), default=48, show_default=True, help="Include this many samples in the page."
+)
 def command(store: str, out: str | None, samples: int) -> None:
-    """Write one HTML file about a store, and print its path.
+    """Write an HTML page about a store, and print its path.
 
-    It shows the path of records from read to trained, lengths, the mix, pack fill, what was left out and why, and
-    samples with their masks. It needs no network, and it holds some of your data.
+    The page shows how many records were kept, what was left out and why, the samples' lengths, the mix of sources,
+    how full the packs are, and some samples with their loss masks. It is one file and needs no network. It contains
+    some of your data, so take care where you share it.
 
     \b
     Examples:
@@ -23,16 +28,16 @@ def command(store: str, out: str | None, samples: int) -> None:
       raysft report s3://bucket/stores/chats --out chats.html --samples 200
     """
     from raysft import files
-    from raysft.errors import UsageError
     from raysft.inspecting.report.page import page
     from raysft.store.reader import open_store
 
-    opened = open_store(store)
+    opened_store = open_store(store)
     if out == "-":
-        click.echo(page(opened, samples).encode(), nl=False)
+        click.echo(page(opened_store, samples).encode(), nl=False)
         return
-    location = files.locate(out) if out else files.join(opened.path, "report.html")
-    if (found := files.info(location)) and found.is_folder:
+    location = files.locate(out) if out else files.join(opened_store.path, "report.html")
+    existing = files.info(location)
+    if existing and existing.is_folder:
         raise UsageError(f"{out} is a folder. Give --out the name of a file, such as report.html.")
-    files.write_bytes(location, page(opened, samples).encode())
+    files.write_bytes(location, page(opened_store, samples).encode())
     click.echo(printable(files.redact(location)))

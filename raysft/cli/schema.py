@@ -1,4 +1,4 @@
-"""`raysft schema`."""
+"""`raysft schema` prints the JSON Schema of a recipe."""
 
 import json
 
@@ -7,7 +7,9 @@ import click
 
 @click.command("schema")
 def command() -> None:
-    """Print the JSON Schema of recipes, with which an editor completes and checks them.
+    """Print the JSON Schema of a recipe file.
+
+    An editor can use it to complete and check your recipes.
 
     \b
     Example:

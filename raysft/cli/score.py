@@ -1,32 +1,65 @@
-"""`raysft score`: a model's pass over a store."""
+"""`raysft score` runs a model over a store, and lists the records that it finds worst."""
 
 from typing import Any
 
 import click
 
-from raysft.cli.options import cluster_options
+from raysft.cli.options import PATH_OR_URL, cluster_options, device_option, precision_option, store_argument
 from raysft.console import printable
 
-_SHOWN = 10
+_RECORDS_LISTED = 10
 
 
-@click.command()
-@click.argument("store", type=click.Path(readable=False))
-@click.option("--model", help="A Hub name or a folder.  [default: the store's]")
-@click.option("--top-k", type=click.IntRange(0), default=0, metavar="K", help="Keep its K likeliest tokens, to distil.")
-@click.option("--ifd", is_flag=True, help="Also give each record's loss with its prompt over its loss without.")
-@click.option("--to", type=click.Path(readable=False), metavar="FILE", help="Write the table of records, as Parquet.")
-@click.option("--workers", type=click.IntRange(1), help="The copies of the model.  [default: as many as GPUs allow]")
-@click.option("--model-gpus", type=click.IntRange(1), metavar="N", help="The GPUs for each copy of a large model.")
-@click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), help="auto takes GPUs where there are any.")
-@click.option("--precision", type=click.Choice(["auto", "bf16", "fp32"]), help="auto is bf16 on GPUs that have it.")
-@click.option("--micro-batch", type=click.IntRange(1), metavar="PACKS", help="Per forward pass.  [default: 1]")
-@click.option("--keep-in", type=click.Path(readable=False), metavar="FOLDER", help="For a store that is read-only.")
+@click.command("score")
+@store_argument
+@click.option("--model", help="Score with this model, a Hub name or a folder.  [default: the store's model]")
+@click.option(
+    "--top-k",
+    type=click.IntRange(0),
+    default=0,
+    metavar="K",
+    help="Also keep the model's K likeliest tokens at each trained position, for distillation.",
+)
+@click.option(
+    "--ifd",
+    is_flag=True,
+    help="Also compute each record's instruction-following difficulty: its loss with its prompt, divided by its loss "
+    "without.",
+)
+@click.option("--to", type=PATH_OR_URL, metavar="FILE", help="Write each record's scores to this Parquet file.")
+@click.option(
+    "--workers", type=click.IntRange(1), help="Run this many copies of the model.  [default: as many as the GPUs allow]"
+)
+@click.option(
+    "--model-gpus", type=click.IntRange(1), metavar="N", help="Spread each copy of a large model over this many GPUs."
+)
+@device_option
+@precision_option
+@click.option(
+    "--micro-batch",
+    type=click.IntRange(1),
+    metavar="PACKS",
+    help="Put this many packs in each forward pass.  [default: 1]",
+)
+@click.option(
+    "--keep-in", type=PATH_OR_URL, metavar="FOLDER", help="Keep the scores in this folder if the store is read-only."
+)
 @cluster_options
-def command(store: str, top_k: int, ifd: bool, to: str | None, keep_in: str | None, **options: Any) -> None:
-    """Run a model over STORE once, keep each target's log-probability beside it, and list the worst records.
+def command(
+    store: str,
+    top_k: int,
+    ifd: bool,
+    to: str | None,
+    model_gpus: int | None,
+    keep_in: str | None,
+    address: str | None,
+    **options: Any,
+) -> None:
+    """Score a store with a model, and list the worst records.
 
-    Run it again to go on where it stopped. `raysft train` reuses the scores for a teacher or a reference.
+    It runs the model over the store once, and saves the log-probability of each trained token in the store's folder.
+    `raysft train` reuses these scores when the model is its teacher or its reference. If the command stops, run it
+    again to resume.
 
     \b
     Examples:
@@ -42,15 +75,22 @@ def command(store: str, top_k: int, ifd: bool, to: str | None, keep_in: str | No
     from raysft.store.reader import open_store
     from raysft.store.scores import Wanted, worst
 
-    pool = Pool(options.pop("address", None), options.pop("model_gpus"), keep_in and files.locate(keep_in))
-    opened = open_store(store)
+    if keep_in:
+        keep_in = files.locate(keep_in)
+    opened_store = open_store(store)
     if to:
         check_writable(files.locate(to).rpartition("/")[0])
     with quietly():
-        table = score(opened, load_recipe(train=options).train, Wanted(top_k, ifd), pool)
+        train_options = load_recipe(train=options).train
+        records = score(opened_store, train_options, Wanted(top_k=top_k, ifd=ifd), Pool(address, model_gpus, keep_in))
     if to:
-        files.write_bytes(files.locate(to), for_users(opened, table))
-    click.echo(f"{'loss':>8}{'ifd':>8}"[: 16 if ifd else 8] + f"{'tokens':>9}  record")
-    for row in worst(table, _SHOWN):
-        figures = "".join(f"{row[name]:>8.3f}" for name in ("loss", "ifd") if name in row)
+        files.write_bytes(files.locate(to), for_users(opened_store, records))
+    _print_table(worst(records, _RECORDS_LISTED), ["loss", "ifd"] if ifd else ["loss"])
+
+
+def _print_table(rows: list[dict[str, Any]], columns: list[str]) -> None:
+    headings = "".join(f"{column:>8}" for column in columns)
+    click.echo(f"{headings}{'tokens':>9}  record")
+    for row in rows:
+        figures = "".join(f"{row[column]:>8.3f}" for column in columns)
         click.echo(f"{figures}{row['trained_tokens']:>9,}  {printable(row['source'])}:{row['line']}")

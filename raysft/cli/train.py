@@ -1,48 +1,112 @@
-"""`raysft train`: fine-tune a model on a store."""
+"""`raysft train` fine-tunes a model on a store."""
 
 import gc
 from typing import Any
 
 import click
 
-from raysft.cli.batches import order_options
-from raysft.cli.options import cluster_options, loss_options, recipe_option
+from raysft.cli.options import (
+    PATH_OR_URL,
+    cluster_options,
+    device_option,
+    loss_options,
+    order_options,
+    precision_option,
+    recipe_option,
+)
 
 
-@click.command()
-@click.argument("store", type=click.Path(readable=False), required=False)
+@click.command("train")
+@click.argument("store", type=PATH_OR_URL, required=False)
 @recipe_option
-@click.option("--out", type=click.Path(readable=False), help="The run's folder, local or remote.")
-@click.option("--model", help="The model to start from.  [default: the store's]")
-@click.option("--workers", metavar="N|MIN:MAX", help="The number of processes, or a range.  [default: one per GPU]")
-@click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), help="auto takes GPUs where there are any.")
-@click.option("--steps", type=int, help="The optimizer steps of the whole run.")
-@click.option("--epochs", type=float, help="The length of the run, if --steps is not given.  [default: 1]")
-@click.option("--global-batch", type=int, metavar="PACKS", help="Per step, over all workers.  [default: 8 or more]")
-@click.option("--micro-batch", type=int, metavar="PACKS", help="Per forward pass.  [default: 1]")
-@click.option("--uneven", is_flag=True, default=None, help="Pad a global batch that the workers do not divide.")
+@click.option(
+    "--out", type=PATH_OR_URL, help="Write the checkpoints, the metrics and the model to this folder, local or remote."
+)
+@click.option("--model", help="Start from this model, a Hub name or a folder.  [default: the store's model]")
+@click.option(
+    "--workers",
+    metavar="N|MIN:MAX",
+    help="Train with this many processes. With a range, the number follows the cluster.  [default: one for each GPU]",
+)
+@device_option
+@click.option("--steps", type=int, help="Train for this many optimizer steps in all.")
+@click.option("--epochs", type=float, help="Train for this many epochs, unless --steps is given.  [default: 1]")
+@click.option(
+    "--global-batch",
+    type=int,
+    metavar="PACKS",
+    help="Put this many packs in each step, over all workers.  [default: 8, rounded up to suit the workers]",
+)
+@click.option(
+    "--micro-batch", type=int, metavar="PACKS", help="Put this many packs in each forward pass.  [default: 1]"
+)
+@click.option(
+    "--uneven",
+    is_flag=True,
+    default=None,
+    help="Allow a global batch that the number of workers does not divide, and pad it.",
+)
 @order_options
 @loss_options
-@click.option("--learning-rate", type=float, help="The peak rate.  [default: 2e-5 for sft, with LoRA 2e-4]")
-@click.option("--lora-rank", type=int, help="Train a LoRA adapter of this rank, not the whole model.")
-@click.option("--strategy", type=click.Choice(["ddp", "fsdp"]), help="fsdp shards the model.  [default: ddp]")
-@click.option("--context-parallel", type=int, metavar="N", help="The workers that share each pack.  [default: 1]")
-@click.option("--vision", type=click.Choice(["none", "projector", "all"]), help="What else learns from images.")
-@click.option("--precision", type=click.Choice(["auto", "bf16", "fp32"]), help="auto is bf16 on GPUs that have it.")
-@click.option("--attention", help="auto, varlen, flex_attention, flash_attention_2, sdpa, eager or padded.")
-@click.option("--compile", type=click.Choice(["auto", "true", "false"]), help="torch.compile. auto does so on GPUs.")
-@click.option("--gradient-checkpointing", is_flag=True, default=None, help="Save memory, at the cost of time.")
-@click.option("--log-every", type=int, metavar="STEPS", help="Between lines on the terminal.  [default: 10]")
-@click.option("--report-to", multiple=True, type=click.Choice(["wandb", "mlflow"]), help="A tracker to report to.")
-@click.option("--eval-every", type=int, metavar="STEPS", help="0 for no evaluation at all.  [default: 500]")
-@click.option("--checkpoint-every", type=int, metavar="STEPS", help="0 writes one only to stop.  [default: 500]")
-@click.option("--allow-changes", is_flag=True, default=None, help="Resume with another store, seed, mix or batch.")
+@click.option(
+    "--learning-rate", type=float, help="Set the peak learning rate.  [default: 2e-5 for sft, or 2e-4 with LoRA]"
+)
+@click.option("--lora-rank", type=int, help="Train a LoRA adapter of this rank, and not the whole model.")
+@click.option(
+    "--strategy",
+    type=click.Choice(["ddp", "fsdp"]),
+    help="Copy the model to each worker (ddp), or shard it over the workers (fsdp).  [default: ddp]",
+)
+@click.option("--context-parallel", type=int, metavar="N", help="Split each pack over this many workers.  [default: 1]")
+@click.option(
+    "--vision",
+    type=click.Choice(["none", "projector", "all"]),
+    help="Choose how much of the vision model is trained on data with images.  [default: projector]",
+)
+@precision_option
+@click.option(
+    "--attention",
+    help="Compute attention with varlen, flex_attention, flash_attention_2, sdpa or eager, or turn packing off with "
+    "padded.  [default: auto, which picks the fastest]",
+)
+@click.option(
+    "--compile",
+    type=click.Choice(["auto", "true", "false"]),
+    help="Compile the model with torch.compile.  [default: auto, which compiles on GPUs]",
+)
+@click.option(
+    "--gradient-checkpointing",
+    is_flag=True,
+    default=None,
+    help="Recompute activations in the backward pass, which saves memory and costs time.",
+)
+@click.option("--log-every", type=int, metavar="STEPS", help="Print a line of metrics this often.  [default: 10]")
+@click.option(
+    "--report-to",
+    multiple=True,
+    type=click.Choice(["wandb", "mlflow"]),
+    help="Send the metrics to this tracker too. It can be repeated.",
+)
+@click.option("--eval-every", type=int, metavar="STEPS", help="Evaluate this often, or with 0 never.  [default: 500]")
+@click.option(
+    "--checkpoint-every",
+    type=int,
+    metavar="STEPS",
+    help="Write a checkpoint this often, or with 0 only when the run is interrupted.  [default: 500]",
+)
+@click.option(
+    "--allow-changes",
+    is_flag=True,
+    default=None,
+    help="Resume even if the store, the seed, the mix or the batch size has changed.",
+)
 @cluster_options
 def command(store: str | None, recipe: str | None, report_to: tuple[str, ...], **options: Any) -> None:
-    """Fine-tune a transformers model on a store, with Ray Train, and print the folder of the result.
+    """Fine-tune a transformers model on a store.
 
-    Run it again to go on from the newest checkpoint, on any number of workers. With no STORE, the recipe's store is
-    prepared first where that is needed. The recipe's `train:` block has more options.
+    It trains with Ray Train, and prints the folder of the trained model. Run it again to resume from the newest
+    checkpoint, on any number of workers. Without a STORE, it uses the recipe's store, and prepares that first if it
+    has to. The recipe's `train:` block has more options.
 
     \b
     Examples:
@@ -60,4 +124,5 @@ def command(store: str | None, recipe: str | None, report_to: tuple[str, ...], *
         gc.freeze()
         gc.enable()
 
-    click.echo(redact(train(store, recipe, report_to=list(report_to) or None, **options)))
+    model_folder = train(store, recipe, report_to=list(report_to) or None, **options)
+    click.echo(redact(model_folder))

@@ -1,29 +1,34 @@
-"""`raysft validate`."""
+"""`raysft validate` is a dry run of `prepare`, which prints its findings as text or as JSON."""
 
 import json
 from typing import Any
 
 import click
 
-from raysft.cli.options import cluster_options, sample_options, selection_options, sources_argument
+from raysft.cli.options import cluster_options, mix_by_option, sample_options, selection_options, sources_argument
 from raysft.errors import RaysftError, UsageError
+
+_TRAIN_KEYS = ("global_batch", "steps", "epochs", "mix_by")
 
 
 @click.command("validate")
 @sources_argument
 @sample_options
 @selection_options
-@click.option("--global-batch", type=int, metavar="PACKS", help="For counting steps.  [default: 8]")
-@click.option("--steps", type=int, help="The run's length, for counting each source's epochs.")
-@click.option("--epochs", type=float, help="The run's length, if --steps is not given.  [default: 1]")
-@click.option("--mix-by", type=click.Choice(["packs", "tokens"]), help="What weights are shares of.  [default: packs]")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for scripts.")
+@click.option("--global-batch", type=int, metavar="PACKS", help="Count steps of this many packs each.  [default: 8]")
+@click.option("--steps", type=int, help="Show what a run of this many steps would draw from each source.")
+@click.option(
+    "--epochs", type=float, help="Show that for a run of this many epochs, unless --steps is given.  [default: 1]"
+)
+@mix_by_option
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as one JSON object.")
 @cluster_options
-def command(recipe: str | None, as_json: bool, **flags: Any) -> None:
-    """Do all that `prepare` does but write, and say what it finds. Exits with 1 if `prepare` would fail.
+def command(recipe: str | None, as_json: bool, **options: Any) -> None:
+    """Check data as `prepare` would, without writing anything.
 
-    It gives the format, and each kind of problem with a count and its first lines. With --model it also gives lengths,
-    what --max-length loses, and steps and epochs per source. Small inputs need no cluster.
+    It prints each source's format, and each kind of problem with a count and the first lines that have it. With
+    --model, it also prints the samples' lengths, what --max-length loses, and how many steps and epochs each source
+    gets. It exits with 1 if `prepare` would fail. A small input needs no cluster.
 
     \b
     Examples:
@@ -33,24 +38,26 @@ def command(recipe: str | None, as_json: bool, **flags: Any) -> None:
     """
     from raysft.recipe.load import load_recipe
 
-    run = {key: flags.pop(key) for key in ("global_batch", "steps", "epochs", "mix_by")}
-    loaded = load_recipe(recipe, train=run, **flags)
+    train_options = {key: options.pop(key) for key in _TRAIN_KEYS}
+    loaded_recipe = load_recipe(recipe, train=train_options, **options)
 
+    # These load slowly, so a mistake in the recipe is reported before them.
     from raysft.files import redact
-    from raysft.inspecting.findings import findings
+    from raysft.inspecting.findings import findings_of
     from raysft.inspecting.findings_text import findings_text
     from raysft.inspecting.terminal import Terminal
     from raysft.preparing.validate import validate
 
     try:
-        found = findings(*validate(loaded))
+        account, warnings = validate(loaded_recipe)
+        findings = findings_of(account, warnings)
     except RaysftError as error:
         if as_json and not isinstance(error, UsageError):
             click.echo(json.dumps({"ok": False, "failure": redact(str(error))}, indent=2))
         raise
     if as_json:
-        click.echo(json.dumps(found, indent=2))
+        click.echo(json.dumps(findings, indent=2))
     else:
-        Terminal().write("\n".join(findings_text(found)))
-    if found["failure"]:
-        raise RaysftError(f"`raysft prepare` would fail: {found['failure'].splitlines()[0]}")
+        Terminal().write(findings_text(findings))
+    if findings["failure"]:
+        raise RaysftError(f"`raysft prepare` would fail: {findings['failure'].splitlines()[0]}")

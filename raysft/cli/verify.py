@@ -1,17 +1,19 @@
-"""raysft verify"""
+"""`raysft verify` checks a store's files against its manifest."""
 
 import click
 
-from raysft.console import counted, printable, progress
+from raysft.cli.options import store_argument
+from raysft.console import counted, printable, progress, size_text
 from raysft.errors import RaysftError
 
 
 @click.command("verify")
-@click.argument("store", type=click.Path(readable=False))
+@store_argument
 def command(store: str) -> None:
-    """Check every shard of STORE against its manifest.
+    """Check a store for missing or damaged files.
 
-    Reads the whole store, without Ray. Prints a line for each fault, and exits with 1 if there is any.
+    It reads the whole store, without Ray, and compares each file with the manifest. It prints a line for each fault,
+    and exits with 1 if there is any.
 
     \b
     Examples:
@@ -22,18 +24,18 @@ def command(store: str) -> None:
     from raysft.store.reader import open_store
     from raysft.store.verify import faults
 
-    opened = open_store(store)
-    shards = opened.manifest.shards
+    opened_store = open_store(store)
+    shards = opened_store.manifest.shards
     size = sum(shard.size for shard in shards)
     with progress("Verifying", size) as advance:
-        found = list(faults(opened, advance))
-    for fault in found:
+        store_faults = list(faults(opened_store, advance))
+    for fault in store_faults:
         click.echo(printable(fault))
-    if found:
+    if store_faults:
         raise RaysftError(
-            f"{redact(store)} has {len(found):,} {'fault' if len(found) == 1 else 'faults'}. Delete each damaged file, "
+            f"{redact(store)} has {counted(len(store_faults), 'fault')}. Delete each damaged file, "
             "and repeat the store's `raysft prepare` command: it makes only what is missing."
         )
     packs = sum(shard.packs for shard in shards)
-    held = f"{counted(len(shards), 'shard')}, {counted(packs, 'pack')}, {size / 1e6:,.1f} MB"
-    click.echo(printable(f"{redact(store)} is sound: {held}."))
+    contents = f"{counted(len(shards), 'shard')}, {counted(packs, 'pack')}, {size_text(size)}"
+    click.echo(printable(f"{redact(store)} is sound: {contents}."))

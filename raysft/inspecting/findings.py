@@ -1,4 +1,8 @@
-"""What `validate` found, as plain JSON values. The terminal and the report show parts of the same."""
+"""Build the JSON that `raysft validate --json` prints, which is called its findings.
+
+`findings_text.py` puts the same JSON into words, and the report shows three of its parts: the problems, the lengths
+and the mix. Scripts read these keys, so they must not change.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,151 +11,182 @@ from typing import TYPE_CHECKING, Any
 
 from raysft.accounting.tally import FATES, UNLISTED, Tally, bucket_width, length_to_keep, lost_share
 from raysft.formats.unread import unread
-from raysft.inspecting.curation import with_funnels
+from raysft.inspecting.curation import curation_summary
 from raysft.loading import mixing
 from raysft.loading.mixing import SourceSize
-from raysft.recipe.schema import Recipe
 from raysft.store.summary import advice
 
 if TYPE_CHECKING:
     from raysft.preparing.account import Account
 
-_KINDS = ("rejected", "skipped", "turn")
+_KINDS_IN_ORDER = ("rejected", "skipped", "turn")
+_QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "longest": 1}
 
 
-def findings(account: "Account", warnings: list[str]) -> dict[str, Any]:
-    recipe, whole, failure = account.job.recipe, account.whole, account.failure()
-    sides, trained = {side: account.size(side) for side in ("train", "eval")}, account.size()["trained_tokens"]
-    tokenized, held_out = recipe.model is not None, {source.name for source in recipe.eval}
-    removed = {"duplicates": bool(recipe.dedup), "eval_prompts": not recipe.keep_eval_prompts}
+def findings_of(account: "Account", warnings: list[str]) -> dict[str, Any]:
+    recipe = account.job.recipe
+    tally = account.whole
+    failure = account.failure()
+    trained_tokens = account.size()["trained_tokens"]
+    sides = {side: account.size(side) for side in ("train", "eval")}
+    is_tokenized = recipe.model is not None
     return {
         "ok": failure is None,
         "failure": failure,
         "model": recipe.model,
-        "counts": {fate: whole.counts[fate] for fate in FATES},
-        "sources": [
-            {
-                "name": name,
-                "side": "eval" if name in held_out else "train",
-                "formats": dict(tally.formats.most_common()),
-            }
-            | {key: tally.counts[key] for key in (*FATES, "answers", "reasoning_answers")}
-            for name, tally in account.tallies.items()
-        ],
-        "problems": problems(whole),
+        "counts": {fate: tally.counts[fate] for fate in FATES},
+        "sources": _source_findings(account),
+        "problems": problem_findings(tally),
         "curated": recipe.curates,
-        **with_funnels(account.tallies, account.curation),
-        "unread": unread(whole),
-        **{
-            kind: {
-                "count": account.overlap[kind],
-                "removed_by_prepare": removed[kind],
-                "examples": [
-                    {"source": own[0], "line": own[1], "matches": {"source": other[0], "line": other[1]}}
-                    for _, _, own, other in account.overlap["examples"][kind]
-                ],
-            }
-            for kind in removed
-        },
-        "sides": sides if tokenized else None,
+        **curation_summary(account.tallies, account.curation),
+        "unread": unread(tally),
+        "duplicates": _overlap_findings(account, "duplicates", is_removed=bool(recipe.dedup)),
+        "eval_prompts": _overlap_findings(account, "eval_prompts", is_removed=not recipe.keep_eval_prompts),
+        "sides": sides if is_tokenized else None,
         "pack_length": recipe.pack_tokens,
-        "groups": dict(whole.groups) or None,
-        "lengths": lengths(whole, trained, recipe.max_length) if tokenized else None,
-        "training": _training(account, recipe) if sides["train"]["packs"] else None,
+        "groups": dict(tally.groups) or None,
+        "lengths": length_findings(tally, trained_tokens, recipe.max_length) if is_tokenized else None,
+        "training": _training_findings(account),
         "warnings": warnings,
-        "notes": advice(whole, trained, recipe.model_dump(), {}),
+        "notes": advice(tally, trained_tokens, recipe.model_dump(), {}),
     }
 
 
-def problems(tally: Tally) -> list[dict[str, Any]]:
-    """Rejected records, skipped records and dropped turns by reason, the commonest of each kind first.
+def _source_findings(account: "Account") -> list[dict[str, Any]]:
+    eval_sources = {source.name for source in account.job.recipe.eval}
+    sources = []
+    for name, tally in account.tallies.items():
+        side = "eval" if name in eval_sources else "train"
+        counts = {key: tally.counts[key] for key in (*FATES, "answers", "reasoning_answers")}
+        sources.append({"name": name, "side": side, "formats": dict(tally.formats.most_common()), **counts})
+    return sources
 
-    What `where`, a transform or `take` left out on purpose is no problem, and shows in the funnels alone.
+
+def _overlap_findings(account: "Account", kind: str, *, is_removed: bool) -> dict[str, Any]:
+    """Return the records that repeat another, or those that share a prompt with the evaluation data."""
+    examples = []
+    for _split, _number, (file, line), (other_file, other_line) in account.overlap["examples"][kind]:
+        examples.append({"source": file, "line": line, "matches": {"source": other_file, "line": other_line}})
+    return {"count": account.overlap[kind], "removed_by_prepare": is_removed, "examples": examples}
+
+
+def problem_findings(tally: Tally) -> list[dict[str, Any]]:
+    """Return the rejected records, the skipped records and the dropped turns by reason, each kind's commonest first.
+
+    What `where`, a transform or `take` left out on purpose is no problem, and shows only in the funnels.
     """
-    found = [
-        {
-            "kind": key.partition(":")[0],
-            "reason": key.partition(":")[2],
-            "count": count,
-            "examples": [{name: one[name] for name in ("source", "line", "detail")} for one in tally.examples[key]],
-        }
-        for key, count in sorted(tally.reasons.items())
-        if key.partition(":")[2] not in UNLISTED
+    problems: list[dict[str, Any]] = []
+    for key, count in sorted(tally.reasons.items()):
+        kind, _, reason = key.partition(":")
+        if reason in UNLISTED:
+            continue
+        examples = [
+            {"source": example["source"], "line": example["line"], "detail": example["detail"]}
+            for example in tally.examples[key]
+        ]
+        problems.append({"kind": kind, "reason": reason, "count": count, "examples": examples})
+    return sorted(problems, key=lambda problem: (_KINDS_IN_ORDER.index(problem["kind"]), -problem["count"]))
+
+
+def length_findings(tally: Tally, trained_tokens: int, max_length: int) -> dict[str, Any]:
+    """Return the samples' lengths and what the limit loses. Each length is rounded up to its bucket."""
+    histogram = [
+        {"up_to": min(int(bound), max_length), "samples": tally.lengths[bound]}
+        for bound in sorted(tally.lengths, key=int)
     ]
-    return sorted(found, key=lambda one: (_KINDS.index(one["kind"]), -one["count"]))
-
-
-def lengths(tally: Tally, trained_tokens: int, max_length: int) -> dict[str, Any]:
-    """Samples' lengths are known to a bucket, so each figure is an upper bound."""
-    bounds = sorted(map(int, tally.lengths))
-    counts = [tally.lengths[str(bound)] for bound in bounds]
-    bounds = [min(bound, max_length) for bound in bounds]
-
-    def quantile(share: float) -> int | None:
-        reached = (
-            bound for bound, below in zip(bounds, accumulate(counts), strict=True) if below >= share * sum(counts)
-        )
-        return next(reached, None)
-
-    longer, length = [], max_length
-    lost = tally.lost.total()
-    while lost:
-        length, before = 1 << length.bit_length(), lost
-        lost = sum(tokens for needed, tokens in tally.lost.items() if int(needed) > length)
-        if lost < before:
-            longer.append({"max_length": length, "lost_tokens": lost})
     return {
         "max_length": max_length,
         "bucket": bucket_width(max_length),
-        "histogram": [{"up_to": bound, "samples": count} for bound, count in zip(bounds, counts, strict=True)],
-        **{name: quantile(share) for name, share in (("median", 0.5), ("p90", 0.9), ("p99", 0.99), ("longest", 1))},
+        "histogram": histogram,
+        **{name: _quantile(histogram, share) for name, share in _QUANTILES.items()},
         "lost_tokens": tally.lost.total(),
         "lost_share": lost_share(tally, trained_tokens),
         "length_to_keep_99_percent": length_to_keep(tally, trained_tokens),
-        "longer_limits": longer,
+        "longer_limits": _longer_limits(tally, max_length),
     }
 
 
-def _sizes(account: "Account", recipe: Recipe) -> list[SourceSize]:
-    sizes = [
-        SourceSize(source.name, size["packs"], size["tokens"], size["trained_tokens"], source.weight, source.repeat)
-        for source in recipe.sources
-        if (size := account.size("train", source.name))["packs"]
-    ]
-    # A source that keeps nothing fails the run, and a weight for it must not hide that.
-    return mixing.reweigh(sizes, {} if account.failure() else recipe.train.weights)
+def _quantile(histogram: list[dict[str, int]], share: float) -> int | None:
+    counts = [bucket["samples"] for bucket in histogram]
+    wanted_samples = share * sum(counts)
+    for bucket, samples_so_far in zip(histogram, accumulate(counts), strict=True):
+        if samples_so_far >= wanted_samples:
+            return bucket["up_to"]
+    return None
 
 
-def _training(account: "Account", recipe: Recipe) -> dict[str, Any]:
-    sources, options, side = _sizes(account, recipe), recipe.train, account.size("train")
-    size = options.step_packs(1, (account.whole.groups["train"] or side["samples"]) / side["packs"])
-    epoch = mixing.steps_per_epoch(sources, size)
-    steps = options.steps or max(1, math.ceil(round(options.epochs * epoch, 6)))
+def _longer_limits(tally: Tally, max_length: int) -> list[dict[str, int]]:
+    """Return each larger power of two that would lose fewer tokens than the one before, until none are lost."""
+    limits = []
+    limit = max_length
+    lost_tokens = tally.lost.total()
+    while lost_tokens:
+        limit = 1 << limit.bit_length()
+        still_lost = sum(tokens for needed_length, tokens in tally.lost.items() if int(needed_length) > limit)
+        if still_lost < lost_tokens:
+            limits.append({"max_length": limit, "lost_tokens": still_lost})
+        lost_tokens = still_lost
+    return limits
+
+
+def _training_findings(account: "Account") -> dict[str, Any] | None:
+    """Return how long a run on this data would be and what it would draw, or None if there is nothing to train."""
+    size = account.size("train")
+    if not size["packs"]:
+        return None
+    options = account.job.recipe.train
+    sources = _source_sizes(account)
+    groups_or_samples = account.whole.groups["train"] or size["samples"]
+    global_batch = options.step_packs(1, groups_or_samples / size["packs"])
+    steps_per_epoch = mixing.steps_per_epoch(sources, global_batch)
+    steps = options.steps or max(1, math.ceil(round(options.epochs * steps_per_epoch, 6)))
     return {
-        "global_batch": size,
-        "steps_per_epoch": epoch,
+        "global_batch": global_batch,
+        "steps_per_epoch": steps_per_epoch,
         "steps": steps,
         "mix_by": options.mix_by,
-        "sources": mix(sources, size, steps, options.mix_by),
+        "sources": mix_findings(sources, global_batch, steps, options.mix_by),
     }
 
 
-def mix(sources: Sequence[SourceSize], global_batch: int, steps: int, by: mixing.MixBy) -> list[dict[str, Any]]:
-    """The share that each source asks for, and what some steps draw from it."""
-    draws, rates = mixing.forecast(sources, global_batch, steps, by), mixing.rates(sources, by)
-    weighed = any(source.weight for source in sources)
-    asked = [1.0 if source.weight is None else source.weight for source in sources] if weighed else rates
+def _source_sizes(account: "Account") -> list[SourceSize]:
+    recipe = account.job.recipe
+    sizes = []
+    for source in recipe.sources:
+        size = account.size("train", source.name)
+        if size["packs"]:
+            sizes.append(
+                SourceSize(
+                    source.name, size["packs"], size["tokens"], size["trained_tokens"], source.weight, source.repeat
+                )
+            )
+    # A source that keeps nothing fails the run, and an error about its weight must not hide that.
+    weights = {} if account.failure() else recipe.train.weights
+    return mixing.reweigh(sizes, weights)
+
+
+def mix_findings(
+    sources: Sequence[SourceSize], global_batch: int, steps: int, mix_by: mixing.MixBy
+) -> list[dict[str, Any]]:
+    """Return for each source the share that its weight asks for, and what this many steps draw from it."""
+    draws = mixing.forecast(sources, global_batch, steps, mix_by)
+    rates = mixing.rates(sources, mix_by)
+    asked_weights: Sequence[float] = rates
+    if any(source.weight for source in sources):
+        asked_weights = [1.0 if source.weight is None else source.weight for source in sources]
+    drawn_packs = sum(draw.packs for draw in draws)
+    drawn_trained_tokens = sum(draw.trained_tokens for draw in draws)
     return [
         {
             "name": source.name,
             "weight": source.weight,
             "packs": source.packs,
-            "asked_share": share / sum(asked),
+            "asked_share": asked_weight / sum(asked_weights),
             "drawn_packs": draw.packs,
-            "pack_share": draw.packs / sum(one.packs for one in draws),
-            "trained_token_share": draw.trained_tokens / max(1, sum(one.trained_tokens for one in draws)),
+            "pack_share": draw.packs / drawn_packs,
+            "trained_token_share": draw.trained_tokens / max(1, drawn_trained_tokens),
             "epochs": draw.epochs,
             "steps_per_pass": source.packs * sum(rates) / rate / global_batch if rate else None,
         }
-        for source, draw, rate, share in zip(sources, draws, rates, asked, strict=True)
+        for source, draw, rate, asked_weight in zip(sources, draws, rates, asked_weights, strict=True)
     ]

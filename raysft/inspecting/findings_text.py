@@ -1,130 +1,175 @@
-"""The findings of `validate`, in words."""
+"""Put the findings of `raysft validate` into words. They are the JSON that `findings.py` builds."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from raysft.console import counted
-from raysft.inspecting.curation import curation_entries
-from raysft.inspecting.places import places_text
+from raysft.inspecting.curation import curation_lines
+from raysft.inspecting.labels import BLANK_LINE, LabelledLine, indented
+from raysft.inspecting.lines import file_lines_text
 from raysft.store.summary import groups_text, reasoning_lines
 
-_ROWS, _BAR = 8, 32
+_HISTOGRAM_ROWS = 8
+_LONGEST_BAR = 32
 
 
-def findings_text(found: dict[str, Any]) -> Iterator[str]:
-    for label, text in _entries(found):
-        yield f"{label:<9}{text}".replace("\n", "\\n").rstrip()
+def findings_text(findings: dict[str, Any]) -> str:
+    lines = list(_overview_lines(findings))
+    if findings["curated"]:
+        lines += curation_lines(findings)
+    for problem in findings["problems"]:
+        lines += _problem_lines(problem)
+    lines += _duplicate_lines(findings["duplicates"])
+    lines += _eval_prompt_lines(findings["eval_prompts"])
+    if findings["lengths"]:
+        lines += _length_lines(findings["lengths"])
+    if findings["training"]:
+        lines += _side_lines(findings["sides"], findings["pack_length"])
+        lines += _training_lines(findings["training"])
+    lines += _closing_lines(findings)
+    return "\n".join(map(str, lines))
 
 
-def _fate(problem: dict[str, Any]) -> str:
-    count, kind = problem["count"], problem["kind"]
-    return f"{counted(count, 'turn')} dropped" if kind == "turn" else f"{count:,} {kind}"
-
-
-def _entries(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    for source in found["sources"]:
-        formats = source["formats"]
-        named = ", ".join(name if len(formats) == 1 else f"{name} ({count:,})" for name, count in formats.items())
+def _overview_lines(findings: dict[str, Any]) -> Iterator[LabelledLine]:
+    for source in findings["sources"]:
+        label = "source" if source["side"] == "train" else "eval"
         kept = f"{source['kept']:,} of {counted(source['records'], 'record')} kept"
-        yield (
-            "source" if source["side"] == "train" else "eval",
-            f"{source['name']}: format {named or 'unknown'}, {kept}",
-        )
+        yield LabelledLine(label, f"{source['name']}: format {_formats_text(source['formats'])}, {kept}")
     fates = "{records:,} = {kept:,} kept + {skipped:,} skipped + {rejected:,} rejected"
-    yield "records", fates.format(**found["counts"])
-    if found["groups"]:
-        yield "groups", groups_text(found["groups"])
-    for line in reasoning_lines({source["name"]: source for source in found["sources"]}):
-        yield "answers", line
-    if found["curated"]:
-        yield from curation_entries(found)
-    yield from _problems(found)
-    if found["lengths"] and found["lengths"]["histogram"]:
-        yield "", ""
-        yield from _lengths(found["lengths"])
-    if found["lengths"] and (found["lengths"]["histogram"] or found["lengths"]["lost_tokens"]):
-        yield from _limit(found["lengths"])
-    if found["training"]:
-        yield "", ""
-        yield from _training(found)
-    yield "", ""
-    yield from (("warning", text) for text in found["warnings"])
-    yield from (("note", text) for text in found["notes"])
-    if found["problems"]:
-        yield "note", "`raysft inspect FILE:LINE` shows a record. `raysft prepare` lists every case in rejects.jsonl."
-    if not found["model"]:
-        yield "note", "Records were only parsed. --model also checks the template and the lengths, and counts steps."
-    if found["ok"]:
-        yield "result", "`raysft prepare` would succeed." if found["model"] else "The records can be read."
+    yield LabelledLine("records", fates.format(**findings["counts"]))
+    if findings["groups"]:
+        yield LabelledLine("groups", groups_text(findings["groups"]))
+    for line in reasoning_lines({source["name"]: source for source in findings["sources"]}):
+        yield LabelledLine("answers", line)
+
+
+def _formats_text(counts_by_format: dict[str, int]) -> str:
+    if len(counts_by_format) > 1:
+        return ", ".join(f"{name} ({count:,})" for name, count in counts_by_format.items())
+    return next(iter(counts_by_format), "unknown")
+
+
+def _problem_lines(problem: dict[str, Any]) -> Iterator[LabelledLine]:
+    if problem["kind"] == "turn":
+        fate = f"{counted(problem['count'], 'turn')} dropped"
     else:
-        yield "result", found["failure"].splitlines()[0]
+        fate = f"{problem['count']:,} {problem['kind']}"
+    yield BLANK_LINE
+    yield LabelledLine("problem", f"{fate} as {problem['reason']}")
+
+    file_lines_by_detail = defaultdict(list)
+    for example in problem["examples"]:
+        detail = " ".join(example["detail"].split())
+        file_lines_by_detail[detail].append((example["source"], example["line"]))
+    for detail, file_lines in file_lines_by_detail.items():
+        yield indented(f"{file_lines_text(file_lines)}: {detail}")
+    not_shown = problem["count"] - len(problem["examples"])
+    if not_shown:
+        yield indented(f"and {not_shown:,} more")
 
 
-def _problems(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    for problem in found["problems"]:
-        yield "", ""
-        yield "problem", f"{_fate(problem)} as {problem['reason']}"
-        alike = defaultdict(list)
-        for example in problem["examples"]:
-            alike[" ".join(example["detail"].split())].append((example["source"], example["line"]))
-        yield from (("", f"{places_text(places)}: {detail}") for detail, places in alike.items())
-        if more := problem["count"] - len(problem["examples"]):
-            yield "", f"and {more:,} more"
-    for key, noun, verb, keeps in (
-        ("duplicates", "exact duplicate", "repeats", "--dedup removes them"),
-        ("eval_prompts", "training record", "has the prompt of", "`keep_eval_prompts` keeps them"),
-    ):
-        if count := found[key]["count"]:
-            what = counted(count, noun) + (" with a prompt of the evaluation data" if key == "eval_prompts" else "")
-            removed = "they are left out"
-            yield "", ""
-            yield "problem", f"{what}; {removed if found[key]['removed_by_prepare'] else keeps}"
-            for one in found[key]["examples"]:
-                yield "", f"{one['source']}:{one['line']} {verb} {one['matches']['source']}:{one['matches']['line']}"
+def _duplicate_lines(duplicates: dict[str, Any]) -> Iterator[LabelledLine]:
+    if not duplicates["count"]:
+        return
+    fate = "they are left out" if duplicates["removed_by_prepare"] else "--dedup removes them"
+    yield BLANK_LINE
+    yield LabelledLine("problem", f"{counted(duplicates['count'], 'exact duplicate')}; {fate}")
+    for example in duplicates["examples"]:
+        yield indented(f"{_file_line(example)} repeats {_file_line(example['matches'])}")
 
 
-def _lengths(lengths: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    quantiles = (
-        "half of the samples have up to {median:,} tokens, 90% up to {p90:,}, 99% up to {p99:,}, all {longest:,}"
-    )
-    yield "lengths", quantiles.format(**lengths)
-    width = lengths["bucket"] * -(-lengths["longest"] // (lengths["bucket"] * _ROWS))
-    rows = Counter[int]()
+def _eval_prompt_lines(eval_prompts: dict[str, Any]) -> Iterator[LabelledLine]:
+    if not eval_prompts["count"]:
+        return
+    records = counted(eval_prompts["count"], "training record")
+    fate = "they are left out" if eval_prompts["removed_by_prepare"] else "`keep_eval_prompts` keeps them"
+    yield BLANK_LINE
+    yield LabelledLine("problem", f"{records} with a prompt of the evaluation data; {fate}")
+    for example in eval_prompts["examples"]:
+        yield indented(f"{_file_line(example)} has the prompt of {_file_line(example['matches'])}")
+
+
+def _file_line(record: dict[str, Any]) -> str:
+    return f"{record['source']}:{record['line']}"
+
+
+def _length_lines(lengths: dict[str, Any]) -> Iterator[LabelledLine]:
+    if lengths["histogram"]:
+        quantiles = (
+            "half of the samples have up to {median:,} tokens, 90% up to {p90:,}, 99% up to {p99:,}, all {longest:,}"
+        )
+        yield BLANK_LINE
+        yield LabelledLine("lengths", quantiles.format(**lengths))
+        yield from _histogram_lines(lengths)
+    if lengths["histogram"] or lengths["lost_tokens"]:
+        yield from _limit_lines(lengths)
+
+
+def _histogram_lines(lengths: dict[str, Any]) -> Iterator[LabelledLine]:
+    buckets_per_row = math.ceil(lengths["longest"] / (lengths["bucket"] * _HISTOGRAM_ROWS))
+    row_width = lengths["bucket"] * buckets_per_row
+    samples_by_row = Counter[int]()
     for bucket in lengths["histogram"]:
-        rows[(bucket["up_to"] - 1) // width] += bucket["samples"]
-    for row in range(min(rows), max(rows) + 1):
-        span = f"{row * width + 1:,} to {min((row + 1) * width, lengths['max_length']):,}"
-        yield "", f"{span:>18} {'█' * -(-rows[row] * _BAR // max(rows.values())):<{_BAR}} {rows[row]:,}"
+        samples_by_row[(bucket["up_to"] - 1) // row_width] += bucket["samples"]
+    most_samples = max(samples_by_row.values())
+    for row in range(min(samples_by_row), max(samples_by_row) + 1):
+        shortest = row * row_width + 1
+        longest = min((row + 1) * row_width, lengths["max_length"])
+        span = f"{shortest:,} to {longest:,}"
+        bar = "█" * math.ceil(samples_by_row[row] * _LONGEST_BAR / most_samples)
+        yield indented(f"{span:>18} {bar:<{_LONGEST_BAR}} {samples_by_row[row]:,}")
 
 
-def _limit(lengths: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    lost = f"{counted(lengths['lost_tokens'], 'trainable token')} ({lengths['lost_share']:.2%})"
-    yield (
-        "limit",
-        f"--max-length {lengths['max_length']} loses {lost if lengths['lost_tokens'] else 'no trainable token'}",
-    )
-    for longer in lengths["longer_limits"]:
-        loss = f"about {longer['lost_tokens']:,}" if longer["lost_tokens"] else "none"
-        yield "", f"--max-length {longer['max_length']} would lose {loss}"
+def _limit_lines(lengths: dict[str, Any]) -> Iterator[LabelledLine]:
+    loss = "no trainable token"
+    if lengths["lost_tokens"]:
+        loss = f"{counted(lengths['lost_tokens'], 'trainable token')} ({lengths['lost_share']:.2%})"
+    yield LabelledLine("limit", f"--max-length {lengths['max_length']} loses {loss}")
+    for limit in lengths["longer_limits"]:
+        loss = f"about {limit['lost_tokens']:,}" if limit["lost_tokens"] else "none"
+        yield indented(f"--max-length {limit['max_length']} would lose {loss}")
 
 
-def _training(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    training, length = found["training"], found["pack_length"]
-    for side, size in found["sides"].items():
+def _side_lines(sides: dict[str, Any], pack_length: int) -> Iterator[LabelledLine]:
+    yield BLANK_LINE
+    for side, size in sides.items():
         if size["packs"]:
-            packs = (
-                f"{counted(size['packs'], 'pack')} of {length:,}, {size['tokens'] / size['packs'] / length:.1%} full"
-            )
+            fill = size["tokens"] / size["packs"] / pack_length
+            packs = f"{counted(size['packs'], 'pack')} of {pack_length:,}, {fill:.1%} full"
             tokens = f"{size['tokens']:,} tokens, {size['trained_tokens']:,} trained"
-            yield side, f"{counted(size['samples'], 'sample')} in {packs}; {tokens}"
+            yield LabelledLine(side, f"{counted(size['samples'], 'sample')} in {packs}; {tokens}")
+
+
+def _training_lines(training: dict[str, Any]) -> Iterator[LabelledLine]:
     epoch = f"an epoch is {counted(training['steps_per_epoch'], 'step')} of {counted(training['global_batch'], 'pack')}"
-    yield "steps", f"{epoch}; a run of {counted(training['steps'], 'step')} draws:"
-    yield (
-        "",
-        f"{'packs':>10} {'asked':>7} {'drawn':>7} {'trained tokens':>15} {'epochs':>8} {'steps a pass':>13}  source",
+    yield LabelledLine("steps", f"{epoch}; a run of {counted(training['steps'], 'step')} draws:")
+    yield indented(
+        f"{'packs':>10} {'asked':>7} {'drawn':>7} {'trained tokens':>15} {'epochs':>8} {'steps a pass':>13}  source"
     )
-    for one in training["sources"]:
-        shares = f"{one['asked_share']:>7.1%} {one['pack_share']:>7.1%} {one['trained_token_share']:>15.1%}"
-        steps = "-" if one["steps_per_pass"] is None else f"{one['steps_per_pass']:,.1f}"
-        yield "", f"{one['drawn_packs']:>10,} {shares} {one['epochs']:>8,.2f} {steps:>13}  {one['name']}"
+    for source in training["sources"]:
+        shares = f"{source['asked_share']:>7.1%} {source['pack_share']:>7.1%} {source['trained_token_share']:>15.1%}"
+        steps = "-" if source["steps_per_pass"] is None else f"{source['steps_per_pass']:,.1f}"
+        yield indented(f"{source['drawn_packs']:>10,} {shares} {source['epochs']:>8,.2f} {steps:>13}  {source['name']}")
+
+
+def _closing_lines(findings: dict[str, Any]) -> Iterator[LabelledLine]:
+    notes = list(findings["notes"])
+    if findings["problems"]:
+        notes.append("`raysft inspect FILE:LINE` shows a record. `raysft prepare` lists every case in rejects.jsonl.")
+    if not findings["model"]:
+        notes.append("Records were only parsed. --model also checks the template and the lengths, and counts steps.")
+    if not findings["ok"]:
+        verdict = findings["failure"].splitlines()[0]
+    elif findings["model"]:
+        verdict = "`raysft prepare` would succeed."
+    else:
+        verdict = "The records can be read."
+
+    yield BLANK_LINE
+    for warning in findings["warnings"]:
+        yield LabelledLine("warning", warning)
+    for note in notes:
+        yield LabelledLine("note", note)
+    yield LabelledLine("result", verdict)

@@ -1,6 +1,8 @@
-"""A pack as the model gets it, in a shape that a terminal or a page can draw.
+"""Turn a pack into text with loss weights, which the terminal and the report draw.
 
-Everything here is read from the tensors that the training collator makes, so what is drawn is what is trained.
+The tokens and weights are read from the tensors that the training collator makes, so what is drawn is what is trained.
+A pack is shown as trees, and a plain sample is a tree with no fork. A block is a stretch of a tree's tokens that goes
+up to the next fork, or to the end of a sample.
 """
 
 import codecs
@@ -13,126 +15,179 @@ from raysft.accounting.secrets import parts_without_secrets
 from raysft.inspecting.vocabulary import Vocabulary
 from raysft.types import Member, Pack
 
-_UNFINISHED = "backslashreplace"
+_ESCAPE_BAD_BYTES = "backslashreplace"
 
 
-class Token(NamedTuple):
-    at: int
-    """Its index in the pack."""
+class ShownToken(NamedTuple):
+    index_in_pack: int
     id: int
     position: int
     parent: int
     """The index of the token that predicts it, or -1."""
     weight: float
     text: str
-    """The characters that it completes."""
+    """The characters that it completes. This is empty if it is only the start of one."""
     special: bool
     is_secret: bool = False
-    """It is a part of a secret, so its text is masked."""
+    """Whether it is a part of a secret, such as an API key. Its text is then masked."""
 
 
-class Stretch(NamedTuple):
-    """Neighbouring text of one weight, or one special token."""
+class ShownText(NamedTuple):
+    """This is some text of one loss weight, or one special token. Text with weight 0 is not trained."""
 
     text: str
-    weight: float
-    special: bool
+    weight: float = 0
+    special: bool = False
+
+
+class Nesting(NamedTuple):
+    """This says where a block or a message stands in its tree."""
+
+    depth: int = 0
+    """The number of forks above it."""
+    is_branch: bool = False
+    """Whether it starts at a fork. If not, it is the root, or it goes on from what stands before it."""
+    is_last: bool = True
+    """Whether it is the last branch of its fork."""
+
+    def child(self, *, is_branch: bool, is_last: bool) -> "Nesting":
+        depth = self.depth + 1 if is_branch else self.depth
+        return Nesting(depth, is_branch, is_last)
 
 
 @dataclass
 class Block:
-    """Tokens between two points at which samples part or end."""
+    nesting: Nesting
+    tokens: list[ShownToken] = field(default_factory=list)
+    ending_members: list[Member] = field(default_factory=list)
+    """The samples whose last token is this block's last."""
 
-    tokens: list[Token] = field(default_factory=list)
-    depth: int = 0
-    """The number of forks above it."""
-    branch: bool = False
-    """It is one of a fork's branches. Else it is a root, or goes on where a shorter sample ended."""
-    last: bool = True
-    """No later branch leaves the same fork."""
-    ends: list[Member] = field(default_factory=list)
-    """The samples that end with it."""
-
-    def stretches(self) -> list[Stretch]:
-        shown = (token for token in self.tokens if token.text)
-        runs = groupby(shown, lambda token: (token.weight, token.special, token.special and token.at))
-        return [Stretch("".join(token.text for token in run), weight, special) for (weight, special, _), run in runs]
+    @property
+    def texts(self) -> list[ShownText]:
+        return shown_texts(self.tokens)
 
 
 @dataclass
-class Outline:
-    """One token tree of a pack, depth first. A plain sample is a tree of one block."""
-
-    blocks: list[Block] = field(default_factory=list)
+class ShownTree:
+    blocks: list[Block]
+    """They are in depth-first order."""
 
     @property
-    def tokens(self) -> list[Token]:
+    def tokens(self) -> list[ShownToken]:
         return [token for block in self.blocks for token in block.tokens]
 
     @property
     def members(self) -> list[Member]:
-        return [member for block in self.blocks for member in block.ends]
+        return [member for block in self.blocks for member in block.ending_members]
 
     @property
-    def trained(self) -> int:
+    def trained_tokens(self) -> int:
         return sum(token.weight > 0 for token in self.tokens)
 
 
-def collated_tokens(pack: Pack, vocabulary: Vocabulary) -> list[Token]:
-    from raysft.loading.collate import Collator
-    from raysft.loading.placing import spans_of
+class _Ancestor(NamedTuple):
+    """A token that later tokens attend to."""
 
-    text_alone = replace(pack, members=[replace(member, images=()) for member in pack.members], values=None)
-    batch = Collator(pad_id=0, pad_to_multiple_of=1, fields=())([text_alone])
-    ids, positions, ends, predictors, wanted, weights = (
-        batch[key][0].tolist()
-        for key in ("input_ids", "position_ids", "subtree_end", "target_index", "target_ids", "target_weights")
-    )
-    # The children of a token differ, so the predicting token and the id name a target.
-    targets = dict(zip(zip(predictors, wanted, strict=True), weights, strict=True))
-    tokens: list[Token] = []
-    above: list[tuple[int, bytes]] = []  # the tokens that this one attends to, each with the bytes that it left open
-    for at, token in enumerate(ids):
-        while above and ends[above[-1][0]] <= at:
-            above.pop()
-        parent, pending = above[-1] if above else (-1, b"")
-        data, special = vocabulary(token)
-        if special and pending:
-            tokens[parent] = tokens[parent]._replace(text=tokens[parent].text + pending.decode(errors=_UNFINISHED))
-        data = data if special else pending + data
-        text, used = codecs.utf_8_decode(data, _UNFINISHED, ends[at] == at + 1)
-        tokens.append(Token(at, token, positions[at], parent, targets.get((parent, token), 0.0), text, special))
-        above.append((at, data[used:]))
-    for start, end, image, _ in spans_of(pack):
-        tokens[start:end] = [token._replace(text="") for token in tokens[start:end]]
-        place = f"{end - start:,} tokens from position {positions[start]:,}"
-        tokens[start] = tokens[start]._replace(
-            text=f"image {image.name[:8]}, {image.width}×{image.height}, {place}", special=True
-        )
-    for at, text in enumerate(parts_without_secrets([token.text for token in tokens])):
-        if text != tokens[at].text:
-            tokens[at] = tokens[at]._replace(text=text, is_secret=True)
+    index_in_pack: int
+    pending_bytes: bytes
+    """The start of a character, which each of its children goes on with."""
+
+
+_NO_ANCESTOR = _Ancestor(-1, b"")
+
+
+def shown_texts(tokens: list[ShownToken]) -> list[ShownText]:
+    """Join neighbouring tokens of equal weight. Each special token stays apart."""
+    visible_tokens = [token for token in tokens if token.text]
+    texts: list[ShownText] = []
+    for (weight, special), run in groupby(visible_tokens, lambda token: (token.weight, token.special)):
+        if special:
+            texts += [ShownText(token.text, weight, special=True) for token in run]
+        else:
+            texts.append(ShownText("".join(token.text for token in run), weight))
+    return texts
+
+
+def shown_trees(pack: Pack, vocabulary: Vocabulary) -> list[ShownTree]:
+    tokens = shown_tokens(pack, vocabulary)
+    child_counts = Counter(token.parent for token in tokens)
+    last_child = {token.parent: token.index_in_pack for token in tokens}
+    run_ends = pack.run_length.cumsum().tolist()
+    members_by_last_token = defaultdict(list)
+    for member in pack.members:
+        members_by_last_token[run_ends[member.run] - 1].append(member)
+
+    trees: list[ShownTree] = []
+    block_of_token: list[Block] = []
+    for index, token in enumerate(tokens):
+        is_branch = child_counts[token.parent] > 1
+        if token.parent < 0:
+            trees.append(ShownTree([Block(Nesting())]))
+        elif is_branch or token.parent in members_by_last_token:
+            above = block_of_token[token.parent].nesting
+            trees[-1].blocks.append(Block(above.child(is_branch=is_branch, is_last=last_child[token.parent] == index)))
+        block = trees[-1].blocks[-1]
+        block.tokens.append(token)
+        block.ending_members += members_by_last_token.get(index, ())
+        block_of_token.append(block)
+    return trees
+
+
+def shown_tokens(pack: Pack, vocabulary: Vocabulary) -> list[ShownToken]:
+    tokens = _collate_and_decode(pack, vocabulary)
+    _describe_images(tokens, pack)
+    _mask_secrets(tokens)
     return tokens
 
 
-def outlines(pack: Pack, vocabulary: Vocabulary) -> list[Outline]:
-    tokens = collated_tokens(pack, vocabulary)
-    children = Counter(token.parent for token in tokens)
-    last_child = {token.parent: token.at for token in tokens}
-    run_ends, ending = pack.run_length.cumsum().tolist(), defaultdict(list)
-    for member in pack.members:
-        ending[run_ends[member.run] - 1].append(member)
-    found: list[Outline] = []
-    holders: list[Block] = []
-    for token in tokens:
-        if token.parent < 0:
-            block = Block()
-            found.append(Outline([block]))
-        elif (branch := children[token.parent] > 1) or token.parent in ending:
-            depth = holders[token.parent].depth + branch
-            block = Block([], depth, branch, last_child[token.parent] == token.at)
-            found[-1].blocks.append(block)
-        block.tokens.append(token)
-        block.ends += ending.get(token.at, ())
-        holders.append(block)
-    return found
+def _collate_and_decode(pack: Pack, vocabulary: Vocabulary) -> list[ShownToken]:
+    from raysft.loading.collate import Collator  # this loads torch, which `inspect` without a model does not need
+
+    members_without_images = [replace(member, images=()) for member in pack.members]
+    collator = Collator(pad_id=0, pad_to_multiple_of=1, fields=())
+    batch = collator([replace(pack, members=members_without_images, values=None)])
+
+    def column(key: str) -> list:
+        return list(batch[key][0].tolist())
+
+    positions = column("position_ids")
+    subtree_ends = column("subtree_end")
+    # The children of a token all differ, so a target is known by the token that predicts it and by its own id.
+    targets = zip(column("target_index"), column("target_ids"), strict=True)
+    weight_of_target = dict(zip(targets, column("target_weights"), strict=True))
+
+    tokens: list[ShownToken] = []
+    ancestors: list[_Ancestor] = []
+    for index, token_id in enumerate(column("input_ids")):
+        while ancestors and subtree_ends[ancestors[-1].index_in_pack] <= index:
+            ancestors.pop()
+        parent, pending_bytes = ancestors[-1] if ancestors else _NO_ANCESTOR
+        data, special = vocabulary(token_id)
+        if not special:
+            data = pending_bytes + data
+        elif pending_bytes:  # the character is never finished, so its bytes are shown with the token that began it
+            broken_text = tokens[parent].text + pending_bytes.decode(errors=_ESCAPE_BAD_BYTES)
+            tokens[parent] = tokens[parent]._replace(text=broken_text)
+        is_leaf = subtree_ends[index] == index + 1
+        text, used_bytes = codecs.utf_8_decode(data, _ESCAPE_BAD_BYTES, is_leaf)
+        weight = weight_of_target.get((parent, token_id), 0.0)
+        tokens.append(ShownToken(index, token_id, positions[index], parent, weight, text, special))
+        ancestors.append(_Ancestor(index, data[used_bytes:]))
+    return tokens
+
+
+def _describe_images(tokens: list[ShownToken], pack: Pack) -> None:
+    """Give the first token of each image a description as its text, and its other tokens no text."""
+    from raysft.loading.placing import spans_of
+
+    for start, end, image, _ in spans_of(pack):
+        tokens[start:end] = [token._replace(text="") for token in tokens[start:end]]
+        extent = f"{end - start:,} tokens from position {tokens[start].position:,}"
+        description = f"image {image.name[:8]}, {image.width}×{image.height}, {extent}"
+        tokens[start] = tokens[start]._replace(text=description, special=True)
+
+
+def _mask_secrets(tokens: list[ShownToken]) -> None:
+    for index, text in enumerate(parts_without_secrets([token.text for token in tokens])):
+        if text != tokens[index].text:
+            tokens[index] = tokens[index]._replace(text=text, is_secret=True)

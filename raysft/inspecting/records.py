@@ -1,4 +1,4 @@
-"""Finding a few records of a source, and parsing little else."""
+"""Find the few records of a source that `inspect` shows, and parse as little else as possible."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,9 @@ from itertools import chain
 import pyarrow as pa
 
 from raysft.accounting.secrets import unless_secret
-from raysft.accounting.tally import Tally
 from raysft.errors import RaysftError, Reject, UsageError
 from raysft.formats.seen import Seen
-from raysft.formats.unread import hints_at_a_doubt
-from raysft.inspecting.places import Place
+from raysft.inspecting.lines import LineRange
 from raysft.preparing.curating import curated
 from raysft.preparing.plan import Job
 from raysft.reading.excerpts import Excerpt
@@ -21,110 +19,130 @@ from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 from raysft.types import Entry
 
-_UNORDERED = ("trees", "numbered")
+_UNORDERED_KINDS = ("trees", "numbered")
+"""The kinds of excerpt whose records need not come in the order of their lines."""
 
 
 @dataclass(frozen=True)
-class Picked:
+class PickedRecord:
+    """This is a record to show, or its refusal."""
+
     entry: Entry
+    source: Source
     format: str
-    raw: str | None = None
-    """The JSON of a refused record."""
-    source: Source | None = None
-    texts: tuple[str, str] | None = None
-    """For a near-duplicate or a leak: its text, and that of what it is like."""
-    seen: Seen | None = None
-    """What was met in parsing it and the records near it."""
-
-    def may_be_in_doubt(self) -> bool:
-        return self.seen is not None and hints_at_a_doubt(Tally(keys=self.seen.keys))
+    seen: Seen
+    """What the parser met in this record and in those that it parsed along with it."""
+    raw_line: str | None
+    """The text of the line, if the record was refused and its file has lines."""
+    similar_texts: tuple[str, str] | None = None
+    """For a near-duplicate or a benchmark leak, these are its own text and the text that it is like."""
 
 
-def first_records(units: Sequence[Unit], job: Job) -> Iterator[Picked]:
-    line = 1
+def first_records(units: Sequence[Unit], job: Job) -> Iterator[PickedRecord]:
+    """Yield the records from the start. Nothing is read until it is asked for."""
+    next_line = 1
     for unit in units:
-        if unit.ranged:
-            line = line if unit.start else 1
-            unit, line = replace(unit, first_line=line), line + count_lines(unit)
+        if unit.ranged:  # a range of bytes does not know its first line
+            if unit.start == 0:
+                next_line = 1
+            unit = replace(unit, first_line=next_line)
+            next_line += count_lines(unit)
         for split, excerpt in _excerpts(unit, job.recipe):
-            yield from _parsed(unit, split, excerpt, job, None)
+            yield from _parse_excerpt(unit, split, excerpt, job, line_range=None)
 
 
-def records_at(units: Sequence[Unit], job: Job, place: Place) -> list[Picked]:
-    name = _file_of(units, place)
-    found: list[Picked] = []
-    for unit in _near(units, name, place):
+def records_at(units: Sequence[Unit], job: Job, line_range: LineRange) -> list[PickedRecord]:
+    """Return the records on these lines. Raise if there is none."""
+    file_name = _find_file(units, line_range)
+    picks: list[PickedRecord] = []
+    for unit in _units_around(units, file_name, line_range):
         for split, excerpt in _excerpts(unit, job.recipe):
-            if excerpt.name != name:
+            if excerpt.name != file_name:
                 continue
-            if excerpt.kind not in _UNORDERED and excerpt.first_line > place.last:
+            if excerpt.kind not in _UNORDERED_KINDS and excerpt.first_line > line_range.last:
                 break
-            last = _last_line(excerpt)
-            if last is None or last >= place.first:
-                found += _parsed(unit, split, excerpt, job, place)
-            if last is not None and last > place.last:
+            last_line = _last_line(excerpt)
+            if last_line is None or last_line >= line_range.first:
+                picks += _parse_excerpt(unit, split, excerpt, job, line_range)
+            if last_line is not None and last_line > line_range.last:
                 break
-    if not found:
+    if not picks:
         raise RaysftError(
-            f"{name} has no record at {replace(place, file=None)}: that is blank, past the end, or inside a tree "
-            "or a group, which stands at its first line. "
-            "In a JSON array or a table, give the record's number."
+            f"{file_name} has no record at {replace(line_range, file=None)}. That is a blank line, is past the end, or "
+            "is inside a tree or a group. For a tree or a group, give its first line. In a JSON array or a table, give "
+            "the record's number."
         )
-    return found
+    return picks
 
 
 def _excerpts(unit: Unit, recipe: Recipe) -> Iterator[tuple[Split, Excerpt]]:
-    return ((split, excerpt) for split in read_splits(unit, recipe) for excerpt in split.excerpts)
+    for split in read_splits(unit, recipe):
+        for excerpt in split.excerpts:
+            yield split, excerpt
 
 
-def _file_of(units: Sequence[Unit], place: Place) -> str:
+def _find_file(units: Sequence[Unit], line_range: LineRange) -> str:
+    """Return the name of the one file that the user means."""
     names = list(dict.fromkeys(file.name for unit in units for file in unit.files))
-    named = [name for name in names if name == place.file] or [name for name in names if place.names(name)]
-    if len(named) == 1:
-        return named[0]
-    if named:
-        raise UsageError(f"{len(named):,} files could be meant. Name one, as in --line {named[0]}:{place.first}.")
-    raise UsageError(f"no file here is called {place.file}. Their names are like {names[0]}.")
+    if line_range.file in names:
+        return line_range.file
+    matches = [name for name in names if line_range.matches_file(name)]
+    if not matches:
+        raise UsageError(f"no input file is called {line_range.file}. Name a file as in {names[0]}.")
+    if len(matches) > 1:
+        raise UsageError(
+            f"{len(matches):,} files could be meant. Name one, as in --line {matches[0]}:{line_range.first}."
+        )
+    return matches[0]
 
 
-def _near(units: Sequence[Unit], name: str, place: Place) -> Iterator[Unit]:
-    """The units that may hold the place. Byte ranges before it are only counted, and row groups not read at all."""
-    units = [unit for unit in units if any(file.name == name for file in unit.files)]
-    line = 1
-    for at, unit in enumerate(units):
-        first = line if unit.ranged else unit.first_line
-        if first > place.last:
+def _units_around(units: Sequence[Unit], file_name: str, line_range: LineRange) -> Iterator[Unit]:
+    """Yield the units that may hold these lines. Earlier byte ranges are only counted, and row groups are not read."""
+    units_of_file = [unit for unit in units if any(file.name == file_name for file in unit.files)]
+    next_line = 1
+    for index, unit in enumerate(units_of_file):
+        first_line = next_line if unit.ranged else unit.first_line
+        if first_line > line_range.last:
             return
-        if at + 1 < len(units):
-            line = first + count_lines(unit) if unit.ranged else units[at + 1].first_line
-        if at + 1 == len(units) or line >= place.first:
-            yield replace(unit, first_line=first)
+        if index + 1 < len(units_of_file):
+            next_unit = units_of_file[index + 1]
+            next_line = first_line + count_lines(unit) if unit.ranged else next_unit.first_line
+            if next_line < line_range.first:
+                continue
+        yield replace(unit, first_line=first_line)
 
 
 def _last_line(excerpt: Excerpt) -> int | None:
-    """No record of the excerpt has a later line. The trees of a flat table come in any order."""
+    """Return a line that no record of the excerpt comes after, or None if only parsing can tell."""
     if excerpt.kind == "lines":
         return excerpt.first_line + excerpt.data.count(b"\n")
     if excerpt.kind == "arrow":
         return excerpt.first_line + sum(batch.num_rows for batch in pa.ipc.open_stream(excerpt.data))
-    return excerpt.first_line if excerpt.kind == "refusal" else None
+    if excerpt.kind == "refusal":
+        return excerpt.first_line
+    return None
 
 
-def _parsed(unit: Unit, split: Split, excerpt: Excerpt, job: Job, place: Place | None) -> Iterator[Picked]:
+def _parse_excerpt(
+    unit: Unit, split: Split, excerpt: Excerpt, job: Job, line_range: LineRange | None
+) -> Iterator[PickedRecord]:
+    # Where rows are gathered into groups, a prompt's answers may lie in any excerpt of the split.
+    if unit.gather is None:
+        split = replace(split, excerpts=(excerpt,))
     seen = Seen()
-    gathers = unit.gather is not None  # a prompt's answers may lie in any excerpt of the split
-    batches = curated(job, unit.source, split if gathers else replace(split, excerpts=(excerpt,)), seen=seen)
-    lines: list[bytes] = []
+    batches = curated(job, unit.source, split, seen=seen)
+    raw_lines: list[bytes] = []
     for entry in chain.from_iterable(batch.all_entries() for batch in batches):
         if entry.source != excerpt.name:
             continue
-        if place and not place.first <= entry.line <= place.last:
-            if entry.line > place.last and excerpt.kind not in _UNORDERED:
+        if line_range and not line_range.first <= entry.line <= line_range.last:
+            if entry.line > line_range.last and excerpt.kind not in _UNORDERED_KINDS:
                 return
             continue
-        raw = None
+        raw_line = None
         if isinstance(entry.record, Reject) and excerpt.kind == "lines":
-            lines = lines or excerpt.data.split(b"\n")
-            raw = lines[entry.line - excerpt.first_line].rstrip(b"\r").decode(errors="backslashreplace")
-            raw = unless_secret(raw, raw)
-        yield Picked(entry, seen.formats.get(excerpt.name, "unknown"), raw, unit.source, seen=seen)
+            if not raw_lines:
+                raw_lines = excerpt.data.split(b"\n")
+            text = raw_lines[entry.line - excerpt.first_line].rstrip(b"\r").decode(errors="backslashreplace")
+            raw_line = unless_secret(text, text)
+        yield PickedRecord(entry, unit.source, seen.formats.get(excerpt.name, "unknown"), seen, raw_line)

@@ -1,65 +1,95 @@
-"""What a recipe's searches across all its sources make of a few records."""
+"""Run a recipe's searches for `inspect`, to learn whether they leave out the records that it shows.
+
+A search, such as that for duplicates, compares the records of all sources. It is run in memory and in this process, so
+it is skipped for a large input.
+"""
 
 import re
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysft import files
 from raysft.cluster.choosing import SMALL_BYTES, Executors
 from raysft.console import say
 from raysft.curation.texts import own_text
 from raysft.errors import Reject, Skip
-from raysft.inspecting.curation import with_funnels
-from raysft.inspecting.places import Place
-from raysft.inspecting.records import Picked, records_at
+from raysft.inspecting.curation import curation_summary
+from raysft.inspecting.lines import LineRange
+from raysft.inspecting.records import PickedRecord, records_at
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.preparing.run import run_in_memory
 from raysft.preparing.searches.overlap import dropped_lines, removes_records
 from raysft.preparing.sinks import to_tally
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
-from raysft.types import Record
+from raysft.types import Omission, Record
 
 _OTHER_PLACE = re.compile(r".*? (?:like|at) (.+):(\d+)(?:, which stays)?\.", re.DOTALL)
 """In the detail of a near-duplicate or a leak."""
 
 
-def searched(picks: list[Picked], recipe: Recipe, job: Job) -> tuple[list[Picked], dict[str, Any] | None]:
-    """The records, with a Skip in place of each that is left out; and the funnels and pairs, if the recipe curates."""
+class SearchedRecords(NamedTuple):
+    picks: list[PickedRecord]
+    """The records, with a `Skip` in place of each that a search leaves out."""
+    curation: dict[str, Any] | None
+    """The `curation_summary`, if the recipe curates and the input is small enough."""
+
+
+def apply_searches(picks: list[PickedRecord], recipe: Recipe, job: Job) -> SearchedRecords:
+    """Run the searches of the whole `recipe`. The `job` is the one that parsed the picks."""
     if not (removes_records(recipe) or recipe.curates):
-        return picks, None
+        return SearchedRecords(picks, None)
     # The search is far quicker without the model, which bears only on records with keys that its template reads.
-    records = [picked.entry.record for picked in picks if not isinstance(picked.entry.record, Reject)]
+    records = [pick.entry.record for pick in picks if not isinstance(pick.entry.record, Reject)]
     needs_model = job.model is not None and builder_of(job).passed_keys(records)
     recipe = recipe.model_copy(update={"model": recipe.model if needs_model else None, "address": None})
     units = file_units(recipe)
     if sum(unit.unpacked_size for unit in units) > SMALL_BYTES:
-        say("The input is too large to be searched or counted as a whole here. `raysft validate` does that.")
-        return picks, None
+        say(
+            "The input is too large for `inspect` to search, so a record that is shown may yet be left out, "
+            "as a duplicate for example. `raysft validate` searches all of it."
+        )
+        return SearchedRecords(picks, None)
+
+    curation = None
     with ExitStack() as stack:
         run = run_in_memory(make_job(recipe, units), units, Executors(stack, recipe, prefer_here=True))
-        account = run.finish(to_tally, "Checking") if recipe.curates else None
-        job = account.job if account else run.settle()
-    dropped = {(files.locate(name), line): Skip(*why) for (name, line), why in dropped_lines(job).items()}
-    after = []
-    for picked in picks:
-        record, skip = picked.entry.record, dropped.get((files.locate(picked.entry.source), picked.entry.line))
-        if skip and not isinstance(record, Reject):
-            picked = replace(picked, entry=picked.entry._replace(record=skip), texts=_texts(record, skip, job, units))
-        after.append(picked)
-    return after, with_funnels(account.tallies, account.curation) if account else None
+        if recipe.curates:
+            account = run.finish(to_tally, "Checking")
+            searched_job = account.job
+            curation = curation_summary(account.tallies, account.curation)
+        else:
+            searched_job = run.settle()
+    return SearchedRecords(_skip_dropped(picks, searched_job, units), curation)
 
 
-def _texts(record: Record, skip: Skip, job: Job, units: list[Unit]) -> tuple[str, str] | None:
-    """The text of a near-duplicate or a leak, and that of what it is like."""
-    found = _OTHER_PLACE.fullmatch(skip.detail) if skip.reason in ("near_duplicate", "contaminated") else None
-    if not found:
+def _skip_dropped(picks: list[PickedRecord], job: Job, units: list[Unit]) -> list[PickedRecord]:
+    omissions = {(files.locate(file), line): omission for (file, line), omission in dropped_lines(job).items()}
+    checked_picks = []
+    for pick in picks:
+        file, line, record = pick.entry
+        omission = omissions.get((files.locate(file), line))
+        if omission and not isinstance(record, Reject):
+            entry = pick.entry._replace(record=Skip(omission.reason, omission.detail))
+            pick = replace(pick, entry=entry, similar_texts=_similar_texts(record, omission, job, units))
+        checked_picks.append(pick)
+    return checked_picks
+
+
+def _similar_texts(record: Record, omission: Omission, job: Job, units: list[Unit]) -> tuple[str, str] | None:
+    """Return the text of a near-duplicate or a benchmark leak, and the text that it is like."""
+    if omission.reason not in ("near_duplicate", "contaminated"):
         return None
-    file, line, by = found[1], int(found[2]), job.recipe.near_duplicates.by
-    if skip.reason == "contaminated":
+    match = _OTHER_PLACE.fullmatch(omission.detail)
+    if not match:
+        return None
+    file = match[1]
+    line = int(match[2])
+    if omission.reason == "contaminated":
         assert job.questions
-        question = next(one for one in job.questions.all if (one.source, one.line) == (file, line))
+        question = next(other for other in job.questions.all if (other.source, other.line) == (file, line))
         return next((leak.turn for leak in job.questions.leaks([record])), ""), question.text
-    others = (picked.entry.record for picked in records_at(units, job, Place(file, line, line)))
+    by = job.recipe.near_duplicates.by
+    others = (pick.entry.record for pick in records_at(units, job, LineRange(file, line, line)))
     return own_text(record, by), next(own_text(other, by) for other in others if not isinstance(other, Reject))

@@ -1,24 +1,16 @@
-"""The packs of a training step, from the plan or from a run's own record."""
+"""Find the packs of a training step for `inspect --step`, either from the plan or from what a run has logged."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import orjson
 
 from raysft import files
 from raysft.console import counted, say
 from raysft.errors import RaysftError, UsageError
-from raysft.inspecting.lookup import read_columns
-from raysft.loading.fetches import fetch_of, pack_ids, read_groups, take
 from raysft.loading.plan import Plan
-from raysft.objectives import OBJECTIVES
 from raysft.recipe.training import TrainOptions
-from raysft.store.export import sample_rows
 from raysft.store.reader import Store
-from raysft.store.shards import from_table
 
 
 @dataclass(frozen=True)
@@ -29,65 +21,57 @@ class StepPacks:
 
 
 def planned_step(store: Store, step: int, options: TrainOptions) -> StepPacks:
-    size = options.step_packs(1, store.samples_per_pack())
-    plan = Plan(store, size, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
+    global_batch = options.step_packs(1, store.samples_per_pack())
+    plan = Plan(store, global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
+    epoch = step // plan.steps_per_epoch + 1
     title = (
-        f"step {step}, in epoch {step // plan.steps_per_epoch + 1:,} ({counted(plan.steps_per_epoch, 'step')} each), "
-        f"with global batch {size} and seed {plan.seed}"
+        f"step {step}, in epoch {epoch:,} ({counted(plan.steps_per_epoch, 'step')} each), "
+        f"with global batch {global_batch} and seed {plan.seed}"
     )
     return StepPacks(title, [plan.packs(step)])
 
 
-def trained_rows(plan: Plan, steps: int) -> Iterator[dict[str, Any]]:
-    """The samples of the first steps as `export` writes them, in the order of training, with `step` and `pack`."""
-    store = plan.store
-    tables = read_columns(store, store.shards(), ["groups"]) if OBJECTIVES[store.objective].has_groups else []
-    first_groups = np.concatenate([[0], *(table["groups"].to_numpy() for table in tables)]).cumsum()
-    for stretch in plan.fetches(range(steps)):
-        fetch = fetch_of(plan, stretch)
-        table, held = read_groups(fetch), pack_ids(fetch)
-        for step, ids in zip(stretch, fetch.steps, strict=True):
-            for pack_id, pack in zip(ids.tolist(), from_table(take(table, held.searchsorted(ids))), strict=True):
-                samples = list(pack.samples())
-                for sample in samples:
-                    if sample.group is not None:
-                        sample.group += int(first_groups[pack_id])
-                yield from (row | {"step": step, "pack": pack_id} for row in sample_rows(store, samples))
-
-
 def logged_step(store: Store, step: int, run: str) -> StepPacks:
-    """What the run logged. A step that it has not logged is planned with its newest checkpoint's settings."""
+    """Return the step as the run logged it. If it has not, plan the step with its newest checkpoint's settings."""
     from raysft.training.reporting.metrics import METRICS
     from raysft.training.saving.checkpoints import latest_state
 
-    folder, shown = files.locate(run), files.redact(run)
-    if not files.info(files.join(folder, METRICS)):
-        raise UsageError(f"{shown} has no {METRICS}, so it is not a run. Give the folder of `raysft train --out`.")
-    event = _event(files.read_bytes(files.join(folder, METRICS)), step)
-    state = (latest_state(folder) or {}).get("data")
-    if state and state["fingerprint"] != store.fingerprint:
+    folder = files.locate(run)
+    run_name = files.redact(run)
+    log_file = files.join(folder, METRICS)
+    if not files.info(log_file):
+        raise UsageError(f"{run_name} has no {METRICS}, so it is not a run. Give the folder of `raysft train --out`.")
+    event = _find_event(files.read_bytes(log_file), step)
+    data_state = (latest_state(folder) or {}).get("data")
+    if data_state and data_state["fingerprint"] != store.fingerprint:
         raise RaysftError(
-            f"{shown} was trained on another store, or this one has changed since, so its pack ids mean other packs. "
-            "Name the store that it was trained on."
+            f"{run_name} was trained on another store, or this one has changed since, so its pack ids mean other "
+            "packs. Name the store that it was trained on."
         )
     if event:
-        if not state:
-            say(f"{shown} has no checkpoint, so nothing confirms that it was trained on this store.")
-        return StepPacks(f"step {step} of {shown}, with loss {event['loss']:.4f}", event["ranks"])
-    if not state:
+        if not data_state:
+            say(f"{run_name} has no checkpoint, so nothing confirms that it was trained on this store.")
+        return StepPacks(f"step {step} of {run_name}, with loss {event['loss']:.4f}", event["ranks"])
+    if not data_state:
         raise RaysftError(
-            f"{shown} has not logged step {step}, and has no checkpoint. In place of --run, give its --global-batch, "
-            "and its --seed, --weight and --mix-by if it had any."
+            f"{run_name} has not logged step {step}, and has no checkpoint. In place of --run, give its "
+            "--global-batch, and its --seed, --weight and --mix-by if it had any."
         )
-    settings = {key: state[key] for key in ("global_batch", "seed", "weights", "mix_by")}
+    settings = {key: data_state[key] for key in ("global_batch", "seed", "weights", "mix_by")}
     planned = planned_step(store, step, TrainOptions(**settings))
-    return StepPacks(f"{planned.title}; {shown} has not logged it", planned.ranks)
+    return StepPacks(f"{planned.title}; {run_name} has not logged it", planned.ranks)
 
 
-def _event(log: bytes, step: int) -> dict[str, Any] | None:
+def _find_event(log: bytes, step: int) -> dict[str, Any] | None:
+    """Return the last line of the log that is about this step."""
+    digits = str(step).encode()
     for line in reversed(log.splitlines()):
-        if b"%d" % step in line:
-            with suppress(orjson.JSONDecodeError):  # a line that is still being written
-                if (event := orjson.loads(line)).get("step") == step:
-                    return dict(event)
+        if digits not in line:  # this spares parsing most lines
+            continue
+        try:
+            event: dict[str, Any] = orjson.loads(line)
+        except orjson.JSONDecodeError:  # the line is still being written
+            continue
+        if event.get("step") == step:
+            return event
     return None

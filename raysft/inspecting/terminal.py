@@ -1,4 +1,8 @@
-"""Drawing on stdout: in colour on a terminal, and with marks in the text in a pipe."""
+"""Print to stdout for `inspect` and `validate`.
+
+Trained text is coloured on a terminal, and stands in ⟦brackets⟧ in a pipe. The user's text is never printed as it is:
+secrets are masked, and whatever could drive the terminal or pass for one of these marks is escaped.
+"""
 
 import io
 import os
@@ -11,65 +15,29 @@ from typing import Literal
 from rich.console import Console
 from rich.text import Text
 
-from raysft.accounting.secrets import MASK, parts_without_secrets, without_secrets
-from raysft.console import counted, printable
-from raysft.inspecting.groups import ShownAnswer, ShownGroup
-from raysft.inspecting.masks import Block, Outline, Stretch
-from raysft.inspecting.places import places_text
-from raysft.inspecting.vocabulary import Vocabulary
-from raysft.inspecting.worst import Shaded
+from raysft.accounting.secrets import parts_without_secrets, without_secrets
+from raysft.console import printable
+from raysft.inspecting.gutters import PLAIN_GUTTER, Gutter
+from raysft.inspecting.masks import ShownText
+from raysft.inspecting.worst import ShadedText
 
 Detail = Literal["brief", "text", "tokens"]
+"""Whether a record is shown by its counts alone, with its text, or with a table of its tokens."""
+
+FRAME_STYLE = "dim"
+_TRAINED_STYLE = "black on green"
+_WEIGHTED_STYLE = "black on yellow"
+_STYLE_OF_SHADE = (_TRAINED_STYLE, _WEIGHTED_STYLE, "white on red", "bold white on magenta")
 
 _MARKS = re.compile("[⟦⟧⟪⟫↵┃\u2028\u2029]")
-_DEEPEST = 12
-_PIPE_WIDTH, _NARROWEST = 120, 38
-_TRAINED, _WEIGHTED, _FRAME = "black on green", "black on yellow", "dim"
-_SHADES = (_TRAINED, _WEIGHTED, "white on red", "bold white on magenta")
-
-
-def _escaped(text: str) -> str:
-    """The data's own text, in which nothing can be taken for one of our marks."""
-    return _MARKS.sub(lambda found: ascii(found[0])[1:-1], printable(text))
-
-
-def _lines(stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
-    line: list[Stretch] = []
-    stretches = list(stretches)
-    texts = parts_without_secrets([stretch.text for stretch in stretches])
-    for text, (_, weight, special) in zip(texts, stretches, strict=True):
-        text = _escaped(text)
-        *whole, rest = [text.replace("\n", "↵")] if special else text.split("\n")
-        for part in whole:
-            yield [*line, Stretch(part + "↵", weight, special)]
-            line = []
-        if rest:
-            line.append(Stretch(rest, weight, special))
-    if line:
-        yield line
-
-
-def _marked(line: Sequence[Stretch]) -> str:
-    parts, open_weight = [], 0.0
-    for text, weight, special in line:
-        if weight != open_weight:
-            parts.append("⟧" if open_weight else "")
-            parts.append("" if not weight else "⟦" if weight == 1 else f"⟦×{weight:g}: ")
-            text = "\\xd7" + text[1:] if weight == 1 and text.startswith("×") else text
-            open_weight = weight
-        parts.append(f"⟪{text}⟫" if special else text)
-    return "".join(parts) + ("⟧" if open_weight else "")
-
-
-def _coloured(line: Sequence[Stretch]) -> Text:
-    drawn, before = Text(), 0.0
-    for text, weight, special in line:
-        style = "" if not weight else _TRAINED if weight == 1 else _WEIGHTED
-        if weight not in (0, 1, before):
-            drawn.append(f"×{weight:g}", "bold yellow")
-        drawn.append(f"⟪{text}⟫" if special else text, f"bold {style or 'cyan'}" if special else style)
-        before = weight
-    return drawn
+_WIDTH_OF_A_PIPE = 120
+_NARROWEST_COLUMN = 38
+_LEGEND = (
+    ShownText("context"),
+    ShownText("trained", weight=1),
+    ShownText("with another weight", weight=2),
+    ShownText("special", special=True),
+)
 
 
 class Terminal:
@@ -77,124 +45,149 @@ class Terminal:
         if color is None:
             color = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
+            sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the marks, or the user's script
         self.detail = detail
-        self._console = Console(force_terminal=True, color_system="standard", no_color=False) if color else None
+        self._color_console = None
+        self._screen = None
+        """The console again, if text must be wrapped to fit it."""
+        if color:
+            self._color_console = Console(force_terminal=True, color_system="standard", no_color=False)
+            if sys.stdout.isatty():
+                self._screen = self._color_console
 
     def write(self, text: str = "") -> None:
+        """Print plain text, which may have several lines."""
         print(printable(without_secrets(text)), flush=True)
 
     def line(self, text: str, style: str = "") -> None:
-        """One line, whatever the names and details in it hold."""
+        """Print exactly one line, even if a name or a message in it has a newline."""
         self._print(Text(printable(without_secrets(text)).replace("\n", "\\n"), style))
 
     def heading(self, text: str) -> None:
         self.line(text, "bold")
 
     def legend(self) -> None:
-        if self.detail != "text":
-            return
-        key = [("context", 0, False), ("trained", 1, False), ("with another weight", 2, False), ("special", 0, True)]
-        self._print(Text("  ").join([Text("key:"), *(self._drawn([Stretch(*one)]) for one in key)]))
+        if self.detail == "text":
+            examples = [self._styled([example]) for example in _LEGEND]
+            self._print(Text("  ").join([Text("key:"), *examples]))
 
-    def text(self, stretches: Iterable[Stretch], first: str = "│ ", rest: str = "│ ") -> None:
-        """Text behind a gutter, so that none of its lines can pass for a heading."""
-        for line in _lines(stretches):
-            drawn, console = self._drawn(line), self._console
-            wraps = console is not None and sys.stdout.isatty()
-            for part in drawn.wrap(console, max(20, console.width - len(rest))) if console and wraps else [drawn]:
-                self._print(Text.assemble((first, _FRAME), part))
-                first = rest
+    def text(self, texts: Iterable[ShownText], gutter: Gutter = PLAIN_GUTTER) -> None:
+        """Print the user's text behind a gutter, with what is trained marked."""
+        prefix = gutter.first_line
+        for line in self.styled_lines(texts):
+            parts = [line]
+            if self._screen:
+                parts = list(line.wrap(self._screen, max(20, self._screen.width - len(gutter.other_lines))))
+            for part in parts:
+                self._print(Text.assemble((prefix, FRAME_STYLE), part))
+                prefix = gutter.other_lines
 
-    def outline(self, outline: Outline, vocabulary: Vocabulary, label: str = "") -> None:
-        """A sample or a token tree, under a line that says where it is from."""
-        members, tokens = outline.members, outline.tokens
-        places = {(member.source, member.line) for member in members}
-        tree = f"a tree of {len(members):,} samples, " if len(members) > 1 else ""
-        numbers = members[0].fields if len(members) == 1 else None
-        fields = "".join(f", {name} {value:g}" for name, value in (numbers or {}).items())
-        self.heading(
-            f"{places_text(places)}  {label}{tree}{counted(len(tokens), 'token')}, {outline.trained:,} trained{fields}"
-        )
-        if self.detail == "tokens":
-            self._token_table(outline, vocabulary)
-        elif self.detail == "text":
-            for block, first, rest in gutters(outline.blocks):
-                self.text(block.stretches() or [Stretch(" ", 0, False)], first, rest)
-                if block.ends and len(places) > 1:
-                    ended = places_text({(member.source, member.line) for member in block.ends})
-                    self.line(f"{rest[:-2]}╵ end of {ended}", _FRAME)
-
-    def shaded(self, tokens: Iterable[Shaded]) -> None:
-        """Text with each trained token darker by its loss. In a pipe, a surprising one has that in a mark."""
-        line = Text.assemble(("│ ", _FRAME))
-        for token in tokens:
-            style = "" if token.loss is None else _SHADES[token.level]
-            first, *later = _escaped(token.text).split("\n")
-            if token.level and self._console is None:
-                first = f"⟦{token.loss:.0f}: {first}⟧"
-            line.append(first, style)
-            for part in later:
+    def shaded_text(self, texts: Iterable[ShadedText]) -> None:
+        """Print text whose trained tokens are shaded by their loss. In a pipe, a high loss is written out instead."""
+        line = Text.assemble((PLAIN_GUTTER.first_line, FRAME_STYLE))
+        for shaded in texts:
+            style = "" if shaded.loss is None else _STYLE_OF_SHADE[shaded.shade]
+            first_part, *later_parts = escape_marks(shaded.text).split("\n")
+            if shaded.shade and self._color_console is None:
+                first_part = f"⟦{shaded.loss:.0f}: {first_part}⟧"
+            line.append(first_part, style)
+            for part in later_parts:
                 self._print(line.append("↵", style))
-                line = Text.assemble(("│ ", _FRAME), (part, style))
+                line = Text.assemble((PLAIN_GUTTER.other_lines, FRAME_STYLE), (part, style))
         self._print(line)
 
-    def group(self, group: ShownGroup) -> None:
-        """The context, and under it the answers side by side, as many to a row as fit."""
-        self.heading(f"{group.places}  {group.title}")
-        if self.detail == "brief":
-            self.line("; ".join(answer.title for answer in group.answers))
-            return
-        self.text(group.context)
-        width = self._console.width if self._console and sys.stdout.isatty() else _PIPE_WIDTH
-        across = max(1, min(len(group.answers), width // _NARROWEST))
-        width = max(10, width // across - 3)
-        for start in range(0, len(group.answers), across):
-            columns = [self._column(answer, width) for answer in group.answers[start : start + across]]
-            for cells in zip_longest(*columns, fillvalue=Text()):
-                padded = [cell + " " * (width + 1 - cell.cell_len) for cell in cells[:-1]]
-                self._print(Text().join(Text.assemble(("┃ ", _FRAME), cell) for cell in (*padded, cells[-1])))
+    def columns(self, columns: Sequence[Sequence[Text]]) -> None:
+        """Print lists of lines side by side. Those that do not fit go below."""
+        full_width = self._screen.width if self._screen else _WIDTH_OF_A_PIPE
+        columns_across = max(1, min(len(columns), full_width // _NARROWEST_COLUMN))
+        width = max(10, full_width // columns_across - 3)  # the rule and its two spaces take 3
+        for start in range(0, len(columns), columns_across):
+            wrapped_columns = [self._wrapped(column, width) for column in columns[start : start + columns_across]]
+            for *cells, last_cell in zip_longest(*wrapped_columns, fillvalue=Text()):
+                padded_cells = [cell + " " * (width + 1 - cell.cell_len) for cell in cells]
+                ruled_cells = [Text.assemble(("┃ ", FRAME_STYLE), cell) for cell in (*padded_cells, last_cell)]
+                self._print(Text().join(ruled_cells))
 
-    def _column(self, answer: ShownAnswer, width: int) -> list[Text]:
-        lines = [Text(f"── {answer.title}", "bold")]
-        for number, stretches in enumerate(answer.samples, 1):
-            lines += [Text(f"── sample {number} of {len(answer.samples)}", _FRAME)] * (len(answer.samples) > 1)
-            lines += map(self._drawn, _lines(stretches))
-        return [part for line in lines for part in line.wrap(self._console or Console(), width)]
+    def styled_lines(self, texts: Iterable[ShownText]) -> list[Text]:
+        """Return the user's text as lines that are safe to print, with what is trained marked."""
+        return [self._styled(line) for line in _safe_lines(list(texts))]
 
-    def _token_table(self, outline: Outline, vocabulary: Vocabulary) -> None:
-        self.line(f"{'index':>7} {'position':>8} {'from':>7} {'id':>7} {'weight':>6}  token", _FRAME)
-        for token in outline.tokens:
-            piece = _escaped(vocabulary(token.id).data.decode(errors="backslashreplace")).replace("\n", "↵")
-            token_id = str(token.id)
-            if token.is_secret:
-                piece = token_id = MASK
-            parent = "-" if token.parent < 0 else token.parent
-            self.line(
-                f"{token.at:>7} {token.position:>8} {parent:>7} {token_id:>7} {token.weight:>6g}  "
-                + (f"⟪{piece}⟫" if token.special else f'"{piece}"'),
-                "green" if token.weight else "",
-            )
+    def _styled(self, line: Sequence[ShownText]) -> Text:
+        if self._color_console:
+            return _in_colors(line)
+        return Text(_in_brackets(line))
 
-    def _drawn(self, line: Sequence[Stretch]) -> Text:
-        return _coloured(line) if self._console else Text(_marked(line))
+    def _wrapped(self, lines: Sequence[Text], width: int) -> list[Text]:
+        console = self._color_console or Console()
+        return [part for line in lines for part in line.wrap(console, width)]
 
     def _print(self, text: Text) -> None:
-        if self._console is None:
+        if self._color_console is None:
             print(text.plain, flush=True)
             return
-        with self._console.capture() as captured:
-            self._console.print(text, soft_wrap=True)
+        with self._color_console.capture() as captured:
+            self._color_console.print(text, soft_wrap=True)
         print(captured.get(), end="", flush=True)
 
 
-def gutters(blocks: Iterable[Block]) -> Iterator[tuple[Block, str, str]]:
-    """Each block with what stands before its first line, and before its others."""
-    rails: list[str] = []
-    for block in blocks:
-        if block.branch:
-            rails[block.depth - 1 :] = ["   " if block.last else "│  "]
-        outer = "".join(rails[-_DEEPEST:-1])
-        outer = f"…{outer[1:]}" if len(rails) > _DEEPEST else outer
-        rest = outer + "".join(rails[-1:]) + "│ "
-        yield block, outer + ("└──┐ " if block.last else "├──┐ ") if block.branch else rest, rest
+def escape_marks(text: str) -> str:
+    """Return the user's text with nothing in it that can drive the terminal, or pass for one of raysft's marks."""
+    return _MARKS.sub(lambda match: ascii(match[0])[1:-1], printable(text))
+
+
+def _safe_lines(texts: Sequence[ShownText]) -> Iterator[list[ShownText]]:
+    """Mask and escape the texts, and cut them into lines. Each newline is shown as ↵."""
+    line: list[ShownText] = []
+    masked_texts = parts_without_secrets([piece.text for piece in texts])
+    for piece, masked_text in zip(texts, masked_texts, strict=True):
+        text = escape_marks(masked_text)
+        if piece.special:  # a special token stays in one piece
+            text = text.replace("\n", "↵")
+        *ended_parts, rest = text.split("\n")
+        for part in ended_parts:
+            yield [*line, piece._replace(text=part + "↵")]
+            line = []
+        if rest:
+            line.append(piece._replace(text=rest))
+    if line:
+        yield line
+
+
+def _in_brackets(line: Sequence[ShownText]) -> str:
+    parts = []
+    open_weight = 0.0
+    for text, weight, special in line:
+        if weight != open_weight:
+            if open_weight:
+                parts.append("⟧")
+            if weight == 1:
+                parts.append("⟦")
+                if text.startswith("×"):  # it would read as a weight
+                    text = "\\xd7" + text[1:]
+            elif weight:
+                parts.append(f"⟦×{weight:g}: ")
+            open_weight = weight
+        parts.append(f"⟪{text}⟫" if special else text)
+    if open_weight:
+        parts.append("⟧")
+    return "".join(parts)
+
+
+def _in_colors(line: Sequence[ShownText]) -> Text:
+    colored = Text()
+    previous_weight = 0.0
+    for text, weight, special in line:
+        if weight == 0:
+            style = ""
+        elif weight == 1:
+            style = _TRAINED_STYLE
+        else:
+            style = _WEIGHTED_STYLE
+            if weight != previous_weight:
+                colored.append(f"×{weight:g}", "bold yellow")
+        if special:
+            colored.append(f"⟪{text}⟫", f"bold {style or 'cyan'}")
+        else:
+            colored.append(text, style)
+        previous_weight = weight
+    return colored

@@ -1,4 +1,4 @@
-"""What each token stands for, as bytes: a character may be split over several tokens."""
+"""Look up the bytes that a token stands for. They may not be text, since a character can take several tokens."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,73 +9,85 @@ import orjson
 
 from raysft.errors import RaysftError
 
-_ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-# Byte-level vocabularies write a visible byte as itself, and the others as the characters from U+0100 on.
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + at): byte for at, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
-}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Spelling(NamedTuple):
     data: bytes
     special: bool = False
-    """It is one of the tokenizer's added tokens, and not text that happens to read the same."""
+    """Whether it is one of the tokenizer's added tokens, and not text that happens to read the same."""
 
 
 Vocabulary = Callable[[int], Spelling]
+"""A vocabulary takes a token's id."""
 
 
 def load_vocabulary(files: Mapping[str, bytes]) -> Vocabulary:
-    """From the tokenizer's files, by name, as a store or a Model has them."""
+    """Load the vocabulary from a tokenizer's files, which are given by name, as a store or a `Model` has them."""
     if "tokenizer.json" in files:
-        return cache(_of_tokenizers(files["tokenizer.json"]))
+        return cache(_hugging_face_vocabulary(files["tokenizer.json"]))
     from raysft.tokenizing.mistral import load_mistral
 
     name = next(iter(files))
-    return cache(_of_mistral(load_mistral(name, files[name]).instruct_tokenizer.tokenizer))
+    return cache(_mistral_vocabulary(load_mistral(name, files[name]).instruct_tokenizer.tokenizer))
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Return the byte of each character. A visible byte is written as itself, and the others from U+0100 on."""
+    visible_bytes = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    other_bytes = [byte for byte in range(0x100) if byte not in visible_bytes]
+    alphabet = {chr(byte): byte for byte in visible_bytes}
+    for code_point, byte in enumerate(other_bytes, 0x100):
+        alphabet[chr(code_point)] = byte
+    return alphabet
 
 
 @lru_cache(maxsize=4)
-def _of_tokenizers(source: bytes) -> Vocabulary:
+def _hugging_face_vocabulary(tokenizer_json: bytes) -> Vocabulary:
     import tokenizers
 
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(source.decode())
+        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json.decode())
     except Exception as error:
         raise RaysftError(f"tokenizer.json cannot be loaded ({error}). `raysft verify` checks a store.") from None
     decoder = orjson.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
-    steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
-    added = tokenizer.get_added_tokens_decoder()
-    # Decoders treat a text's first token apart, dropping its space, so each token is decoded after another.
-    before = tokenizer.encode("a", add_special_tokens=False).ids[:1]
-    lead = len(tokenizer.decode(before, skip_special_tokens=False))
+    decoder_types = {step.get("type") for step in decoder.get("decoders", [decoder])}
+    added_tokens = tokenizer.get_added_tokens_decoder()
+    alphabet = _byte_level_alphabet()
+    # A decoder drops the space before a text's first token, so each token is decoded after another.
+    prefix_ids = tokenizer.encode("a", add_special_tokens=False).ids[:1]
+    prefix_length = len(tokenizer.decode(prefix_ids, skip_special_tokens=False))
 
-    def spell(token: int) -> Spelling:
-        piece = tokenizer.id_to_token(token)
+    def spell(token_id: int) -> Spelling:
+        piece = tokenizer.id_to_token(token_id)
         if piece is None:
-            return Spelling(f"id {token}".encode(), True)
-        if token in added and not added[token].content.strip("▁ \t\r\n"):
-            return Spelling(added[token].content.replace("▁", " ").encode())
-        if token in added:
-            return Spelling(added[token].content.encode(), True)
-        if "ByteLevel" in steps and all(character in _BYTE_OF for character in piece):
-            return Spelling(bytes(_BYTE_OF[character] for character in piece))
-        if "ByteFallback" in steps and (byte := _ONE_BYTE.fullmatch(piece)):
-            return Spelling(bytes.fromhex(byte[1]))
-        return Spelling(tokenizer.decode([*before, token], skip_special_tokens=False)[lead:].encode())
+            return Spelling(f"id {token_id}".encode(), special=True)
+        if token_id in added_tokens:
+            content = added_tokens[token_id].content
+            if not content.strip("▁ \t\r\n"):  # an added run of white space is ordinary text
+                return Spelling(content.replace("▁", " ").encode())
+            return Spelling(content.encode(), special=True)
+        if "ByteLevel" in decoder_types and all(character in alphabet for character in piece):
+            return Spelling(bytes(alphabet[character] for character in piece))
+        byte_token = _BYTE_TOKEN.fullmatch(piece)
+        if "ByteFallback" in decoder_types and byte_token:
+            return Spelling(bytes.fromhex(byte_token[1]))
+        text = tokenizer.decode([*prefix_ids, token_id], skip_special_tokens=False)
+        return Spelling(text[prefix_length:].encode())
 
     return spell
 
 
-def _of_mistral(tokenizer: Any) -> Vocabulary:
-    def spell(token: int) -> Spelling:
-        if token in tokenizer.special_ids:
-            return Spelling(tokenizer.id_to_piece(token).encode(), True)
-        if hasattr(tokenizer, "id_to_byte_piece"):
-            return Spelling(tokenizer.id_to_byte_piece(token))
-        piece = tokenizer.id_to_piece(token)
-        byte = _ONE_BYTE.fullmatch(piece)
-        return Spelling(bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode())
+def _mistral_vocabulary(tokenizer: Any) -> Vocabulary:
+    def spell(token_id: int) -> Spelling:
+        if token_id in tokenizer.special_ids:
+            return Spelling(tokenizer.id_to_piece(token_id).encode(), special=True)
+        if hasattr(tokenizer, "id_to_byte_piece"):  # Tekken has this, and SentencePiece does not
+            return Spelling(tokenizer.id_to_byte_piece(token_id))
+        piece = tokenizer.id_to_piece(token_id)
+        byte_token = _BYTE_TOKEN.fullmatch(piece)
+        if byte_token:
+            return Spelling(bytes.fromhex(byte_token[1]))
+        return Spelling(piece.replace("▁", " ").encode())
 
     return spell

@@ -1,11 +1,16 @@
-"""The records that a model's pass found most likely wrong, with how surprising each trained token was."""
+"""Read the records that `raysft score` found most likely to be wrong, with the loss of each trained token.
+
+`inspect --worst` and the report draw them.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from raysft import files
-from raysft.inspecting.lookup import with_first_ids
-from raysft.inspecting.masks import collated_tokens
+from raysft.inspecting.lookup import numbered_shards
+from raysft.inspecting.masks import shown_tokens
 from raysft.inspecting.vocabulary import Vocabulary
 from raysft.packing.packs import flat_pack
 from raysft.store.reader import Store, read_shard
@@ -23,66 +28,94 @@ from raysft.store.scores import (
     worst,
 )
 from raysft.store.shards import from_table
-from raysft.types import Pack
+from raysft.types import Pack, Sample, Side
 
-LEVELS = (1.0, 3.0, 6.0)
+_SHADE_THRESHOLDS = (1.0, 3.0, 6.0)
 """The losses from which a token gets each darker shade."""
 
 
-class Shaded(NamedTuple):
+class ShadedText(NamedTuple):
+    """This is one trained token with its loss, or a stretch of context with none."""
+
     text: str
     loss: float | None
-    """None for context."""
 
     @property
-    def level(self) -> int:
-        return sum((self.loss or 0) >= least for least in LEVELS)
+    def shade(self) -> int:
+        """Return a number from 0 for the lightest shade to 3 for the darkest."""
+        return len([threshold for threshold in _SHADE_THRESHOLDS if (self.loss or 0) >= threshold])
 
 
 @dataclass(frozen=True)
-class Worst:
+class WorstRecord:
     title: str
-    tokens: list[Shaded]
-    """Of the record's sample with the highest loss, among those in one of its packs."""
+    texts: list[ShadedText]
+    """The text of the record's sample with the highest loss, among those in one of its packs."""
 
 
-def worst_records(store: Store, vocabulary: Vocabulary, count: int) -> tuple[str, list[Worst]]:
-    """The model of the store's newest `raysft score`, and its worst records. There are none without one."""
-    tables = [
-        (file.modified_ns, file.location, files.join(home, FOLDER, name.partition("/")[0]))
-        for home in homes(store)
-        for name, file in sealed_files(files.list_files(files.join(home, FOLDER)))
-        if name.startswith(store.fingerprint[:16]) and name.endswith(f"/{RECORDS}")
-    ]
-    if not tables:
+class _RecordsFile(NamedTuple):
+    """The table of records that one `raysft score` wrote. These sort by age."""
+
+    modified_ns: int
+    location: str
+    folder: str
+
+
+def worst_records(store: Store, vocabulary: Vocabulary, count: int) -> tuple[str, list[WorstRecord]]:
+    """Return the model of the store's newest `raysft score`, and its worst records. An unscored store has none."""
+    records_files = _records_files(store)
+    if not records_files:
         return "", []
-    _, table, folder = max(tables)
-    identity = read_identity(folder)
-    scores = Scores(store, identity, [folder], Wanted(), {})
+    newest = max(records_files)
+    identity = read_identity(newest.folder)
+    scores = Scores(store, identity, folders=[newest.folder], wanted=Wanted(), parts={})
     scores.refresh()
-    return identity["model"], [_shown(scores, row, vocabulary) for row in worst(read_sealed(table), count)]
+    rows = worst(read_sealed(newest.location), count)
+    return identity["model"], [_worst_record(scores, row, vocabulary) for row in rows]
 
 
-def _shown(scores: Scores, row: dict[str, Any], vocabulary: Vocabulary) -> Worst:
-    samples = _scored_pack(scores, row["side"], row["pack"]).samples()
-    own = [one for one in samples if (one.source, one.line) == (row["source"], row["line"])]
-    sample = min(own, key=lambda one: (one.values or {})["logprobs"].mean())
-    losses = iter((-(sample.values or {})["logprobs"]).tolist())
-    tokens: list[Shaded] = []
-    for token in collated_tokens(flat_pack([sample]), vocabulary):
-        if token.weight:
-            tokens.append(Shaded(token.text, next(losses)))
-        else:
-            before = tokens.pop().text if tokens and tokens[-1].loss is None else ""
-            tokens.append(Shaded(before + token.text, None))
+def _records_files(store: Store) -> list[_RecordsFile]:
+    records_files = []
+    for home in homes(store):
+        for name, file in sealed_files(files.list_files(files.join(home, FOLDER))):
+            if name.startswith(store.fingerprint[:16]) and name.endswith(f"/{RECORDS}"):
+                folder = files.join(home, FOLDER, name.partition("/")[0])
+                records_files.append(_RecordsFile(file.modified_ns, file.location, folder))
+    return records_files
+
+
+def _worst_record(scores: Scores, row: dict[str, Any], vocabulary: Vocabulary) -> WorstRecord:
+    pack = _read_scored_pack(scores, row["side"], row["pack"])
+    samples = [sample for sample in pack.samples() if (sample.source, sample.line) == (row["source"], row["line"])]
+    worst_sample = max(samples, key=lambda sample: _losses(sample).mean())
     figures = ", ".join(f"{name} {row[name]:.2f}" for name in ("loss", "ifd") if name in row)
-    return Worst(f"{row['source']}:{row['line']}  {figures}", tokens)
+    return WorstRecord(f"{row['source']}:{row['line']}  {figures}", _shaded_texts(worst_sample, vocabulary))
 
 
-def _scored_pack(scores: Scores, side: Any, pack_id: int) -> Pack:
+def _losses(sample: Sample) -> np.ndarray:
+    assert sample.values
+    return -sample.values["logprobs"]
+
+
+def _shaded_texts(sample: Sample, vocabulary: Vocabulary) -> list[ShadedText]:
+    losses = iter(_losses(sample).tolist())
+    texts: list[ShadedText] = []
+    for token in shown_tokens(flat_pack([sample]), vocabulary):
+        if token.weight:
+            texts.append(ShadedText(token.text, next(losses)))
+        elif texts and texts[-1].loss is None:
+            texts[-1] = ShadedText(texts[-1].text + token.text, None)
+        else:
+            texts.append(ShadedText(token.text, None))
+    return texts
+
+
+def _read_scored_pack(scores: Scores, side: Side, pack_id: int) -> Pack:
     store = scores.store
-    shard, first = [one for one in with_first_ids(store, side) if one[1] <= pack_id][-1]
-    group, within = divmod(pack_id - first, store.manifest.group_packs)
-    part = scores.location(shard, group) or "a part of the scores"
-    table = with_scores(read_shard(store.path, shard, [group]), [part], scores.wanted)
-    return add_scores(from_table(table), table)[within]
+    shards_so_far = [shard for shard in numbered_shards(store, side) if shard.first_pack_id <= pack_id]
+    shard, first_pack_id = shards_so_far[-1]
+    row_group, row = divmod(pack_id - first_pack_id, store.manifest.group_packs)
+    # If the part is missing, reading it raises an error that calls it by these words.
+    part = scores.location(shard, row_group) or "a part of the scores"
+    table = with_scores(read_shard(store.path, shard, [row_group]), [part], scores.wanted)
+    return add_scores(from_table(table), table)[row]

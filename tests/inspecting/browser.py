@@ -19,8 +19,10 @@ def chromium(profile):
 
     options = webdriver.ChromeOptions()
     options.binary_location = binary
-    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in [*FLAGS.split(), f"--user-data-dir={profile}", *["--no-sandbox"] * as_root]:
+    flags = [*FLAGS.split(), f"--user-data-dir={profile}"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    for flag in flags:
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:

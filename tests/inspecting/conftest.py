@@ -15,13 +15,13 @@ class Done(NamedTuple):
 
     @property
     def trained(self):
-        """The text between the marks of trained tokens."""
+        """Return the text between the marks of trained tokens."""
         return re.findall("⟦(.*?)⟧", self.out.partition("\n")[2])
 
 
 @pytest.fixture
 def raysft(capsys, tmp_path, monkeypatch):
-    """Runs the command in this process, in the test's own folder."""
+    """Return a function that runs the command in this process, in the test's own folder."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
@@ -38,7 +38,7 @@ def raysft(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def prepared(tiny_tokenizer, tmp_path, monkeypatch):
-    """Prepares `store` in the test's own folder, without Ray."""
+    """Return a function that prepares `store` in the test's own folder, without Ray."""
     monkeypatch.chdir(tmp_path)
 
     def prepare(*sources, **keys):

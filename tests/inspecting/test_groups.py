@@ -1,6 +1,7 @@
 """Groups in `inspect`, `validate`, `export` and `convert messages`."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -40,9 +41,7 @@ def test_a_group_of_gathered_rows_is_shown_whole_at_its_first_line(raysft, tiny_
     shown = raysft("inspect", "in", "--line", "a.jsonl:1", *flags).out
     assert len(cells(shown)[0]) == 3 and rows[0]["prompt"] in shown
     later = next(line for line, row in enumerate(rows[2:], 1) if row["prompt"] == rows[0]["prompt"])
-    assert (
-        "a group, which stands at its first line" in raysft("inspect", "in", "--line", f"b.jsonl:{later}", *flags).err
-    )
+    assert "or a group, give its first line" in raysft("inspect", "in", "--line", f"b.jsonl:{later}", *flags).err
 
 
 def test_validate_says_how_often_the_better_answer_is_the_longer(raysft, tiny_tokenizer):
@@ -52,8 +51,8 @@ def test_validate_says_how_often_the_better_answer_is_the_longer(raysft, tiny_to
         "8 answers in 4 pairs; the better answer is the longer in 75%" in raysft("validate", *flags, "preference").out
     )
     assert "8 answers: 4 good and 4 bad" in raysft("validate", *flags, "binary").out
-    found = json.loads(raysft("validate", *flags, "preference", "--json", "--pack-length", 5000).out)
-    assert found["groups"] == {"train": 4, "answers": 8, "pairs": 4, "longer": 3} and found["pack_length"] == 5000
+    findings = json.loads(raysft("validate", *flags, "preference", "--json", "--pack-length", 5000).out)
+    assert findings["groups"] == {"train": 4, "answers": 8, "pairs": 4, "longer": 3} and findings["pack_length"] == 5000
 
 
 def test_export_numbers_groups_through_the_store_in_any_order(raysft, prepared):
@@ -64,7 +63,7 @@ def test_export_numbers_groups_through_the_store_in_any_order(raysft, prepared):
     rows = pq.read_table("all.parquet").to_pylist()
     groups = {row["line"]: row["group"] for row in rows}
     assert sorted(groups.values()) == list(range(30))
-    assert sorted((row["group"], row["score"]) for row in rows) == [(at, one) for at in range(30) for one in range(3)]
+    assert sorted((row["group"], row["score"]) for row in rows) == list(product(range(30), range(3)))
     assert {groups[row["line"]] == row["group"] for row in read_jsonl("steps.jsonl")} == {True}
 
 

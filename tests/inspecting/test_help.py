@@ -1,4 +1,4 @@
-"""Help is quick because it imports little, its examples are real, and the shell completes."""
+"""Help is in whole sentences, is quick because it imports little, and has real examples. The shell completes."""
 
 import os
 import re
@@ -10,9 +10,21 @@ import sys
 import click
 import pytest
 
-from raysft.cli.main import COMMANDS, cli
+from raysft.cli.main import cli
 
-PATHS = [[], *([name] for name in COMMANDS), ["convert", "steerlm"]]
+
+def commands_under(command, path=()):
+    yield path, command
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for name in command.list_commands(context):
+            yield from commands_under(command.get_command(context, name), (*path, name))
+
+
+COMMAND_AT = dict(commands_under(cli))
+PATHS = [list(path) for path in COMMAND_AT]
+SENTENCES = re.compile(r"[A-Z][a-z-]+,?( \S+){2,}(?<!\.)\.")
+OPENS_A_FRAGMENT = re.compile(r"(A|An|The|For|Per|In|By|Between|How|What|Where|Whether|Which)\b")
 ALL_HELP = """
 import contextlib, io, sys
 before = set(sys.modules)
@@ -31,11 +43,33 @@ def test_no_help_imports_any_library_but_click():
 
 
 @pytest.mark.parametrize("path", PATHS, ids=" ".join)
+def test_a_command_and_each_of_its_options_are_described_by_whole_sentences(path):
+    command = COMMAND_AT[tuple(path)]
+    descriptions = {"the summary": command.help.partition("\n\n")[0]}
+    for option in command.params:
+        if isinstance(option, click.Option):
+            descriptions[option.opts[0]] = re.sub(r"  \[default: .*\]$", "", option.help or "")
+    for name, description in descriptions.items():
+        assert SENTENCES.fullmatch(description), f"{name} is not a sentence: {description!r}"
+        assert not OPENS_A_FRAGMENT.match(description), f"{name} should begin with a verb: {description!r}"
+
+
+@pytest.mark.parametrize("group", [(), ("convert",)], ids=" ".join)
+def test_no_summary_is_cut_off_in_a_list_of_commands(raysft, monkeypatch, group):
+    monkeypatch.setenv("COLUMNS", "80")
+    listing = raysft(*group, "--help").out.partition("Commands:\n")[2]
+    listed = dict(line.split(maxsplit=1) for line in listing.splitlines())
+    subcommands = {path[-1]: command for path, command in COMMAND_AT.items() if path and path[:-1] == group}
+    assert listed == {name: command.help.partition("\n\n")[0] for name, command in subcommands.items()}
+
+
+@pytest.mark.parametrize("path", PATHS, ids=" ".join)
 def test_help_gives_examples_that_the_command_accepts(raysft, path):
     examples = re.findall(r"(?m)^ {4}raysft ([^|>\n]*)", raysft(*path, "--help").out)
     assert examples
     for example in examples:
-        words, command = shlex.split(example), cli
+        words = shlex.split(example)
+        command = cli
         assert words[: len(path)] == path
         while isinstance(command, click.Group):
             command = command.get_command(click.Context(command), words.pop(0))

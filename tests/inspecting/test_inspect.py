@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 import pyarrow as pa
@@ -36,8 +37,8 @@ TREE = {
 
 @pytest.fixture
 def inspect(raysft, tiny_tokenizer):
-    def run(given, *flags):
-        return raysft("inspect", write_jsonl(Path("a.jsonl"), given), "--model", tiny_tokenizer, *flags)
+    def run(rows, *flags):
+        return raysft("inspect", write_jsonl(Path("a.jsonl"), rows), "--model", tiny_tokenizer, *flags)
 
     return run
 
@@ -60,7 +61,8 @@ def test_special_token_text_is_told_from_the_token(inspect):
 
 def test_weights_other_than_one_show(inspect):
     record = chat("q", "one", "q", "two", "q", "three")
-    record["messages"][1]["weight"], record["messages"][3]["weight"] = 0.5, 0
+    record["messages"][1]["weight"] = 0.5
+    record["messages"][3]["weight"] = 0
     assert inspect([record]).trained == [f"×0.5: one{END}", f"three{END}"]
 
 
@@ -126,8 +128,15 @@ def write_as(name):
 def test_every_line_of_a_file_of_many_splits_is_found_without_parsing_the_others(raysft, monkeypatch, name):
     write_as(name)
     Path("r.yaml").write_text("split_bytes: 321")
-    parse, parsed = curating.parse_batches, []
-    monkeypatch.setattr(curating, "parse_batches", lambda *given: (parsed.append(one) or one for one in parse(*given)))
+    parse_batches = curating.parse_batches
+    parsed = []
+
+    def parse_and_note(*arguments):
+        for batch in parse_batches(*arguments):
+            parsed.append(batch)
+            yield batch
+
+    monkeypatch.setattr(curating, "parse_batches", parse_and_note)
     for line in range(1, 61):
         parsed.clear()
         done = raysft("inspect", f"{name}:{line}", "--recipe", "r.yaml")
@@ -151,30 +160,31 @@ def test_a_file_of_a_recipes_source_is_read_with_that_sources_options(raysft):
 
 @pytest.mark.parametrize("layout", ["flat", "tree"])
 def test_a_store_shows_a_line_as_its_source_does(inspect, raysft, prepared, layout):
-    given = [*NUMBERED[:20], TREE, {"messages": 7}]
-    from_source = inspect(given, "--line", 21, "--layout", layout, "--max-length", 96)
+    rows = [*NUMBERED[:20], TREE, {"messages": 7}]
+    from_source = inspect(rows, "--line", 21, "--layout", layout, "--max-length", 96)
     store = prepared("a.jsonl", layout=layout, eval_fraction=0.3)
     done = raysft("inspect", "store", "--line", "a.jsonl:21-22")
     assert sorted(done.trained) == sorted(from_source.trained) == [f"{text}{END}" for text in "ABXY"]
     assert "a.jsonl:22  rejected as wrong_type" in done.out
     everything = raysft("inspect", "store", "--line", "1-20", "--brief").out
-    held = re.findall(r"a.jsonl:(\d+) .*\nin (\w+) pack (\d+)", everything)
-    assert len(held) == 20
-    assert {side for _, side, _ in held} == {"train", "eval"}
-    assert all(int(line) in [one.line for one in store.pack(int(at), side).members] for line, side, at in held)
+    stored = re.findall(r"a.jsonl:(\d+) .*\nstored in (\w+) pack (\d+)", everything)
+    assert len(stored) == 20
+    assert {side for _, side, _ in stored} == {"train", "eval"}
+    for line, side, pack_id in stored:
+        assert int(line) in [member.line for member in store.pack(int(pack_id), side).members]
 
 
 def test_a_pack_shows_its_boundaries_and_the_stored_tokens(raysft, prepared):
     pack = prepared(write_jsonl(Path("a.jsonl"), NUMBERED)).pack(2)
     samples = list(pack.samples())
-    starts = [sum(len(one.ids) for one in samples[:at]) for at in range(len(samples))]
+    starts = accumulate((len(sample.ids) for sample in samples[:-1]), initial=0)
     done = raysft("inspect", "store", "--pack", 2)
-    found = re.findall(r"a.jsonl:(\d+)  from index (\d+)", done.out)
-    assert len(found) > 1
-    assert found == [(str(one.line), str(start)) for one, start in zip(samples, starts, strict=True)]
-    assert done.trained == [f"answer {one.line}{END}" for one in samples]
+    headings = re.findall(r"a.jsonl:(\d+)  from index (\d+)", done.out)
+    assert len(headings) > 1
+    assert headings == [(str(sample.line), str(start)) for sample, start in zip(samples, starts, strict=True)]
+    assert done.trained == [f"answer {sample.line}{END}" for sample in samples]
     rows = re.findall(r"(?m)^ +\d+ +\d+ +\S+ +(\d+) +(\d)  ", raysft("inspect", "store", "--pack", 2, "--tokens").out)
-    labels = [label for one in samples for label in one.labels().tolist()]
+    labels = [label for sample in samples for label in sample.labels().tolist()]
     assert [int(token) if weight == "1" else -100 for token, weight in rows] == labels
 
 
@@ -188,8 +198,8 @@ def test_a_step_leads_to_the_files_and_lines_of_the_packs_that_batches_lists(ray
     for pack, file, lines in listed:
         ranges = [[int(end) for end in part.split("-")] for part in lines.split(",")]
         named = {(file, line) for ends in ranges for line in range(ends[0], ends[-1] + 1)}
-        assert named == {(one.source, one.line) for one in store.pack(int(pack)).members}
-    assert len(done.trained) == sum(len(store.pack(one).members) for one in ids)
+        assert named == {(member.source, member.line) for member in store.pack(int(pack)).members}
+    assert len(done.trained) == sum(len(store.pack(pack_id).members) for pack_id in ids)
 
 
 def test_a_run_knows_its_own_steps(raysft, prepared, tiny_model):
@@ -199,7 +209,7 @@ def test_a_run_knows_its_own_steps(raysft, prepared, tiny_model):
     plan = Plan(store, 2, seed=9)
     events = run_here(store, "run", model=tiny_model, steps=4, global_batch=2, seed=9)
     write_jsonl(Path("run/metrics.jsonl"), events)
-    (event,) = (one for one in events if one.get("step") == 3)
+    (event,) = (event for event in events if event.get("step") == 3)
     logged = raysft("inspect", "store", "--step", 3, "--run", "run", "--brief").out
     assert f"loss {event['loss']:.4f}" in logged
     assert re.findall(r"(?m)^pack (\d+)", logged) == list(map(str, plan.packs(3)))

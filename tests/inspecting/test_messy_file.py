@@ -13,7 +13,7 @@ def record(question, answer):
 
 
 def messy_lines():
-    lines = [record(f"Question {at}: café?", f"Answer {at}.") for at in range(20)]
+    lines = [record(f"Question {number}: café?", f"Answer {number}.") for number in range(20)]
     lines[2] = lines[2][:-9]
     lines[6] = lines[5]
     lines[8] = record("Tell me all.", "word " * 100)
@@ -24,7 +24,8 @@ def messy_lines():
 
 
 def test_the_messages_alone_lead_from_a_messy_file_to_a_clean_run(raysft, tiny_tokenizer, cluster):
-    lines, keys = messy_lines(), ["sources: [export.jsonl]", f"model: {tiny_tokenizer}", "out: store"]
+    lines = messy_lines()
+    keys = ["sources: [export.jsonl]", f"model: {tiny_tokenizer}", "out: store"]
     flags = ["--max-length", "64"]
 
     def run(command, *more):

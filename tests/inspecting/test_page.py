@@ -21,7 +21,7 @@ ODD_NAME = '<img src=x>"&.jsonl'
 @pytest.fixture(scope="module")
 def store(tmp_path_factory, tiny_tokenizer):
     folder = tmp_path_factory.mktemp("report")
-    plain = [chat(f"question {at}", "river " * (at % 9 + 1)) for at in range(60)]
+    plain = [chat(f"question {number}", "river " * (number % 9 + 1)) for number in range(60)]
     odd = [
         chat("q", f"{MARKUP} <|im_end|> \x1b 自行车"),
         chat("alone"),
@@ -36,7 +36,8 @@ def store(tmp_path_factory, tiny_tokenizer):
 
 @pytest.fixture(scope="module")
 def file(store):
-    (path := Path(store.path) / "report.html").write_text(page(store, 20), encoding="utf-8")
+    path = Path(store.path) / "report.html"
+    path.write_text(page(store, 20), encoding="utf-8")
     return path
 
 
@@ -58,7 +59,7 @@ def texts(browser, selector):
     )
 
 
-def path_of(browser, part):
+def waterfall(browser, part):
     sizes = [int(text.replace(",", "").replace("−", "-")) for text in texts(browser, f"#{part} .row b")]
     return dict(zip(texts(browser, f"#{part} .row span"), sizes, strict=True))
 
@@ -74,16 +75,16 @@ def test_data_that_looks_like_markup_stays_text_and_nothing_is_fetched(browser):
     assert browser.get_log("browser") == []
 
 
-def test_the_paths_name_every_loss_and_add_up(browser, store):
+def test_the_waterfalls_name_every_loss_and_add_up(browser, store):
     losses = {f"{entry['kind']} as {entry['reason']}": -1 for entry in store.rejects()}
     assert len(losses) == 3
-    assert path_of(browser, "records") == {"read": 65, **losses, "kept": 62}
+    assert waterfall(browser, "records") == {"read": 65, **losses, "kept": 62}
     samples = list(store.samples())
-    before, lost, held, context, trained = path_of(browser, "tokens").values()
+    before, lost, in_samples, context, trained = waterfall(browser, "tokens").values()
     assert lost < -256
-    assert before + lost == held == sum(len(one.ids) for one in samples)
-    assert held + context == trained == sum(one.trained_tokens for one in samples)
-    assert list(path_of(browser, "trees").values()) == [held, sum(len(pack.ids) for pack in store.packs())]
+    assert before + lost == in_samples == sum(len(sample.ids) for sample in samples)
+    assert in_samples + context == trained == sum(sample.trained_tokens for sample in samples)
+    assert list(waterfall(browser, "trees").values()) == [in_samples, sum(len(pack.ids) for pack in store.packs())]
 
 
 def test_histograms_count_every_sample_and_pack_in_its_bucket(browser, store):
@@ -92,7 +93,7 @@ def test_histograms_count_every_sample_and_pack_in_its_bucket(browser, store):
     )
     samples = list(store.samples())
     fills = [-(-100 * len(pack.ids) // 256) for pack in store.packs()]
-    measured = [len(one.ids) for one in samples], [one.trained_tokens for one in samples], fills
+    measured = [len(sample.ids) for sample in samples], [sample.trained_tokens for sample in samples], fills
     for bars, values in zip(titles, measured, strict=True):
         buckets = [list(map(int, re.findall(r"\d+", title))) for title in bars]
         assert sum(count for _, _, count in buckets) == len(values)
@@ -148,10 +149,11 @@ def test_the_command_writes_the_same_page_wherever_it_is_asked_to(raysft, prepar
 def test_the_answers_of_a_group_stand_side_by_side(running, tmp_path, tiny_tokenizer):
     rows = [{"prompt": "Q", "responses": ["no", MARKUP, "so-so"], "scores": [2, 9, 1]}]
     store = prepared(tmp_path / "store", [write_jsonl(tmp_path / "a.jsonl", rows)], tiny_tokenizer)
-    (file := tmp_path / "report.html").write_text(page(store), encoding="utf-8")
+    file = tmp_path / "report.html"
+    file.write_text(page(store), encoding="utf-8")
     visit(running, file)
     assert [title.split(",")[0] for title in texts(running, ".answers h4")] == ["score 9", "score 2", "score 1"]
     assert texts(running, ".answers .target:not(.special)") == [MARKUP, "no", "so-so"]
-    assert path_of(running, "groups") == {"better is longer": 2, "better is no longer": 1}
-    places = running.execute_script("return [...document.querySelectorAll('.answers h4')].map(e => e.offsetTop)")
-    assert places[0] == places[1] and running.title != "ran"
+    assert waterfall(running, "groups") == {"better answer is longer": 2, "better answer is not longer": 1}
+    tops = running.execute_script("return [...document.querySelectorAll('.answers h4')].map(e => e.offsetTop)")
+    assert tops[0] == tops[1] and running.title != "ran"

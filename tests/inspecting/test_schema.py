@@ -17,7 +17,8 @@ def test_the_committed_schema_is_current(raysft):
 
 
 def test_it_accepts_the_recipes_that_come_with_raysft():
-    recipes, validator = list((ROOT / "jobs/recipes").glob("*.yaml")), Draft202012Validator(recipe_schema())
+    recipes = list((ROOT / "jobs/recipes").glob("*.yaml"))
+    validator = Draft202012Validator(recipe_schema())
     assert len(recipes) >= 5
     for recipe in recipes:
         validator.validate(yaml.safe_load(recipe.read_text()))

@@ -1,4 +1,4 @@
-"""`raysft convert`. Each subcommand is the `command` of a module here."""
+"""`raysft convert` is a group. Its subcommands are the `command` of each module in this package."""
 
 from importlib import import_module
 from pkgutil import iter_modules
@@ -8,10 +8,12 @@ import click
 
 @click.group("convert")
 def command() -> None:
-    """Turn data, settings or checkpoints into another system's form, or from it.
+    """Convert data, configs or checkpoints to or from other tools.
 
     \b
-    Example:
+    Examples:
+      raysft convert messages sharegpt.json --to chats.jsonl
+      raysft convert axolotl lora.yml > recipe.yaml
       raysft convert steerlm trees.jsonl.gz --output-prefix data/oasst
     """
 

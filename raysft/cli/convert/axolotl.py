@@ -1,12 +1,16 @@
-"""`raysft convert axolotl`."""
+"""`raysft convert axolotl` turns an Axolotl config into a recipe."""
 
 import click
 
+from raysft.cli.options import PATH_OR_URL
+
 
 @click.command("axolotl")
-@click.argument("config", type=click.Path(readable=False))
+@click.argument("config", type=PATH_OR_URL)
 def command(config: str) -> None:
-    """Print an Axolotl config as a recipe. What differs, and the keys that are left out, go to stderr.
+    """Print an Axolotl config as a raysft recipe.
+
+    It lists on stderr where raysft behaves differently, and which keys it left out.
 
     \b
     Example:

@@ -1,17 +1,25 @@
-"""`raysft convert checkpoint`: a run's checkpoint as a model."""
+"""`raysft convert checkpoint` writes a run's checkpoint as a model."""
 
 import click
 
+from raysft.cli.options import PATH_OR_URL
 from raysft.console import counted, printable, say
 
 
 @click.command("checkpoint")
-@click.argument("run", type=click.Path(readable=False))
-@click.option("--step", type=click.IntRange(1), help="The steps that it has done.  [default: the newest sound one]")
-@click.option("--to", type=click.Path(readable=False), required=True, help="A new folder, local or remote.")
-@click.option("--store", type=click.Path(readable=False), help="For the tokenizer.  [default: the run's]")
+@click.argument("run", type=PATH_OR_URL)
+@click.option(
+    "--step",
+    type=click.IntRange(1),
+    help="Convert the checkpoint that was written after this many steps.  [default: the newest undamaged one]",
+)
+@click.option("--to", type=PATH_OR_URL, required=True, help="Write the model to this new folder, local or remote.")
+@click.option("--store", type=PATH_OR_URL, help="Take the tokenizer from this store.  [default: the run's store]")
 def command(run: str, step: int | None, to: str, store: str | None) -> None:
-    """Write a checkpoint of RUN as a model that transformers loads, with any adapter merged, and print its folder.
+    """Write a checkpoint as a model that transformers can load.
+
+    RUN is the folder that `raysft train --out` wrote. A LoRA adapter is merged into the weights. The command prints
+    the model's folder.
 
     \b
     Example:
@@ -22,5 +30,6 @@ def command(run: str, step: int | None, to: str, store: str | None) -> None:
     from raysft.training.saving.converting import convert_checkpoint
 
     with quietly():
-        say(f"Wrote the model after {counted(convert_checkpoint(run, step, to, store), 'step')}.")
+        steps_done = convert_checkpoint(run, step, to, store)
+    say(f"Wrote the model after {counted(steps_done, 'step')}.")
     click.echo(printable(redact(to)))

@@ -1,14 +1,17 @@
-"""`raysft convert llama-factory`."""
+"""`raysft convert llama-factory` turns a LLaMA-Factory config into a recipe."""
 
 import click
 
+from raysft.cli.options import PATH_OR_URL
+
 
 @click.command("llama-factory")
-@click.argument("config", type=click.Path(readable=False))
+@click.argument("config", type=PATH_OR_URL)
 def command(config: str) -> None:
-    """Print a LLaMA-Factory config as a recipe. What differs, and the keys that are left out, go to stderr.
+    """Print a LLaMA-Factory config as a raysft recipe.
 
-    Data sets are looked up in data/dataset_info.json, or in that of the config's dataset_dir.
+    It lists on stderr where raysft behaves differently, and which keys it left out. It looks up data sets in the
+    dataset_info.json of the config's dataset_dir, which by default is data/.
 
     \b
     Example:

@@ -1,1 +1,1 @@
-"""The report: one HTML page about a store."""
+"""The HTML page that `raysft report` writes about a store. `page.py` fills in the template `page.html`."""

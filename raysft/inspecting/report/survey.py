@@ -1,105 +1,178 @@
-"""What the report reads from the shards themselves. It reads a bounded number, however large the store is."""
+"""Read what the report needs from the shards themselves: figures that the manifest lacks, and some samples to show.
 
+Only a bounded number of shards and packs is read, however large the store is.
+"""
+
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from raysft.accounting.tally import bucket_width
 from raysft.inspecting.groups import ShownGroup, shown_group
-from raysft.inspecting.lookup import read_columns, with_first_ids
-from raysft.inspecting.masks import Outline, outlines
-from raysft.inspecting.vocabulary import load_vocabulary
+from raysft.inspecting.lookup import NumberedShard, numbered_shards, read_columns
+from raysft.inspecting.masks import ShownTree, shown_trees
+from raysft.inspecting.vocabulary import Vocabulary, load_vocabulary
 from raysft.objectives import OBJECTIVES
 from raysft.samples.scored.group_counts import answers_of
-from raysft.store.manifest import Shard
 from raysft.store.reader import Store
-from raysft.types import Side
+from raysft.types import Pack, Side
 
-SURVEYED_SHARDS = 64
 FILL_BUCKETS = 50
-_FROM_ONE_PACK = 3
-Item = TypeVar("Item")
+_SURVEYED_SHARDS = 64
+_SAMPLES_FROM_ONE_PACK = 3
+
+_Element = TypeVar("_Element")
 
 
 @dataclass(frozen=True)
 class Survey:
     packs: int
-    """How many were measured."""
-    fill: Counter[int]
-    """Packs by how full they are, in `FILL_BUCKETS` steps from 1."""
-    trained: Counter[int]
-    """Samples by their trained tokens, in steps of `bucket_width` from 1."""
+    """How many packs were measured."""
+    packs_by_fill: Counter[int]
+    """The packs in each of `FILL_BUCKETS` buckets, which count from 1."""
+    samples_by_trained_tokens: Counter[int]
+    """The samples in each bucket of `bucket_width` tokens. These count from 1 too."""
+
+
+class ShownRun(NamedTuple):
+    """This is a stretch of a pack's tokens that is trained throughout, or not at all."""
+
+    length: int
+    is_trained: bool
+    starts_tree: bool
 
 
 @dataclass(frozen=True)
-class Shown:
-    """A pack, and some of its samples, token trees or groups."""
+class ShownPack:
+    """This is a pack with a few of its trees, or in a store of groups a few of its groups. A plain sample is a tree."""
 
     source: str
     side: Side
     pack_id: int
-    runs: list[tuple[int, bool, bool]]
-    """Each run's length, whether it is trained, and whether it opens a sample or a tree."""
-    outlines: list[Outline]
+    runs: list[ShownRun]
+    trees: list[ShownTree]
     groups: list[ShownGroup]
 
-
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """At most so many, evenly spaced."""
-    count = min(most, len(items))
-    return [items[at * len(items) // count] for at in range(count)]
+    @property
+    def shown_count(self) -> int:
+        return len(self.trees) + len(self.groups)
 
 
-def survey(store: Store) -> Survey:
-    shards, width = spread(store.manifest.shards, SURVEYED_SHARDS), bucket_width(store.max_length)
-    fill, trained = Counter[int](), Counter[int]()
+class _Portion(NamedTuple):
+    """The packs of one source on one side."""
+
+    source: str
+    side: Side
+    shards: list[NumberedShard]
+
+    @property
+    def packs(self) -> int:
+        return sum(shard.packs for shard, _ in self.shards)
+
+
+def spread(elements: Sequence[_Element], most: int) -> list[_Element]:
+    """Return at most this many of the elements, evenly spaced."""
+    count = min(most, len(elements))
+    return [elements[index * len(elements) // count] for index in range(count)]
+
+
+def survey_store(store: Store) -> Survey:
+    shards = spread(store.manifest.shards, _SURVEYED_SHARDS)
+    width = bucket_width(store.max_length)
+    packs_by_fill = Counter[int]()
+    samples_by_trained_tokens = Counter[int]()
     for table in read_columns(store, shards, ["run_length", "samples.list.element.targets"]):
-        runs = table["run_length"].combine_chunks()
-        targets = table["samples"].combine_chunks().flatten().field("targets")
-        spans = targets.flatten().field("end").to_numpy() - targets.flatten().field("start").to_numpy()
-        tokens = _sums(runs.flatten().to_numpy(), runs.value_lengths().to_numpy())
-        fill.update((-(-tokens * FILL_BUCKETS // store.pack_length)).tolist())
-        trained.update((-(-_sums(spans, targets.value_lengths().to_numpy()) // width)).tolist())
-    return Survey(sum(shard.packs for shard in shards), fill, trained)
+        runs_by_pack = table["run_length"].combine_chunks()
+        pack_tokens = _sum_each_list(runs_by_pack, runs_by_pack.flatten().to_numpy())
+        packs_by_fill.update(_divide_rounding_up(pack_tokens * FILL_BUCKETS, store.pack_length))
+
+        targets_by_sample = table["samples"].combine_chunks().flatten().field("targets")
+        targets = targets_by_sample.flatten()
+        target_lengths = targets.field("end").to_numpy() - targets.field("start").to_numpy()
+        trained_tokens = _sum_each_list(targets_by_sample, target_lengths)
+        samples_by_trained_tokens.update(_divide_rounding_up(trained_tokens, width))
+    return Survey(sum(shard.packs for shard in shards), packs_by_fill, samples_by_trained_tokens)
 
 
-def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The sum of each of some lists that lie end to end."""
-    running = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
-    return np.diff(running[np.cumsum(lengths)], prepend=0)
+def _sum_each_list(lists: pa.ListArray, numbers: np.ndarray) -> np.ndarray:
+    """Return a sum for each list. `numbers` has one number for each element of all the lists."""
+    running_sums = np.concatenate([[0], np.cumsum(numbers, dtype=np.int64)])
+    list_ends = np.cumsum(lists.value_lengths().to_numpy())
+    return np.diff(running_sums[list_ends], prepend=0)
 
 
-def browse(store: Store, most: int) -> list[Shown]:
-    """Up to `most` samples or trees, shared evenly among the sources and sides, and the same ones every time."""
-    parts: dict[tuple[str, Side], list[tuple[Shard, int]]] = defaultdict(list)
+def _divide_rounding_up(numbers: np.ndarray, divisor: int) -> list[int]:
+    return list(((numbers + divisor - 1) // divisor).tolist())
+
+
+def pick_packs(store: Store, most_samples: int) -> list[ShownPack]:
+    """Pick up to this many trees or groups, shared evenly among the sources and sides. Every call picks the same."""
+    portions = _portions(store)
+    vocabulary = load_vocabulary(store.tokenizer_files())
+    generator = np.random.default_rng(0)
+    picks_by_portion: dict[tuple[str, Side], list[ShownPack]] = {}
+    samples_left = most_samples
+    # The smallest go first, and leave to the others what they cannot fill.
+    for done, portion in enumerate(sorted(portions, key=lambda portion: portion.packs)):
+        quota = math.ceil(samples_left / (len(portions) - done))
+        picks = list(_pick_from(store, portion, quota, generator, vocabulary))
+        samples_left -= sum(pick.shown_count for pick in picks)
+        picks_by_portion[portion.source, portion.side] = picks
+    return [pick for portion in portions for pick in picks_by_portion[portion.source, portion.side]]
+
+
+def _portions(store: Store) -> list[_Portion]:
+    portions = []
     sides: tuple[Side, ...] = ("train", "eval")
     for side in sides:
-        for shard, first in with_first_ids(store, side):
-            parts[shard.source, side].append((shard, first))
-    vocabulary, random, shown = load_vocabulary(store.tokenizer_files()), np.random.default_rng(0), []
-    # The smallest go first, and leave to the others what they cannot fill.
-    by_size = sorted(parts.items(), key=lambda part: sum(shard.packs for shard, _ in part[1]))
-    for at, ((source, side), shards) in enumerate(by_size):
-        left = -(-most // (len(parts) - at))
-        ends = np.cumsum([shard.packs for shard, _ in shards])
-        rows = random.choice(ends[-1], min(left, ends[-1]), replace=False).tolist()
-        for done, row in enumerate(rows):
-            if not left:
-                break
-            index = int(np.searchsorted(ends, row, "right"))
-            pack_id = shards[index][1] + row - int(ends[index]) + shards[index][0].packs
-            pack = store.pack(pack_id, side)
-            wanted = min(left, max(_FROM_ONE_PACK, -(-left // (len(rows) - done))))
-            samples = list(pack.samples()) if OBJECTIVES[store.objective].has_groups else []
-            scored = [shown_group(group, samples, vocabulary) for group in spread(answers_of(samples), wanted)]
-            picked = [] if scored else spread(outlines(pack, vocabulary), wanted)
-            runs = zip(
-                *(one.tolist() for one in (pack.run_length, pack.run_weight > 0, pack.run_parent < 0)), strict=True
-            )
-            shown.append(Shown(source, side, pack_id, list(runs), picked, scored))
-            left, most = left - len(picked or scored), most - len(picked or scored)
-    order = {key: at for at, key in enumerate(parts)}
-    return sorted(shown, key=lambda one: order[one.source, one.side])
+        shards_by_source = defaultdict(list)
+        for numbered in numbered_shards(store, side):
+            shards_by_source[numbered.shard.source].append(numbered)
+        portions += [_Portion(source, side, shards) for source, shards in shards_by_source.items()]
+    return portions
+
+
+def _pick_from(
+    store: Store, portion: _Portion, quota: int, generator: np.random.Generator, vocabulary: Vocabulary
+) -> Iterator[ShownPack]:
+    indices = generator.choice(portion.packs, min(quota, portion.packs), replace=False).tolist()
+    for done, index in enumerate(indices):
+        if not quota:
+            return
+        # Taking a few from each pack spares reading more packs. Where packs are few, each must give more.
+        even_share = math.ceil(quota / (len(indices) - done))
+        wanted = min(quota, max(_SAMPLES_FROM_ONE_PACK, even_share))
+        pick = _shown_pack(store, portion, _pack_id(portion, index), wanted, vocabulary)
+        quota -= pick.shown_count
+        yield pick
+
+
+def _pack_id(portion: _Portion, index: int) -> int:
+    """Return the id of the pack that has this index among the portion's own."""
+    for shard, first_pack_id in portion.shards:
+        if index < shard.packs:
+            return first_pack_id + index
+        index -= shard.packs
+    raise IndexError(index)
+
+
+def _shown_pack(store: Store, portion: _Portion, pack_id: int, most: int, vocabulary: Vocabulary) -> ShownPack:
+    pack = store.pack(pack_id, portion.side)
+    groups = []
+    if OBJECTIVES[store.objective].has_groups:
+        samples = list(pack.samples())
+        groups = [shown_group(group, samples, vocabulary) for group in spread(answers_of(samples), most)]
+    trees = []
+    if not groups:
+        trees = spread(shown_trees(pack, vocabulary), most)
+    return ShownPack(portion.source, portion.side, pack_id, _shown_runs(pack), trees, groups)
+
+
+def _shown_runs(pack: Pack) -> list[ShownRun]:
+    runs = zip(pack.run_length.tolist(), pack.run_weight.tolist(), pack.run_parent.tolist(), strict=True)
+    return [ShownRun(length, is_trained=weight > 0, starts_tree=parent < 0) for length, weight, parent in runs]
