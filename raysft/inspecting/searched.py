@@ -25,8 +25,8 @@ from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
 from raysft.types import Omission, Record
 
-_OTHER_PLACE = re.compile(r".*? (?:like|at) (.+):(\d+)(?:, which stays)?\.", re.DOTALL)
-"""In the detail of a near-duplicate or a leak."""
+_ORIGINAL = re.compile(r" like (?P<file>.+):(?P<line>\d+), which stays\.$", re.DOTALL)
+"""The search records which record a near-duplicate is like only in the detail of its omission."""
 
 
 class SearchedRecords(NamedTuple):
@@ -79,17 +79,28 @@ def _skip_dropped(picks: list[PickedRecord], job: Job, units: list[Unit]) -> lis
 
 def _similar_texts(record: Record, omission: Omission, job: Job, units: list[Unit]) -> tuple[str, str] | None:
     """Return the text of a near-duplicate or a benchmark leak, and the text that it is like."""
-    if omission.reason not in ("near_duplicate", "contaminated"):
+    if omission.reason == "contaminated":
+        return _leak_texts(record, job)
+    if omission.reason == "near_duplicate":
+        return _near_duplicate_texts(record, omission, job, units)
+    return None
+
+
+def _leak_texts(record: Record, job: Job) -> tuple[str, str] | None:
+    assert job.questions
+    leaks = job.questions.leaks([record])
+    if not leaks:
         return None
-    match = _OTHER_PLACE.fullmatch(omission.detail)
+    worst_leak = max(leaks, key=lambda leak: leak.coverage)  # this is the one that the search names
+    return worst_leak.turn, job.questions.all[worst_leak.question].text
+
+
+def _near_duplicate_texts(record: Record, omission: Omission, job: Job, units: list[Unit]) -> tuple[str, str] | None:
+    match = _ORIGINAL.search(omission.detail)
     if not match:
         return None
-    file = match[1]
-    line = int(match[2])
-    if omission.reason == "contaminated":
-        assert job.questions
-        question = next(other for other in job.questions.all if (other.source, other.line) == (file, line))
-        return next((leak.turn for leak in job.questions.leaks([record])), ""), question.text
-    by = job.recipe.near_duplicates.by
-    others = (pick.entry.record for pick in records_at(units, job, LineRange(file, line, line)))
-    return own_text(record, by), next(own_text(other, by) for other in others if not isinstance(other, Reject))
+    line = int(match["line"])
+    picks = records_at(units, job, LineRange(match["file"], line, line))
+    original = next(pick.entry.record for pick in picks if not isinstance(pick.entry.record, Reject))
+    compared_part = job.recipe.near_duplicates.by
+    return own_text(record, compared_part), own_text(original, compared_part)
