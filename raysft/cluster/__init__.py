@@ -1,1 +1,1 @@
-"""Joining or starting Ray, and running functions on it or in this process."""
+"""This package joins or starts Ray, and runs functions on it or in this process."""

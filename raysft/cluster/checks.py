@@ -1,5 +1,10 @@
-"""Checks before the work starts, so that a run fails in its first seconds and not in its last."""
+"""These checks run before the work starts, so that a run fails in its first seconds and not in its last.
 
+They show that the output can be written, that the cluster has the resources, and that every node sees the same files.
+A probe is a small file that is written only to show that writing works, or that another node sees it.
+"""
+
+import math
 import os
 import uuid
 from collections.abc import Iterator
@@ -7,32 +12,44 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from raysft import files
-from raysft.cluster.capacity import LargestCluster, Resources, alive_nodes, described, lacking, largest_cluster, placed
+from raysft.cluster.capacity import (
+    LargestCluster,
+    Resources,
+    alive_nodes,
+    describe_bundles,
+    lacking,
+    largest_cluster,
+    placed,
+)
 from raysft.cluster.output import cause_of, waiting
 from raysft.console import say
 from raysft.errors import RaysftError
 
-_MOST_FILES = 200
-_SHARE = "Use an object store (s3://...), or a folder that every node mounts at the same path."
+_MOST_FILES_CHECKED = 200
+_USE_SHARED_STORAGE = "Use an object store (s3://...), or a folder that every node mounts at the same path."
 
 
 def check_writable(location: str) -> None:
     """Raise unless files can be written in this folder. Nothing is left behind, not even the folder."""
-    found = files.info(location)
-    if found and not found.is_folder:
+    existing = files.info(location)
+    if existing and not existing.is_folder:
         raise RaysftError(f"{files.redact(location)} is a file, and a folder is needed. Name another place.")
     with _probe_file(location, make_folder=False):
         pass
 
 
 @contextmanager
-def _probe_file(location: str, make_folder: bool) -> Iterator[str]:
+def _probe_file(location: str, *, make_folder: bool) -> Iterator[str]:
+    """Keep a probe in the folder during the block, and yield the probe's location.
+
+    Without `make_folder`, the probe for a local folder that does not exist goes into its nearest parent that does.
+    """
     folder = location
-    while not (make_folder or files.is_url(folder) or os.path.lexists(folder)):
-        folder = os.path.dirname(os.path.abspath(folder))
-    # Named like any write that was cut short, in case this process is killed.
-    name = f".probe.{uuid.uuid4().hex}.partial"
-    probe = files.join(folder, name)
+    if not make_folder:
+        while not (files.is_url(folder) or os.path.lexists(folder)):
+            folder = os.path.dirname(os.path.abspath(folder))
+    # The probe is named like any write that was cut short, in case this process is killed.
+    probe = files.join(folder, f".probe.{uuid.uuid4().hex}.partial")
     try:
         files.write_bytes(probe, b"raysft")
     except files.StorageError as error:
@@ -44,91 +61,120 @@ def _probe_file(location: str, make_folder: bool) -> Iterator[str]:
             files.delete(probe)
 
 
-def check_possible(bundles: list[Resources], what: str) -> None:
-    """Raise if the cluster can never run these at once. `what` names the work, as in "training on 4 workers"."""
-    if placed(bundles, LargestCluster([node["Resources"] for node in alive_nodes()])) == len(bundles):
+def check_possible(bundles: list[Resources], work: str) -> None:
+    """Raise if the cluster can never hold these bundles at once. `work` is a phrase like "training on 4 workers"."""
+    present_cluster = LargestCluster([node["Resources"] for node in alive_nodes()])
+    if placed(bundles, present_cluster) == len(bundles):
         return
     largest = largest_cluster()
-    if largest is None or placed(bundles, largest) == len(bundles):
+    if largest is None:
         return
+    fitting = placed(bundles, largest)
+    if fitting == len(bundles):
+        return
+
     names = {name for bundle in bundles for name in bundle}
-    limit = f"can grow to {largest.most_workers} workers, from" if largest.most_workers is not None else "has"
+    nodes = describe_bundles(largest.nodes, names)
+    if largest.most_workers is None:
+        limit = f"has nodes of {nodes}"
+    else:
+        limit = f"can grow to {largest.most_workers} workers, from nodes of {nodes}"
     raise RaysftError(
-        f"{what} needs {described(bundles, names)}, and only {placed(bundles, largest)} of these {len(bundles)} can "
-        f"ever run at once: the cluster {limit} nodes of {described(largest.nodes, names)}. "
-        "Ask for less, or use a larger cluster."
+        f"{work} needs {describe_bundles(bundles, names)}, and only {fitting} of these {len(bundles)} can "
+        f"ever run at once: the cluster {limit}. Ask for less, or use a larger cluster."
     )
 
 
-def check_resources(bundles: list[Resources], what: str) -> None:
-    """Raise if the cluster can never run these at once. Otherwise return when it can, saying so if that takes time."""
+def check_resources(bundles: list[Resources], work: str) -> None:
+    """Wait until the cluster can hold these bundles at once, and say so if that takes time. Raise if it never can."""
     from ray.data import DataContext
     from ray.util import placement_group, remove_placement_group
 
-    wanted = [kept for bundle in bundles if (kept := {name: amount for name, amount in bundle.items() if amount})]
+    wanted = _without_zeros(bundles)
     if not wanted:
         return
-    cpu_only = not any("GPU" in bundle for bundle in wanted)
-    check_possible(wanted, what)
+    is_cpu_only = not any("GPU" in bundle for bundle in wanted)
+    check_possible(wanted, work)
+
     # A trial reservation starts the nodes, and shows that other work does not hold them.
     selector = DataContext.get_current().execution_options.label_selector  # that of the tasks which will follow
-    group = placement_group(wanted, bundle_label_selector=[selector] * len(wanted) if selector and cpu_only else None)
+    selectors = None
+    if selector and is_cpu_only:
+        selectors = [selector] * len(wanted)
+    group = placement_group(wanted, bundle_label_selector=selectors)
     try:
-        with waiting(lambda: lacking(wanted, what)):
+        with waiting(lambda: lacking(wanted, work)):
             while not group.wait(1):
                 pass
     finally:
         remove_placement_group(group)
 
 
-def check_visible(readable: list[str], writable: str | None) -> None:
-    """Raise unless every node that runs tasks has raysft, sees these files as this one does, and can write there.
+def _without_zeros(bundles: list[Resources]) -> list[Resources]:
+    """Return the bundles without their amounts of zero, and without those that then ask for nothing."""
+    kept = []
+    for bundle in bundles:
+        amounts = {name: amount for name, amount in bundle.items() if amount}
+        if amounts:
+            kept.append(amounts)
+    return kept
 
-    On a cluster whose workers all have yet to start, or leave before they answer, one is started to stand for them.
+
+def check_visible(readable: list[str], writable: str | None) -> None:
+    """Raise unless every node that runs tasks can do the work.
+
+    A node must have raysft, see the `readable` files as this node does, and be able to write in the folder `writable`.
+    If the cluster's workers all have yet to start, or leave before they answer, one is started to stand for them.
     """
     import ray
 
-    here = ray.get_runtime_context().get_node_id()
+    this_node = ray.get_runtime_context().get_node_id()
     if writable and "runtime_resources" in writable and "working_dir_files" in writable:
-        say(f"Warning: {writable} is in the job's copy of its working folder, which Ray deletes. {_SHARE}")
+        say(f"Warning: {writable} is in the job's copy of its working folder, which Ray deletes. {_USE_SHARED_STORAGE}")
     departed: set[str] = set()
     while True:
         if not _working_nodes(departed):
             check_resources([{"CPU": 1}], "a first worker")
-        others = [node for node in _working_nodes(departed) if node["NodeID"] != here]
-        if not others:
+        other_nodes = [node for node in _working_nodes(departed) if node["NodeID"] != this_node]
+        if not other_nodes:
             return
-        if _check_nodes(others, readable, writable):
+        answered = _check_nodes(other_nodes, readable, writable)
+        if answered:
             return
-        departed.update(node["NodeID"] for node in others)
+        departed.update(node["NodeID"] for node in other_nodes)
 
 
 def _working_nodes(departed: set[str]) -> list[dict[str, Any]]:
+    """Return the nodes that can run tasks. Ray may still list those that are known to have departed."""
     nodes = [node for node in alive_nodes() if node["NodeID"] not in departed]
     return [node for node in nodes if node["Resources"].get("CPU") or node["Resources"].get("GPU")]
 
 
 def _check_nodes(nodes: list[dict[str, Any]], readable: list[str], writable: str | None) -> int:
     """Raise if a node cannot do the work. Otherwise return how many nodes answered."""
-    sample = readable[:: -(-len(readable) // _MOST_FILES) or 1]
-    sizes = {location: found.size for location in sample if (found := files.info(location))}
+    stride = max(1, math.ceil(len(readable) / _MOST_FILES_CHECKED))
+    file_sizes = {}
+    for location in readable[::stride]:
+        info = files.info(location)
+        if info:
+            file_sizes[location] = info.size
     if writable is None:
-        return _ask(nodes, sizes, None, None)
+        return _ask_nodes(nodes, file_sizes, writable=None, probe=None)
     with _probe_file(writable, make_folder=True) as probe:
-        return _ask(nodes, sizes, writable, probe)
+        return _ask_nodes(nodes, file_sizes, writable, probe)
 
 
-def _ask(nodes: list[dict[str, Any]], sizes: dict[str, int], writable: str | None, probe: str | None) -> int:
+def _ask_nodes(nodes: list[dict[str, Any]], file_sizes: dict[str, int], writable: str | None, probe: str | None) -> int:
+    """Run `_find_fault` on each node, and raise if any finds one. Otherwise return how many nodes answered."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    task = ray.remote(num_cpus=0, max_retries=0)(_fault_here)
-    answers = [
-        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
-            sizes, writable, probe
-        )
-        for node in nodes
-    ]
+    task = ray.remote(num_cpus=0, max_retries=0)(_find_fault)
+    answers = []
+    for node in nodes:
+        on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        answers.append(task.options(scheduling_strategy=on_node).remote(file_sizes, writable, probe))
+
     faults = []
     answered = 0
     with waiting(lambda: "the other nodes to check that they see the files", first=15):
@@ -148,17 +194,22 @@ def _ask(nodes: list[dict[str, Any]], sizes: dict[str, int], writable: str | Non
     return answered
 
 
-def _fault_here(sizes: dict[str, int], writable: str | None, probe: str | None) -> str | None:
+def _find_fault(file_sizes: dict[str, int], writable: str | None, probe: str | None) -> str | None:
+    """Return why this node cannot do the work, in words that can follow its name, or None if it can."""
     try:
-        unseen = [path for path, size in sizes.items() if not (found := files.info(path)) or found.size != size]
+        unseen = []
+        for location, size in file_sizes.items():
+            info = files.info(location)
+            if not info or info.size != size:
+                unseen.append(location)
         if unseen:
             return (
-                f"lacks {len(unseen):,} of the {len(sizes):,} files checked, or has others in their place, "
-                f"such as {files.redact(unseen[0])}. {_SHARE}"
+                f"lacks {len(unseen):,} of the {len(file_sizes):,} files checked, or has others in their place, "
+                f"such as {files.redact(unseen[0])}. {_USE_SHARED_STORAGE}"
             )
         if writable and probe:
             if files.info(probe) is None:
-                return f"does not see what this one writes in {files.redact(writable)}. {_SHARE}"
+                return f"does not see what this one writes in {files.redact(writable)}. {_USE_SHARED_STORAGE}"
             check_writable(writable)
     except RaysftError as error:
         return f"{error} Each node needs access of its own."

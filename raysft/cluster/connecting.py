@@ -1,4 +1,4 @@
-"""Joining a Ray cluster or starting a local one."""
+"""This module joins a Ray cluster, or starts a local one. All work on Ray happens inside `connect`."""
 
 import json
 import logging
@@ -18,9 +18,9 @@ from raysft.console import say
 from raysft.errors import RaysftError, UsageError
 from raysft.files import redact
 
-_PACKAGE = Path(__file__).resolve().parent.parent
-# Never a credential: a runtime environment is shown by the dashboard, and written to Ray's logs.
-_PASSED_ON = (
+_PACKAGE_FOLDER = Path(__file__).resolve().parent.parent
+# Never list a credential here: a runtime environment is shown by the dashboard, and written to Ray's logs.
+_VARIABLES_FOR_WORKERS = (
     "RAYSFT_VERBOSE",
     "RAYSFT_RETRY_SECONDS",
     "HF_ENDPOINT",
@@ -31,16 +31,18 @@ _PASSED_ON = (
     "AWS_EC2_METADATA_DISABLED",
 )
 _HTTP2_HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
+"""A client opens HTTP/2 with this preface and an empty SETTINGS frame. A gRPC server replies with its own SETTINGS."""
+_SETTINGS_FRAME_TYPE = b"\4"
 
 
 def is_local(address: str | None) -> bool:
-    """Whether `connect` would start a Ray of its own, on this machine."""
+    """Return whether `connect` would start a Ray of its own, on this machine."""
     import ray
 
-    return not ray.is_initialized() and _named(address) == "local"
+    return not ray.is_initialized() and _address_or_default(address) == "local"
 
 
-def _named(address: str | None) -> str:
+def _address_or_default(address: str | None) -> str:
     return address or os.environ.get("RAY_ADDRESS") or "local"
 
 
@@ -48,91 +50,112 @@ def _named(address: str | None) -> str:
 def connect(address: str | None = None, needed_next: str = "ray.data") -> Iterator[None]:
     """Use the caller's Ray, the cluster that is named, or a local one that lives as long as the block.
 
-    A local one starts while the module `needed_next` is imported.
+    To save time, the module `needed_next` is imported while a local one starts.
     """
     import ray
 
     if ray.is_initialized():
         yield
         return
-    named = _named(address)
+    address = _address_or_default(address)
     options = {"logging_level": logging.INFO, "log_to_driver": True}
     with ExitStack() as stack:
         stack.enter_context(handling(signal.SIGTERM))
-        if callable(signal.getsignal(signal.SIGTERM)):
-            stack.enter_context(SET_SIGTERM.replaced(lambda own: lambda handler: None))
-            stack.enter_context(NO_STACK_DUMP.replaced(lambda own: True))
+        has_sigterm_handler = callable(signal.getsignal(signal.SIGTERM))
+        if has_sigterm_handler:
+            stack.enter_context(SET_SIGTERM.disabled())
+            stack.enter_context(NO_STACK_DUMP.set_to(True))
         stack.enter_context(output.relayed_output())
         stack.enter_context(output.quiet("ray"))
-        stack.enter_context(local_ray(needed_next, **options) if named == "local" else _joined(named, **options))
+        if address == "local":
+            stack.enter_context(local_ray(needed_next, **options))
+        else:
+            stack.enter_context(_joined_cluster(address, **options))
         stack.enter_context(output.quiet_ray_data())
         yield
 
 
 @contextmanager
-def _joined(named: str, **options: Any) -> Iterator[None]:
+def _joined_cluster(address: str, **options: Any) -> Iterator[None]:
+    """Stay connected to a running cluster during the block, and say so whenever its head stops answering."""
     import ray
 
-    address = _reachable(named)
+    head = _find_head(address)
 
-    def watch() -> None:
-        if _silence(address):
-            say(f"Waiting for the Ray cluster at {address}, which has stopped answering.")
+    def warn_if_silent() -> None:
+        if _why_no_answer(head):
+            say(f"Waiting for the Ray cluster at {head}, which has stopped answering.")
 
     try:
         try:
-            with output.waiting(lambda: f"the Ray cluster at {address} to accept this job"):
-                ray.init(address=address, runtime_env=_runtime_env(), **options)
+            with output.waiting(lambda: f"the Ray cluster at {head} to accept this job"):
+                ray.init(address=head, runtime_env=_runtime_env(), **options)
         except Exception as error:
+            cause = " ".join(str(error).split()).rstrip(".")
             raise RaysftError(
-                f"cannot join the Ray cluster at {address}: {' '.join(str(error).split()).rstrip('.')}. Run this on "
-                "one of its nodes, with its Ray, Python and token, or send it there with `ray job submit`."
+                f"cannot join the Ray cluster at {head}: {cause}. Run this on one of its nodes, with its Ray, Python "
+                "and token, or send it there with `ray job submit`."
             ) from error
-        with output.repeating(watch, first=10, every=10):
+        with output.repeating(warn_if_silent, first=10, every=10):
             yield
     finally:
         ray.shutdown()
 
 
-def _reachable(named: str) -> str:
-    """The head's `host:port`, once it has answered. `ray.init` would try a dead one for many minutes."""
+def _find_head(address: str) -> str:
+    """Return the head's `host:port`, once it has answered. `ray.init` would try a dead one for many minutes."""
     remedy = "Correct --address or RAY_ADDRESS, or pass `--address local` for a Ray of raysft's own."
-    if "://" in named:
+    if "://" in address:
         raise UsageError(
-            f"{redact(named)} is the address of a dashboard or of Ray Client, and raysft needs the head's HOST:PORT "
+            f"{redact(address)} is the address of a dashboard or of Ray Client, and raysft needs the head's HOST:PORT "
             f"(port 6379 by default). From outside the cluster, use `ray job submit`. {remedy}"
         )
     try:
-        address: str = (FIND_HEAD.get() or str)(named)
-        int(address.rpartition(":")[2])
+        resolve = FIND_HEAD.get()
+        head: str = resolve(address) if resolve else address
+        int(head.rpartition(":")[2])  # raises ValueError unless it ends with a port
     except ValueError:
-        raise UsageError(f"{named!r} is not a Ray address: it takes HOST:PORT, auto or local. {remedy}") from None
+        raise UsageError(f"{address!r} is not a Ray address: it takes HOST:PORT, auto or local. {remedy}") from None
     except ConnectionError:
         raise RaysftError(f"no Ray cluster runs on this machine. {remedy}") from None
-    if cause := _silence(address):
-        raise RaysftError(f"no Ray cluster answers at {address}: {cause}. {remedy}")
-    return address
+    cause = _why_no_answer(head)
+    if cause:
+        raise RaysftError(f"no Ray cluster answers at {head}: {cause}. {remedy}")
+    return head
 
 
-def _silence(address: str) -> str | None:
-    """Why no gRPC server answers there, or None if one does."""
+def _why_no_answer(address: str) -> str | None:
+    """Return why no gRPC server answers at this address, or None if one does."""
     host, _, port = address.rpartition(":")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), timeout=5) as connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
                 return None
             connection.sendall(_HTTP2_HELLO)
-            return None if connection.recv(9)[3:4] == b"\4" else "another kind of server has that port"
+            frame_header = connection.recv(9)
+            if frame_header[3:4] == _SETTINGS_FRAME_TYPE:
+                return None
+            return "another kind of server has that port"
     except (OSError, OverflowError) as error:
         return str(getattr(error, "strerror", None) or error).lower()
 
 
 def _runtime_env() -> dict[str, Any]:
-    """Send this very raysft and its settings to the workers, but set nothing that the submitted job has set."""
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
-    names = [name for name in _PASSED_ON if name in os.environ and name not in job.get("env_vars", {})]
-    wanted: dict[str, Any] = {"env_vars": {name: os.environ[name] for name in names}} if names else {}
-    came_with_job = bool(job) and "runtime_resources" in _PACKAGE.parts
-    if "py_modules" not in job and not came_with_job:
-        wanted["py_modules"] = [str(_PACKAGE)]
-    return wanted
+    """Return the runtime environment that sends this copy of raysft, and its settings, to the workers.
+
+    Under `ray job submit`, it sets nothing that the job has set.
+    """
+    job_config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    job_env = job_config.get("runtime_env") or {}
+    variables = {
+        name: os.environ[name]
+        for name in _VARIABLES_FOR_WORKERS
+        if name in os.environ and name not in job_env.get("env_vars", {})
+    }
+    runtime_env: dict[str, Any] = {}
+    if variables:
+        runtime_env["env_vars"] = variables
+    came_with_job = bool(job_env) and "runtime_resources" in _PACKAGE_FOLDER.parts
+    if "py_modules" not in job_env and not came_with_job:
+        runtime_env["py_modules"] = [str(_PACKAGE_FOLDER)]
+    return runtime_env

@@ -1,10 +1,10 @@
-"""Every private name of Ray's that raysft uses, each with its reason. Ray has no option for any of these.
+"""This module lists every private name of Ray's that raysft uses, each with its reason. Ray has no option for these.
 
-A test fails when one is gone from the installed Ray. At run time that is a notice, and raysft goes on without it.
+A test fails when one is gone from the installed Ray. At run time raysft gives a warning, and goes on without it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pkgutil import resolve_name
@@ -15,40 +15,55 @@ from raysft.console import say
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for the length of the block."""
-    before = getattr(owner, name)
+    """Set an attribute during the block."""
+    previous = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        setattr(owner, name, previous)
 
 
 @dataclass(frozen=True)
 class Private:
+    """A private attribute of one of Ray's modules or classes."""
+
     owner: str
+    """The module, or `module:Class`."""
     name: str
     reason: str
+    """What it is needed for, in words that can follow "raysft cannot"."""
 
     def get(self) -> Any:
-        """Its value, or None after a notice."""
+        """Return the attribute. If this Ray lacks it, warn and return None."""
         try:
             return getattr(resolve_name(self.owner), self.name)
         except (ImportError, AttributeError):
-            _notice(self)
+            _warn_once(self)
             return None
 
     @contextmanager
-    def replaced(self, change: Callable[[Any], Any]) -> Iterator[None]:
-        """Give it the value `change(its own)` for the length of the block."""
-        own = self.get()
-        with nullcontext() if own is None else replaced(resolve_name(self.owner), self.name, change(own)):
+    def replaced(self, make_replacement: Callable[[Any], Any]) -> Iterator[None]:
+        """Set the attribute to `make_replacement(original)` during the block, if this Ray has it."""
+        original = self.get()
+        if original is None:
             yield
+            return
+        with replaced(resolve_name(self.owner), self.name, make_replacement(original)):
+            yield
+
+    def set_to(self, value: Any) -> AbstractContextManager[None]:
+        """Set the attribute to this value during the block."""
+        return self.replaced(lambda original: value)
+
+    def disabled(self) -> AbstractContextManager[None]:
+        """Replace this function by one that does nothing, during the block."""
+        return self.set_to(lambda *args, **kwargs: None)
 
 
 @cache
-def _notice(gone: Private) -> None:
-    say(f"Warning: this Ray has no {gone.owner}.{gone.name}, so raysft cannot {gone.reason}. Ray 2.61 has it.")
+def _warn_once(missing: Private) -> None:
+    say(f"Warning: this Ray has no {missing.owner}.{missing.name}, so raysft cannot {missing.reason}. Ray 2.61 has it.")
 
 
 # Even with the dashboard and usage statistics off, the dashboard's process starts and asks three clouds where it runs.

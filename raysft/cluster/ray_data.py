@@ -1,4 +1,9 @@
-"""The executor that runs functions as Ray Data tasks."""
+"""This module has the executor that runs functions as Ray Data tasks.
+
+Ray Data moves blocks, which are Arrow tables. Python values travel in them pickled, one in each row. Usually one task
+reads a unit and processes its splits. A streamed unit is a file that cannot be divided: one task reads it, and feeds
+its splits to other tasks.
+"""
 
 import pickle
 import uuid
@@ -14,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raysft import files
 from raysft.cluster import output
-from raysft.cluster.executor import Done, Result
+from raysft.cluster.executor import SplitResult, T
 from raysft.cluster.signals import sigterm_masked
 from raysft.console import verbose
 from raysft.errors import RaysftError
@@ -23,36 +28,43 @@ from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
 from raysft.store.work import Folder, MemoryFolder
 
-# A reader of a file that cannot be divided runs beside the tasks that it feeds, even on a single CPU. It asks for a
-# little, not for nothing, to stay off a head node that has none.
-_READER_CPUS, _FED_CPUS = 0.002, 0.99
+# The reader of a streamed unit runs beside the tasks that it feeds, even on a single CPU. It asks for a little, not
+# for nothing, to stay off a head node that has none.
+_READER_CPUS = 0.002
+_FED_TASK_CPUS = 0.99
 _MOST_TASKS = 8_000
-"""Each costs the driver some milliseconds. This many still give every core of a hundred nodes several."""
-_QUEUED = 4
-"""Tasks under way for each core."""
-_kept: dict[str, Any] = {}
+"""Each task costs the driver some milliseconds. This many still give every core of a hundred nodes several."""
+_TASKS_PER_CPU = 4
+"""Where tasks are queued, this many are under way for each core."""
+_shared_cache: dict[str, Any] = {}
+"""A worker keeps the latest shared value here, under its key."""
 
 
 @dataclass(frozen=True)
 class _Shared:
-    """A value that all tasks need. It is sent once, and a worker unpickles it once."""
+    """A value that all tasks need. It is sent once, and each worker unpickles it once."""
 
-    token: str
+    key: str
     reference: Any
 
     @classmethod
-    def of(cls, value: Any) -> "_Shared":
+    def put(cls, value: Any) -> "_Shared":
         return cls(uuid.uuid4().hex, ray.put(value))
 
     def get(self) -> Any:
-        if self.token not in _kept:
-            _kept.clear()
-            _kept[self.token] = ray.get(self.reference)
-        return _kept[self.token]
+        if self.key not in _shared_cache:
+            _shared_cache.clear()
+            _shared_cache[self.key] = ray.get(self.reference)
+        return _shared_cache[self.key]
 
 
 def block_of(value: Any) -> pa.Table:
-    return pa.table({"pickle": pa.array([pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], pa.large_binary())})
+    """Return a block that holds this one value."""
+    return _block_of_pickles([pickle.dumps(value, pickle.HIGHEST_PROTOCOL)])
+
+
+def _block_of_pickles(pickles: list[bytes]) -> pa.Table:
+    return pa.table({"pickle": pa.array(pickles, pa.large_binary())})
 
 
 def values_in(block: pa.Table) -> Iterator[Any]:
@@ -60,23 +72,24 @@ def values_in(block: pa.Table) -> Iterator[Any]:
 
 
 def dataset_of(items: Sequence[Any]) -> Any:
-    """A Dataset with a block, and so a task, for each item; or for each few, if there are very many."""
-    rows, each = [cloudpickle.dumps(item) for item in items], 1 + len(items) // _MOST_TASKS
-    blocks = [
-        pa.table({"pickle": pa.array(rows[at : at + each], pa.large_binary())}) for at in range(0, len(rows), each)
-    ]
+    """Return a Dataset with a block, and so a task, for each item. If there are very many, a few share a block."""
+    pickles = [cloudpickle.dumps(item) for item in items]
+    per_block = 1 + len(items) // _MOST_TASKS
+    blocks = [_block_of_pickles(pickles[start : start + per_block]) for start in range(0, len(pickles), per_block)]
     dataset = ray.data.from_blocks(blocks)  # from_arrow would run a task for each block
     context = dataset.context
-    context.enable_progress_bars = context.print_on_execution_start = verbose()
+    context.enable_progress_bars = verbose()
+    context.print_on_execution_start = verbose()
     return dataset
 
 
-def _mapped(
-    dataset: Any, function: Callable[[Any], Iterator[Any]], name: str, last: bool = False, **options: Any
+def _flat_map(
+    dataset: Any, function: Callable[[Any], Iterator[Any]], name: str, *, as_tables: bool = False, **options: Any
 ) -> Any:
-    """Map each value to any number of values, or of Arrow tables if `last`.
+    """Return a Dataset of all that `function` yields for each value. `options` go to `map_batches`.
 
-    A failure that the user can mend travels on as a value, since Ray would wrap it in tracebacks.
+    A failure that the user can mend travels on as a value, since Ray would wrap it in tracebacks. With `as_tables`,
+    the function yields Arrow tables, which become the blocks as they are. A failure must then be raised.
     """
 
     def apply(block: pa.Table) -> Iterator[pa.Table]:
@@ -85,17 +98,24 @@ def _mapped(
                 if isinstance(value, RaysftError):
                     raise value
                 with sigterm_masked(False):  # a user's transform may start processes, and end them
-                    yield from function(value) if last else map(block_of, function(value))
+                    if as_tables:
+                        yield from function(value)
+                    else:
+                        yield from map(block_of, function(value))
             except (RaysftError, OSError) as error:
-                if last:
+                if as_tables:
                     raise
-                yield block_of(error if isinstance(error, RaysftError) else RaysftError(files.redact(str(error))))
+                if isinstance(error, RaysftError):
+                    yield block_of(error)
+                else:
+                    yield block_of(RaysftError(files.redact(str(error))))
 
-    apply.__name__ = name
+    apply.__name__ = name  # Ray names the tasks after it
     return dataset.map_batches(apply, batch_size=None, batch_format="pyarrow", zero_copy_batch=True, **options)
 
 
 def results_of(dataset: Any) -> Iterator[Any]:
+    """Run the Dataset and yield its values. A failure among them is raised."""
     try:
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for value in values_in(block):
@@ -113,32 +133,41 @@ def results_of(dataset: Any) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class OnRay:
-    can_grow: bool
+    """This executor makes the calls in Ray Data tasks. `Executor` describes its methods."""
 
-    def map(self, function: Callable[[Any, Any], Result], shared: Any, items: Sequence[Any], what: str) -> list[Result]:
-        common, numbered = _Shared.of(shared), dataset_of(list(enumerate(items)))
-        dataset = _mapped(numbered, lambda one: iter([(one[0], function(common.get(), one[1]))]), "map")
+    can_grow: bool
+    """Whether the cluster has an autoscaler."""
+
+    def map(self, function: Callable[[Any, Any], T], shared: Any, items: Sequence[Any], what: str) -> list[T]:
+        sent = _Shared.put(shared)
+
+        def call(numbered_item: tuple[int, Any]) -> Iterator[tuple[int, T]]:
+            index, item = numbered_item
+            yield index, function(sent.get(), item)
+
+        dataset = _flat_map(dataset_of(list(enumerate(items))), call, "map")
         with output.waiting(lambda: what, first=15):
-            found = dict(results_of(dataset))
-        return [found[at] for at in range(len(items))]
+            results = dict(results_of(dataset))
+        return [results[index] for index in range(len(items))]
 
     def map_splits(
-        self, function: Callable[[Any, Unit, Split], Result], shared: Any, units: Sequence[Unit], recipe: Recipe
-    ) -> Iterator[Done[Result]]:
-        def visit(shared: Any, at: int, unit: Unit, split: Split) -> Iterator[Done[Result]]:
-            yield Done(at, split.index, split.size, function(shared, unit, split))
+        self, function: Callable[[Any, Unit, Split], T], shared: Any, units: Sequence[Unit], recipe: Recipe
+    ) -> Iterator[SplitResult[T]]:
+        def visit(shared: Any, unit_index: int, unit: Unit, split: Split) -> Iterator[SplitResult[T]]:
+            yield SplitResult(unit_index, split.index, split.size, function(shared, unit, split))
 
         datasets = over_splits(visit, shared, units, recipe, queued=not self.can_grow)
-        return (value for dataset in datasets for value in results_of(dataset))
+        return (result for dataset in datasets for result in results_of(dataset))
 
     def scratch(self) -> Folder:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        return _ActorFolder(ray.remote(num_cpus=0, scheduling_strategy=here)(MemoryFolder).remote())
+        on_this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actor_class = ray.remote(num_cpus=0, scheduling_strategy=on_this_node)(MemoryFolder)
+        return _ActorFolder(actor_class.remote())
 
 
 @dataclass(frozen=True)
 class _ActorFolder:
-    """A MemoryFolder in an actor, which lives as long as any copy of this."""
+    """This stands for a `MemoryFolder` in an actor. The actor lives as long as any copy of this object does."""
 
     actor: Any
     location: str = ""
@@ -164,38 +193,50 @@ def over_splits(
     last: bool = False,
     queued: bool = False,
 ) -> list[Any]:
-    """Lazy Datasets of all that `visit(shared, unit's index, unit, split)` yields: Arrow tables, if `last`.
+    """Return lazy Datasets of all that `visit(shared, unit_index, unit, split)` yields for the splits of the units.
+
+    `last` says that the Datasets go to the user. `visit` must then yield Arrow tables, which become their blocks.
 
     `queued` keeps tasks waiting for each core. Ray Data would send the next a fifth of a second after the last has
-    ended. It is not for a cluster that can grow, whose autoscaler would rent any kind of node for them.
+    ended. It is not for a cluster that can grow, whose autoscaler would rent any kind of node for the waiting tasks.
     """
-    common, datasets = _Shared.of((shared, recipe)), []
+    sent = _Shared.put((shared, recipe))
 
-    def read(item: tuple[int, Unit]) -> Iterator[tuple[int, Unit, Split]]:
-        return ((*item, split) for split in read_splits(item[1], common.get()[1]))
+    def read(numbered_unit: tuple[int, Unit]) -> Iterator[tuple[int, Unit, Split]]:
+        unit_index, unit = numbered_unit
+        _, sent_recipe = sent.get()
+        for split in read_splits(unit, sent_recipe):
+            yield unit_index, unit, split
 
-    def process(item: tuple[int, Unit, Split]) -> Iterator[Any]:
-        return visit(common.get()[0], *item)
+    def process(split_of_unit: tuple[int, Unit, Split]) -> Iterator[Any]:
+        unit_index, unit, split = split_of_unit
+        sent_shared, _ = sent.get()
+        return visit(sent_shared, unit_index, unit, split)
 
-    def read_and_process(item: tuple[int, Unit]) -> Iterator[Any]:
-        return (value for split in read(item) for value in process(split))
+    def read_and_process(numbered_unit: tuple[int, Unit]) -> Iterator[Any]:
+        for split_of_unit in read(numbered_unit):
+            yield from process(split_of_unit)
 
     cpus = max(1, int(ray.cluster_resources().get("CPU", 0)))
-    streamed = {at: unit for at, unit in enumerate(units) if unit.streamed}
-    if len(streamed) >= 4 * cpus + 4:  # enough of them to keep every core busy with one each
+    streamed = {index: unit for index, unit in enumerate(units) if unit.streamed}
+    if len(streamed) >= 4 * cpus + 4:  # there are enough of them to keep every core busy with one each
         streamed = {}
-    if direct := [item for item in enumerate(units) if item[0] not in streamed]:
-        dataset, pool = dataset_of(direct), None
+    direct = [(index, unit) for index, unit in enumerate(units) if index not in streamed]
+
+    datasets = []
+    if direct:
+        dataset = dataset_of(direct)
+        pool = None
         if queued and dataset.context.execution_options.resource_limits.cpu >= cpus:
             dataset.context.op_resource_reservation_enabled = False
-            pool = ray.data.TaskPoolStrategy(size=min(_QUEUED * cpus, dataset.num_blocks()))
-        datasets.append(_mapped(dataset, read_and_process, "prepare", last, num_cpus=1, compute=pool))
+            pool = ray.data.TaskPoolStrategy(size=min(_TASKS_PER_CPU * cpus, dataset.num_blocks()))
+        datasets.append(_flat_map(dataset, read_and_process, "prepare", as_tables=last, num_cpus=1, compute=pool))
     if streamed:
         dataset = dataset_of(list(streamed.items()))
         context = dataset.context
         context.target_max_block_size = max(1, recipe.split_bytes // 2)  # a block for each split, as it is read
         context.op_resource_reservation_ratio = 0.0  # else CPUs are set aside for the reader, and stay idle
         readers = ray.data.TaskPoolStrategy(size=min(1 + cpus // 8, dataset.num_blocks()))
-        dataset = _mapped(dataset, read, "read", num_cpus=_READER_CPUS, compute=readers)
-        datasets.append(_mapped(dataset, process, "prepare", last, num_cpus=_FED_CPUS))
+        splits = _flat_map(dataset, read, "read", num_cpus=_READER_CPUS, compute=readers)
+        datasets.append(_flat_map(splits, process, "prepare", as_tables=last, num_cpus=_FED_TASK_CPUS))
     return datasets

@@ -1,4 +1,4 @@
-"""Reserving room for workers, and finding out which of their nodes are gone."""
+"""The driver of `train` uses this module to reserve room for workers, and to learn which of their nodes are gone."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,26 +11,26 @@ from raysft.cluster.capacity import Resources
 
 
 class Reservation:
-    """Placement groups, each with room for `together` workers.
+    """A reservation is a list of placement groups, each with room for the same number of workers.
 
-    One that waits makes the autoscaler start a node. One that is placed keeps its node up, and shows room that neither
-    other work holds nor a draining node has.
+    A group that waits makes the autoscaler start a node. A group that is placed keeps its node up, and proves that the
+    room is neither held by other work nor on a draining node.
     """
 
-    def __init__(self, resources: Resources, together: int) -> None:
+    def __init__(self, resources: Resources, workers_per_group: int) -> None:
         self._resources = resources
-        self._together = together
+        self._workers_per_group = workers_per_group
         self._groups: list[Any] = []
 
     def ask_for(self, workers: int) -> None:
-        """Raise the reservation to this many workers."""
-        while (len(self._groups) + 1) * self._together <= workers:
-            self._groups.append(placement_group([self._resources] * self._together))
+        """Add groups until the reservation is for this many workers, rounded down to whole groups."""
+        while (len(self._groups) + 1) * self._workers_per_group <= workers:
+            self._groups.append(placement_group([self._resources] * self._workers_per_group))
 
     def room(self) -> int:
-        """The number of workers that have room now."""
+        """Return how many workers have room now."""
         states = [placement_group_table(group).get("state") for group in self._groups]
-        return states.count("CREATED") * self._together
+        return states.count("CREATED") * self._workers_per_group
 
     def close(self) -> None:
         while self._groups:
@@ -38,14 +38,15 @@ class Reservation:
 
 
 def gone_nodes(nodes: Iterable[str]) -> list[str]:
-    """Those of these nodes that are dead or draining.
+    """Return the ids of those nodes that are dead or draining.
 
     Ray lists a node as alive for some 15 seconds after it has died. A task that is sent there waits for that verdict.
     """
     ping = ray.remote(num_cpus=0, max_retries=3)(lambda: None)
     answers = {}
     for node in nodes:
-        answers[node] = ping.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
+        on_node = NodeAffinitySchedulingStrategy(node, soft=False)
+        answers[node] = ping.options(scheduling_strategy=on_node).remote()
     gone = []
     for node, answer in answers.items():
         try:

@@ -1,4 +1,4 @@
-"""Signal handlers and masks that last for a block."""
+"""These context managers set a signal's handler or mask during a block, and restore it afterwards."""
 
 import signal
 import sys
@@ -12,21 +12,21 @@ TERMINATED = 128 + signal.SIGTERM
 
 
 @contextmanager
-def handling(number: signal.Signals, handler: Any = None) -> Iterator[None]:
-    """Set a signal's handler, if one is given, and put back the present one when the block ends.
+def handling(signal_number: signal.Signals, handler: Any = None) -> Iterator[None]:
+    """Set a signal's handler, if one is given, and restore the previous one when the block ends.
 
-    Only the main thread can, so in any other this does nothing.
+    Only the main thread can set handlers, so in any other thread this does nothing.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.getsignal(number) or signal.SIG_DFL
+    previous_handler = signal.getsignal(signal_number) or signal.SIG_DFL
     try:
         if handler is not None:
-            signal.signal(number, handler)
+            signal.signal(signal_number, handler)
         yield
     finally:
-        signal.signal(number, before)
+        signal.signal(signal_number, previous_handler)
 
 
 @contextmanager
@@ -38,8 +38,9 @@ def sigterm_masked(masked: bool) -> Iterator[None]:
     if sys.platform != "linux":
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK if masked else signal.SIG_UNBLOCK, {signal.SIGTERM})
+    action = signal.SIG_BLOCK if masked else signal.SIG_UNBLOCK
+    previous_mask = signal.pthread_sigmask(action, {signal.SIGTERM})
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
