@@ -1,1 +1,1 @@
-"""Images: reading their files and headers, what stands for them among tokens, and their pixels."""
+"""This package reads images' files and headers, works out the tokens that stand for them, and decodes their pixels."""

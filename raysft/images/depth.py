@@ -1,16 +1,22 @@
-"""Grey images of more than 8 bits. Pillow clips their values at 255 to make RGB, which turns most of them white."""
+"""This module reduces grey images of more than 8 bits to 8, and keeps their contrast.
+
+Pillow would clip their values at 255 to make RGB, which turns most of them white.
+"""
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 
-_LEAST_LEVELS = 64
-"""An image that would be left with fewer grey levels does not use its type's range, as a scan of 12 bits does not."""
+_FEWEST_GREY_LEVELS = 64
+"""An image that would be left with fewer levels, such as a 12-bit scan in a 16-bit file, is stretched instead."""
 
 
-def with_8_bits(image: PIL.Image.Image, original: PIL.Image.Image) -> PIL.Image.Image:
-    """`original` is the image as it was opened, which has its file's tags. Any other image is given back as it is."""
+def reduce_to_8_bits(image: PIL.Image.Image, original: PIL.Image.Image) -> PIL.Image.Image:
+    """Return a grey image of more than 8 bits in 8 bits, and any other image unchanged.
+
+    `original` is the image as it was opened, which still has its file's tags.
+    """
     if not image.mode.startswith(("I", "F")):
         return image
     tiff_tags = getattr(original, "tag_v2", None)
@@ -29,7 +35,7 @@ def with_8_bits(image: PIL.Image.Image, original: PIL.Image.Image) -> PIL.Image.
 
 
 def _black_and_white(values: NDArray) -> tuple[float, float]:
-    """The values that become 0 and 255."""
+    """Return the values that become 0 and 255: the usual range for such numbers, or else the image's own range."""
     finite = values[np.isfinite(values)]
     if not finite.size:
         return 0, 1
@@ -43,9 +49,9 @@ def _black_and_white(values: NDArray) -> tuple[float, float]:
     else:
         white = 65535
 
-    fits = darkest >= 0 and brightest <= white
+    is_in_range = darkest >= 0 and brightest <= white
     is_8_bits = white == 255 and not is_float
-    has_contrast = 255 * (brightest - darkest) / white >= _LEAST_LEVELS
-    if darkest == brightest or (fits and (is_8_bits or has_contrast)):
+    has_contrast = 255 * (brightest - darkest) / white >= _FEWEST_GREY_LEVELS
+    if darkest == brightest or (is_in_range and (is_8_bits or has_contrast)):
         return 0, white
     return darkest, brightest

@@ -1,4 +1,8 @@
-"""An image's bytes, from a data URI, a file or the web."""
+"""This module gets an image's bytes from a data URI, a file or the web.
+
+A record may come from anyone. So a file or a download is limited in size, a download is limited in time, and the host
+is checked again after every redirect. `reach.py` says which files and hosts are allowed.
+"""
 
 import base64
 import queue
@@ -6,18 +10,24 @@ import threading
 import urllib.parse
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from raysft import files
 from raysft.errors import RaysftError, Reject
 from raysft.files.failures import PASSING_STATUSES
-from raysft.images.header import MOST_BYTES, too_large
+from raysft.images.header import MOST_BYTES, over_the_limit
 from raysft.images.reach import check_host, named
 
 _MOST_REDIRECTS = 5
-_SILENT_SECONDS = 30
+_SILENCE_SECONDS = 30
 _DEADLINE_SECONDS = 120
-"""For one try at an image, with its redirects."""
+"""One try at an image may take this long, with all its redirects."""
+
+
+class _TransientFailure(NamedTuple):
+    """A failure that may not happen on another try."""
+
+    message: str
 
 
 def is_on_the_web(reference: str) -> bool:
@@ -32,6 +42,7 @@ def from_data_uri(uri: str) -> bytes:
 
 
 def read_file(location: str, info: files.FileInfo | None, reference: str) -> bytes:
+    """Return the bytes of the file at `location`. `reference` is how the record names it."""
     if info is None or info.is_folder:
         raise Reject(
             "missing_image",
@@ -39,12 +50,17 @@ def read_file(location: str, info: files.FileInfo | None, reference: str) -> byt
             "starts from.",
         )
     if info.size > MOST_BYTES:
-        raise too_large(named(reference), f"{MOST_BYTES:,} bytes")
-    return files.read_bytes(location) if info.size else b""  # a pipe or a device has no size, and may have no end
+        raise over_the_limit(named(reference), f"{MOST_BYTES:,} bytes")
+    if not info.size:
+        return b""  # a pipe or a device has no size, and may have no end
+    return files.read_bytes(location)
 
 
 def download(url: str, hosts: Sequence[str]) -> bytes:
-    """A server that is away is waited for like any other, and then stops the run, since its images are not missing."""
+    """Return the bytes at a URL on one of these hosts, or raise Reject.
+
+    A server that is down is waited for like any other. If it stays down the run stops, as its images are not missing.
+    """
     check_host(url, hosts)
     try:
         outcome = files.attempt("fetch", url, lambda: _try_until_deadline(url, hosts))
@@ -56,58 +72,61 @@ def download(url: str, hosts: Sequence[str]) -> bytes:
 
 
 def _try_until_deadline(url: str, hosts: Sequence[str]) -> bytes | Reject:
-    """The timeout of requests starts anew with every byte, so a thread does the work, and is given up if it is late."""
-    outcomes: queue.SimpleQueue[bytes | Reject | str] = queue.SimpleQueue()
+    """Try the download once. Return the bytes or the refusal, and raise a failure that is worth another try.
+
+    The timeout of `requests` starts again with every byte. So a thread does the work, and is abandoned if it is late.
+    """
+    outcomes: queue.SimpleQueue[bytes | Reject | _TransientFailure] = queue.SimpleQueue()
 
     def fetch() -> None:
         # No raised error is passed on: its traceback would make a cycle that holds the bytes read so far.
         try:
-            outcomes.put(_follow(url, hosts))
+            outcomes.put(_follow_redirects(url, hosts))
         except Reject as refusal:
             outcomes.put(Reject(refusal.reason, refusal.detail))
         except Exception as error:
-            outcomes.put(str(error))
+            outcomes.put(_TransientFailure(str(error)))
 
     threading.Thread(target=fetch, daemon=True).start()
     try:
         outcome = outcomes.get(timeout=_DEADLINE_SECONDS)
     except queue.Empty:
         raise TimeoutError(f"the image took over {_DEADLINE_SECONDS} s") from None
-    if isinstance(outcome, str):
-        raise ConnectionError(outcome)
+    if isinstance(outcome, _TransientFailure):
+        raise ConnectionError(outcome.message)
     return outcome
 
 
-def _follow(url: str, hosts: Sequence[str]) -> bytes:
-    """Raises ConnectionError for a failure that may pass, and Reject for one that will not."""
+def _follow_redirects(url: str, hosts: Sequence[str]) -> bytes:
+    """Return the body at the end of the redirects. Raise ConnectionError for a transient failure, and else Reject."""
     import requests
 
-    what = named(url)
+    label = named(url)
     for _ in range(_MOST_REDIRECTS + 1):
         check_host(url, hosts)
         try:
-            with _session().get(url, allow_redirects=False, stream=True, timeout=_SILENT_SECONDS) as response:
+            with _session().get(url, allow_redirects=False, stream=True, timeout=_SILENCE_SECONDS) as response:
                 if not response.is_redirect:
-                    return _body(response, what)
+                    return _read_body(response, label)
                 url = urllib.parse.urljoin(url, response.headers["location"])
         except (ValueError, requests.exceptions.ContentDecodingError) as error:
             fault = f"has a URL, a redirect or an encoding that is not valid ({type(error).__name__})"
-            raise Reject("missing_image", f"{what} {fault}. Mend its URL.") from None
+            raise Reject("missing_image", f"{label} {fault}. Mend its URL.") from None
         except requests.RequestException as error:
             raise ConnectionError(type(error).__name__) from None
-    raise Reject("missing_image", f"{what} is redirected over {_MOST_REDIRECTS} times. Mend its URL.")
+    raise Reject("missing_image", f"{label} is redirected over {_MOST_REDIRECTS} times. Mend its URL.")
 
 
-def _body(response: Any, what: str) -> bytes:
+def _read_body(response: Any, label: str) -> bytes:
     if response.status_code in PASSING_STATUSES:
         raise ConnectionError(f"HTTP {response.status_code}")
     if response.status_code >= 300:
-        raise Reject("missing_image", f"{what} gives HTTP {response.status_code}. Mend its URL.")
+        raise Reject("missing_image", f"{label} gives HTTP {response.status_code}. Mend its URL.")
     data = bytearray()
     for block in response.iter_content(1 << 20):
         data += block
         if len(data) > MOST_BYTES:
-            raise too_large(what, f"{MOST_BYTES:,} bytes")
+            raise over_the_limit(label, f"{MOST_BYTES:,} bytes")
     return bytes(data)
 
 
@@ -117,6 +136,6 @@ def _session() -> Any:
 
     class Session(requests.Session):
         def get_redirect_target(self, response: Any) -> None:
-            """Even where it follows no redirect, requests would read the whole body of one, however long."""
+            """Report no target. Even if it follows no redirect, `requests` would read the whole body of one."""
 
     return Session()

@@ -1,4 +1,8 @@
-"""A store's images as the vision tower takes them: decoded and resized, and still in bytes."""
+"""This module turns a store's images into the input of a model's vision tower. The loader calls it for each batch.
+
+The fast path decodes and resizes an image, and leaves its pixels as bytes. The batch carries a `scale` and a `shift`
+with which they are normalised later. Its slow twin, `Decoder.processed`, leaves everything to the model's processor.
+"""
 
 import os
 import pickle
@@ -18,53 +22,63 @@ from numpy.typing import NDArray
 
 from raysft import files
 from raysft.errors import RaysftError
-from raysft.images.depth import with_8_bits
-from raysft.images.header import DECODING_ERRORS, opened
+from raysft.images.depth import reduce_to_8_bits
+from raysft.images.header import DECODING_ERRORS, open_image
 from raysft.images.places import image_file
-from raysft.images.processor import expansion_by, load_processor, tensors_by
+from raysft.images.processor import expansion_by, image_tensors, load_processor
 from raysft.images.rules import Expansion, family_of, has_rule
 from raysft.types import Image
 
 Pixels = dict[str, NDArray[Any]]
 """The arguments of a family's `get_image_features` for one image. Those of several are joined along the first axis."""
 _THREADS = min(8, os.cpu_count() or 1)
-_BESIDE_PIXELS = ("image_grid_thw", "image_position_ids")
+_LAYOUT_KEYS = ("image_grid_thw", "image_position_ids")
+"""Some families' processors return these beside `pixel_values`, to say where each patch lies."""
+_CHANNELS = 3
 
 
 @lru_cache(maxsize=4)
-def _processor_of(settings: bytes, tokenizer: str, names: tuple[str, ...]) -> Any:
-    contents = {name: files.read_bytes(files.join(tokenizer, name)) for name in names}
-    return load_processor(orjson.loads(settings), contents)
+def _cached_processor(settings_json: bytes, tokenizer_folder: str, file_names: tuple[str, ...]) -> Any:
+    tokenizer_files = {name: files.read_bytes(files.join(tokenizer_folder, name)) for name in file_names}
+    return load_processor(orjson.loads(settings_json), tokenizer_files)
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """It is small, so it can be sent to whoever decodes. Each process loads the processor once."""
+    """A decoder reads the images of one store.
+
+    It is small, so it can be sent to whichever process decodes. Each process loads the model's processor once.
+    """
 
     store: str
     settings: Mapping[str, str] = field(repr=False)
     """The text of each of the processor's files."""
     tokenizer: str
+    """The tokenizer's folder within the store."""
     tokenizer_files: tuple[str, ...]
+    """The names of the files in that folder."""
 
     @property
     def processor(self) -> Any:
-        return _processor_of(orjson.dumps(self.settings), files.join(self.store, self.tokenizer), self.tokenizer_files)
+        tokenizer_folder = files.join(self.store, self.tokenizer)
+        return _cached_processor(orjson.dumps(self.settings), tokenizer_folder, self.tokenizer_files)
 
     def expansion(self, width: int, height: int) -> Expansion:
         return expansion_by(self.processor, width, height)
 
     def picture(self, image: Image) -> PIL.Image.Image:
-        """The image as the processor gets it."""
+        """Return the image as the processor gets it: upright, in 8 bits, and of the size that `prepare` recorded."""
         from transformers.image_transforms import convert_to_rgb
 
         location = files.join(self.store, image_file(image.name))
         try:
-            data = image.data or files.read_bytes(location)
-            if not (image.data or image.name.startswith(xxhash.xxh3_128_hexdigest(data))):
-                raise OSError("its checksum is wrong")
-            original = opened(data)
-            upright = with_8_bits(PIL.ImageOps.exif_transpose(original), original)
+            data = image.data
+            if not data:
+                data = files.read_bytes(location)
+                if not image.name.startswith(xxhash.xxh3_128_hexdigest(data)):
+                    raise OSError("its checksum is wrong")
+            original = open_image(data)
+            upright = reduce_to_8_bits(PIL.ImageOps.exif_transpose(original), original)
         except DECODING_ERRORS as error:
             raise RaysftError(
                 f"cannot decode {files.redact(location)}: {error}. Run `raysft prepare` again. If that does not mend "
@@ -72,60 +86,90 @@ class Decoder:
             ) from None
         if upright.size == (image.width, image.height):
             return upright
-        colours = PIL.Image.fromarray(convert_to_rgb(upright, return_numpy=True))
-        return colours.resize((image.width, image.height), PIL.Image.Resampling.BICUBIC)
+        rgb = PIL.Image.fromarray(convert_to_rgb(upright, return_numpy=True))
+        return rgb.resize((image.width, image.height), PIL.Image.Resampling.BICUBIC)
 
     def decoded(self, images: Sequence[Image]) -> dict[str, Pixels]:
-        """By name. Pillow works outside the interpreter's lock, so threads share the work."""
+        """Return each image's pixels by its name. Pillow releases the interpreter's lock, so threads share the work."""
         if not images:
             return {}
         processor = self.processor
         with ThreadPoolExecutor(_THREADS) as pool:
-            made = pool.map(lambda image: self._pixels(processor, self.picture(image)), images)
-            return {image.name: pixels for image, pixels in zip(images, made, strict=True)}
+            pixels_of_each = pool.map(lambda image: self._pixels(processor, self.picture(image)), images)
+            return {image.name: pixels for image, pixels in zip(images, pixels_of_each, strict=True)}
 
     def _pixels(self, processor: Any, picture: PIL.Image.Image) -> Pixels:
-        options = {**self._options, "do_convert_rgb": True, "do_rescale": False, "do_normalize": False}
-        is_tiled = "Idefics3" in type(processor).__name__  # its tiles are of one size, and need no padding
-        made = processor.image_processor([picture], **options | ({"do_pad": False} if is_tiled else {}))
-        values = np.asarray(made["pixel_values"]).astype(np.uint8, copy=False)
-        others = {key: np.asarray(made[key]) for key in _BESIDE_PIXELS if key in made}
-        return {"pixel_values": values.swapaxes(0, 1) if is_tiled else values, **others}
+        """Run the image processor on one picture, with no rescaling or normalising."""
+        options = {**self._image_options, "do_convert_rgb": True, "do_rescale": False, "do_normalize": False}
+        is_tiled = "Idefics3" in type(processor).__name__
+        if is_tiled:
+            options["do_pad"] = False  # its tiles are all of one size
+        output = processor.image_processor([picture], **options)
+
+        pixel_values = np.asarray(output["pixel_values"]).astype(np.uint8, copy=False)
+        if is_tiled:
+            pixel_values = pixel_values.swapaxes(0, 1)  # images are joined along the first axis, so the tiles go there
+        layout = {key: np.asarray(output[key]) for key in _LAYOUT_KEYS if key in output}
+        return {"pixel_values": pixel_values, **layout}
 
     @cached_property
-    def _options(self) -> dict[str, Any]:
-        """What the processor asks of its image processor, beyond that one's own settings."""
+    def _image_options(self) -> dict[str, Any]:
+        """The options that the processor passes to its image processor, beyond that one's own settings."""
         processor = self.processor
-        return dict(processor._merge_kwargs(tokenizer_init_kwargs=processor.tokenizer.init_kwargs)["images_kwargs"])
+        options = processor._merge_kwargs(tokenizer_init_kwargs=processor.tokenizer.init_kwargs)
+        return dict(options["images_kwargs"])
 
     def joined(self, pixels: Sequence[Pixels]) -> Pixels:
-        """The pixels of several images, with the `scale` and the `shift` that normalise them."""
-        made = {key: np.concatenate([one[key] for one in pixels]) for key in pixels[0]}
-        settings, shape = self.processor.image_processor, made["pixel_values"].shape
-        mean, spread = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
-        scale = (settings.rescale_factor if settings.do_rescale else 1) / np.broadcast_to(spread, 3)
-        for key, by_colour in (("scale", scale), ("shift", -np.broadcast_to(mean, 3) / spread)):
-            if len(shape) > 3:
-                made[key] = by_colour.astype(np.float32)[:, None, None]
-            else:  # rows of patches: Qwen's hold one colour after another, and Gemma 4's one pixel after another
-                made[key] = (np.repeat if len(shape) == 2 else np.tile)(by_colour.astype(np.float32), shape[-1] // 3)
-        return made
+        """Return the pixels of several images as one batch, with the `scale` and the `shift` that normalise them."""
+        batch = {key: np.concatenate([of_image[key] for of_image in pixels]) for key in pixels[0]}
+        scale, shift = _scale_and_shift(self.processor.image_processor)
+        shape = batch["pixel_values"].shape
+        batch["scale"] = _spread_over_pixels(scale, shape)
+        batch["shift"] = _spread_over_pixels(shift, shape)
+        return batch
 
     def processed(self, images: Sequence[Sequence[Image]]) -> dict[str, Any]:
-        """The slow twin: the processor's own tensors for the images of some samples, but for those of their text."""
-        return tensors_by(self.processor, [[self.picture(image) for image in sample] for sample in images])
+        """Return the processor's own tensors for the images of each of some samples. This is the slow twin."""
+        pictures = [[self.picture(image) for image in of_sample] for of_sample in images]
+        return image_tensors(self.processor, pictures)
 
     def blank(self) -> dict[str, Any]:
-        """The pixels of as little of an image as the tower takes."""
+        """Return the pixels of a small black image, as few as the vision tower accepts."""
         picture = PIL.Image.new("RGB", (64, 64))
         if not has_rule(family_of(self.settings)):
-            return tensors_by(self.processor, [[picture]])
+            return image_tensors(self.processor, [[picture]])
         pixels = self._pixels(self.processor, picture)
-        return self.joined([pixels if len(pixels) > 1 else {"pixel_values": pixels["pixel_values"][:1]}])
+        if pixels.keys() == {"pixel_values"}:  # with no layout to agree with, one tile is enough
+            pixels = {"pixel_values": pixels["pixel_values"][:1]}
+        return self.joined([pixels])
+
+
+def _scale_and_shift(image_processor: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the `scale` and `shift` of each colour channel, such that `byte * scale + shift` is normalised."""
+    rescale_factor = image_processor.rescale_factor if image_processor.do_rescale else 1
+    mean = 0
+    std = 1
+    if image_processor.do_normalize:
+        mean = image_processor.image_mean
+        std = image_processor.image_std
+    scale = rescale_factor / np.broadcast_to(std, _CHANNELS)
+    shift = -np.broadcast_to(mean, _CHANNELS) / std
+    return scale, shift
+
+
+def _spread_over_pixels(by_channel: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """Arrange a number for each colour channel so that it broadcasts over `pixel_values` of this shape."""
+    by_channel = by_channel.astype(np.float32)
+    if len(shape) > 3:  # whole images or tiles, whose last axes are channel, height and width
+        return by_channel[:, None, None]
+    pixels_per_patch = shape[-1] // _CHANNELS
+    if len(shape) == 2:  # Qwen's patches hold one channel after another
+        return np.repeat(by_channel, pixels_per_patch)
+    return np.tile(by_channel, pixels_per_patch)  # Gemma 4's hold one pixel after another
 
 
 def decode_pickled(row: pa.Table) -> pa.Table:
-    """`Decoder.decoded` for a task. A failure is a row: Ray would wrap it in tracebacks."""
+    """Run `Decoder.decoded` in a Ray Data task. A failure is returned, since Ray would wrap it in tracebacks."""
     decoder, images = pickle.loads(row["images"][0].as_py())
     try:
         return pa.table({"pixels": pa.array([pickle.dumps(decoder.decoded(images))], pa.large_binary())})

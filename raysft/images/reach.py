@@ -1,4 +1,9 @@
-"""Where a record's images may lie. A record may come from anyone, so it cannot name just any file or host."""
+"""This module decides which files and hosts a record may take its images from.
+
+A record may come from anyone, so it cannot name just any file or host. A local image must lie in the data file's
+folder, in `image_root` or in the working folder, once all links are resolved. A URL must be on a host that the recipe
+lists. A reference is a path or URL as a record writes it. A data file's reach is all that its records may refer to.
+"""
 
 import os
 import posixpath
@@ -11,27 +16,29 @@ from urllib.parse import unquote
 from raysft import files
 from raysft.errors import Reject
 
-_NO_PATH = re.compile(rb"[\0-\x1f]|^.{1024}|(?:^|/)[^/]{256}")
-_HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
-"""The surrogates that stand for no byte of a file's name."""
+_NOT_A_PATH = re.compile(rb"[\0-\x1f]|^.{1024}|(?:^|/)[^/]{256}")
+"""A text is no path if it has a control character, or is too long as a whole or in one part."""
+_LONE_SURROGATE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
+"""These surrogates stand for no byte of a file's name."""
+_ALLOWED_SCHEMES = ("http", "https", "s3", "gs", "abfs", "abfss")
 _FILE_URL = re.compile(r"file:(?://localhost|//)?", re.IGNORECASE)
 _HUB_SNAPSHOT = re.compile(r"(?P<repository>(?P<cache>.*)/(?:datasets|models|spaces)--[^/]+)/snapshots/[^/]+(?:/.*)?")
 
 
 @dataclass(frozen=True)
 class Reach:
-    """Where the images of one data file may lie. Each local path here is absolute."""
+    """The places where the images of one data file may lie. Each local path here is absolute."""
 
     data_file: str | None
-    """None for a Dataset, and for a file that is not on this machine."""
+    """This is None for a Dataset, and for a file that is not on this machine."""
     data_folder: str
     image_root: str | None
     working_folder: str
-    """The driver's. A worker's own is never used."""
+    """The driver's working folder. A worker's own is never used."""
     hosts: Sequence[str]
 
     def location(self, reference: str) -> str:
-        """The URL of an image, or its path with all links resolved. Raises Reject for one that is out of reach."""
+        """Return an image's URL, or its path with all links resolved. Raise Reject if it is out of reach."""
         if files.is_url(reference) and not _FILE_URL.match(reference):
             check_host(reference, self.hosts)
             return reference
@@ -42,28 +49,40 @@ class Reach:
         if files.is_url(root) and not os.path.isabs(path):
             raise self._refusal(reference)
 
-        location = _resolved(root, path, reference)
-        is_allowed = _lies_in(location, self._folders)
+        location = _resolve(root, path, reference)
+        is_allowed = _lies_in(location, self._allowed_folders)
         if is_allowed and os.path.exists(location):
             return location
-        # A path may lead from the data file into `image_root`, by `..` or a link. That is how `image_root` allows it.
-        if self._root_folders and not files.is_url(self.data_folder):
-            for data_folder in (self.data_folder, os.path.realpath(self.data_folder)):
-                from_data = _resolved(data_folder, path, reference)
-                if _lies_in(from_data, self._root_folders) and os.path.exists(from_data):
-                    return from_data
+        from_data_folder = self._follow_into_image_root(path, reference)
+        if from_data_folder:
+            return from_data_folder
         if not is_allowed:
             raise self._refusal(reference)
-        return location
+        return location  # it does not exist, which whoever reads it will report
+
+    def _follow_into_image_root(self, path: str, reference: str) -> str | None:
+        """Return the file in `image_root` that the path leads to from the data file's folder, if there is one.
+
+        This is how `image_root` allows a path that leaves the data file's folder by `..` or by a link.
+        """
+        if not self._root_folders or files.is_url(self.data_folder):
+            return None
+        for data_folder in (self.data_folder, os.path.realpath(self.data_folder)):
+            location = _resolve(data_folder, path, reference)
+            if _lies_in(location, self._root_folders) and os.path.exists(location):
+                return location
+        return None
 
     @cached_property
     def _root_folders(self) -> list[str]:
+        """The local folders that `image_root` allows."""
         if self.image_root is None or files.is_url(self.image_root):
             return []
         return _real_folders(self.image_root)
 
     @cached_property
-    def _folders(self) -> list[str]:
+    def _allowed_folders(self) -> list[str]:
+        """All the local folders that are allowed. A remote data file gets only those of `image_root`."""
         if files.is_url(self.data_folder):
             return self._root_folders
         folders = [*self._root_folders, *_real_folders(self.data_folder), *_real_folders(self.working_folder)]
@@ -72,7 +91,7 @@ class Reach:
         return folders
 
     def _refusal(self, reference: str) -> Reject:
-        """It does not tell where a link leads, or whether the file is there: a store's rejects may be shared."""
+        """The refusal does not tell where a link leads or whether the file exists, since rejects may be shared."""
         if files.is_url(self.data_folder):
             fault = "lies outside its image folder, and a remote source may name no other file"
         else:
@@ -82,21 +101,27 @@ class Reach:
 
 
 def _path_of(reference: str) -> str:
+    """Return the normalised path that a path or a `file:` URL stands for."""
     path = reference
-    if scheme := _FILE_URL.match(reference):
+    scheme = _FILE_URL.match(reference)
+    if scheme:
         path = unquote(reference[scheme.end() :])
-    if _NO_PATH.search(path.encode(errors="replace")) or _HALF_A_CHARACTER.search(path):
+    if _NOT_A_PATH.search(path.encode(errors="replace")) or _LONE_SURROGATE.search(path):
         raise Reject("missing_image", f"{named(reference)!a} is no path, URL or data URI. Give one of those.")
     return posixpath.normpath(os.path.expanduser(path.replace("\\", "/")))
 
 
 def _leaves_its_folder(path: str) -> bool:
-    """A server may decode `%2e%2e` before it looks for the file."""
+    """The path is unquoted first, since a server may decode `%2e%2e` to `..` before it looks for the file."""
     return path.startswith("/") or ".." in re.split(r"[/\\]", unquote(path))
 
 
-def _resolved(folder: str, path: str, reference: str) -> str:
-    """At a loop of links `realpath` gives up, and leaves the links after it unresolved. They may lead anywhere."""
+def _resolve(folder: str, path: str, reference: str) -> str:
+    """Return where the path leads from the folder, with all links resolved.
+
+    At a loop of links `realpath` gives up, and leaves the later links unresolved. They may lead anywhere, so such a
+    path is refused.
+    """
     location = os.path.realpath(os.path.normpath(os.path.join(folder, path)))
     if _has_link(location):
         raise Reject("missing_image", f"{named(reference)} leads through a loop of links. Mend the link.")
@@ -112,7 +137,10 @@ def _has_link(path: str) -> bool:
 
 
 def _real_folders(folder: str) -> list[str]:
-    """In the Hub's cache, a snapshot's files are links to the repository's blobs, or to those that all share."""
+    """Return the folders in which this folder's files really lie.
+
+    In the Hub's cache, a snapshot's files are links to the repository's blobs, or to those that all repositories share.
+    """
     real = os.path.realpath(folder)
     snapshot = _HUB_SNAPSHOT.fullmatch(real)
     if snapshot is None:
@@ -125,20 +153,21 @@ def _lies_in(path: str, folders: Sequence[str]) -> bool:
 
 
 def named(reference: str | bytes) -> str:
-    """What a refusal calls the image."""
+    """Return what a refusal calls the image."""
     if isinstance(reference, bytes) or reference.startswith("data:"):
         return "its embedded image"
     return f"the image {files.redact(reference):.200}"
 
 
 def check_host(url: str, hosts: Sequence[str]) -> None:
+    """Raise Reject unless the URL is on the web or in a bucket, and on one of these hosts."""
     from urllib3.util import parse_url  # the parser of the library that connects, so that the two agree
 
     try:
         parts = parse_url(url)
     except ValueError:
         raise Reject("missing_image", f"{named(url)} has no valid URL. Mend it.") from None
-    if str(parts.scheme).lower() not in ("http", "https", "s3", "gs", "abfs", "abfss"):
+    if str(parts.scheme).lower() not in _ALLOWED_SCHEMES:
         raise Reject(
             "image_not_allowed", f"{named(url)} is neither on the web nor in a bucket. Give its path or bytes."
         )

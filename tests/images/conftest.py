@@ -13,7 +13,7 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture
 def prepare(qwen, tmp_path):
-    """Prepares rows that lie beside the images 0.png to 3.png, or else a source."""
+    """Return a function that prepares a list of rows, a path or a source, beside the images 0.png to 3.png."""
     for number in range(4):
         picture(number).save(tmp_path / f"{number}.png")
 

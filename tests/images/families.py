@@ -29,7 +29,7 @@ def wrapped(text, vision, **others):
 
 
 def named(*tokens):
-    return {f"extra{at}_token": token for at, token in enumerate(tokens)}
+    return {f"extra{index}_token": token for index, token in enumerate(tokens)}
 
 
 CHATML = ("<|im_start|>", "<|im_end|>")

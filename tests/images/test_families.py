@@ -30,12 +30,19 @@ SIZES = [(1, 1), (2, 3), (8, 8), (9, 8), (17, 16), (3, 400), (333, 2), (100, 99)
 
 def by_the_processor(store, sample):
     """The processor's inputs for the sample's record, up to its last trained turn."""
-    row, messages = ROWS[sample.line - 1], []
+    row = ROWS[sample.line - 1]
+    messages = []
     for message in row["messages"]:
         pieces = message["content"].replace("<image>", "\0<image>\0").split("\0")
-        parts = [{"type": "image"} if one == "<image>" else {"type": "text", "text": one} for one in pieces if one]
+        parts = []
+        for piece in pieces:
+            if piece == "<image>":
+                parts.append({"type": "image"})
+            elif piece:
+                parts.append({"type": "text", "text": piece})
         messages.append({"role": message["role"], "content": parts})
-    processor, images = store.decoder().processor, [PICTURES[name] for name in row.get("images", ())]
+    processor = store.decoder().processor
+    images = [PICTURES[name] for name in row.get("images", ())]
     for count in range(2, len(messages) + 1, 2):
         text = processor.tokenizer.apply_chat_template(messages[:count], tokenize=False)
         shown = images[: text.count(processor.image_token)]
@@ -66,7 +73,7 @@ def prepared(prepare, tmp_path):
         model = getattr(transformers, family.served_by).from_pretrained(folder)
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
-        model.zero_grad = lambda: [one.grad.zero_() for one in model.parameters()]  # some of a tower's get none
+        model.zero_grad = lambda: [weight.grad.zero_() for weight in model.parameters()]  # some get no gradient
         return store, model
 
     return run
@@ -80,38 +87,40 @@ def loss_over(store, model, collator):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_packs_and_trees_have_the_processor_s_ids_and_each_sample_s_own_gradient(name, prepared, monkeypatch):
     flat, model = prepared(FAMILIES[name])
-    tree, wanted = prepared(FAMILIES[name], layout="tree")[0], gradient(model, [alone(model, flat)])
+    tree, _ = prepared(FAMILIES[name], layout="tree")
+    wanted = gradient(model, [alone(model, flat)])
     assert_same(gradient(model, [loss_over(flat, model, raysft.Collator.for_store(flat, "padded"))]), wanted)
     collator = raysft.checked_collator(model, raysft.Collator.for_store(tree), tell=pytest.fail)
-    seen, real = [], vision._features
+    seen = []
+    real = vision._features
     monkeypatch.setattr(
         vision, "_features", lambda base, pixels, device: seen.append(pixels) or real(base, pixels, device)
     )
     for store in (flat, tree):
         assert_same(gradient(model, [loss_over(store, model, collator)]), wanted)
     once = [
-        len(one["pixel_values"])
-        for one in tree.decoder().decoded(raysft.loading.placing.images_of(list(tree.packs()))).values()
+        len(pixels["pixel_values"])
+        for pixels in tree.decoder().decoded(raysft.loading.placing.images_of(list(tree.packs()))).values()
     ]
-    assert len(once) == 3 and [len(one["pixel_values"]) for one in seen] == [sum(once)] * 2
+    assert len(once) == 3 and [len(pixels["pixel_values"]) for pixels in seen] == [sum(once)] * 2
     assert seen[0]["pixel_values"].dtype == torch.uint8
 
     files = load_model_files(load_recipe(model=flat.model))
-    rule, settings = RULES[family_of(files.processor)], settings_of(files.processor, files.variables)
+    rule = RULES[family_of(files.processor)]
+    settings = settings_of(files.processor, files.variables)
     for size in SIZES:
         try:
-            theirs = expansion_by(flat.decoder().processor, *size)
+            expected = expansion_by(flat.decoder().processor, *size)
         except Reject:
             with pytest.raises(Reject):
                 rule(settings, *size)
         else:
-            assert rule(settings, *size)[:3] == theirs[:3], size
+            assert rule(settings, *size)[:3] == expected[:3], size
 
 
 def test_another_family_trains_padded_through_its_own_processor(prepared):
     store, model = prepared(OTHER)
-    said = []
-    collator = raysft.checked_collator(model, raysft.Collator.for_store(store), tell=said.append)
+    collator = raysft.checked_collator(model, raysft.Collator.for_store(store), tell=lambda message: None)
     assert collator.attention == "padded"
     assert_same(gradient(model, [loss_over(store, model, collator)]), gradient(model, [alone(model, store)]))
 
@@ -129,7 +138,8 @@ def test_the_check_finds_wrong_positions_and_a_wrong_mask(name, broken, prepared
 
 def test_flex_attention_s_blocks_cover_an_image_that_is_seen_both_ways():
     position = torch.arange(384)[None]
-    end, rows = torch.full_like(position, 384), torch.where((position >= 100) & (position < 270), position, -1)
+    end = torch.full_like(position, 384)
+    rows = torch.where((position >= 100) & (position < 270), position, -1)
     reach = vision.image_reach({"image_rows": rows})
     dense = dense_mask(end, position, 64, None, reach)[0, 0]
     assert dense[100, 269] and not dense[100, 270] and not dense[99, 100]

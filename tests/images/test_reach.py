@@ -100,8 +100,8 @@ def test_a_data_set_in_the_hub_s_cache_is_read_and_its_links_lead_nowhere_else(p
     for name in ("own", "shared", "outside"):
         (snapshot / f"images/{name}.png").symlink_to(f"../../../blobs/{name}")
 
-    own_rows = write_jsonl(folders[0] / "rows.jsonl", rows)
-    for store in (prepare(snapshot / "rows.jsonl"), prepare(own_rows, {"image_root": str(snapshot)}, out="own")):
+    local_rows = write_jsonl(folders[0] / "rows.jsonl", rows)
+    for store in (prepare(snapshot / "rows.jsonl"), prepare(local_rows, {"image_root": str(snapshot)}, out="own")):
         assert numbers(store) == [0, 1] and reasons(store) == {3: "image_not_allowed"}
 
 

@@ -21,7 +21,8 @@ from tests.support import chat
 PNG = encoded(picture(0))
 BASE64 = base64.b64encode(PNG).decode()
 URI = f"data:image/png;base64,{BASE64}"
-ASK, ANSWER = {"type": "text", "text": "What?"}, {"role": "assistant", "content": "A river."}
+ASK = {"type": "text", "text": "What?"}
+ANSWER = {"role": "assistant", "content": "A river."}
 SHOWN = (
     "<|im_start|>user\n<|vision_start|>[0]<|vision_end|>What?<|im_end|>\n<|im_start|>assistant\nA river.<|im_end|>\n"
 )
@@ -32,12 +33,13 @@ def with_part(part):
 
 
 def shown(store):
-    """Each sample's text, with the number of its picture in place of each image."""
+    """Return each sample's text, with the number of its picture in place of each image."""
     tokenizer = AutoTokenizer.from_pretrained(store.model)
     numbers = {picture(number).tobytes(): number for number in range(4)}
     texts = []
-    for sample in sorted(store.samples(), key=lambda one: (one.line, one.part or ())):
-        text, done = "", 0
+    for sample in sorted(store.samples(), key=lambda sample: (sample.line, sample.part or ())):
+        text = ""
+        done = 0
         for start, end, image, _ in sample.images:
             text += f"{tokenizer.decode(sample.ids[done:start])}[{numbers[store.decoder().picture(image).tobytes()]}]"
             done = end
@@ -119,7 +121,7 @@ def test_parquet_a_tar_and_python_s_own_rows(prepare, tmp_path):
             member = tarfile.TarInfo(f"shard/{name}")
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
-    rows = [chat("What?", "A river.", image=one) for one in (picture(0), PNG)]
+    rows = [chat("What?", "A river.", image=image) for image in (picture(0), PNG)]
     assert shown(prepare(tmp_path / "a.parquet")) == [SHOWN]
     assert shown(prepare(tmp_path / "a.tar.gz")) == [SHOWN, SHOWN.replace("What?", "")]
     assert shown(prepare(None, {"dataset": rows, "name": "rows"})) == [SHOWN] * 2
@@ -167,7 +169,8 @@ def test_what_is_wrong_with_an_image_leaves_its_record_out_by_line(prepare, tmp_
         (chat("What?", "Yes.", image="trailed.jpg"), None),
         (chat("Is <image> an SVG tag?", "Yes."), None),
     ]
-    assert reasons(prepare([row for row, _ in cases])) == {at: one for at, (_, one) in enumerate(cases, 1) if one}
+    expected = {line: reason for line, (_, reason) in enumerate(cases, 1) if reason}
+    assert reasons(prepare([row for row, _ in cases])) == expected
 
 
 def test_a_model_that_does_not_see_refuses_images_by_name(prepare, tiny_tokenizer):
@@ -194,14 +197,13 @@ def test_odd_files_give_the_pixels_that_the_processor_makes_of_them(prepare, tmp
         (tmp_path / name).write_bytes(data)
     store = prepare([chat("What?", name, image=name) for name in odd])
     decoder = store.decoder()
-    for sample, data in zip(sorted(store.samples(), key=lambda one: one.line), odd.values(), strict=True):
-        [(start, end, image, _)], upright = sample.images, PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
-        wanted, ours = (
-            decoder.processor.image_processor([upright]),
-            decoder.joined([*decoder.decoded([image]).values()]),
-        )
+    for sample, data in zip(sorted(store.samples(), key=lambda sample: sample.line), odd.values(), strict=True):
+        [(start, end, image, _)] = sample.images
+        upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+        wanted = decoder.processor.image_processor([upright])
+        batch = decoder.joined([*decoder.decoded([image]).values()])
         assert (image.width, image.height) == upright.size and end - start == np.prod(wanted["image_grid_thw"]) // 4
-        assert np.allclose(ours["pixel_values"] * ours["scale"] + ours["shift"], wanted["pixel_values"], atol=1e-5)
+        assert np.allclose(batch["pixel_values"] * batch["scale"] + batch["shift"], wanted["pixel_values"], atol=1e-5)
 
 
 def test_max_pixels_scales_an_image_down(prepare):
@@ -233,7 +235,8 @@ def test_a_computer_call_s_screenshot_is_its_result(prepare):
 
 
 def test_a_broken_record_has_a_reason_or_its_images_and_no_mark_is_left_in_a_text(prepare):
-    draw, seeds = random.Random(0), [*SHAPES.values(), {"image": "0.png", "caption": "A river."}]
+    draw = random.Random(0)
+    seeds = [*SHAPES.values(), {"image": "0.png", "caption": "A river."}]
     rows = [broken(seed, draw) for seed in seeds for _ in range(25)]
     store = prepare(seeds + [row for row in rows if isinstance(row, dict)])
     assert "internal_error" not in reasons(store).values() and min(reasons(store)) > len(seeds)

@@ -19,7 +19,9 @@ from tests.images.families import encoded, picture
 from tests.images.test_records import PNG, reasons, shown
 from tests.support import chat, read_jsonl, write_jsonl
 
-QUESTIONS = [chat(f"What is {word}?", "A river.", image=f"{at % 4}.png") for at, word in enumerate("abcdefghijklmnop")]
+QUESTIONS = [
+    chat(f"What is {word}?", "A river.", image=f"{index % 4}.png") for index, word in enumerate("abcdefghijklmnop")
+]
 
 
 def test_a_changed_or_a_mended_image_redoes_its_split_and_no_other(prepare, tmp_path, capsys, monkeypatch):
@@ -89,7 +91,9 @@ def test_memory_does_not_grow_with_the_images_of_a_split(prepare, tmp_path, monk
 
     def peak(count):
         tracemalloc.start()
-        store = prepare([chat("What?", "No.", image=f"{at}.jpg") for at in range(count)], out=tmp_path / str(count))
+        store = prepare(
+            [chat("What?", "No.", image=f"{index}.jpg") for index in range(count)], out=tmp_path / str(count)
+        )
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert [shard.images for shard in store.shards()] == [count]
@@ -123,33 +127,34 @@ def test_duplicates_go_by_what_an_image_holds(prepare, tmp_path, dedup):
 
 def test_a_held_out_picture_is_not_trained_under_another_question(prepare, tmp_path):
     store = prepare(QUESTIONS, eval_fraction=0.5)
-    sides = [{one.images[0].image for one in store.samples(side)} for side in ("train", "eval")]
+    sides = [{sample.images[0].image for sample in store.samples(side)} for side in ("train", "eval")]
     assert all(sides) and not sides[0] & sides[1] and store.counts["kept"] == len(QUESTIONS)
-    held = write_jsonl(tmp_path / "held.jsonl", [chat("What is a?", "No.", images=["3.png", "1.png"])])
+    held_out = write_jsonl(tmp_path / "held.jsonl", [chat("What is a?", "No.", images=["3.png", "1.png"])])
     rows = [QUESTIONS[0], chat("Which?", "No.", images=["2.png", "1.png"])]
-    assert reasons(prepare(rows, eval=[held], out=tmp_path / "apart")) == {2: "eval_prompt"}
+    assert reasons(prepare(rows, eval=[held_out], out=tmp_path / "apart")) == {2: "eval_prompt"}
 
 
 @pytest.mark.parametrize("layout", ["flat", "tree"])
 def test_records_on_one_image_share_a_pack_and_its_patches_count_as_work(prepare, layout):
-    rows = [chat(f"{'What is ' * (at // 4)}{at}?<image>", "No.", image=f"{at % 4}.png") for at in range(16)]
+    rows = [chat(f"{'What is ' * (index // 4)}{index}?<image>", "No.", image=f"{index % 4}.png") for index in range(16)]
     store = prepare(rows, layout=layout, max_length=160)
     images = [{span.image for member in pack.members for span in member.images} for pack in store.packs()]
     assert sum(map(len, images)) == 4 < len(rows) and len(images) > 1
-    table, ids = read_shard(store.path, store.shards()[0]), list(range(len(images)))
+    table = read_shard(store.path, store.shards()[0])
+    ids = list(range(len(images)))
     assert all(measure(table, ids).work > measure(table.drop_columns("patches"), ids).work)
 
 
 def test_a_long_chat_s_windows_keep_their_own_images_and_no_image_is_cut(prepare, tmp_path):
-    turns = [text for at in range(8) for text in (f"<image>Number {at}?", f"It is {at % 4}.")]
-    row = chat(*turns, images=[f"{at % 4}.png" for at in range(8)])
+    turns = [text for index in range(8) for text in (f"<image>Number {index}?", f"It is {index % 4}.")]
+    row = chat(*turns, images=[f"{index % 4}.png" for index in range(8)])
     store = prepare([row], max_length=130)
     texts = shown(store)
-    assert len(texts) > 1 and sum(len(one.targets) for one in store.samples()) == 8
+    assert len(texts) > 1 and sum(len(sample.targets) for sample in store.samples()) == 8
     assert all(
-        text.count(f"[{at % 4}]<|vision_end|>Number {at}?") == text.count(f"Number {at}?")
+        text.count(f"[{index % 4}]<|vision_end|>Number {index}?") == text.count(f"Number {index}?")
         for text in texts
-        for at in range(8)
+        for index in range(8)
     )
     whole = next(prepare([row], max_length=999, out=tmp_path / "whole").samples())
     cut = next(
@@ -165,12 +170,12 @@ def test_everything_but_the_image_is_trained_under_train_on_all(prepare):
 
 
 def test_splits_are_sized_by_their_images(prepare, tmp_path):
-    for at in range(64):
-        (tmp_path / f"{at}.png").write_bytes(PNG)
-    rows = [chat("What?", "A river.", image=f"{at}.png") for at in range(64)]
+    for index in range(64):
+        (tmp_path / f"{index}.png").write_bytes(PNG)
+    rows = [chat("What?", "A river.", image=f"{index}.png") for index in range(64)]
     store = prepare(rows, split_bytes=500_000)
     assert len(store.shards()) >= 8 and store.counts["kept"] == 64
-    plain = [chat("What?", "A river.", note=f"{at}-png") for at in range(64)]
+    plain = [chat("What?", "A river.", note=f"{index}-png") for index in range(64)]
     assert len(prepare(plain, split_bytes=500_000, out=tmp_path / "plain").shards()) == 1
 
 
@@ -183,9 +188,8 @@ def test_inspect_the_report_and_an_export_show_the_image(prepare, tmp_path, caps
     assert '<img src="data:image/webp;base64,' in page(store)
     main(["export", store.path, "--to", str(tmp_path / "out.jsonl")])
     [row] = read_jsonl(tmp_path / "out.jsonl")
-    assert [Path(store.path, name).read_bytes() for name in row["images"]] == [PNG] and row["input_ids"].count(
-        1
-    ) == end - start
+    assert [Path(store.path, name).read_bytes() for name in row["images"]] == [PNG]
+    assert row["input_ids"].count(1) == end - start
 
 
 def test_a_cluster_makes_the_same_store(prepare, cluster, tmp_path, monkeypatch):
@@ -202,7 +206,8 @@ def test_a_cluster_makes_the_same_store(prepare, cluster, tmp_path, monkeypatch)
 
 def test_convert_messages_embeds_images_and_an_export_for_a_trainer_refuses_them(prepare, tmp_path, capsys):
     rows = [chat("See <image> and<image>\n\nsay.", "A river.", images=["0.png", "1.png"]), chat("What?", "No.")]
-    store, convert = prepare(rows), ["convert", "messages", str(tmp_path / "rows.jsonl"), "--to"]
+    store = prepare(rows)
+    convert = ["convert", "messages", str(tmp_path / "rows.jsonl"), "--to"]
     main([*convert, str(tmp_path / "far/out.jsonl")])
     assert shown(prepare(tmp_path / "far/out.jsonl", out=tmp_path / "again")) == shown(store)
     assert "data:image/png;base64," in (tmp_path / "far/out.jsonl").read_text()
@@ -210,7 +215,7 @@ def test_convert_messages_embeds_images_and_an_export_for_a_trainer_refuses_them
         "a .jsonl file": [*convert, str(tmp_path / "out.parquet")],
         "the store has images": ["export", store.path, "--for", "trl", "--to", str(tmp_path / "trl")],
     }
-    for said, arguments in refused.items():
+    for message, arguments in refused.items():
         with pytest.raises(SystemExit, match="1"):
             main(arguments)
-        assert said in capsys.readouterr().err
+        assert message in capsys.readouterr().err

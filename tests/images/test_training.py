@@ -20,7 +20,8 @@ from tests.support import chat, write_jsonl
 from tests.training.grouped import first_step
 from tests.training.runs import assert_same_training, run_here, weights
 
-PROJECTOR, TOWER = re.compile("merger|projector|connector"), re.compile("visual|vision")
+PROJECTOR = re.compile("merger|projector|connector")
+TOWER = re.compile("visual|vision")
 
 
 def stored(folder, model, rows, **keys):
@@ -35,8 +36,10 @@ def stored(folder, model, rows, **keys):
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory, qwen):
     """Some packs have images, and most have none."""
-    rows = [chat(f"What is {at}?", "A river.", image=f"{at % 2}.png") for at in range(4)]
-    rows += [chat(f"{at}: how does the quick brown fox jump?", "It jumps over a lazy dog. " * 2) for at in range(8)]
+    rows = [chat(f"What is {index}?", "A river.", image=f"{index % 2}.png") for index in range(4)]
+    rows += [
+        chat(f"{index}: how does the quick brown fox jump?", "It jumps over a lazy dog. " * 2) for index in range(8)
+    ]
     store = stored(tmp_path_factory.mktemp("mixed"), qwen, rows, max_length=80)
     assert {any(member.images for member in pack.members) for pack in store.packs()} == {True, False}
     return store
@@ -45,7 +48,9 @@ def mixed(tmp_path_factory, qwen):
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory, mixed, qwen):
     folder = tmp_path_factory.mktemp("jobs")
-    pairs = [{"prompt": "What?", "image": f"{at}.png", "chosen": "A river.", "rejected": "Bread."} for at in range(4)]
+    pairs = [
+        {"prompt": "What?", "image": f"{index}.png", "chosen": "A river.", "rejected": "Bread."} for index in range(4)
+    ]
     gemma = release(FAMILIES["Gemma 3"], folder / "gemma")
     every = {"vision": "all", "global_batch": mixed.counts["packs"], "uneven": True, "micro_batch": 1}
     return {
@@ -61,9 +66,10 @@ def test_text_and_images_mix_on_several_workers(jobs, tmp_path):
     listed = [(store.path, str(tmp_path / name), options) for name, (store, options) in jobs.items()]
     torchrun(2, "tests/training/grouped.py", tmp_path, json.dumps([(2, listed)]))
     for name, (store, options) in jobs.items():
-        figures, found = torch.load(tmp_path / f"{name}.pt")
+        figures, gradient = torch.load(tmp_path / f"{name}.pt")
         wanted, whole, _ = first_step(store, tmp_path / "alone", **options | {"context_parallel": 1})
-        assert torch.allclose(figures[0], wanted[0], atol=1e-5) and (found - whole).norm() < 1e-5 * whole.norm(), name
+        assert torch.allclose(figures[0], wanted[0], atol=1e-5), name
+        assert (gradient - whole).norm() < 1e-5 * whole.norm(), name
 
 
 @pytest.mark.parametrize(("vision", "rank"), [("none", 0), ("projector", 0), ("all", 0), ("projector", 2), ("all", 2)])
@@ -92,13 +98,11 @@ def test_vision_says_what_learns_and_the_saved_model_serves(mixed, qwen, vision,
 
 def test_a_run_on_labelled_images_resumes_exactly(qwen, tmp_path):
     rows = [
-        {"prompt": "What?", "image": f"{at % 4}.png", "completion": "river " * (at + 1), "label": at % 2 == 0}
-        for at in range(8)
+        {"prompt": "What?", "image": f"{index % 4}.png", "completion": "river " * (index + 1), "label": index % 2 == 0}
+        for index in range(8)
     ]
-    store, options = (
-        stored(tmp_path, qwen, rows, objective="binary"),
-        {"steps": 3, "global_batch": 2, "checkpoint_every": 1},
-    )
+    store = stored(tmp_path, qwen, rows, objective="binary")
+    options = {"steps": 3, "global_batch": 2, "checkpoint_every": 1}
     run_here(store, tmp_path / "whole", **options)
     run_here(store, tmp_path / "broken", stop_at=1, **options)
     run_here(store, tmp_path / "broken", **options)
