@@ -1,1 +1,1 @@
-"""Other systems' configs and files."""
+"""This package converts other trainers' configs to recipes, and writes data in the formats that other systems read."""

@@ -1,4 +1,9 @@
-"""What the converters of other trainers' configs share. Each key is carried over, is harmless, or is refused."""
+"""The converters of other trainers' configs, `axolotl.py` and `llama_factory.py`, share this module.
+
+A converter holds the config in a dict called `keys`, and pops each key that it carries over into the recipe. A key that
+is left over is either harmless, which means that it has no bearing on what is learnt, or it fails the conversion. So a
+recipe never silently differs from its config. A recipe's key that is set to None is left out when it is printed.
+"""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +17,6 @@ from raysft.errors import UsageError
 from raysft.objectives import OBJECTIVES
 from raysft.recipe.load import load_recipe
 
-_DECAYS = {"cosine": "cosine", "linear": "linear", "constant": "none", "constant_with_warmup": "none"}
 _HARMLESS = re.compile(
     r"""
     # Logs, checkpoints and evaluations
@@ -30,7 +34,7 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-_AS_HERE: dict[str, tuple[Any, ...]] = {
+_SAME_AS_RAYSFT: dict[str, tuple[Any, ...]] = {
     "adam_beta1": (0.9,),
     "adam_beta2": (0.999,),
     "adam_epsilon": (1e-8,),
@@ -40,48 +44,64 @@ _AS_HERE: dict[str, tuple[Any, ...]] = {
     "roles_to_train": (["assistant"], ["gpt"]),
     "do_train": (True,),
 }
-"""Values that say what raysft does anyway."""
-_ON_UNLESS_FALSE = re.compile(r"shuffle.*|do_train|double_quantization|train_on_eos|adam_.*")
-"""Any other key that is false, 0 or empty asks for nothing."""
-_QUANTIZED = ("load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_method", "double_quantization")
+"""These values of these keys ask for what raysft does anyway."""
+_FALSE_IS_A_CHOICE = re.compile(r"shuffle.*|do_train|double_quantization|train_on_eos|adam_.*")
+"""These keys are on by default, so false or 0 changes the run. Any other key with such a value asks for nothing."""
+_QUANTIZATION_KEYS = ("load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_method", "double_quantization")
+_ADAMW_VARIANT = re.compile(r"(paged_)?adamw_(bnb_)?(8|32)bit")
+
+# These map transformers' names to the recipe's.
+_DECAYS = {"cosine": "cosine", "linear": "linear", "constant": "none", "constant_with_warmup": "none"}
+_STEP_COUNTS = {
+    "max_steps": "steps",
+    "eval_steps": "eval_every",
+    "save_steps": "checkpoint_every",
+    "logging_steps": "log_every",
+}
 
 
 @dataclass
 class Converted:
+    """The recipe that a config becomes, and what the user must be told about it."""
+
     recipe: dict[str, Any] = field(default_factory=dict)
     harmless: list[str] = field(default_factory=list)
     """The config's keys that have no bearing on what is learnt."""
     refused: list[str] = field(default_factory=list)
-    """Those that would make the recipe another experiment."""
+    """A line for each key that would make the recipe another experiment."""
     notes: list[str] = field(default_factory=list)
+    """Smaller differences, which do not fail the conversion."""
+
+    def all_sources(self) -> list[dict[str, Any]]:
+        return [*self.recipe["sources"], *self.recipe["eval"]]
 
     def refuse(self, key: str, why: str = "raysft has no such setting") -> None:
         self.refused.append(f"`{key}`: {why}.")
 
-    def judge(self, keys: Mapping[str, Any], prefix: str = "") -> None:
-        """Settle the keys that were not carried over."""
+    def check_leftovers(self, keys: Mapping[str, Any], prefix: str = "") -> None:
+        """Sort the keys that were not carried over. `prefix` says where in the config they stand."""
         for key, value in keys.items():
-            if value is None or value in _AS_HERE.get(key, ()) or not (value or _ON_UNLESS_FALSE.fullmatch(str(key))):
+            if _changes_nothing(key, value):
                 continue
             if _HARMLESS.fullmatch(str(key)):
                 self.harmless.append(f"{prefix}{key}")
-            elif key in _QUANTIZED:
+            elif key in _QUANTIZATION_KEYS:
                 self.notes.append("The weights are not quantized, which takes more memory.")
-            elif key in ("optim", "optimizer") and re.fullmatch(r"(paged_)?adamw_(bnb_)?(8|32)bit", str(value)):
+            elif key in ("optim", "optimizer") and _ADAMW_VARIANT.fullmatch(str(value)):
                 self.notes.append(f"AdamW keeps its state in float32 on the device, unlike `{value}`.")
             else:
                 self.refuse(f"{prefix}{key}")
 
     def show(self) -> None:
-        """Print the recipe, and say the rest. Raises UsageError where it would not be the config's experiment."""
+        """Print the recipe to stdout, and the notes to stderr. Raise UsageError if any key was refused."""
         if self.refused:
-            listed = "".join(f"\n  {line}" for line in dict.fromkeys(self.refused))
+            lines = "".join(f"\n  {line}" for line in dict.fromkeys(self.refused))
             raise UsageError(
-                f"the recipe would not be the same experiment:{listed}\n"
+                f"the recipe would not be the same experiment:{lines}\n"
                 "To train without one of these, remove it from a copy of the config, and convert that."
             )
-        recipe = _without_blanks(self.recipe)
-        load_recipe(recipe)
+        recipe = _without_empty_keys(self.recipe)
+        load_recipe(recipe)  # raises if the recipe is not valid
         print(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True, width=120), end="")
         for note in dict.fromkeys(self.notes):
             say(f"Note: {note}")
@@ -89,72 +109,119 @@ class Converted:
             say(f"Left out, with no bearing on what is learnt: {', '.join(self.harmless)}.")
 
 
-def _without_blanks(value: Any) -> Any:
+def _changes_nothing(key: str, value: Any) -> bool:
+    if value is None or value in _SAME_AS_RAYSFT.get(key, ()):
+        return True
+    return not value and not _FALSE_IS_A_CHOICE.fullmatch(str(key))
+
+
+def _without_empty_keys(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_without_blanks, value))
+        return [_without_empty_keys(element) for element in value]
     if not isinstance(value, dict):
         return value
-    kept = {key: _without_blanks(inner) for key, inner in value.items()}
-    return {key: inner for key, inner in kept.items() if inner not in (None, "", [], {})}
+    cleaned = {key: _without_empty_keys(inner) for key, inner in value.items()}
+    return {key: inner for key, inner in cleaned.items() if inner not in (None, "", [], {})}
 
 
-def with_defaults(keys: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
-    """A config as its own trainer reads it."""
+def with_defaults(keys: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return a config as its own trainer reads it: a key that is missing or null has that trainer's default."""
     return defaults | {key: value for key, value in keys.items() if value is not None}
 
 
-def moved(keys: dict[str, Any], **names: str) -> dict[str, Any]:
-    """Remove keys from a config, and give their values under new names: `moved(keys, ours="theirs")`."""
-    return {ours: keys.pop(theirs, None) for ours, theirs in names.items()}
+def pop_as(keys: dict[str, Any], **config_keys: str) -> dict[str, Any]:
+    """Pop keys from a config, and return their values under the recipe's names. A missing key gives None.
+
+    `pop_as(keys, model="base_model")` returns `{"model": keys.pop("base_model", None)}`.
+    """
+    return {recipe_key: keys.pop(config_key, None) for recipe_key, config_key in config_keys.items()}
 
 
-def train_block(keys: dict[str, Any], scheduler: str, micro_batch: str, packed: bool, done: Converted) -> None:
-    """Set the `train` keys that both trainers name as transformers does. Two arguments are their other names."""
-    train = done.recipe["train"] = moved(keys, out="output_dir", learning_rate="learning_rate", clip="max_grad_norm")
-    train |= moved(keys, weight_decay="weight_decay", warmup="warmup_ratio")
-    warmup = keys.pop("warmup_steps", None)
-    train |= {"warmup": warmup} if isinstance(warmup, float) and warmup < 1 else {"warmup_steps": warmup}
-    counts = {"steps": "max_steps", "eval_every": "eval_steps", "checkpoint_every": "save_steps"}
-    for ours, theirs in (counts | {"log_every": "logging_steps"}).items():
-        if isinstance(keys.get(theirs), int):  # a fraction is a share of the run
-            train[ours] = max(0, keys.pop(theirs)) or None
-    if (schedule := keys.pop(scheduler)) not in _DECAYS:
-        done.refuse(f"{scheduler}: {schedule}", f"the schedules are {', '.join(_DECAYS)}")
-    train |= {"decay": _DECAYS.get(schedule), "final_rate": keys.pop("cosine_min_lr_ratio", 0)}
-    if schedule == "constant":
-        train |= {"warmup": 0, "warmup_steps": None}
-    train["gradient_checkpointing"] = bool(keys.pop("gradient_checkpointing", None)) or None
-    size = {key: keys.pop(key, 1) for key in (micro_batch, "gradient_accumulation_steps")}
-    if wrong := [key for key, value in size.items() if not isinstance(value, int) or value < 1]:
-        raise UsageError(f"`{wrong[0]}` is {size[wrong[0]]!r}. Make it a whole number from 1.")
-    rows = size[micro_batch] * size["gradient_accumulation_steps"]
-    if packed:
-        train |= {"micro_batch": size[micro_batch], "worker_packs": rows}
+def actual_renames(names: Mapping[Any, str]) -> dict[str, str]:
+    """Return a mapping from the data's names to raysft's, without the names that are unset or need no change."""
+    return {data_name: name for data_name, name in names.items() if data_name and data_name != name}
+
+
+def convert_training(keys: dict[str, Any], converted: Converted, *, scheduler_key: str) -> None:
+    """Start the recipe's `train` block with the keys that both trainers take from transformers."""
+    train = pop_as(
+        keys,
+        out="output_dir",
+        learning_rate="learning_rate",
+        clip="max_grad_norm",
+        weight_decay="weight_decay",
+        warmup="warmup_ratio",
+    )
+    converted.recipe["train"] = train
+
+    warmup_steps = keys.pop("warmup_steps", None)
+    if isinstance(warmup_steps, float) and warmup_steps < 1:
+        train["warmup"] = warmup_steps
     else:
-        train["worker_samples"] = done.recipe["pack_samples"] = rows
+        train["warmup_steps"] = warmup_steps
+
+    for config_key, recipe_key in _STEP_COUNTS.items():
+        if isinstance(keys.get(config_key), int):  # a fraction is a share of the run, and is left over
+            count = keys.pop(config_key)
+            train[recipe_key] = count if count > 0 else None
+
+    schedule = keys.pop(scheduler_key)
+    if schedule not in _DECAYS:
+        converted.refuse(f"{scheduler_key}: {schedule}", f"the schedules are {', '.join(_DECAYS)}")
+    train["decay"] = _DECAYS.get(schedule)
+    train["final_rate"] = keys.pop("cosine_min_lr_ratio", 0)
+    if schedule == "constant":  # this schedule ignores any warmup
+        train["warmup"] = 0
+        train["warmup_steps"] = None
+
+    if keys.pop("gradient_checkpointing", None):
+        train["gradient_checkpointing"] = True
 
 
-def take_loss(loss: str, asked: str, keys: dict[str, Any], done: Converted, **names: str) -> None:
-    """Give the recipe this loss, its objective, and its keys as `moved` does. `asked` is the config's line for it."""
-    objective = next((name for name, one in OBJECTIVES.items() if loss in one.losses), None)
-    if objective is None:
-        done.refuse(asked, f"the losses are {', '.join(name for one in OBJECTIVES.values() for name in one.losses)}")
-    elif OBJECTIVES[objective].has_groups:
-        done.recipe["objective"] = objective
-        done.recipe["train"] |= {"loss": loss, **moved(keys, **names)}
+def convert_batch_size(keys: dict[str, Any], converted: Converted, *, micro_batch_key: str, is_packed: bool) -> None:
+    """Give each worker as much in a step as the config does. It counts packs if it packs, and else samples."""
+    micro_batch = _pop_count(keys, micro_batch_key)
+    step_size = micro_batch * _pop_count(keys, "gradient_accumulation_steps")
+    train = converted.recipe["train"]
+    if is_packed:
+        train["micro_batch"] = micro_batch
+        train["worker_packs"] = step_size
+    else:
+        train["worker_samples"] = step_size
+        converted.recipe["pack_samples"] = step_size
 
 
-def refuse_adapter(keys: dict[str, Any], key: str, done: Converted) -> None:
-    if keys.pop(key, None):
-        done.refuse(key, "a run cannot start from an adapter. Merge it into the model, and name the merged model")
+def _pop_count(keys: dict[str, Any], key: str) -> int:
+    count = keys.pop(key, 1)
+    if not isinstance(count, int) or count < 1:
+        raise UsageError(f"`{key}` is {count!r}. Make it a whole number from 1.")
+    return count
 
 
-def held_out_share(size: Any, key: str, done: Converted) -> float | None:
+def convert_loss(
+    keys: dict[str, Any], converted: Converted, loss: str, *, config_line: str, loss_keys: dict[str, str]
+) -> None:
+    """Give the recipe this loss and its objective, or refuse `config_line`, by which the config asks for it.
+
+    `loss_keys` maps each of the recipe's options for the loss to the config's key.
+    """
+    for name, objective in OBJECTIVES.items():
+        if loss in objective.losses:
+            if objective.has_groups:  # otherwise it is `sft`, the default
+                converted.recipe["objective"] = name
+                converted.recipe["train"] |= {"loss": loss, **pop_as(keys, **loss_keys)}
+            return
+    known_losses = [known for objective in OBJECTIVES.values() for known in objective.losses]
+    converted.refuse(config_line, f"the losses are {', '.join(known_losses)}")
+
+
+def convert_eval_fraction(keys: dict[str, Any], converted: Converted, key: str) -> None:
+    size = keys.pop(key, None)
     if isinstance(size, int | float) and size >= 1:
-        done.refuse(key, "it is a count. Write it as a share of the records, such as 0.05")
-    return size or None
+        converted.refuse(key, "it is a count. Write it as a share of the records, such as 0.05")
+    converted.recipe["eval_fraction"] = size or None
 
 
-def renames(names: Mapping[Any, str]) -> dict[str, str]:
-    """Their names, each mapped to ours, without those that are unset or the same."""
-    return {theirs: ours for theirs, ours in names.items() if theirs and theirs != ours}
+def refuse_adapter(keys: dict[str, Any], converted: Converted, key: str) -> None:
+    if keys.pop(key, None):
+        converted.refuse(key, "a run cannot start from an adapter. Merge it into the model, and name the merged model")
