@@ -1,4 +1,8 @@
-"""The batches inside a Ray Train worker. Each rank has Ray Data read its part of a fetch, on the rank's own node."""
+"""`raysft.RayBatches`: the batches inside a Ray Train worker.
+
+A fetch is the packs of some consecutive steps, which are read at once. Each rank has Ray Data read its part of a fetch
+and decode its images, on the rank's own node.
+"""
 
 import logging
 import pickle
@@ -19,8 +23,8 @@ from raysft.loading.batches import Batches
 from raysft.loading.fetches import Fetch, read_groups, read_pickled
 from raysft.types import Image
 
-_DECODERS = 2
-"""Tasks that decode for one rank at once. Each has threads of its own."""
+_DECODING_TASKS = 2
+"""This many tasks decode for one rank at once. Each has threads of its own."""
 
 
 class RayBatches(Batches):
@@ -48,29 +52,37 @@ class RayBatches(Batches):
         return super()._tables(steps)
 
     def _read(self, fetch: Fetch) -> pa.Table:
-        """The loop can only wait for its first fetch, so that is read here. A task's process takes seconds to start."""
+        # The loop can only wait for its first fetch, and a task's process takes seconds to start. So that is read here.
         if fetch.first_step == self._first_step:
             return read_groups(fetch)
         return read_on_this_node(fetch)
 
     def _decoded(self, decoder: Decoder, wanted: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
-        """A task decodes each step's images. Ray Data bounds how far the tasks run ahead."""
+        """Decode each step's images in a task. Ray Data bounds how far the tasks run ahead."""
         rows = [pa.table({"images": [pickle.dumps((decoder, images))]}) for images in wanted if images]
-        tables = _on_this_node(rows, decode_pickled, _DECODERS)
-        return (pickle.loads(next(tables)["pixels"][0].as_buffer()) if images else {} for images in wanted)
+        tables = _map_on_this_node(rows, decode_pickled, most_tasks=_DECODING_TASKS)
+
+        def next_pixels(images: list[Image]) -> dict[str, Pixels]:
+            if not images:
+                return {}
+            return pickle.loads(next(tables)["pixels"][0].as_buffer())
+
+        return map(next_pixels, wanted)
 
 
 def read_on_this_node(fetch: Fetch) -> pa.Table:
-    """`read_groups` as a Ray Data task, which keeps fetching and decoding out of the training process."""
+    """Run `read_groups` as a Ray Data task, which keeps fetching and decoding out of the training process."""
     if not fetch.groups:
         return read_groups(fetch)
     rows = [pa.table({"fetch": [pickle.dumps(replace(fetch, steps=[]))]})]
-    (table,) = _on_this_node(rows, read_pickled, 1)
+    (table,) = _map_on_this_node(rows, read_pickled, most_tasks=1)
     return table
 
 
-def _on_this_node(rows: list[pa.Table], function: Callable[[pa.Table], pa.Table], tasks: int) -> Iterator[pa.Table]:
-    """A task for each row, so many at once. The results come in order."""
+def _map_on_this_node(
+    rows: list[pa.Table], function: Callable[[pa.Table], pa.Table], *, most_tasks: int
+) -> Iterator[pa.Table]:
+    """Call the function on each row in a task, with `most_tasks` running at once. Yield the results in order."""
     dataset = ray.data.from_blocks(rows)  # not from_arrow, which runs a task that waits for a free CPU
     dataset.context.target_max_block_size = None  # a result stays one block
     dataset.context.enable_progress_bars = False
@@ -79,7 +91,7 @@ def _on_this_node(rows: list[pa.Table], function: Callable[[pa.Table], pa.Table]
         function,
         batch_size=None,
         batch_format="pyarrow",
-        compute=ray.data.TaskPoolStrategy(size=min(tasks, len(rows))),
+        compute=ray.data.TaskPoolStrategy(size=min(most_tasks, len(rows))),
         num_cpus=0,  # so that workers that hold every CPU cannot starve it
         label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         # A node that has had notice of preemption takes no more tasks, and its worker must still finish its step.

@@ -28,7 +28,7 @@ def train(monkeypatch):
     import torch
 
     from raysft.training.driver import launch, restarts
-    from raysft.training.driver.attempt import Ending, Reason
+    from raysft.training.driver.attempt import AttemptEnding, Reason
     from raysft.training.driver.placement import Placement
     from raysft.training.loop import Worker
 
@@ -36,7 +36,7 @@ def train(monkeypatch):
         worker = Worker(spec, torch.device("cpu"), lambda event: (metrics.record(event), run.during(event)))
         worker.lock, worker.report_phase = lock, metrics.record
         worker.run(start)
-        return Ending(Reason.FINISHED)
+        return AttemptEnding(Reason.FINISHED)
 
     def run(store, out, **options):
         settings = {"global_batch": 2, "steps": 2, "learning_rate": 3e-3, "eval_every": 0, "checkpoint_every": 1}
@@ -45,7 +45,7 @@ def train(monkeypatch):
     run.during = lambda event: None
     placement = Placement(1, False, {})
     monkeypatch.setattr(launch, "connect", lambda *given: nullcontext())
-    monkeypatch.setattr(restarts, "attempt", attempt)
+    monkeypatch.setattr(restarts, "run_attempt", attempt)
     monkeypatch.setattr(restarts, "place_workers", lambda options: placement)
     monkeypatch.setattr(restarts, "reserved", lambda options: nullcontext(placement))
     monkeypatch.setattr(restarts.checks, "check_possible", lambda *given: None)

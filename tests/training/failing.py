@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 import raysft
 from raysft.modeling import chunks, varlen
-from raysft.training import checked
+from raysft.modeling.check.checking import Paths
+from raysft.training import checked, startup
 from tests.training.runs import run_here
 
 
@@ -40,15 +41,24 @@ def injected(where):
     return torch.compiler.set_stance(force_backend=fail)
 
 
+def never_tried(where):
+    """Go straight to the path that follows the one that would fail there."""
+    if where == "head":
+        return patch.object(startup, "check_paths", lambda *given, together: Paths("varlen", None))
+    return patch.object(startup, "attention_backends", lambda *given: ["sdpa"])
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     store, folder = raysft.open_store(sys.argv[1]), Path(sys.argv[2])
-    patch("raysft.training.loop.attention_backends", lambda *given: ["varlen", "sdpa"]).start()
-    patch.object(checked, "_read", lambda places: None).start()
+    patch.object(startup, "attention_backends", lambda *given: ["varlen", "sdpa"]).start()
+    patch.object(checked, "_read_cached", lambda places: None).start()
     for name, where, ranks, options in json.loads(sys.argv[3]):
         torch.compiler.reset()
         with ExitStack() as stack:
-            if dist.get_rank() in ranks:
+            if ranks is None:
+                stack.enter_context(never_tried(where))
+            elif dist.get_rank() in ranks:
                 stack.enter_context(injected(where))
             events = run_here(store, folder / name, workers=2, compile=where == "compilation", **options)
         Path(folder, name, f"{dist.get_rank()}.json").write_text(json.dumps(events))

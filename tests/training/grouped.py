@@ -64,8 +64,7 @@ def first_step(store, run, **options):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     worker = Worker(spec_for(store, run, ranks, steps=1, **options), torch.device("cpu"), lambda event: None)
     worker.start(0)
-    figures = worker.accumulate(worker._levelled(next(worker.batches.by_step())))
-    figures = torch.cat([figures[:1], figures[2:]])
+    figures = worker.accumulate(worker.even_out(next(worker.batches.by_step()))).figures
     if ranks > 1:
         dist.all_reduce(figures)
     return figures / ranks, gradient_of(worker.model), worker

@@ -14,7 +14,8 @@ from raysft.modeling.weights import weight_files
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
 from raysft.training.loop import Worker
-from raysft.training.model import build_model, place
+from raysft.training.model import build_model
+from raysft.training.parallel import load_onto_device
 from raysft.training.spec import make_spec
 from tests.training.families import FAMILIES
 from tests.training.runs import run_here
@@ -39,7 +40,7 @@ def families(store, folder):
             return make_spec(store, f"{source.name}-{rank}", source, [], options, 2, None)
 
         read.clear()
-        model = place(spec(0), build_model(spec(0), False), torch.device("cpu"), False)
+        model = load_onto_device(spec(0), build_model(spec(0), False), torch.device("cpu"), False)
         shares[name] = sum(read) / Path(source.name, "model.safetensors").stat().st_size
         config = source._class_and_config()[1]
         whole = getattr(transformers, family.served_by).from_pretrained(source.name, config=config, dtype=torch.float32)

@@ -62,6 +62,12 @@ def run_here(store, run, stop_at=None, **options):
     return events
 
 
+def started_at(events):
+    """The step that a run resumed at. Its weights cannot show that: one that began anew equals an unbroken one too."""
+    (step,) = (event["started"] for event in events if "started" in event)
+    return step
+
+
 def weights(folder):
     tensors = load_file(f"{folder}/model.safetensors")
     return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])

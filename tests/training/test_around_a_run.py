@@ -63,7 +63,7 @@ def test_a_released_checkpoint_converts_to_its_finished_model(tmp_path):
 
 def test_warm_up_in_steps_and_the_final_rate(store, tmp_path):
     spec = spec_for(store, tmp_path, steps=5, warmup_steps=2, final_rate=0.0, learning_rate=1.0, decay="linear")
-    assert [spec.rate(step) for step in range(5)] == [0.5, 1, 1, 0.5, 0]
+    assert [spec.learning_rate(step) for step in range(5)] == [0.5, 1, 1, 0.5, 0]
 
 
 def started(store, run, **options):
@@ -96,7 +96,7 @@ def test_the_router_loss_is_the_model_s_own_on_the_real_tokens(store, tmp_path, 
     model = AutoModelForCausalLM.from_pretrained(source)
     balance = model(input_ids=padded["input_ids"], attention_mask=padded["attention_mask"]).aux_loss
     (wanted := slow_loss(model, samples) + 0.5 * balance).backward()
-    assert worker.accumulate(batches)[0].item() == pytest.approx(wanted.item(), rel=1e-5)
+    assert worker.accumulate(batches).figures.item() == pytest.approx(wanted.item(), rel=1e-5)
     router = "model.layers.0.mlp.gate.weight"
     torch.testing.assert_close(worker.model.get_parameter(router).grad, model.get_parameter(router).grad)
 

@@ -17,7 +17,7 @@ from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
 from raysft.training.loop import Worker
 from raysft.training.lora import adapter_summary
-from raysft.training.model import with_options
+from raysft.training.model import apply_options
 from raysft.training.saving.export import check_saveable, save_model
 from raysft.training.spec import make_spec
 from tests.support import ROOT
@@ -79,7 +79,7 @@ def test_what_is_saved_is_what_was_trained_and_it_serves(name, store, tiny_model
         adapted = PeftModel.from_pretrained(worker.spec.pretrained.load(torch.float32), run / "adapter")
         torch.testing.assert_close(adapted(input_ids=IDS).logits, logits, atol=2e-4, rtol=0)
     check_saveable(worker.spec, skeleton := worker.spec.pretrained.architecture())
-    assert adapter_summary(with_options(skeleton, worker.spec), worker.spec) == worker.summary
+    assert adapter_summary(apply_options(skeleton, worker.spec), worker.spec) == worker.summary
 
     kept = [
         *["vision tower"] * any(map(TOWER.search, before)),

@@ -17,17 +17,17 @@ from raysft.modeling.head import summed_loss
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.packing.packs import pack_samples
 from raysft.recipe.training import TrainOptions
-from raysft.training import loop
-from raysft.training.driver import launch
+from raysft.training import startup
+from raysft.training.driver import launch, preflight
 from raysft.training.loop import Worker
-from raysft.training.reporting.forecast import Setting, need, shapes_of, shortfall
+from raysft.training.reporting.forecast import MemoryChoices, check_memory, estimate_memory, shapes_of
 from raysft.training.saving import checkpoint_files, safetensors_files
 from raysft.training.spec import make_spec
 from tests.forking import run_forked, torchrun
 from tests.loading.stores import random_samples, tiny
 from tests.training import large
 from tests.training.families import FAMILIES, release
-from tests.training.runs import BARE, assert_same_training, model_folder, run_here, weights
+from tests.training.runs import BARE, assert_same_training, model_folder, run_here, started_at, weights
 
 CPU = torch.device("cpu")
 
@@ -84,7 +84,8 @@ def test_a_model_and_a_checkpoint_in_many_files_are_the_same_as_in_one(store, tm
     monkeypatch.setattr(safetensors_files, "FILE_BYTES", 40_000)
     monkeypatch.setattr(checkpoint_files, "_FILE_BYTES", 40_000)
     run_here(store, tmp_path / "cut", steps=3, stop_at=2, checkpoint_every=1, eval_every=0, keep_checkpoints=1)
-    run_here(store, tmp_path / "cut", steps=3, checkpoint_every=1, eval_every=0, keep_checkpoints=1)
+    resumed = run_here(store, tmp_path / "cut", steps=3, checkpoint_every=1, eval_every=0, keep_checkpoints=1)
+    assert started_at(resumed) == 2
     (kept,) = (tmp_path / "cut/checkpoints").iterdir()
     assert len(list(kept.glob("*.distcp"))) > 3 and len(list(tmp_path.glob("cut/model/*.safetensors"))) > 2
     found, wanted = (AutoModelForCausalLM.from_pretrained(tmp_path / run / "model") for run in ("cut", "whole"))
@@ -139,22 +140,22 @@ def test_the_forecast_of_a_pass_is_near_what_autograd_keeps(kind):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss = summed_loss(model, batch)
     assert loss.requires_grad
-    assert shapes_of(model, CPU).kept_in_all * 256 * 4 == pytest.approx(sum(kept.values()), rel=0.3)
+    assert shapes_of(model, CPU).activations * 256 * 4 == pytest.approx(sum(kept.values()), rel=0.3)
 
 
 def test_the_forecast_names_settings_under_which_a_large_model_fits():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "head_dim": 128}
     with torch.device("meta"):
         model = tiny("llama", vocabulary=128_256, num_attention_heads=64, num_key_value_heads=8, **sizes)
-    shapes, asked = shapes_of(model, torch.device("cuda")), Setting(8, True, 1, 4096, False, False, True)
-    found = need(shapes, asked)
+    shapes, asked = shapes_of(model, torch.device("cuda")), MemoryChoices(8, True, 1, 4096, False, False, True)
+    found = estimate_memory(shapes, asked)
     assert found.weights + found.updates == pytest.approx(70.55e9 * 16 / 8, rel=0.001)
     with pytest.raises(RaysftError) as caught:
-        shortfall(shapes, asked, 80e9)
+        check_memory(shapes, asked, 80e9)
     assert "with --gradient-checkpointing --lora-rank 16;" in str(caught.value)
     workers = int(re.search(r"--gradient-checkpointing --strategy fsdp --workers (\d+)", str(caught.value))[1])
-    assert shortfall(shapes, Setting(workers, True, 1, 4096, True, False, True), 80e9) is None
-    assert shortfall(shapes, Setting(workers, True, 64, 4096, True, False, True), 80e9).startswith("Warning")
+    assert check_memory(shapes, MemoryChoices(workers, True, 1, 4096, True, False, True), 80e9) is None
+    assert check_memory(shapes, MemoryChoices(workers, True, 64, 4096, True, False, True), 80e9).startswith("Warning")
 
 
 def test_the_need_is_said_before_ray_starts_and_a_run_that_cannot_fit_is_refused(
@@ -163,11 +164,11 @@ def test_the_need_is_said_before_ray_starts_and_a_run_that_cannot_fit_is_refused
     train(store, tmp_path / "fits", device="cpu")
     said = capsys.readouterr().err
     assert said.index("Each worker needs about") < said.index("starting")
-    monkeypatch.setattr(loop, "device_memory", lambda device, sharing: 1000)
+    monkeypatch.setattr(startup, "device_memory", lambda device, sharing: 1000)
     with pytest.raises(RaysftError, match="each worker needs about"):  # as the workers of a cluster find it
         train(store, tmp_path / "cluster", device="cpu")
-    monkeypatch.setattr(launch, "is_local", lambda address: True)
-    monkeypatch.setattr(launch, "device_memory", lambda device, sharing: 1000)
+    monkeypatch.setattr(preflight, "is_local", lambda address: True)
+    monkeypatch.setattr(preflight, "device_memory", lambda device, sharing: 1000)
     monkeypatch.setattr(launch, "connect", lambda *given: pytest.fail("Ray was started"))
     with pytest.raises(RaysftError, match="each worker needs about"):
         train(store, tmp_path / "local", device="cpu")

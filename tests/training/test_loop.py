@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from raysft import files
 from raysft.errors import RaysftError
 from raysft.training.reporting.metrics import Metrics
-from raysft.training.saving.finishing import is_finished
+from raysft.training.saving.finishing import is_run_finished
 from raysft.types import Sample
 from tests import support
 from tests.loading.stores import random_samples, slow_loss, tiny, tree_samples, write_store
-from tests.training.runs import BARE, assert_same_training, model_folder, run_here, spec_for, weights
+from tests.training.runs import BARE, assert_same_training, model_folder, run_here, spec_for, started_at, weights
 
 
 def test_training_lowers_an_exact_evaluation_loss_and_saves_a_usable_model(store, tmp_path):
@@ -28,7 +28,9 @@ def test_training_lowers_an_exact_evaluation_loss_and_saves_a_usable_model(store
         assert after["sources"]["other"] == pytest.approx(slow_loss(model, held_out[-3:]).item(), rel=1e-5)
     assert model.generation_config.eos_token_id == [2, 0]
     assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == support.CHATML
-    assert is_finished(spec_for(store, tmp_path, steps=12)) and not is_finished(spec_for(store, tmp_path, steps=13))
+    assert is_run_finished(spec_for(store, tmp_path, steps=12)) and not is_run_finished(
+        spec_for(store, tmp_path, steps=13)
+    )
 
 
 def test_fractional_weights_reach_the_loss(store, tmp_path, shallow_model):
@@ -81,7 +83,7 @@ def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one_even_with_dropout(sto
 def test_a_run_resumes_and_saves_on_a_remote_file_system(store, tmp_path):
     run = f"memory://runs/{tmp_path.name}"
     run_here(store, run, stop_at=2, steps=4, micro_batch=6, checkpoint_every=2)
-    run_here(store, run, steps=4, micro_batch=6, checkpoint_every=2)
+    assert started_at(run_here(store, run, steps=4, micro_batch=6, checkpoint_every=2)) == 2
     run_here(store, tmp_path, steps=4, micro_batch=6, **BARE)
     assert files.read_bytes(f"{run}/model/model.safetensors") == (tmp_path / "model/model.safetensors").read_bytes()
 
@@ -101,7 +103,7 @@ def test_added_tokens_get_rows_that_are_trained(tmp_path, tied, lora_rank):
     options = {"model": str(tmp_path / "base"), "lora_rank": lora_rank, "learning_rate": 0.03, "micro_batch": 6}
     run_here(store, tmp_path / "start", steps=1, **options | BARE | {"learning_rate": 1e-12})
     run_here(store, tmp_path / "run", stop_at=10, steps=20, checkpoint_every=10, **options)
-    run_here(store, tmp_path / "run", steps=20, **options, **BARE)
+    assert started_at(run_here(store, tmp_path / "run", steps=20, **options, **BARE)) == 10
     start, model = (AutoModelForCausalLM.from_pretrained(tmp_path / run / "model") for run in ("start", "run"))
     for layer in ("get_input_embeddings", "get_output_embeddings"):
         moved = (getattr(model, layer)().weight - getattr(start, layer)().weight).abs().amax(1) > 1e-3
@@ -125,8 +127,12 @@ def test_a_recurrent_model_trains_on_padded_batches_and_says_so(store, tmp_path)
 
 def test_the_rate_warms_up_and_decays_to_a_tenth(store, tmp_path):
     spec = spec_for(store, tmp_path, steps=9, warmup=0.4, learning_rate=1.0, decay="linear")
-    assert [spec.rate(step) for step in range(9)] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.775, 0.55, 0.325, 0.1])
-    assert spec_for(store, tmp_path, steps=5, warmup=0, learning_rate=1.0).rate(1) == pytest.approx(0.868, abs=1e-3)
+    assert [spec.learning_rate(step) for step in range(9)] == pytest.approx(
+        [0.25, 0.5, 0.75, 1, 1, 0.775, 0.55, 0.325, 0.1]
+    )
+    assert spec_for(store, tmp_path, steps=5, warmup=0, learning_rate=1.0).learning_rate(1) == pytest.approx(
+        0.868, abs=1e-3
+    )
 
 
 def test_gradients_are_clipped(store, tmp_path, shallow_model):

@@ -11,7 +11,7 @@ from raysft.errors import RaysftError, UsageError
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
 from raysft.training.driver import attempt, following, restarts, sizing
-from raysft.training.driver.attempt import Ending, Reason
+from raysft.training.driver.attempt import AttemptEnding, Reason
 from raysft.training.driver.following import Progress
 from raysft.training.driver.messages import Order
 from raysft.training.driver.placement import Placement
@@ -39,11 +39,11 @@ def endings(train, monkeypatch):
         try:
             Worker(spec, torch.device("cpu"), report).run(start)
         except Stopped:
-            return Ending(reason, "it broke")
-        return Ending(reason)
+            return AttemptEnding(reason, "it broke")
+        return AttemptEnding(reason)
 
     train.attempted = []
-    monkeypatch.setattr(restarts, "attempt", in_this_process)
+    monkeypatch.setattr(restarts, "run_attempt", in_this_process)
     return waiting
 
 

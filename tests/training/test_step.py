@@ -16,7 +16,7 @@ from raysft.modeling import chunks
 from raysft.packing.packs import flat_pack
 from raysft.training import checked
 from raysft.training.loop import Worker
-from raysft.training.model import make_optimizer
+from raysft.training.optimizer import make_optimizer
 from raysft.training.reporting.flops import cost_of
 from raysft.training.reporting.metrics import Metrics
 from tests.loading.stores import random_samples, tiny, tree_samples, write_store

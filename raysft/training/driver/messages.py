@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Order(Enum):
-    """From the driver to rank 0."""
+    """The driver sends these to rank 0."""
 
     STOP = "stop after this step, with a checkpoint"
     STOP_AT_CHECKPOINT = "stop at the next checkpoint"
@@ -21,7 +21,7 @@ class Placed:
     """A worker has begun, on this node and in this placement group."""
 
     node: str
-    group: Any
+    placement_group: Any
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""A run's size on a cluster that changes: waiting for room to start, and for room to grow."""
+"""A run's size on a cluster that changes: waiting for room to start, and for room to grow.
+
+Room is the number of workers for which the cluster has granted a reservation. Asking for one also makes an autoscaler
+start nodes.
+"""
 
 import time
 from collections.abc import Iterator
@@ -15,21 +19,21 @@ from raysft.training.driver.placement import Placement, place_workers
 
 _POLL_SECONDS = 0.05
 _SETTLING_SECONDS = 1.5
-"""How long a start that has enough workers waits for one more."""
+"""A start that has enough workers waits this long for one more."""
 _RENEWING_SECONDS = 10.0
 """A reservation that is too small is given up after this long, or two runs could each hold what the other needs."""
-_LOOKING_SECONDS = 2.0
+_GROWTH_POLL_SECONDS = 2.0
 
 
 def worker_counts(options: TrainOptions) -> list[int]:
-    """The numbers of workers that a run may have, ascending. Each takes a step in fewer passes than the one before."""
+    """Return the useful numbers of workers, ascending. A number is useful if no smaller one is as fast at a step."""
     assert options.worker_range and options.global_batch
     fewest, most = options.worker_range
-    sharing = options.context_parallel
     count_by_passes: dict[int, int] = {}
-    for count in range(fewest, most + 1, sharing):
-        packs_at_once = count // sharing * options.micro_batch
-        count_by_passes.setdefault(most_packs(options.global_batch, packs_at_once), count)
+    for count in range(fewest, most + 1, options.context_parallel):
+        packs_at_once = count // options.context_parallel * options.micro_batch
+        passes = most_packs(options.global_batch, packs_at_once)
+        count_by_passes.setdefault(passes, count)
     return list(count_by_passes.values())
 
 
@@ -37,19 +41,20 @@ def worker_counts(options: TrainOptions) -> list[int]:
 def reserved(options: TrainOptions) -> Iterator[Placement]:
     """Wait until the fewest workers have room, and hold room for as many as there can be while the block lasts."""
     counts = worker_counts(options)
-    together = options.context_parallel if len(counts) > 1 else counts[0]
+    fewest = counts[0]
+    granted_together = options.context_parallel if len(counts) > 1 else fewest
     placement = place_workers(options)
-    with output.waiting(
-        lambda: lacking([placement.resources] * counts[0], f"training on {counted(counts[0], 'worker')}")
-    ):
+    purpose = f"training on {counted(fewest, 'worker')}"
+    with output.waiting(lambda: lacking([placement.resources] * fewest, purpose)):
         while True:
-            reservation = Reservation(placement.resources, together)
+            reservation = Reservation(placement.resources, granted_together)
             try:
-                room = _settled_room(reservation, _most_possible(counts, placement.resources), counts[0])
+                wanted = _most_possible(counts, placement.resources)
+                room = _wait_for_room(reservation, wanted=wanted, fewest=fewest)
             except BaseException:
                 reservation.close()
                 raise
-            if room >= counts[0]:
+            if room >= fewest:
                 break
             reservation.close()
             placement = place_workers(options)  # CPU workers share the cores that are left
@@ -61,13 +66,13 @@ def reserved(options: TrainOptions) -> Iterator[Placement]:
 
 
 def _most_possible(counts: list[int], resources: Resources) -> int:
-    """The largest of these numbers of workers that the cluster can ever hold, or 0. Room for more would lie idle."""
+    """Return the largest of these counts that the cluster can ever hold, or 0. Room for more would lie idle."""
     fitting = most_that_fit(resources, counts[-1])
     return max((count for count in counts if count <= fitting), default=0)
 
 
-def _settled_room(reservation: Reservation, wanted: int, fewest: int) -> int:
-    """Ask for `wanted` workers, and give the number that have room once no more seem to come."""
+def _wait_for_room(reservation: Reservation, *, wanted: int, fewest: int) -> int:
+    """Ask for `wanted` workers, and return the number that have room once no more seem to come."""
     reservation.ask_for(wanted)
     room = 0
     deadline = time.monotonic() + _RENEWING_SECONDS
@@ -87,19 +92,19 @@ class Growth:
 
     def __init__(self, options: TrainOptions, placement: Placement) -> None:
         self._placement = placement
-        self._larger = [count for count in worker_counts(options) if count > placement.workers]
+        self._larger_counts = [count for count in worker_counts(options) if count > placement.workers]
         self._spare = Reservation(placement.resources, options.context_parallel)
-        self._looked = 0.0
+        self._last_poll = 0.0
         self._has_room = False
 
     def has_room(self) -> bool:
-        """Whether the run could be larger now. Call it only once the workers are placed, or it takes their room."""
-        if not self._larger or time.monotonic() - self._looked < _LOOKING_SECONDS:
+        """Return whether the run could grow now. Call this only once the workers are placed, or it takes their room."""
+        if not self._larger_counts or time.monotonic() - self._last_poll < _GROWTH_POLL_SECONDS:
             return self._has_room
-        self._looked = time.monotonic()
+        self._last_poll = time.monotonic()
         workers = self._placement.workers
-        self._spare.ask_for(_most_possible(self._larger, self._placement.resources) - workers)
-        self._has_room = workers + self._spare.room() >= self._larger[0]
+        self._spare.ask_for(_most_possible(self._larger_counts, self._placement.resources) - workers)
+        self._has_room = workers + self._spare.room() >= self._larger_counts[0]
         return self._has_room
 
     def close(self) -> None:

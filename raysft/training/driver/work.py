@@ -28,29 +28,30 @@ from raysft.training.ray_batches import RayBatches
 from raysft.training.spec import RunSpec
 
 _NOTICE_POLL_SECONDS = 1.0
-_PATIENCE = timedelta(minutes=30)
-"""How long a worker waits for the others, as for one that downloads the model."""
+_GROUP_TIMEOUT = timedelta(minutes=30)
+"""A worker waits this long for the others, one of which may be downloading the model."""
 
 
-def work(spec: RunSpec, start: int, lock: Lock, events: Queue, orders: Queue) -> None:
-    """Train from the checkpoint that has done `start` steps, until the end or until told to stop."""
+def work(spec: RunSpec, first_step: int, lock: Lock, events: Queue, orders: Queue) -> None:
+    """Train from the checkpoint that has done `first_step` steps, until the end or until told to stop."""
     gc.freeze()  # no collection need visit what has been imported
     gc.enable()
     transformers.logging.disable_progress_bar()
     context = ray.train.get_context()
-    is_first = context.get_world_rank() == 0
+    is_first_rank = context.get_world_rank() == 0
     events.put(Placed(ray.get_runtime_context().get_node_id(), ray.util.get_current_placement_group()))
     try:
         device = get_device()
         _set_threads(context.get_local_world_size(), device)
         _form_process_group(context, device)
-        worker = Worker(spec, device, events.put if is_first else lambda event: None, RayBatches)
+        report = events.put if is_first_rank else lambda event: None
+        worker = Worker(spec, device, report, RayBatches)
         worker.lock = lock
         worker.report_phase = worker.report
         threading.Thread(target=_await_notice, args=(worker, events), daemon=True).start()
-        if is_first:
+        if is_first_rank:
             threading.Thread(target=_follow_orders, args=(worker, orders), daemon=True).start()
-        worker.run(start)
+        worker.run(first_step)
     except RaysftError as error:  # the driver may hear first of another rank, which only lost this one
         events.put(error)
         raise
@@ -66,11 +67,11 @@ def _form_process_group(context: Any, device: torch.device) -> None:
     address = ray.util.get_node_ip_address()
     bind_gloo_to(address)
     if rank == 0:
-        meeting = dist.TCPStore(address, 0, size, is_master=True, timeout=_PATIENCE, wait_for_workers=False)
-        first_address, port = broadcast_from_rank_zero((address, meeting.port))
+        rendezvous = dist.TCPStore(address, 0, size, is_master=True, timeout=_GROUP_TIMEOUT, wait_for_workers=False)
+        first_address, port = broadcast_from_rank_zero((address, rendezvous.port))
     else:
         first_address, port = broadcast_from_rank_zero(None)
-        meeting = dist.TCPStore(first_address, port, size, timeout=_PATIENCE)
+        rendezvous = dist.TCPStore(first_address, port, size, timeout=_GROUP_TIMEOUT)
     os.environ.update(  # as torchrun sets them
         MASTER_ADDR=first_address,
         MASTER_PORT=str(port),
@@ -84,11 +85,14 @@ def _form_process_group(context: Any, device: torch.device) -> None:
         backend = "nccl"
         torch.cuda.set_device(device)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # a collective that times out ends the worker
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=_PATIENCE)
+    dist.init_process_group(backend, store=rendezvous, rank=rank, world_size=size, timeout=_GROUP_TIMEOUT)
 
 
 def _await_notice(worker: Worker, events: Queue) -> None:
-    """Asking Ray Train is a barrier of all ranks through one actor. In a thread, no step waits for it."""
+    """Stop the worker once a node gives notice of preemption.
+
+    Asking Ray Train for that is a barrier of all ranks through one actor. This runs in a thread, so no step waits.
+    """
     with suppress(ray.exceptions.RayError):
         while ray.train.get_preemption_info() is None:
             time.sleep(_NOTICE_POLL_SECONDS)
@@ -106,11 +110,14 @@ def _follow_orders(worker: Worker, orders: Queue) -> None:
         worker.stop.set()
 
 
-def _set_threads(workers_here: int, device: torch.device) -> None:
-    """A worker's part of its node's cores. Ray would give it a thread for each CPU that it reserves, or one."""
-    here = ray.get_runtime_context().get_node_id()
-    node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-    sharing = workers_here if device.type == "cpu" else max(workers_here, int(node.get("GPU", 0)))
-    threads = max(1, int(node.get("CPU") or os.cpu_count() or 1) // sharing)
+def _set_threads(workers_on_node: int, device: torch.device) -> None:
+    """Give the worker its share of the node's cores. Ray would give it a thread for each CPU it reserves, or one."""
+    node_id = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+    cores = int(resources.get("CPU") or os.cpu_count() or 1)
+    shares = workers_on_node
+    if device.type != "cpu":
+        shares = max(workers_on_node, int(resources.get("GPU", 0)))
+    threads = max(1, cores // shares)
     torch.set_num_threads(threads)
     pa.set_cpu_count(threads)

@@ -1,4 +1,8 @@
-"""The losses over groups of scored answers."""
+"""The losses over groups of scored answers: DPO and its variants, SimPO, KTO, and a reward model's loss.
+
+Each turns an answer into a reward. KTO then compares each reward with a baseline, and the others compare the rewards of
+a better and a worse answer. The margin is that difference, and the accuracy is the share of margins above zero.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,29 +20,12 @@ from raysft.objectives import OBJECTIVES
 from raysft.recipe.training import LossOptions
 from raysft.store.reader import Store
 from raysft.store.scores import Wanted
+from raysft.training.precision import precision_name
 
 FIGURES = ("loss", "accuracy", "margin")
+"""What a group loss reports, in the order in which its tensors hold them."""
 _WITH_REFERENCE = ("dpo", "dpo_norm", "ipo", "kto")
-
-
-def group_loss(store: Store, options: LossOptions) -> "GroupLoss | None":
-    """The loss that the options name, or else the first of the store's objective. None for a loss over tokens."""
-    fitting = OBJECTIVES[store.objective].losses
-    name = options.loss or ("distill" if options.teacher else fitting[0])
-    if name not in fitting:
-        objective = next(key for key, one in OBJECTIVES.items() if name in one.losses)
-        raise UsageError(
-            f"the {name} loss does not fit this store, whose objective is {store.objective}. "
-            f"Use --loss {' or '.join(fitting)}, or prepare the data with --objective {objective}."
-        )
-    if options.reference and name not in _WITH_REFERENCE:
-        raise UsageError(f"the {name} loss has no reference model. Remove `reference`.")
-    if options.sft_weight and name in ("sft", "reward"):
-        raise UsageError(f"the {name} loss takes no SFT term. Remove `sft_weight`.")
-    if (name == "distill") != bool(options.teacher):
-        remedy = "Name it with --teacher" if name == "distill" else "Remove `teacher`"
-        raise UsageError(f"the {name} loss has {'a' if name == 'distill' else 'no'} teacher. {remedy}.")
-    return GroupLoss(name, options) if OBJECTIVES[store.objective].has_groups else None
+_LENGTH_NORMALIZED = ("dpo_norm", "ipo", "simpo")
 
 
 @dataclass(frozen=True)
@@ -48,68 +35,119 @@ class GroupLoss:
 
     @property
     def has_reference(self) -> bool:
-        """Whether its batches need the `reference` of each answer."""
+        """Whether the batches need the `reference` log-probability of each answer."""
         return self.name in _WITH_REFERENCE
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {
-            **self.options.model_dump(include=set(LossOptions.model_fields) - {"reference", "teacher", "top_k"}),
-            "loss": self.name,
-        }
+        """The options that a checkpoint records of this loss."""
+        keys = set(LossOptions.model_fields) - {"reference", "teacher", "top_k"}
+        return {**self.options.model_dump(include=keys), "loss": self.name}
 
     def baseline(self, model: Any, batches: Iterable[Batch]) -> Tensor | float:
-        """KTO's estimate of the divergence from the reference, over these batches of every rank. 0 for other losses."""
+        """Return KTO's estimate of the divergence from the reference, over these batches of every rank, or else 0."""
         if self.name != "kto":
             return 0.0
-        total = torch.zeros(2, dtype=torch.float64, device=next(model.parameters()).device)
+        totals = torch.zeros(2, dtype=torch.float64, device=next(model.parameters()).device)
+        log_ratio, count = totals  # views, so that one collective call adds up both
         with torch.no_grad():
             for batch in batches:
-                total[0] += (sample_logprobs(model, batch["mismatched"]) - batch["mismatched"]["reference"]).sum()
-                total[1] += len(batch["mismatched"]["reference"])
+                mismatched = batch["mismatched"]
+                log_ratio += (sample_logprobs(model, mismatched) - mismatched["reference"]).sum()
+                count += len(mismatched["reference"])
         if dist.is_initialized():
-            dist.all_reduce(total)
-        return (total[0] / total[1].clamp(min=1)).clamp(min=0)
-
-    def sums(self, model: Any, batch: Batch, baseline: Tensor | float) -> Tensor:
-        """The `FIGURES`, each summed over the batch's groups, and then the cross-entropy of its best answers."""
-        values = (answer_rewards if self.name == "reward" else answer_logprobs)(model, batch)
-        rewards = self._rewards(values, batch)
-        if self.name == "kto":
-            good = batch["answer_scores"] > 0
-            margins, weights = (rewards - self.options.beta * baseline) * (2 * good - 1), 1.0
-            worth = torch.where(good, self.options.desirable_weight, self.options.undesirable_weight)
-            losses = worth * torch.sigmoid(-margins)
-        else:
-            better, worse = rewards[batch["pairs"]]
-            margins, weights = better - worse, batch["pair_weights"]
-            losses = self._of_pairs(margins)
-        figures = (torch.stack([losses, margins > 0, margins]) * weights).sum(1)
-        return torch.cat([figures, -(values * batch["answer_is_best"]).sum()[None]])
-
-    def means(self, sums: Tensor, groups: Tensor | float, best_tokens: Tensor | float) -> Tensor:
-        """The `FIGURES` of some `sums`. The SFT term is a mean over tokens, as `sft` is."""
-        means = sums[:3] / groups
-        return torch.cat([means[:1] + self.options.sft_weight * sums[3] / best_tokens, means[1:]])
+            dist.all_reduce(totals)
+        return (log_ratio / count.clamp(min=1)).clamp(min=0)
 
     def figures(self, model: Any, batch: Batch, baseline: Tensor | float) -> Tensor:
-        """The batch's part of its step's `FIGURES`."""
-        return self.means(self.sums(model, batch, baseline), batch["num_items_in_batch"], batch["best_tokens_in_batch"])
+        """Return the batch's part of its step's `FIGURES`."""
+        sums = self.sums(model, batch, baseline)
+        return self.means(sums, groups=batch["num_items_in_batch"], best_tokens=batch["best_tokens_in_batch"])
 
-    def _rewards(self, values: Tensor, batch: Batch) -> Tensor:
+    def sums(self, model: Any, batch: Batch, baseline: Tensor | float) -> Tensor:
+        """Return the `FIGURES`, each summed over the batch's groups, and then the cross-entropy of its best answers."""
         if self.name == "reward":
-            return values
-        gained = values - batch["reference"] if self.has_reference else values
-        return self.options.beta * (gained if self.name in ("dpo", "kto") else gained / batch["answer_tokens"])
+            outputs = answer_rewards(model, batch)
+            rewards = outputs
+        else:
+            outputs = answer_logprobs(model, batch)
+            rewards = self._implicit_rewards(outputs, batch)
 
-    def _of_pairs(self, margins: Tensor) -> Tensor:
+        if self.name == "kto":
+            figures = self._kto_figures(rewards, batch, baseline)
+        else:
+            figures = self._pair_figures(rewards, batch)
+        cross_entropy = -(outputs * batch["answer_is_best"]).sum()
+        return torch.cat([figures, cross_entropy[None]])
+
+    def means(self, sums: Tensor, groups: Tensor | float, best_tokens: Tensor | float) -> Tensor:
+        """Turn `sums` into the `FIGURES`. The SFT term is a mean over tokens, as the `sft` loss is."""
+        loss, accuracy, margin, cross_entropy = sums
+        sft_term = self.options.sft_weight * cross_entropy / best_tokens
+        return torch.stack([loss / groups + sft_term, accuracy / groups, margin / groups])
+
+    def _implicit_rewards(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        """Return the reward that a language model's log-probability of each answer implies."""
+        if self.has_reference:
+            logprobs = logprobs - batch["reference"]
+        if self.name in _LENGTH_NORMALIZED:
+            logprobs = logprobs / batch["answer_tokens"]
+        return self.options.beta * logprobs
+
+    def _kto_figures(self, rewards: Tensor, batch: Batch, baseline: Tensor | float) -> Tensor:
+        is_good = batch["answer_scores"] > 0
+        above_baseline = rewards - self.options.beta * baseline
+        margins = torch.where(is_good, above_baseline, -above_baseline)
+        weights = torch.where(is_good, self.options.desirable_weight, self.options.undesirable_weight)
+        losses = weights * torch.sigmoid(-margins)
+        return torch.stack([losses, margins > 0, margins]).sum(1)
+
+    def _pair_figures(self, rewards: Tensor, batch: Batch) -> Tensor:
+        better, worse = rewards[batch["pairs"]]
+        margins = better - worse
         if self.name == "ipo":
-            return ((margins - 0.5) / self.options.beta) ** 2
-        return -logsigmoid(margins - (self.options.simpo_gamma if self.name == "simpo" else 0))
+            losses = ((margins - 0.5) / self.options.beta) ** 2
+        elif self.name == "simpo":
+            losses = -logsigmoid(margins - self.options.simpo_gamma)
+        else:
+            losses = -logsigmoid(margins)
+        return (torch.stack([losses, margins > 0, margins]) * batch["pair_weights"]).sum(1)
+
+
+def choose_group_loss(store: Store, options: LossOptions) -> GroupLoss | None:
+    """Return the loss that the options name, or else the store's default. Return None for a loss over tokens.
+
+    It raises if the loss does not fit the store or the other options.
+    """
+    objective = OBJECTIVES[store.objective]
+    if options.loss:
+        name: str = options.loss
+    elif options.teacher:
+        name = "distill"
+    else:
+        name = objective.losses[0]
+
+    if name not in objective.losses:
+        fitting_objective = next(key for key, other in OBJECTIVES.items() if name in other.losses)
+        raise UsageError(
+            f"the {name} loss does not fit this store, whose objective is {store.objective}. "
+            f"Use --loss {' or '.join(objective.losses)}, or prepare the data with --objective {fitting_objective}."
+        )
+    if options.reference and name not in _WITH_REFERENCE:
+        raise UsageError(f"the {name} loss has no reference model. Remove `reference`.")
+    if options.sft_weight and name in ("sft", "reward"):
+        raise UsageError(f"the {name} loss takes no SFT term. Remove `sft_weight`.")
+    if name == "distill" and not options.teacher:
+        raise UsageError("the distill loss has a teacher. Name it with --teacher.")
+    if name != "distill" and options.teacher:
+        raise UsageError(f"the {name} loss has no teacher. Remove `teacher`.")
+    return GroupLoss(name, options) if objective.has_groups else None
 
 
 def wanted_scores(loss: GroupLoss | None, options: LossOptions, bf16: bool) -> Wanted | None:
-    """What the loss needs of a model's pass. A reference has the model's precision, so that rounding cancels."""
+    """Return what the loss needs of a teacher's or a reference's pass over the store, if anything."""
     if options.teacher:
         return Wanted(options.top_k)
-    return Wanted(precision="bf16" if bf16 else "fp32") if loss and loss.has_reference else None
+    if loss and loss.has_reference:
+        return Wanted(precision=precision_name(bf16))  # the model's own precision, so that rounding cancels
+    return None

@@ -9,7 +9,7 @@ from raysft.modeling.teacher import teacher_of
 
 
 def loss(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-    """Run a transformers causal model on a batch, and give the batch's part of the step's loss.
+    """Run a transformers causal model on a batch, and return the batch's part of the step's loss.
 
     Call `backward` on it as it is. Summed over a step's batches and averaged over ranks, as DDP and FSDP average
     gradients, it is the weighted mean over every target token of the global batch.
@@ -26,5 +26,8 @@ def loss(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
 
 
 def token_loss(model: torch.nn.Module, batch: Batch, sft_weight: float) -> torch.Tensor:
-    """The batch's summed loss: the divergence from the teacher whose scores it has, or else the cross-entropy."""
-    return summed_loss(model, batch, teacher_of(batch["scored"], sft_weight) if "scored" in batch else None)
+    """Return the batch's summed loss: its divergence from a teacher whose scores it has, or else its cross-entropy."""
+    teacher = None
+    if "scored" in batch:
+        teacher = teacher_of(batch["scored"], sft_weight)
+    return summed_loss(model, batch, teacher)

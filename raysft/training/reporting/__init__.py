@@ -1,1 +1,1 @@
-"""A run's figures."""
+"""What a run reports: its events and metrics, and the arithmetic and the memory that it needs."""

@@ -1,4 +1,4 @@
-"""The arithmetic that a batch needs, for MFU. Padding and anything that is computed twice do not count."""
+"""Counting the arithmetic that a batch needs, for MFU. Padding and anything that is computed twice do not count."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -26,59 +26,90 @@ _PEAK_TFLOPS = {
     "L4": 121,
     "MI300X": 1307,
 }
-"""The makers' dense bfloat16 rates. The first name that a device's own name holds counts."""
+"""The makers' dense bfloat16 rates. The first key that is part of a device's name counts."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """The FLOPs of a forward and a backward pass."""
+    """The FLOPs of a model's forward and backward pass."""
 
     per_token: float
     per_target: float
+    """The output layer runs only on the tokens that are trained."""
     per_pair: dict[str, float]
     """For a token that attends to another, over all the layers of each kind."""
-    window: int | None
-    chunk: int | None
+    sliding_window: int | None
+    attention_chunk: int | None
 
     def flops(self, batch: Batch) -> torch.Tensor:
-        """On the batch's device, so that nothing waits for it."""
-        tokens = batch["tokens"] / (batch["slicing"].size if "slicing" in batch else 1)
-        total = (batch["target_weights"] != 0).sum().double() * self.per_target + tokens * self.per_token
-        for kind, each in self.per_pair.items():
-            seen = batch["position_ids"]
-            if kind != "full_attention":
-                seen = seen.clamp(max=self.window) if kind == "sliding_attention" else seen % self.chunk
-            total += seen.sum().double() * each
+        """Return the batch's FLOPs on its device, so that nothing waits for the count."""
+        tokens = batch["tokens"]
+        if "slicing" in batch:
+            tokens = tokens / batch["slicing"].size
+        targets = (batch["target_weights"] != 0).sum().double()
+        total = targets * self.per_target + tokens * self.per_token
+        for kind, per_pair in self.per_pair.items():
+            total += self._attended_tokens(batch["position_ids"], kind).sum().double() * per_pair
         return total
+
+    def _attended_tokens(self, positions: Any, layer_kind: str) -> torch.Tensor:
+        """Return how many earlier tokens each token attends to."""
+        if layer_kind == "full_attention":
+            return positions
+        if layer_kind == "sliding_attention":
+            return positions.clamp(max=self.sliding_window)
+        return positions % self.attention_chunk
 
 
 def cost_of(model: Any) -> Cost:
     inner = unwrapped(model)
-    config, head = inner.config.get_text_config(), inner.get_output_embeddings()
-    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
-
-    def matrices(module: Any) -> float:
-        """A frozen matrix needs two products, and a trained one three."""
-        own = (one for one in module.parameters(recurse=False) if one.ndim >= 2)
-        used = chosen / module.num_experts if is_experts(module) else not isinstance(module, torch.nn.Embedding)
-        return float(used * sum(one.numel() * (6 if one.requires_grad else 4) for one in own))
-
-    of_head = set(head.modules()) if head is not None else set()
-    heads = getattr(config, "num_attention_heads", 0)
-    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    layers = Counter(getattr(config, "layer_types", None) or layer_kinds(config) * config.num_hidden_layers)
+    config = inner.config.get_text_config()
+    head = inner.get_output_embeddings()
+    head_modules = set() if head is None else set(head.modules())
+    body_modules = [module for module in inner.get_decoder().modules() if module not in head_modules]
+    layer_counts = Counter(getattr(config, "layer_types", None) or layer_kinds(config) * config.num_hidden_layers)
+    width = _attention_width(config)
     return Cost(
-        sum(matrices(module) for module in inner.get_decoder().modules() if module not in of_head),
-        sum(map(matrices, of_head)),
-        {kind: 12.0 * width * count for kind, count in layers.items() if kind in MASKED_LAYERS},
-        getattr(config, "sliding_window", None),
-        getattr(config, "attention_chunk_size", None),
+        per_token=sum(_matrix_flops(module, config) for module in body_modules),
+        per_target=sum(_matrix_flops(module, config) for module in head_modules),
+        per_pair={kind: 12.0 * width * count for kind, count in layer_counts.items() if kind in MASKED_LAYERS},
+        sliding_window=getattr(config, "sliding_window", None),
+        attention_chunk=getattr(config, "attention_chunk_size", None),
     )
 
 
+def experts_per_token(config: Any) -> int:
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+
+
+def _matrix_flops(module: Any, config: Any) -> float:
+    """Return the FLOPs for one token of the matrices that this module itself holds."""
+    if isinstance(module, torch.nn.Embedding):
+        return 0.0
+    flops = 0
+    for matrix in module.parameters(recurse=False):
+        if matrix.ndim >= 2:
+            products = 3 if matrix.requires_grad else 2  # a frozen matrix needs no product for its own gradient
+            flops += 2 * products * matrix.numel()
+    if is_experts(module):
+        return float(experts_per_token(config) / module.num_experts * flops)
+    return float(flops)
+
+
+def _attention_width(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", 0)
+    if not heads:
+        return 0
+    return heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+
+
 def peak_flops(device: torch.device, bf16: bool, tflops: float | None) -> float | None:
-    """What MFU is a share of: `tflops` if it is given, else the maker's figure if that is known."""
-    if tflops is None and device.type == "cuda" and bf16:
-        name = torch.cuda.get_device_name(device)
-        tflops = next((rate for known, rate in _PEAK_TFLOPS.items() if known in name), None)
-    return tflops and tflops * 1e12
+    """Return the FLOP/s that MFU is a share of: `tflops` if it is given, or else the maker's figure if it is known."""
+    if tflops is not None:
+        return tflops * 1e12
+    if device.type == "cuda" and bf16:
+        device_name = torch.cuda.get_device_name(device)
+        for name, makers_tflops in _PEAK_TFLOPS.items():
+            if name in device_name:
+                return makers_tflops * 1e12
+    return None

@@ -1,6 +1,8 @@
-"""The memory that each worker will need, worked out from the model's shapes, and the settings under which it fits."""
+"""Working out from a model's shapes how much memory each worker will need, and under which options the run would fit.
 
-from collections.abc import Iterator
+The driver prints the forecast before Ray starts, and each worker compares it with its device before it reads a weight.
+"""
+
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -11,56 +13,67 @@ from raysft.errors import RaysftError
 from raysft.modeling.anatomy import blocks, unwrapped
 from raysft.modeling.chunks import chunk_rows
 from raysft.modeling.weights.precision import is_experts
-from raysft.recipe.training import TrainOptions
+from raysft.training.reporting.flops import experts_per_token
+from raysft.training.spec import RunSpec
 
-_KEPT = 1.3
-"""The activations that a block keeps for its backward pass, against the inputs and outputs of its matrices."""
+_ACTIVATION_FACTOR = 1.3
+"""A block keeps this many times the inputs and outputs of its matrices for its backward pass."""
 _ADAPTER_SHARE = 0.005
-"""About what an adapter of rank 16 adds to a model."""
+"""An adapter of rank 16 adds about this share to a model's parameters."""
 _MOST_WORKERS = 1024
+_FP32_BYTES = 4
+_BF16_BYTES = 2
+_FSDP_FLAG = "--strategy fsdp"
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """What decides a model's memory. All are counts of numbers."""
+class ModelShapes:
+    """The sizes that decide a model's memory. All count numbers, not bytes."""
 
     parameters: int
-    trained: int
+    trained_parameters: int
     largest_block: int
     outside_blocks: int
-    kept_in_all: float
-    kept_in_largest: float
-    """These two are for each token."""
+    activations: float
+    """What all the blocks keep of one token for the backward pass."""
+    largest_block_activations: float
     block_inputs: int
-    """For each token, over all blocks: what gradient checkpointing keeps."""
+    """What all the blocks keep of one token under gradient checkpointing."""
     logits: int
-    """In one chunk of the loss."""
+    """Those of one chunk of the loss."""
 
 
 @dataclass(frozen=True)
-class Setting:
-    """The choices that change a worker's memory."""
+class MemoryChoices:
+    """The options of a run that change a worker's memory."""
 
     workers: int
     sharded: bool
     micro_batch: int
     pack_length: int
-    checkpointing: bool
+    gradient_checkpointing: bool
     adapter: bool
     bf16: bool
-    sharing: int = 1
-    """The workers that share each pack."""
+    context_parallel: int = 1
 
     @classmethod
-    def of(cls, options: TrainOptions, workers: int, pack_length: int, bf16: bool) -> "Setting":
-        sharded, adapter = options.strategy == "fsdp", bool(options.lora_rank)
-        shape = options.micro_batch, pack_length, options.gradient_checkpointing
-        return cls(workers, sharded, *shape, adapter, bf16, options.context_parallel)
+    def of(cls, spec: RunSpec, *, workers: int, bf16: bool) -> "MemoryChoices":
+        options = spec.options
+        return cls(
+            workers=workers,
+            sharded=options.strategy == "fsdp",
+            micro_batch=options.micro_batch,
+            pack_length=spec.store.pack_length,
+            gradient_checkpointing=options.gradient_checkpointing,
+            adapter=bool(options.lora_rank),
+            bf16=bf16,
+            context_parallel=options.context_parallel,
+        )
 
 
 @dataclass(frozen=True)
-class Need:
-    """One worker's bytes."""
+class MemoryNeed:
+    """The bytes that one worker needs."""
 
     weights: float
     updates: float
@@ -73,102 +86,137 @@ class Need:
         return self.weights + self.updates + self.passes
 
 
-def shapes_of(model: Any, device: torch.device) -> Shapes:
-    """The model may be on the meta device."""
+def shapes_of(model: Any, device: torch.device) -> ModelShapes:
+    """Measure a model, which may be on the meta device."""
     inner = unwrapped(model)
-    config, head = inner.config.get_text_config(), inner.get_output_embeddings()
-    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
-    of_text = set(inner.get_decoder().modules())
-    layers = [block for block in blocks(inner) if block in of_text] or [inner]
+    config = inner.config.get_text_config()
+    text_modules = set(inner.get_decoder().modules())
+    text_blocks = [block for block in blocks(inner) if block in text_modules] or [inner]
+    block_sizes = [_count_parameters(block) for block in text_blocks]
+    block_activations = [_activations_per_token(block, config) for block in text_blocks]
+    parameters = _count_parameters(model)
 
-    def kept(block: Any) -> float:
-        widths = 0
-        for module in block.modules():
-            for matrix in module.parameters(recurse=False):
-                if matrix.ndim >= 2:
-                    widths += sum(matrix.shape[-2:]) * (chosen if is_experts(module) else 1)
-        return _KEPT * widths
-
-    sizes = [sum(one.numel() for one in block.parameters()) for block in layers]
-    parameters = sum(one.numel() for one in model.parameters())
-    words = 0 if head is None else len(head.weight)
-    return Shapes(
+    head = inner.get_output_embeddings()
+    logits = 0
+    if head is not None:
+        vocabulary = len(head.weight)
+        logits = vocabulary * chunk_rows(device, vocabulary)
+    return ModelShapes(
         parameters=parameters,
-        trained=sum(one.numel() for one in model.parameters() if one.requires_grad),
-        largest_block=max(sizes),
-        outside_blocks=max(0, parameters - sum(sizes)),
-        kept_in_all=sum(map(kept, layers)),
-        kept_in_largest=max(map(kept, layers)),
-        block_inputs=len(layers) * inner.get_input_embeddings().weight.shape[1],
-        logits=words and words * chunk_rows(device, words),
+        trained_parameters=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+        largest_block=max(block_sizes),
+        outside_blocks=max(0, parameters - sum(block_sizes)),
+        activations=sum(block_activations),
+        largest_block_activations=max(block_activations),
+        block_inputs=len(text_blocks) * inner.get_input_embeddings().weight.shape[1],
+        logits=logits,
     )
 
 
-def need(shapes: Shapes, setting: Setting) -> Need:
-    computed = 2 if setting.bf16 else 4
-    trained = shapes.trained
-    if setting.adapter and trained > shapes.parameters / 2:  # the adapter is only being considered
+def _count_parameters(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _activations_per_token(block: Any, config: Any) -> float:
+    widths = 0
+    for module in block.modules():
+        uses = experts_per_token(config) if is_experts(module) else 1
+        for matrix in module.parameters(recurse=False):
+            if matrix.ndim >= 2:
+                widths += uses * sum(matrix.shape[-2:])
+    return _ACTIVATION_FACTOR * widths
+
+
+def estimate_memory(shapes: ModelShapes, choices: MemoryChoices) -> MemoryNeed:
+    compute_bytes = _BF16_BYTES if choices.bf16 else _FP32_BYTES
+    trained = shapes.trained_parameters
+    if choices.adapter and trained > shapes.parameters / 2:  # the adapter is only being considered
         trained = int(_ADAPTER_SHARE * shapes.parameters)
-    frozen = (shapes.parameters - trained) * (computed if setting.adapter else 4)
-    parts = setting.workers if setting.sharded else 1
-    per_token = shapes.block_inputs + shapes.kept_in_largest if setting.checkpointing else shapes.kept_in_all
-    tokens = setting.micro_batch * setting.pack_length / setting.sharing
-    passes = per_token * tokens * computed + shapes.logits * (4 + 2 * computed)
-    if setting.sharded:  # the embeddings, the running block and the next are whole, and so are their gradients
-        whole = shapes.outside_blocks + 2 * shapes.largest_block
-        passes += whole * (computed + (0 if setting.adapter else 4))
-    elif setting.bf16:  # autocast's narrow copies
-        passes += 2 * trained
-    return Need((frozen + 4 * trained) / parts, 12 * trained / parts, passes)
+    frozen_bytes = compute_bytes if choices.adapter else _FP32_BYTES
+    weights = (shapes.parameters - trained) * frozen_bytes + trained * _FP32_BYTES
+    updates = 3 * trained * _FP32_BYTES
+
+    per_token = shapes.activations
+    if choices.gradient_checkpointing:
+        per_token = shapes.block_inputs + shapes.largest_block_activations
+    tokens = choices.micro_batch * choices.pack_length / choices.context_parallel
+    passes = per_token * tokens * compute_bytes + shapes.logits * (_FP32_BYTES + 2 * compute_bytes)
+
+    if not choices.sharded:
+        if choices.bf16:  # autocast keeps a narrow copy of each trained weight
+            passes += trained * _BF16_BYTES
+        return MemoryNeed(weights=weights, updates=updates, passes=passes)
+    # The embeddings, the running block and the next are whole, and so are their gradients.
+    unsharded = shapes.outside_blocks + 2 * shapes.largest_block
+    gradient_bytes = 0 if choices.adapter else _FP32_BYTES
+    passes += unsharded * (compute_bytes + gradient_bytes)
+    return MemoryNeed(weights=weights / choices.workers, updates=updates / choices.workers, passes=passes)
 
 
-def described(shapes: Shapes, setting: Setting, holder: str) -> str:
-    """`holder` is `GPU` or `worker`."""
-    found = need(shapes, setting)
-    among = f", sharded over {setting.workers}" if setting.sharded else ""
+def describe_memory(shapes: ModelShapes, choices: MemoryChoices, *, on_gpu: bool) -> str:
+    need = estimate_memory(shapes, choices)
+    holder = "GPU" if on_gpu else "worker"
+    sharding = f", sharded over {choices.workers}" if choices.sharded else ""
     return (
-        f"Each {holder} needs about {_gb(found.total)}{among}: {_gb(found.weights)} of weights, "
-        f"{_gb(found.updates)} of gradients and optimizer, and {_gb(found.passes)} for a pass."
+        f"Each {holder} needs about {_format_bytes(need.total)}{sharding}: {_format_bytes(need.weights)} of weights, "
+        f"{_format_bytes(need.updates)} of gradients and optimizer, and {_format_bytes(need.passes)} for a pass."
     )
 
 
-def shortfall(shapes: Shapes, setting: Setting, capacity: float) -> str | None:
-    """A warning where the estimate is over `capacity`. Raises where the part that is no estimate is."""
-    found = need(shapes, setting)
-    if found.total <= capacity:
+def check_memory(shapes: ModelShapes, choices: MemoryChoices, capacity: float) -> str | None:
+    """Return a warning if the estimate is over `capacity`. Raise if even the part that is no estimate is."""
+    need = estimate_memory(shapes, choices)
+    if need.total <= capacity:
         return None
-    fitting = list(_remedies(shapes, setting, capacity))
-    remedy = (
-        f"It would fit with {'; or with '.join(fitting)}." if fitting else "Use a smaller model, or larger devices."
-    )
-    text = f"each worker needs about {_gb(found.total)}, and has {_gb(capacity)}. {remedy}"
-    if found.weights + found.updates > capacity:
-        raise RaysftError(text)
-    return f"Warning: {text}"
+    remedies = _remedies(shapes, choices, capacity)
+    advice = "Use a smaller model, or larger devices."
+    if remedies:
+        advice = f"It would fit with {'; or with '.join(remedies)}."
+    message = f"each worker needs about {_format_bytes(need.total)}, and has {_format_bytes(capacity)}. {advice}"
+    if need.weights + need.updates > capacity:
+        raise RaysftError(message)
+    return f"Warning: {message}"
 
 
-def _remedies(shapes: Shapes, setting: Setting, capacity: float) -> Iterator[str]:
-    """Each smallest set of changes with which the run fits."""
-    changes: dict[str, dict[str, Any]] = {
+def _remedies(shapes: ModelShapes, choices: MemoryChoices, capacity: float) -> list[str]:
+    """Return each smallest set of flags with which the run fits."""
+    changes_by_flag: dict[str, dict[str, Any]] = {
         "--micro-batch 1": {"micro_batch": 1},
-        "--gradient-checkpointing": {"checkpointing": True},
+        "--gradient-checkpointing": {"gradient_checkpointing": True},
         "--lora-rank 16": {"adapter": True},
-        "--strategy fsdp": {"sharded": True},
+        _FSDP_FLAG: {"sharded": True},
     }
-    if setting.workers % (2 * setting.sharing) == 0:
-        changes[f"--context-parallel {2 * setting.sharing}"] = {"sharing": 2 * setting.sharing}
-    enough: list[set[str]] = []
-    for count in range(1, len(changes) + 1):
-        for flags in combinations(changes, count):
-            changed = replace(setting, **{key: value for flag in flags for key, value in changes[flag].items()})
-            while "--strategy fsdp" in flags and changed.workers < _MOST_WORKERS:
-                if need(shapes, changed).total <= capacity:
-                    break
-                changed = replace(changed, workers=2 * changed.workers)
-            if need(shapes, changed).total <= capacity and not any(fewer <= set(flags) for fewer in enough):
-                enough.append(set(flags))
-                yield " ".join(flags) + (f" --workers {changed.workers}" if "--strategy fsdp" in flags else "")
+    doubled = 2 * choices.context_parallel
+    if choices.workers % doubled == 0:
+        changes_by_flag[f"--context-parallel {doubled}"] = {"context_parallel": doubled}
+
+    remedies = []
+    sufficient_sets: list[set[str]] = []
+    for count in range(1, len(changes_by_flag) + 1):
+        for flags in combinations(changes_by_flag, count):
+            if any(sufficient <= set(flags) for sufficient in sufficient_sets):
+                continue
+            changed = choices
+            for flag in flags:
+                changed = replace(changed, **changes_by_flag[flag])
+            remedy = " ".join(flags)
+            if _FSDP_FLAG in flags:
+                changed = _with_enough_workers(shapes, changed, capacity)
+                remedy += f" --workers {changed.workers}"
+            if estimate_memory(shapes, changed).total <= capacity:
+                sufficient_sets.append(set(flags))
+                remedies.append(remedy)
+    return remedies
 
 
-def _gb(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+def _with_enough_workers(shapes: ModelShapes, choices: MemoryChoices, capacity: float) -> MemoryChoices:
+    """Double the workers until the run fits, or until there are too many."""
+    while choices.workers < _MOST_WORKERS and estimate_memory(shapes, choices).total > capacity:
+        choices = replace(choices, workers=2 * choices.workers)
+    return choices
+
+
+def _format_bytes(size: float) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:,.1f} MB"

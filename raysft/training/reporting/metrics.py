@@ -1,89 +1,88 @@
-"""The workers' events, shown on the terminal and kept in metrics.jsonl and for TensorBoard and the trackers."""
+"""The driver's record of the workers' events: metrics.jsonl, TensorBoard, the trackers and the terminal.
+
+`events.py` lists the kinds of event. `raysft inspect` imports this file, so it must import neither torch nor
+transformers.
+"""
 
 import re
 import tempfile
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
-from statistics import fmean, median_low
-from typing import TYPE_CHECKING, Any
+from statistics import median_low
+from typing import Any
 
 import orjson
 from tensorboardX import SummaryWriter
 
 from raysft import files
-from raysft.console import counted, say
-
-if TYPE_CHECKING:  # `raysft inspect` reads this module, and must not wait for transformers
-    from raysft.training.reporting.trackers import Log
+from raysft.console import say
+from raysft.training.reporting.progress import describe_evaluation, describe_event, describe_steps
 
 METRICS = "metrics.jsonl"
 _UPLOAD_EVERY_SECONDS = 60.0
-_OF_GROUPS = ("accuracy", "margin")
+_PLOTTED_AS_THEY_ARE = ("loss", "accuracy", "margin", "gradient_norm", "learning_rate")
 
 
 class Metrics:
-    """The driver's record of a run. A remote run gets a copy of the files every minute, and at each checkpoint."""
+    """This records a run's events from `first_step` on. `log` passes figures, with their step, to the trackers.
 
-    def __init__(self, run: str, start: int, steps: int, log_every: int, log: "Log | None" = None) -> None:
+    A remote run is recorded in a local folder, which is uploaded every minute and at each checkpoint.
+    """
+
+    def __init__(
+        self,
+        run: str,
+        first_step: int,
+        total_steps: int,
+        log_every: int,
+        log: Callable[[dict[str, float], int], None] | None = None,
+    ) -> None:
+        self._run = run
+        self._total_steps = total_steps
+        self._log_every = log_every
         self._log = log
-        self._run, self._steps, self._log_every = run, steps, log_every
-        self._staging = tempfile.TemporaryDirectory() if files.is_url(run) else None
-        self._folder = Path(self._staging.name if self._staging else run)
-        is_resumed = start and files.info(files.join(run, METRICS))
-        self._begin_file(files.read_bytes(files.join(run, METRICS)) if is_resumed else b"", start)
+        self._staging = None
+        self._folder = Path(run)
+        if files.is_url(run):
+            self._staging = tempfile.TemporaryDirectory()
+            self._folder = Path(self._staging.name)
+
+        earlier_lines = b""
+        if first_step and files.info(files.join(run, METRICS)):
+            earlier_lines = files.read_bytes(files.join(run, METRICS))
+        self._begin_file(earlier_lines, first_step)
         suffix = f".{time.time_ns()}"
         self._board = SummaryWriter(str(self._folder / "tensorboard"), flush_secs=10, filename_suffix=suffix)
-        self._unshown: list[dict[str, Any]] = []
-        self._recent: deque[float] = deque(maxlen=100)
-        self._uploaded = time.monotonic()
-
-    def go_back_to(self, step: int) -> int:
-        """Forget all that came after the checkpoint of this many steps. Gives the number of steps that are lost."""
-        lost_steps = max(0, self._done - step)
-        self._file.close()
-        self._begin_file((self._folder / METRICS).read_bytes(), step)
-        self._unshown.clear()
-        self._recent.clear()
-        return lost_steps
-
-    def _begin_file(self, lines: bytes, start: int) -> None:
-        events = _events_before(lines, start)
-        files.write_bytes(str(self._folder / METRICS), b"".join(orjson.dumps(event) + b"\n" for event in events))
-        self._file = (self._folder / METRICS).open("ab")
-        self._evaluated = {event["evaluated"] for event in events if "evaluated" in event}
-        self._first = start
-        self._done = start
+        self._unprinted_steps: list[dict[str, Any]] = []
+        self._recent_seconds: deque[float] = deque(maxlen=100)
+        self._last_upload = time.monotonic()
 
     def record(self, event: dict[str, Any]) -> None:
-        if event.get("evaluated") in self._evaluated:  # each start from the same checkpoint evaluates it again
+        if event.get("evaluated") in self._evaluated_steps:  # each start from the same checkpoint evaluates it again
             return
         self._file.write(orjson.dumps(event) + b"\n")
         self._file.flush()
         if "step" in event:
-            self._step(event)
+            self._record_step(event)
         elif "evaluated" in event:
-            self._evaluation(event)
-        elif "checkpoint" in event:
-            say(f"checkpoint after {counted(event['checkpoint'], 'step')}")
-        elif "preempted" in event:
-            say(_preemption(event))
-        elif "scored" in event:
-            say(f"scored: {counted(event['scored'], 'pack')} in {timedelta(seconds=round(event['seconds']))}")
-        elif "phase" in event:
-            say(f"{event['phase']}: {event['took']:.1f} s" if "took" in event else f"{event['phase']} ...")
-        elif "started" in event:
-            workers = f"{event['workers']} {event['device'].upper()} worker{'s' * (event['workers'] > 1)}"
-            resumed = f", resuming at step {event['started']:,}" if event["started"] else ""
-            how = f"in {event['precision']} with {event['attention']} attention{', compiled' * event['compiled']}"
-            say(f"Training on {workers}, {how}{resumed}.")
+            self._record_evaluation(event)
         else:
-            say(event["notice"])
-        if "checkpoint" in event or time.monotonic() - self._uploaded > _UPLOAD_EVERY_SECONDS:
+            say(describe_event(event))
+        if "checkpoint" in event or time.monotonic() - self._last_upload > _UPLOAD_EVERY_SECONDS:
             with suppress(files.StorageError):  # the next upload carries all of this one
                 self._upload()
+
+    def go_back_to(self, step: int) -> int:
+        """Forget all that came after the checkpoint of this many steps. Return the number of steps that are lost."""
+        lost_steps = max(0, self._steps_done - step)
+        self._file.close()
+        self._begin_file((self._folder / METRICS).read_bytes(), step)
+        self._unprinted_steps.clear()
+        self._recent_seconds.clear()
+        return lost_steps
 
     def close(self) -> None:
         self._board.close()
@@ -92,78 +91,78 @@ class Metrics:
         if self._staging:
             self._staging.cleanup()
 
-    def _step(self, event: dict[str, Any]) -> None:
+    def _begin_file(self, earlier_lines: bytes, first_step: int) -> None:
+        """Write metrics.jsonl anew with the earlier events that still hold, and open it for more."""
+        events = _events_before(earlier_lines, first_step)
+        files.write_bytes(str(self._folder / METRICS), b"".join(orjson.dumps(event) + b"\n" for event in events))
+        self._file = (self._folder / METRICS).open("ab")
+        self._evaluated_steps = {event["evaluated"] for event in events if "evaluated" in event}
+        self._first_step = first_step
+        self._steps_done = first_step
+
+    def _record_step(self, event: dict[str, Any]) -> None:
         step = event["step"]
-        self._done = step + 1
-        scalars = {key: event[key] for key in ("loss", *_OF_GROUPS, "gradient_norm", "learning_rate") if key in event}
-        scalars.update(
-            tokens_per_second=event["tokens"] / event["seconds"], data_wait=event["waited"] / event["seconds"]
-        )
-        scalars.update(peak_memory_gb=event["peak_memory"] / 1e9, mfu=event["mfu"])
-        self._figures({f"train/{name}": value for name, value in scalars.items() if value is not None}, step)
-        self._unshown.append(event)
-        self._recent.append(event["seconds"])
-        if step % self._log_every == 0 or step in (self._first, self._steps - 1):
-            say(self._line(self._unshown))
-            self._unshown.clear()
+        self._steps_done = step + 1
+        figures = {name: event.get(name) for name in _PLOTTED_AS_THEY_ARE}
+        figures["tokens_per_second"] = event["tokens"] / event["seconds"]
+        figures["data_wait"] = event["waited"] / event["seconds"]
+        figures["peak_memory_gb"] = event["peak_memory"] / 1e9
+        figures["mfu"] = event["mfu"]
+        self._plot({f"train/{name}": figure for name, figure in figures.items() if figure is not None}, step)
 
-    def _line(self, events: list[dict[str, Any]]) -> str:
-        """The means over some steps."""
-        last = events[-1]
-        tokens, seconds, waited, flops = (
-            sum(one[key] for one in events) for key in ("tokens", "seconds", "waited", "flops")
-        )
-        if last["mfu"] is None:
-            work = f"{flops / seconds / 1e12:.3g} TFLOP/s"
-        else:
-            work = f"{sum(one['mfu'] * one['seconds'] for one in events) / seconds:.1%} MFU"
-        means = {key: fmean(one[key] for one in events) for key in ("loss", *_OF_GROUPS) if key in last}
-        left = timedelta(seconds=round((self._steps - 1 - last["step"]) * median_low(self._recent)))
-        return (
-            f"step {last['step']:,} of {self._steps:,}: {_shown(means)}, "
-            f"rate {last['learning_rate']:.2e}, {tokens / seconds:,.0f} tokens/s, {work}, "
-            f"{last['peak_memory'] / 1e9:.1f} GB peak memory, {waited / seconds:.1%} waiting for data, {left} left"
-        )
+        self._unprinted_steps.append(event)
+        self._recent_seconds.append(event["seconds"])
+        if step % self._log_every == 0 or step in (self._first_step, self._total_steps - 1):
+            usual_seconds = median_low(self._recent_seconds)
+            say(describe_steps(self._unprinted_steps, total_steps=self._total_steps, usual_seconds=usual_seconds))
+            self._unprinted_steps.clear()
 
-    def _evaluation(self, event: dict[str, Any]) -> None:
-        step, sources = event["evaluated"], event["sources"]
-        tags = {name: f"eval_by_source/{re.sub(r'[^-.0-9A-Za-z]', '_', name)[-200:].strip('._')}" for name in sources}
-        whole = {key.removeprefix("eval_"): value for key, value in event.items() if key.startswith("eval_")}
-        self._figures({f"eval/{key}": whole[key] for key in whole} | {tags[name]: sources[name] for name in tags}, step)
-        say(f"evaluation after {counted(step, 'step')}: {_shown(whole)}")
-        for name, loss in sources.items():
-            if len(sources) > 1:
-                say(f"  {loss:.4f}  {name}")
+    def _record_evaluation(self, event: dict[str, Any]) -> None:
+        steps_done = event["evaluated"]
+        loss_by_source = event["sources"]
+        overall = {key.removeprefix("eval_"): figure for key, figure in event.items() if key.startswith("eval_")}
+        figures = {f"eval/{name}": figure for name, figure in overall.items()}
+        for source, loss in loss_by_source.items():
+            figures[f"eval_by_source/{_source_tag(source)}"] = loss
+        self._plot(figures, steps_done)
+        for line in describe_evaluation(steps_done, overall, loss_by_source):
+            say(line)
 
-    def _figures(self, figures: dict[str, float], step: int) -> None:
-        for name, value in figures.items():
-            self._board.add_scalar(name, value, step)
+    def _plot(self, figures: dict[str, float], step: int) -> None:
+        for name, figure in figures.items():
+            self._board.add_scalar(name, figure, step)
         if self._log:
             self._log(figures, step)
 
     def _upload(self) -> None:
-        self._uploaded = time.monotonic()
-        for path in self._folder.rglob("*") if self._staging else ():
+        self._last_upload = time.monotonic()
+        if not self._staging:
+            return
+        for path in self._folder.rglob("*"):
             if path.is_file():
                 files.write_bytes(files.join(self._run, path.relative_to(self._folder).as_posix()), path.read_bytes())
 
 
-def _shown(figures: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:{'.1%' if name == 'accuracy' else '.4f'}}" for name, value in figures.items())
+def _source_tag(source: str) -> str:
+    """Return a source's name, which may be a long path, in a form that the trackers accept."""
+    return re.sub(r"[^-.0-9A-Za-z]", "_", source)[-200:].strip("._")
 
 
-def _preemption(event: dict[str, Any]) -> str:
-    what = "A node was preempted" if event["had_notice"] else "A node died, or was preempted with no notice"
-    return f"{what}: {counted(event['lost_steps'], 'step')} lost. Going on from step {event['preempted']:,}."
-
-
-def _events_before(lines: bytes, start: int) -> list[dict[str, Any]]:
-    """The events that still hold at the checkpoint of `start` steps. Later steps are about to be done again."""
+def _events_before(lines: bytes, first_step: int) -> list[dict[str, Any]]:
+    """Return the events that still hold at the checkpoint of `first_step` steps. Later steps will be done again."""
     events = []
     for line in lines.splitlines():
         with suppress(orjson.JSONDecodeError):  # a line that a killed driver left unfinished
             event = orjson.loads(line)
-            steps_done = event["step"] + 1 if "step" in event else event.get("evaluated", event.get("checkpoint", 0))
-            if steps_done <= start:
+            if _steps_done_by(event) <= first_step:
                 events.append(event)
     return events
+
+
+def _steps_done_by(event: dict[str, Any]) -> int:
+    """Return how many steps were done when the event happened, or 0 if it belongs to no step."""
+    if "step" in event:
+        return event["step"] + 1
+    if "evaluated" in event:
+        return event["evaluated"]
+    return event.get("checkpoint", 0)

@@ -1,1 +1,1 @@
-"""Checkpoints, and the saved model."""
+"""What a run leaves: its checkpoints, and the saved model with the files that serve it."""

@@ -1,4 +1,7 @@
-"""torch's distributed checkpoints on raysft's files: streamed, tried again while a server is away, and checksummed."""
+"""A writer and a reader that put torch's distributed checkpoints on raysft's files, local or remote.
+
+Each file is streamed, is checksummed as it is written, and is tried again while a server is away.
+"""
 
 import io
 from collections.abc import Callable, Iterator
@@ -17,11 +20,13 @@ _FILE_BYTES = 1 << 30
 """torch keeps its host copy of every tensor of a file, in pinned memory, until that file is written."""
 
 
-class _Summing(io.RawIOBase):
-    """Passes writes on to a file, and keeps their checksum. Closing it, as torch does, leaves the file open."""
+class _ChecksummingStream(io.RawIOBase):
+    """This passes writes on to a file, and keeps their checksum. Closing it, as torch does, leaves the file open."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._size, self.digest = file, 0, xxhash.xxh3_128()
+        self._file = file
+        self._size = 0
+        self.digest = xxhash.xxh3_128()
         self.failure: Exception | None = None
 
     def writable(self) -> bool:
@@ -34,7 +39,8 @@ class _Summing(io.RawIOBase):
             self.failure = self.failure or error
             raise
         self.digest.update(data)
-        self._size += (size := memoryview(data).nbytes)
+        size = memoryview(data).nbytes
+        self._size += size
         return size
 
     def tell(self) -> int:
@@ -43,7 +49,7 @@ class _Summing(io.RawIOBase):
 
 @dataclass(frozen=True)
 class _Folder:
-    """The file system that torch's checkpoints call. Torch sees bare names: it would record a URL's credentials."""
+    """This is the file system that torch calls. It shows torch bare names, which keeps a URL's credentials off disk."""
 
     location: str
     checksums: dict[str, str] = field(default_factory=dict)
@@ -55,16 +61,18 @@ class _Folder:
     def create_stream(self, name: str, mode: str) -> Iterator[Any]:
         path = files.join(self.location, name)
         if "w" not in mode:
-            with io.BufferedReader(files.open_read(path)) as reading:
-                yield reading
+            with io.BufferedReader(files.open_read(path)) as reader:
+                yield reader
             return
-        with files.open_stream(path) if name.endswith(".distcp") else files.open_write(path) as file:
-            summing = _Summing(file)
+        holds_tensors = name.endswith(".distcp")
+        opening = files.open_stream(path) if holds_tensors else files.open_write(path)
+        with opening as file:
+            stream = _ChecksummingStream(file)
             try:
-                yield summing
+                yield stream
             except Exception as error:  # torch.save buries a failed write under an error of its own
-                raise summing.failure or error from None
-        self.checksums[name] = summing.digest.hexdigest()
+                raise stream.failure or error from None
+        self.checksums[name] = stream.digest.hexdigest()
 
     def rename(self, name: str, new_name: str) -> None:
         files.write_bytes(files.join(self.location, new_name), files.read_bytes(files.join(self.location, name)))
@@ -72,7 +80,7 @@ class _Folder:
         self.rm_file(name)
 
     def mkdir(self, folder: Any) -> None:
-        """Folders are made with their first file."""
+        """Do nothing, since a folder is made with its first file."""
 
     def exists(self, name: str) -> bool:
         return files.info(files.join(self.location, name)) is not None
@@ -81,13 +89,13 @@ class _Folder:
         files.delete(files.join(self.location, name))
 
 
-class _Results(list[Any]):
-    """What torch sends from each rank to the first, with the checksums of the files that the rank wrote."""
+class _RankResults(list[Any]):
+    """torch sends this list from each rank to the first. It also carries the checksums of the rank's files."""
 
     checksums: dict[str, str]
 
 
-class Writer(dcp.FileSystemWriter):
+class CheckpointWriter(dcp.FileSystemWriter):
     """The first rank calls `begin` before any rank writes, and `commit` with every file's checksum after all have.
 
     Both run where the writing does, which may be in the background, and every rank hears of their failure.
@@ -104,11 +112,14 @@ class Writer(dcp.FileSystemWriter):
         return super().prepare_global_plan(plans)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        """A file whose upload fails is written again from the tensors, so no copy of it is kept."""
-        results = _Results()
-        for at, items in enumerate(_in_files(plan.items)):
-            place = replace(plan.storage_data, prefix=plan.storage_data.prefix + (f"{at}_" if at else ""))
-            write = partial(super().write_data, replace(plan, items=items, storage_data=place), planner)
+        """Write this rank's files. One whose upload fails is written again from the tensors, so no copy is kept."""
+        results = _RankResults()
+        for number, items in enumerate(_split_into_files(plan.items)):
+            prefix = plan.storage_data.prefix
+            if number > 0:
+                prefix += f"{number}_"
+            file_plan = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
+            write = partial(super().write_data, file_plan, planner)
             results.extend(files.attempt("write", self.fs.location, write).wait())
         results.checksums = dict(self.fs.checksums)
         done: Future[Any] = Future()
@@ -118,33 +129,34 @@ class Writer(dcp.FileSystemWriter):
     def finish(self, metadata: Any, results: Any) -> None:
         super().finish(metadata, results)
         checksums = dict(self.fs.checksums)
-        for of_rank in results:
-            checksums |= of_rank.checksums
+        for rank_results in results:
+            checksums |= rank_results.checksums
         self._commit(checksums)
 
 
-def _in_files(items: list[Any]) -> Iterator[list[Any]]:
-    """What one rank writes, cut into files of about `_FILE_BYTES`."""
-    together: list[Any] = []
+def _split_into_files(items: list[Any]) -> Iterator[list[Any]]:
+    """Split what one rank writes into files of about `_FILE_BYTES`."""
+    file_items: list[Any] = []
     size = 0
     for item in items:
         if size >= _FILE_BYTES:
-            yield together
-            together, size = [], 0
-        together.append(item)
+            yield file_items
+            file_items = []
+            size = 0
+        file_items.append(item)
         if item.tensor_data:
             size += item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
-    yield together
+    yield file_items
 
 
-class Reader(dcp.FileSystemReader):
+class CheckpointReader(dcp.FileSystemReader):
     def __init__(self, folder: str) -> None:
         super().__init__("")
         self.fs: Any = _Folder(folder)
         self._metadata: Any = None
 
     def read_metadata(self, *args: Any, **options: Any) -> Any:
-        """Once, however many loads this serves."""
+        """Read the metadata only once, however many loads this reader serves."""
         if self._metadata is None:
             self._metadata = super().read_metadata(*args, **options)
         return self._metadata

@@ -14,70 +14,95 @@ from raysft.store.reader import Store
 from raysft.tokenizing.finding import TOKENIZER_FILES, Found
 from raysft.tokenizing.model_files import load_model_files
 
-_ALWAYS = ["*processor_config.json", "LICENSE*", "NOTICE*"]
-_SAME_VOCABULARY = ["tokenizer.model", "vocab.json", "merges.txt"]
+_ALWAYS_COPIED = ["*processor_config.json", "LICENSE*", "NOTICE*"]
+_VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "merges.txt"]
 """Other tools read these. They are right while no token has been added."""
-_WITH_MISTRAL = [*(name for name in TOKENIZER_FILES if name != "config.json"), "chat_template.*"]
+_COPIED_FOR_MISTRAL = [*(name for name in TOKENIZER_FILES if name != "config.json"), "chat_template.*"]
 """A store of mistral-common's has only that library's file, which AutoTokenizer does not read."""
 
 
 def serving_files(store: Store, pretrained: Pretrained) -> dict[str, bytes]:
-    """By name, the store's tokenizer and template, with the source's files that go with them."""
-    own = tokenizer_files(store)
-    mistral, added = "tokenizer.json" not in own, store.manifest.tokenizer.added_ids
-    patterns = _ALWAYS + (_WITH_MISTRAL if mistral else [] if added else _SAME_VOCABULARY)
+    """Return, by name, the store's tokenizer and template, and the starting model's files that go with them."""
+    store_files = tokenizer_files(store)
+    patterns = list(_ALWAYS_COPIED)
+    if "tokenizer.json" not in store_files:
+        patterns += _COPIED_FOR_MISTRAL
+    elif not store.manifest.tokenizer.added_ids:
+        patterns += _VOCABULARY_FILES
+
     folder = pretrained.folder(*patterns)
-    theirs = {file.name: file.read_bytes() for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
-    pieces = next((data for name, data in own.items() if name.startswith("tokenizer.model.v")), None)
-    if pieces and "tokenizer.json" not in theirs:
-        theirs.setdefault("tokenizer.model", pieces)  # the same file, by a name that AutoTokenizer knows
+    model_files = {}
+    for pattern in patterns:
+        for path in folder.glob(pattern):
+            if path.is_file():
+                model_files[path.name] = path.read_bytes()
+
+    sentencepiece = next((store_files[name] for name in store_files if name.startswith("tokenizer.model.v")), None)
+    if sentencepiece and "tokenizer.json" not in model_files:
+        model_files.setdefault("tokenizer.model", sentencepiece)  # the same file, by a name that AutoTokenizer knows
         config = {"config.json": (folder / "config.json").read_bytes()}  # the model's type decides how text is cut
-        theirs = _converted(pretrained.name, theirs | config) | theirs
-    return theirs | own
+        model_files = _convert_tokenizer(pretrained.name, model_files | config) | model_files
+    return model_files | store_files
 
 
-def _converted(name: str, contents: dict[str, bytes]) -> dict[str, bytes]:
-    """tokenizer.json and its config. Without them, the order of a folder's listing decides if AutoTokenizer loads."""
+def _convert_tokenizer(model_name: str, contents: dict[str, bytes]) -> dict[str, bytes]:
+    """Return tokenizer.json and its config, made from a SentencePiece tokenizer's files.
+
+    Without them, the order in which a folder is listed decides whether AutoTokenizer loads it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, contents)
-        return load_model_files(load_recipe(model=name), Found(name, Path(folder), templates={})).files
+        return load_model_files(load_recipe(model=model_name), Found(model_name, Path(folder), templates={})).files
 
 
 def tokenizer_files(store: Store) -> dict[str, bytes]:
-    """The store's tokenizer files. Added tokens that belong in content, such as `<think>`, are made ordinary.
+    """Return the store's tokenizer files. Added tokens that belong in content, such as `<think>`, are made ordinary.
 
     Decoding with `skip_special_tokens` would else hide them from a server's reasoning and tool-call parsers.
     """
-    own, added = store.tokenizer_files(), store.manifest.tokenizer.added_ids
-    content = store.manifest.recipe.get("content_tokens", ())
-    if not added or "tokenizer.json" not in own:
-        return own
-    tokenizer = orjson.loads(own["tokenizer.json"])
-    ordinary = {one["content"] for one in tokenizer["added_tokens"] if one["id"] in added and one["content"] in content}
-    for name in own.keys() & {"tokenizer.json", "tokenizer_config.json"} if ordinary else ():
-        own[name] = orjson.dumps(_made_ordinary(orjson.loads(own[name]), ordinary), option=orjson.OPT_INDENT_2)
-    return own
+    contents = store.tokenizer_files()
+    added_ids = store.manifest.tokenizer.added_ids
+    if not added_ids or "tokenizer.json" not in contents:
+        return contents
+    content_tokens = store.manifest.recipe.get("content_tokens", ())
+    ordinary_tokens = {
+        token["content"]
+        for token in orjson.loads(contents["tokenizer.json"])["added_tokens"]
+        if token["id"] in added_ids and token["content"] in content_tokens
+    }
+    if not ordinary_tokens:
+        return contents
+    for name in contents.keys() & {"tokenizer.json", "tokenizer_config.json"}:
+        document = orjson.loads(contents[name])
+        _make_ordinary(document, ordinary_tokens)
+        contents[name] = orjson.dumps(document, option=orjson.OPT_INDENT_2)
+    return contents
 
 
-def _made_ordinary(document: dict[str, Any], tokens: Collection[str]) -> dict[str, Any]:
+def _make_ordinary(document: dict[str, Any], tokens: Collection[str]) -> None:
+    """Change tokenizer.json or its config so that these tokens are not special."""
     for token in [*document.get("added_tokens", ()), *document.get("added_tokens_decoder", {}).values()]:
-        token["special"] = token["special"] and token["content"] not in tokens
+        if token["content"] in tokens:
+            token["special"] = False
     for key in ("extra_special_tokens", "additional_special_tokens"):
         if isinstance(document.get(key), list):
             document[key] = [token for token in document[key] if token not in tokens]
-    return document
 
 
 def generation_file(store: Store, model: Any) -> dict[str, bytes]:
-    """The model's generation config, with the store's stop tokens before its own.
+    """Return the model's generation config, by its name, with the store's stop tokens before the model's own.
 
     It is written as JSON: `save_pretrained` refuses settings that published models have, such as `temperature` alone.
     """
     if not model.can_generate():
         return {}
-    stored, settings = store.manifest.tokenizer, orjson.loads(model.generation_config.to_json_string())
-    known = settings.get("eos_token_id")
-    stops = list(dict.fromkeys([*stored.stop_ids, *([known] if isinstance(known, int) else known or [])]))
-    settings |= {"eos_token_id": stops or None, "pad_token_id": stored.pad_id}
-    settings.pop("_from_model_config", None)
-    return {"generation_config.json": orjson.dumps(settings, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)}
+    tokenizer = store.manifest.tokenizer
+    config = orjson.loads(model.generation_config.to_json_string())
+    model_stop_ids = config.get("eos_token_id")
+    if isinstance(model_stop_ids, int):
+        model_stop_ids = [model_stop_ids]
+    stop_ids = list(dict.fromkeys([*tokenizer.stop_ids, *(model_stop_ids or [])]))
+    config["eos_token_id"] = stop_ids or None
+    config["pad_token_id"] = tokenizer.pad_id
+    config.pop("_from_model_config", None)
+    return {"generation_config.json": orjson.dumps(config, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)}

@@ -1,4 +1,7 @@
-"""raysft_loss.json: the loss and the reference that a saved model was trained with, which `evaluate` then takes."""
+"""raysft_loss.json, which records in a saved model the loss and the reference that it was trained with.
+
+`raysft evaluate` takes its defaults from that file.
+"""
 
 from typing import Any
 
@@ -11,40 +14,54 @@ from raysft.objectives import OBJECTIVES
 from raysft.recipe.training import LossOptions, TrainOptions
 from raysft.store.reader import Store
 
-_FILE = "raysft_loss.json"
+_LOSS_FILE = "raysft_loss.json"
 
 
 def loss_file(state: dict[str, Any]) -> dict[str, bytes]:
-    """By name, the file for the model of a run with this checkpoint state. There is none for `sft`."""
-    settings = {key: value for key, value in state["model"].items() if key in LossOptions.model_fields}
-    record = {"settings": settings, "reference": state.get("reference")}
-    return {_FILE: orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)} if settings else {}
+    """Return the file, by its name, for the model of a run with this checkpoint state. There is none for `sft`."""
+    settings = {key: setting for key, setting in state["model"].items() if key in LossOptions.model_fields}
+    if not settings:
+        return {}
+    contents = {"settings": settings, "reference": state.get("reference")}
+    return {_LOSS_FILE: orjson.dumps(contents, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS)}
 
 
-def _recorded(model: Pretrained) -> dict[str, Any]:
-    path = model.folder(_FILE) / _FILE
+def _read_loss_file(model: Pretrained) -> dict[str, Any]:
+    path = model.folder(_LOSS_FILE) / _LOSS_FILE
+    if not path.exists():
+        return {}
     try:
-        return dict(orjson.loads(path.read_bytes())) if path.exists() else {}
+        return dict(orjson.loads(path.read_bytes()))
     except (ValueError, TypeError):
         raise RaysftError(f"{path} is damaged. Delete it, and give --loss, --beta and --reference.") from None
 
 
 def with_trained_loss(options: TrainOptions, store: Store, model: Pretrained) -> TrainOptions:
-    """The options, with the model's own for those of the loss that were not given."""
-    settings = _recorded(model).get("settings", {})
-    if settings.get("loss") not in OBJECTIVES[store.objective].losses or options.loss not in (None, settings["loss"]):
+    """Return the options, with the settings of the model's own loss in place of those that were not given.
+
+    They stay as they are if that loss does not fit the store, or if they name another.
+    """
+    recorded = _read_loss_file(model)
+    settings = recorded.get("settings", {})
+    trained_loss = settings.get("loss")
+    if trained_loss not in OBJECTIVES[store.objective].losses or options.loss not in (None, trained_loss):
         return options
-    given = options.model_dump(exclude_unset=True, exclude_none=True)
-    if settings["loss"] == "distill":
-        settings["teacher"] = _recorded(model)["reference"]["model"]
-    return TrainOptions(**settings | given)
+    if trained_loss == "distill":
+        settings["teacher"] = recorded["reference"]["model"]
+    explicit_options = options.model_dump(exclude_unset=True, exclude_none=True)
+    return TrainOptions(**settings | explicit_options)
 
 
-def reference_of(options: TrainOptions, store: Store, model: Pretrained) -> Pretrained:
-    """The reference or teacher that is named, or else the model's own. That of the store's model is itself."""
-    recorded, named = _recorded(model).get("reference"), options.reference or options.teacher
-    if options.reference or (named and named != (recorded or {}).get("model")):
-        return starting_model(store, named)
+def evaluation_reference(options: TrainOptions, store: Store, model: Pretrained) -> Pretrained:
+    """Return the reference or the teacher that the options name, or else the one that the model was trained against.
+
+    The store's own model is its own reference.
+    """
+    recorded = _read_loss_file(model).get("reference") or {}
+    if options.reference:
+        return starting_model(store, options.reference)
+    if options.teacher and options.teacher != recorded.get("model"):
+        return starting_model(store, options.teacher)
     if recorded:
         reference = Pretrained.find(recorded["model"], recorded["revision"])
         if reference.weights_name() != recorded["weights"]:
