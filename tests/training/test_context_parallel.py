@@ -19,7 +19,7 @@ from tests.forking import torchrun
 from tests.loading.stores import gradient, slow_loss, tree_samples, write_store
 from tests.training.families import release
 from tests.training.grouped import first_step, nearby_model, rated_store
-from tests.training.runs import assert_same_training, model_folder, run_here, spec_for
+from tests.training.runs import assert_same_training, model_folder, run_here, spec_for, started_at
 
 GRADIENTS = """trees, sliding varlen fsdp, three heads eager, one target, hybrid, sinks, dpo, kto, reward, distill,
 lora checkpointed, router""".replace("\n", " ").split(", ")
@@ -93,6 +93,7 @@ def test_they_are_those_of_each_sample_alone(by_ranks, jobs, name):
 def test_a_run_that_goes_on_with_shared_packs_ends_as_an_unbroken_one(by_ranks, jobs, tiny_model, tmp_path):
     store, _, options = jobs["resumed"]
     alone, shared = run_here(store, tmp_path, **options), torch.load(by_ranks / "resumed.pt")
+    assert started_at(shared) == 2
     assert_same_training(by_ranks / "resumed/model", tmp_path / "model", tiny_model)
     for key in ("tokens", "eval_loss"):
         one, other = ([event[key] for event in events if key in event][-1] for events in (alone, shared))

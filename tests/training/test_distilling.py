@@ -17,7 +17,7 @@ from raysft.training import loop
 from raysft.training.evaluation import evaluate
 from tests.loading.stores import gradient, random_samples, tree_samples, write_store
 from tests.training.grouped import first_step, nearby_model
-from tests.training.runs import run_here, weights
+from tests.training.runs import run_here, started_at, weights
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,7 @@ def test_a_student_learns_with_no_teacher_in_memory_resumes_exactly_and_is_evalu
     assert after < before and any("scored" in one for one in events)
     monkeypatch.undo()
     assert not any("scored" in one for one in run_here(trees, tmp_path / "broken", stop_at=3, **options))
-    run_here(trees, tmp_path / "broken", **options)
+    assert started_at(run_here(trees, tmp_path / "broken", **options)) == 2
     assert weights(tmp_path / "whole/model").equal(weights(tmp_path / "broken/model"))
     assert evaluate(trees.path, TrainOptions(model=str(tmp_path / "whole/model")))["loss"] == pytest.approx(
         after, rel=1e-4

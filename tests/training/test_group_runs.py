@@ -20,7 +20,7 @@ from tests.forking import torchrun
 from tests.groups import prepared
 from tests.training.families import release
 from tests.training.grouped import first_step, nearby_model, rated_rows, rated_store
-from tests.training.runs import Stopped, assert_same_training, run_here, weights
+from tests.training.runs import Stopped, assert_same_training, run_here, started_at, weights
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def test_a_run_learns_and_resumes_exactly(stores, tmp_path, objective, options):
     assert all({"loss", "accuracy", "margin"} <= one.keys() for one in events if "step" in one)
     run_here(stores[objective], tmp_path / "broken", stop_at=3, **options)
     shutil.rmtree(Path(stores[objective].path, "scores"), ignore_errors=True)  # it must come from the first model again
-    run_here(stores[objective], tmp_path / "broken", **options)
+    assert started_at(run_here(stores[objective], tmp_path / "broken", **options)) == 2
     assert torch.allclose(weights(tmp_path / "whole/model"), weights(tmp_path / "broken/model"), rtol=0, atol=0)
 
 

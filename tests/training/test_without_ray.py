@@ -100,7 +100,15 @@ def test_the_trainer_example_resumes_across_an_epoch(store, tmp_path, monkeypatc
 
     example("whole", "--steps", "17")
     example("broken", "--steps", "3")
+    steps, compute_loss = set(), raysft.StoreTrainer.compute_loss
+
+    def noting_the_step(trainer, model, batch, **options):
+        steps.add(batch["step"])
+        return compute_loss(trainer, model, batch, **options)
+
+    monkeypatch.setattr(raysft.StoreTrainer, "compute_loss", noting_the_step)
     example("broken", "--steps", "17", "--resume")
+    assert steps == set(range(3, 17))  # a run that began anew would end with the same weights
     assert Plan(store, 2).steps_per_epoch < 17
     assert torch.equal(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
 
