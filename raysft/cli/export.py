@@ -94,8 +94,10 @@ def _write_file(store_path: str, to: str, side: _Sides, steps: int | None, optio
     from raysft.inspecting.trained_rows import trained_rows
     from raysft.loading.plan import Plan
     from raysft.recipe.training import DEFAULT_GLOBAL_BATCH
-    from raysft.store.export import check_target, inputs_of, sample_schema, stored_rows, write_rows
+    from raysft.store.export import sample_schema, stored_rows
+    from raysft.store.output_checks import check_target, inputs_of
     from raysft.store.reader import open_store
+    from raysft.store.row_files import write_rows
 
     store = open_store(store_path)
     check_target(to, inputs_of(store))

@@ -4,7 +4,6 @@ A search, such as that for duplicates, compares the records of all sources. It i
 it is skipped for a large input.
 """
 
-import re
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,14 +18,13 @@ from raysft.inspecting.lines import LineRange
 from raysft.inspecting.records import PickedRecord, records_at
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.preparing.run import run_in_memory
+from raysft.preparing.searches.near_duplicates import read_originals
 from raysft.preparing.searches.overlap import dropped_lines, removes_records
+from raysft.preparing.searches.shares import FileLine
 from raysft.preparing.sinks import to_tally
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
-from raysft.types import Omission, Record
-
-_ORIGINAL = re.compile(r" like (?P<file>.+):(?P<line>\d+), which stays\.$", re.DOTALL)
-"""The search records which record a near-duplicate is like only in the detail of its omission."""
+from raysft.types import Record
 
 
 class SearchedRecords(NamedTuple):
@@ -65,25 +63,26 @@ def apply_searches(picks: list[PickedRecord], recipe: Recipe, job: Job) -> Searc
 
 
 def _skip_dropped(picks: list[PickedRecord], job: Job, units: list[Unit]) -> list[PickedRecord]:
+    # The user may have typed a file's path in another way than the recipe does, so files go by their locations.
     omissions = {(files.locate(file), line): omission for (file, line), omission in dropped_lines(job).items()}
+    originals = {}
+    if any(omission.reason == "near_duplicate" for omission in omissions.values()):
+        originals = {(files.locate(file), line): original for (file, line), original in read_originals(job).items()}
     checked_picks = []
     for pick in picks:
         file, line, record = pick.entry
-        omission = omissions.get((files.locate(file), line))
+        file_line = (files.locate(file), line)
+        omission = omissions.get(file_line)
         if omission and not isinstance(record, Reject):
+            similar_texts = None
+            if omission.reason == "contaminated":
+                similar_texts = _leak_texts(record, job)
+            elif omission.reason == "near_duplicate":
+                similar_texts = _near_duplicate_texts(record, originals[file_line], job, units)
             entry = pick.entry._replace(record=Skip(omission.reason, omission.detail))
-            pick = replace(pick, entry=entry, similar_texts=_similar_texts(record, omission, job, units))
+            pick = replace(pick, entry=entry, similar_texts=similar_texts)
         checked_picks.append(pick)
     return checked_picks
-
-
-def _similar_texts(record: Record, omission: Omission, job: Job, units: list[Unit]) -> tuple[str, str] | None:
-    """Return the text of a near-duplicate or a benchmark leak, and the text that it is like."""
-    if omission.reason == "contaminated":
-        return _leak_texts(record, job)
-    if omission.reason == "near_duplicate":
-        return _near_duplicate_texts(record, omission, job, units)
-    return None
 
 
 def _leak_texts(record: Record, job: Job) -> tuple[str, str] | None:
@@ -95,12 +94,8 @@ def _leak_texts(record: Record, job: Job) -> tuple[str, str] | None:
     return worst_leak.turn, job.questions.all[worst_leak.question].text
 
 
-def _near_duplicate_texts(record: Record, omission: Omission, job: Job, units: list[Unit]) -> tuple[str, str] | None:
-    match = _ORIGINAL.search(omission.detail)
-    if not match:
-        return None
-    line = int(match["line"])
-    picks = records_at(units, job, LineRange(match["file"], line, line))
+def _near_duplicate_texts(record: Record, original_at: FileLine, job: Job, units: list[Unit]) -> tuple[str, str]:
+    picks = records_at(units, job, LineRange(original_at.file, original_at.line, original_at.line))
     original = next(pick.entry.record for pick in picks if not isinstance(pick.entry.record, Reject))
     compared_part = job.recipe.near_duplicates.by
     return own_text(record, compared_part), own_text(original, compared_part)

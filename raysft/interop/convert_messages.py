@@ -27,7 +27,8 @@ from raysft.preparing.sinks import to_tally
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
-from raysft.store.export import check_target, is_parquet, write_rows
+from raysft.store.output_checks import check_target
+from raysft.store.row_files import is_parquet, write_rows
 from raysft.types import Chat, Side
 
 

@@ -21,9 +21,9 @@ from raysft.interop.exports.trainers import TRAINERS
 from raysft.loading.mixing import position_of
 from raysft.recipe.schema import Recipe
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH
-from raysft.store.export import check_folder, inputs_of
 from raysft.store.lock import reading
 from raysft.store.manifest import digest
+from raysft.store.output_checks import check_folder, inputs_of
 from raysft.store.reader import Store, check_counts
 from raysft.types import Side
 

@@ -19,21 +19,25 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from raysft.cluster.executor import Executor
 from raysft.curation.likeness import LIKENESS, similarity_of
 from raysft.curation.minhash import band_hashes, candidate_pairs
 from raysft.curation.sorted_hashes import opens_group
+from raysft.preparing.plan import Job
 from raysft.preparing.searches.eval_questions import eval_prompt_omission
-from raysft.preparing.searches.shares import DropFiles, SentRows, Shares
+from raysft.preparing.searches.shares import DropFiles, FileLine, SentRows, Shares
 from raysft.ragged import Indices
+from raysft.store.work import read_sealed, work_file, write_json
 from raysft.types import Omission
 
 LikenessKind = Literal["signatures", "questions"]
 """The work files to compare: those of whole records, or those of first questions. The latter are compared only between
 training and held-out records."""
 
+_ORIGINALS_FILE = work_file("near-duplicates", "originals")
 _EXAMPLES_PER_SOURCE = 2
 _COMPARED_AT_ONCE = 50_000
 _MOST_QUESTIONS_WITH_A_BAND = 3
@@ -200,6 +204,9 @@ def _pick_drops(stage: _Stage, _: None) -> NearDuplicates:
     drop_files: DropFiles = {}
     examples = []
     example_counts: Counter[str] = Counter()
+    # Only `inspect` reads the originals, and it runs in memory.
+    lists_originals = stage.kind == "signatures" and not shares.job.folder.location
+    originals: defaultdict[int, dict[int, FileLine]] = defaultdict(dict)
     for share in shares.all:
         drops: defaultdict[int, dict[int, Omission]] = defaultdict(dict)
         pairs = shares.receive([stage.sent[share]], share, _SIMILAR_PAIR)
@@ -215,9 +222,30 @@ def _pick_drops(stage: _Stage, _: None) -> NearDuplicates:
                 continue
             detail = f"it is about {similarity:.0%} like {location}, which stays."
             drops[record.split][record.number] = Omission("near_duplicate", detail)
+            if lists_originals:
+                originals[record.split][record.number] = location
             source = shares.splits[record.split].source
             if example_counts[source] < _EXAMPLES_PER_SOURCE:
                 example_counts[source] += 1
                 examples.append(NearCopy(round(similarity, 2), record, original))
         drop_files |= shares.write_drops(drops)
+    if lists_originals:
+        _write_originals(shares, originals)
     return NearDuplicates(examples, drop_files)
+
+
+def _write_originals(shares: Shares, originals_by_split: dict[int, dict[int, FileLine]]) -> None:
+    locate = shares.locator()
+    pairs = []
+    for split, originals in originals_by_split.items():
+        keys = shares.read_keys([split])
+        for number, original in originals.items():
+            copy = locate(split, int(keys[number]["file"]), int(keys[number]["line"]))
+            pairs.append([list(copy), list(original)])
+    write_json(shares.job.folder, _ORIGINALS_FILE, pairs)
+
+
+def read_originals(job: Job) -> dict[FileLine, FileLine]:
+    """Return the record that each near-duplicate is like. The job must have been searched in memory."""
+    pairs = orjson.loads(read_sealed(job.folder, _ORIGINALS_FILE))
+    return {FileLine(*copy): FileLine(*original) for copy, original in pairs}
