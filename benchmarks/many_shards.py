@@ -27,7 +27,8 @@ from raysft.curation.duplicates import KEY
 from raysft.loading.plan import Plan
 from raysft.preparing.account import Account
 from raysft.preparing.plan import file_units, make_job
-from raysft.preparing.searches.overlap import Search, find_copies, parts_for, send_keys
+from raysft.preparing.searches.overlap import find_copies, parts_for, send_keys
+from raysft.preparing.searches.shares import Indexed, Shares
 from raysft.preparing.storing.commit import make_manifest
 from raysft.recipe.load import load_recipe
 from raysft.store.cleanup import delete_unused
@@ -95,7 +96,8 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     Plan(opened, global_batch=256).packs(0)
     yield "plan the first batch", count
     parts = parts_for(sum(size for name, size in sizes.items() if name.endswith(".keys")))
-    sent = send_keys(Search(job, sorted(receipt.name for receipt in receipts), parts).shares(), 0)
+    splits = [Indexed(name, "", 0, 0) for name in sorted(receipt.name for receipt in receipts)]
+    sent = send_keys(Shares.evenly(job, splits, parts), 0)
     # A part is as large as one task's share. The splits are copies, so their hashes are made distinct.
     rows = np.fromfile(Path(store, sent.file), KEY, count=sent.offsets[-1] // KEY.itemsize)
     rows["high"] += rows["split"].astype(np.uint64)

@@ -97,6 +97,8 @@ class Message:
     """The message's keys that no format reads. The template gets those that it reads."""
     harm: str | None = field(default=None, compare=False, repr=False)
     """The name of the harm for which the parser left this turn untrained. Its tokens count as lost."""
+    needs_prompt: bool = field(default=True, compare=False, repr=False)
+    """Whether this turn is left untrained when the user's turn before it is empty."""
 
 
 class Answer(NamedTuple):

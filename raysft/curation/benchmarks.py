@@ -12,7 +12,7 @@ from raysft.curation.texts import user_turns
 from raysft.curation.where import value_at
 from raysft.errors import RaysftError, Reject
 from raysft.formats.context import Context, context_of
-from raysft.formats.entries import parse_record
+from raysft.formats.row_parser import parse_record
 from raysft.reading.excerpts import rows_of
 from raysft.reading.hub import find_files
 from raysft.reading.listing import InputFile

@@ -17,7 +17,7 @@ from raysft.curation.identity import chat_hashes, record_hash
 from raysft.curation.questions import HeldOut
 from raysft.errors import Reject, Skip
 from raysft.formats.columns.chats import Batch
-from raysft.formats.scored.rows import TemplateKeys
+from raysft.formats.scored.groups import TemplateKeys
 from raysft.ragged import interleaved
 from raysft.reading.decode import to_json
 from raysft.types import Omission, Record

@@ -10,7 +10,7 @@ To add a step, with `system` as the example:
    `jobs/recipe.schema.json` with `raysft schema`.
 2. Write its work in a new file of this package, as a function like `Step.apply`. See `system_prompt.py`.
 3. Write a function here that returns its `Step`, or None where the key is not set, and list that in `STEPS`.
-4. If it drops records, return `Skip("your_reason", "a sentence for the user.")` for each, and list the reason in
+4. If it drops records, return `Skip(reason, detail)` for each, and list the new reason in
    `ASKED_FOR` in `accounting/table.py`, so that it does not count towards `max_lost`. The summary and the store's
    rejects then show it with no further code.
 """

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from raysft.console import say
+from raysft.console import say, size_text
 from raysft.errors import RaysftError, UsageError
 from raysft.files.locations import Url, locate, redact, scrub, split_url
 from raysft.files.systems import is_local
@@ -137,4 +137,4 @@ def _free_space_note(location: str) -> str:
         usage = shutil.disk_usage(os.path.dirname(locate(location)))
     except OSError:
         return ""
-    return f" ({usage.free / 1e6:,.1f} MB free of {usage.total / 1e6:,.1f} MB)"
+    return f" ({size_text(usage.free)} free of {size_text(usage.total)})"

@@ -71,9 +71,6 @@ class Context:
     builtin_tools: set[str] = field(default_factory=set)
     """The names and types of the tools that the record's provider brings."""
 
-    rejected_answers: int = 0
-    """The number of worse answers that `sft` has left out of the split so far."""
-
     def start_record(self) -> None:
         """Forget all that was noted of the record before."""
         self.ledger.clear()

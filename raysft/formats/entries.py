@@ -24,7 +24,7 @@ from raysft.formats.log_entries import LogParser
 from raysft.formats.records.packed import unpack_row
 from raysft.formats.registry import FORMATS, Format, commonest_format
 from raysft.formats.row_parser import as_row, parse_record, refusal_for
-from raysft.formats.scored.rows import TemplateKeys, context_of_one_answer, gathered
+from raysft.formats.scored.groups import TemplateKeys, context_of_one_answer, gathered
 from raysft.formats.secrets import clean_lines, secrets_by_row, without_quotes_of
 from raysft.formats.seen import Seen
 from raysft.formats.sessions.logs import LOG_KEYS
@@ -88,9 +88,7 @@ def _with_answers_grouped(
     if not any(context_of_one_answer(entry.record) for batch in batches for entry in batch.entries):
         return iter(batches)
     entries = [entry for batch in batches for entry in batch.all_entries()]
-    groups = [
-        judged_group(entry, context) for entry in gathered(entries, context, context.ledger.counts, template_keys)
-    ]
+    groups = [judged_group(entry, context) for entry in gathered(entries, context, template_keys)]
     starts = range(0, len(groups), _GROUPS_PER_BATCH)
     return (Batch.of(groups[start : start + _GROUPS_PER_BATCH]) for start in starts)
 
@@ -120,7 +118,6 @@ class _SplitParser:
             )
             yield batch
         ledger.key_counter.finish_split(ledger.counts)
-        ledger.count_rejected_answers(self._context.rejected_answers)
 
     def _placed_rows(self, excerpt: Excerpt) -> Iterator[PlacedRow]:
         if self._edit:
@@ -217,7 +214,7 @@ def _parse_entry(row: Any, file: str, line: int, file_format: Format | None, con
     except Exception as error:
         refusal = refusal_for(error)
     if isinstance(refusal, Skip):  # its doubts count too, since by the other reading it might be trained
-        ledger.add_remarks(ledger.counts, DOUBTS, file, line)
+        ledger.add_remarks(DOUBTS, file, line)
     return Entry(file, line, refusal)
 
 

@@ -95,12 +95,12 @@ class Ledger:
             compared_record = None if is_log else record
             self.key_counter.count_keys(self.counts, self.format_name, self._unread, compared_record, file, line)
         if self.remarks:
-            self.add_remarks(self.counts, self.remarks, file, line)
+            self.add_remarks(self.remarks, file, line)
 
-    def add_remarks(self, counts: Counter[Counted], names: Collection[str], file: str, line: int) -> None:
+    def add_remarks(self, names: Collection[str], file: str, line: int) -> None:
         """Count those of these problems that the current record has."""
         for name in self.remarks.intersection(names):
-            count_problem(counts, name, file, line, self._questions.get(name, ""))
+            count_problem(self.counts, name, file, line, self._questions.get(name, ""))
 
     def count_rejected_answers(self, answers: int) -> None:
         """Count the worse answers of a record, which `sft` leaves out."""

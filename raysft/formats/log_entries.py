@@ -12,7 +12,7 @@ from raysft.formats.advice.transforms import advise_on_gathered_rows
 from raysft.formats.context import Context
 from raysft.formats.registry import FORMATS, Format
 from raysft.formats.row_parser import refusal_for
-from raysft.formats.scored.rows import TemplateKeys
+from raysft.formats.scored.groups import TemplateKeys
 from raysft.formats.seen import Seen
 from raysft.formats.sessions.logs import REQUESTS, Session, session_in, threads_of
 from raysft.formats.sessions.records import session_entries

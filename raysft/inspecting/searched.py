@@ -19,7 +19,7 @@ from raysft.inspecting.records import PickedRecord, records_at
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.preparing.run import run_in_memory
 from raysft.preparing.searches.near_duplicates import read_originals
-from raysft.preparing.searches.overlap import dropped_lines, removes_records
+from raysft.preparing.searches.overlap import dropped_lines
 from raysft.preparing.searches.shares import FileLine
 from raysft.preparing.sinks import to_tally
 from raysft.reading.units import Unit
@@ -36,7 +36,7 @@ class SearchedRecords(NamedTuple):
 
 def apply_searches(picks: list[PickedRecord], recipe: Recipe, job: Job) -> SearchedRecords:
     """Run the searches of the whole `recipe`. The `job` is the one that parsed the picks."""
-    if not (removes_records(recipe) or recipe.curates):
+    if not (recipe.removes_records or recipe.curates):
         return SearchedRecords(picks, None)
     # The search is far quicker without the model, which bears only on records with keys that its template reads.
     records = [pick.entry.record for pick in picks if not isinstance(pick.entry.record, Reject)]

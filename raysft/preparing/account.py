@@ -92,7 +92,7 @@ class Account:
             return None
         headline = (
             f"{rejected:,} of {records:,} records ({rejected / records:.1%}) are malformed, and --max-rejects "
-            f"allows {max_rejects:.1%}. Follow each reason's remedy, or raise it."
+            f"allows {max_rejects:.1%}. Fix or remove those records, or raise --max-rejects."
         )
         return "\n  ".join([headline, *reason_lines(self.whole, _REASONS_SHOWN, "rejected")])
 

@@ -9,7 +9,7 @@ from raysft.curation.duplicates import Drops, Hashes, without_drops
 from raysft.curation.steps import row_edit, through
 from raysft.formats.columns.chats import Batch
 from raysft.formats.entries import parse_batches
-from raysft.formats.scored.rows import TemplateKeys
+from raysft.formats.scored.groups import TemplateKeys
 from raysft.formats.seen import Seen
 from raysft.preparing.images import SplitImages
 from raysft.preparing.plan import Job, builder_of

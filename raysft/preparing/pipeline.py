@@ -18,7 +18,6 @@ from raysft.preparing.inputs.doubts import check_doubts
 from raysft.preparing.inputs.where_keys import check_where_keys
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.preparing.run import run_in_memory, with_datasets, with_line_numbers
-from raysft.preparing.searches.overlap import removes_records
 from raysft.preparing.searches.shares import read_drops
 from raysft.preparing.sinks import to_dataset
 from raysft.preparing.split import process_split
@@ -68,7 +67,7 @@ def pipeline(
     with ExitStack() as stack:
         executors = Executors(stack, recipe)
         units = with_datasets(units, recipe, executors)
-        if removes_records(recipe):
+        if recipe.removes_records:
             job = run_in_memory(job, units, executors).settle()
         else:
             check_where_keys(job, units, executors)

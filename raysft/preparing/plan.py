@@ -35,6 +35,7 @@ from raysft.recipe.source import Input, Source
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.scored.groups import make_builder
 from raysft.store.manifest import checksum, digest
+from raysft.store.older.formats import hashed_revision
 from raysft.store.work import Folder, MemoryFolder, work_file
 from raysft.tokenizing.finding import find_model, no_template
 from raysft.tokenizing.model_files import ModelFiles, load_model_files
@@ -93,8 +94,7 @@ class Job:
     @cached_property
     def key(self) -> str:
         """Return a hash of the options and the revision."""
-        revision = "0.1.0" if self.revision == 1 else self.revision  # the first stores hashed raysft's version
-        return digest([revision, self.options])
+        return digest([hashed_revision(self.revision), self.options])
 
     def name(self, source: Source, content: Any) -> str:
         """Return a name for some content of a source, which changes with anything that bears on its result."""

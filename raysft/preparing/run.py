@@ -28,7 +28,6 @@ from raysft.preparing.inputs.given_rows import memory_units
 from raysft.preparing.inputs.where_keys import check_where_keys
 from raysft.preparing.known_splits import KnownSplits, index_files_of, signature_files_of
 from raysft.preparing.plan import Job
-from raysft.preparing.searches.overlap import removes_records
 from raysft.preparing.searching import Searches
 from raysft.preparing.sinks import Sink
 from raysft.preparing.tasks import index_split, prepare_split, receipt_name, sign_split
@@ -134,7 +133,7 @@ class Run:
         if len(self._splits.by_unit) < len(self.units):  # some input is new
             check_doubts(self.job, self.units)
 
-        if removes_records(recipe):
+        if recipe.removes_records:
             self._index_splits()
             if recipe.holds_out or recipe.dedup == "near":
                 self._find_instructions()

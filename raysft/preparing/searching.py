@@ -13,7 +13,7 @@ from raysft.cluster.executor import Executor
 from raysft.preparing.known_splits import index_files_of, signature_files_of
 from raysft.preparing.plan import Job
 from raysft.preparing.searches import survey
-from raysft.preparing.searches.overlap import Search, find_overlap, parts_for
+from raysft.preparing.searches.overlap import find_overlap, parts_for
 from raysft.preparing.searches.selection import select
 from raysft.preparing.searches.shares import Indexed, Shares
 from raysft.reading.units import Unit
@@ -59,8 +59,8 @@ class Searches:
 
         def search(sizes: dict[str, int]) -> _Result:
             size = sum(sizes[work_file(name, "keys")] for name in names)
-            plan = Search(replace(job, model=None, questions=None), names, parts_for(size))
-            return find_overlap(plan, self._executor_for(size))
+            shares = Shares.evenly(replace(job, model=None, questions=None, drops={}), splits, parts_for(size))
+            return find_overlap(shares, self._executor_for(size))
 
         self.overlap = self._saved_or_run(job, digest(names), search)
 

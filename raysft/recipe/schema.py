@@ -162,6 +162,11 @@ class Recipe(ReadOptions):
         return bool(self.eval or self.eval_fraction)
 
     @property
+    def removes_records(self) -> bool:
+        """Return whether some search must see every record before any is tokenized."""
+        return bool(self.dedup or self.holds_out or self.selects)
+
+    @property
     def selects(self) -> bool:
         """Return whether the recipe removes benchmark leaks or near-duplicates, or caps a source with `take`."""
         return self.dedup == "near" or bool(self.decontaminate) or any(source.take for source in self.all_sources)

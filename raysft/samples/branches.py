@@ -15,7 +15,8 @@ from raysft.ragged import flags_of, lengths_of, objects, starts_of
 from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
 from raysft.rendering.branch import Branch
-from raysft.rendering.jinja.layout import Layout, LaysOut
+from raysft.rendering.jinja.fast_path import LaysOut
+from raysft.rendering.jinja.layout import Layout
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Renderer
 from raysft.samples.assembly import BranchColumns, assemble

@@ -18,7 +18,7 @@ from raysft.formats.columns.chats import ChatColumns
 from raysft.recipe.schema import Recipe
 from raysft.rendering.branch import Branch
 from raysft.rendering.framing import Framing
-from raysft.rendering.jinja.layout import LaysOut
+from raysft.rendering.jinja.fast_path import LaysOut
 from raysft.rendering.jinja.shapes import Parter
 from raysft.rendering.outcome import Outcome, UntrainedTokens, estimated_tokens
 from raysft.rendering.registry import RENDERERS
@@ -235,7 +235,7 @@ class SampleBuilder:
         if not self._branches.planner or not isinstance(self.renderer, LaysOut):
             return None
         markers = Finder([*self.renderer.markers(), *self.tokenizer.specials.strings])
-        parter = Parter(markers, False, False)
+        parter = Parter(markers, arguments_as_text=False, keeps_tools=False)
         return ColumnBuilder(self._plan_placeholder_chat, parter, self.renderer.tokenizer, self.recipe)
 
     def _plan_placeholder_chat(self, chat: Chat) -> PlannedChat | None:

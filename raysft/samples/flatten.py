@@ -4,8 +4,6 @@ A branch is one path from the root towards a leaf, with a loss weight for each o
 `raysft convert` call `flatten`.
 """
 
-from collections.abc import Callable
-
 from raysft.errors import Skip
 from raysft.formats.chat.reasoning import is_blank
 from raysft.recipe.schema import Recipe
@@ -14,29 +12,19 @@ from raysft.rendering.outcome import Outcome
 from raysft.types import Chat, Message, leaf_paths
 
 
-def _has_no_label(turn: Message) -> bool:
-    return "label" not in (turn.extra or ())
-
-
 def flatten(
-    chat: Chat,
-    recipe: Recipe,
-    outcome: Outcome,
-    *,
-    escaped: bool = False,
-    whole: bool = False,
-    needs_prompt: Callable[[Message], bool] = _has_no_label,
+    chat: Chat, recipe: Recipe, outcome: Outcome, *, escaped: bool = False, whole: bool = False
 ) -> list[Branch]:
     """Return the branches that train something. Turns that cannot be trained are added to the outcome.
 
-    A branch ends with its last trained message, or with its leaf if `whole` is set. A turn that follows an empty user
-    turn is not trained if `needs_prompt` holds for it. `escaped` is passed on to each branch.
+    A branch ends with its last trained message, or with its leaf if `whole` is set. `escaped` is passed on to each
+    branch.
     """
     messages = chat.messages
     only_last = chat.only_last
     if only_last is None:
         only_last = recipe.train_on == "last"
-    weights = _message_weights(chat, recipe.train_on == "all", needs_prompt, outcome)
+    weights = _message_weights(chat, recipe.train_on == "all", outcome)
 
     # Most chats are one chain of messages that ends with a trained turn.
     indices = list(range(len(messages)))
@@ -75,9 +63,7 @@ def _continues(path: list[int], branch: Branch) -> bool:
     return length < len(path) and path[length - 1] == branch.numbers[-1]
 
 
-def _message_weights(
-    chat: Chat, train_all: bool, needs_prompt: Callable[[Message], bool], outcome: Outcome
-) -> list[float]:
+def _message_weights(chat: Chat, train_all: bool, outcome: Outcome) -> list[float]:
     """Return the loss weight of each message, whatever branch it is on."""
     messages = chat.messages
     weights = []
@@ -98,7 +84,7 @@ def _message_weights(
             prompt = messages[message.parent]
             if message.parent < 0:
                 skip = Skip("no_prompt", "this assistant turn opens the chat. To train it, put a prompt before it.")
-            elif not prompt.content.strip() and _is_whole_prompt(prompt, messages) and needs_prompt(message):
+            elif not prompt.content.strip() and _is_whole_prompt(prompt, messages) and message.needs_prompt:
                 skip = Skip("empty_prompt", "the user turn before this one is empty. Fill it in, or remove both.")
         if skip:
             if weight:

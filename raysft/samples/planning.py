@@ -14,8 +14,9 @@ import numpy as np
 
 from raysft.ragged import Flags, flags_of
 from raysft.rendering.branch import Branch
-from raysft.rendering.jinja.layout import Layout, LaysOut
-from raysft.rendering.jinja.rounds import Guards
+from raysft.rendering.jinja.fast_path import LaysOut
+from raysft.rendering.jinja.guards import GuardKind, Guards
+from raysft.rendering.jinja.layout import Layout
 from raysft.rendering.jinja.shapes import Parted
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Unsure
@@ -133,7 +134,7 @@ class _SortedGuards(NamedTuple):
 @lru_cache(maxsize=256)
 def _sort_guards(guards: Guards) -> _SortedGuards:
     return _SortedGuards(
-        substrings=Finder([text for kind, text in guards if kind == "holds"]),
-        whole_texts=frozenset(text for kind, text in guards if kind == "is"),
-        openings=tuple(text for kind, text in guards if kind == "opens"),
+        substrings=Finder([text for kind, text in guards if kind is GuardKind.CONTAINS]),
+        whole_texts=frozenset(text for kind, text in guards if kind is GuardKind.EQUALS),
+        openings=tuple(text for kind, text in guards if kind is GuardKind.STARTS_WITH),
     )

@@ -42,7 +42,8 @@ def _side_lines(manifest: Manifest) -> list[str]:
             continue
         fill = counts["tokens"] / counts["packs"] / pack_length
         lines.append(
-            f"{side:<8} {counts['samples']:,} samples in {counts['packs']:,} packs of {pack_length:,}, "
+            f"{side:<8} {counted(counts['samples'], 'sample')} in {counted(counts['packs'], 'pack')} "
+            f"of {pack_length:,}, "
             f"{fill:.1%} full; {counts['tokens']:,} tokens, {counts['trained_tokens']:,} trained"
         )
     return lines

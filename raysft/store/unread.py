@@ -41,7 +41,10 @@ def _key_lines(tally: Tally) -> list[str]:
     if len(texts) > _MOST_LINES:
         lines.append(f"Also not read: {_titles(texts[_MOST_LINES:])}.")
     if metadata:
-        lines.append(f"Metadata that is not read: {_titles(metadata)}. `ignore_keys` silences a key.")
+        lines.append(
+            f"These keys are taken for metadata, and are not read: {_titles(metadata)}. "
+            "List a key in `ignore_keys` to stop this note."
+        )
     return lines
 
 

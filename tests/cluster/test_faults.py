@@ -87,7 +87,7 @@ def small_disk(tmp_path):
 
 def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(recipe, unbroken, cluster, small_disk):
     store = str(small_disk / "store")
-    with pytest.raises(RaysftError, match=r"^cannot write .*The disk is full \(.* MB free of 2.1 MB\)"):
+    with pytest.raises(RaysftError, match=r"^cannot write .*The disk is full \(.* free of 2.1 MB\)"):
         raysft.prepare(recipe, out=store)
     assert shards_in(store)
     subprocess.run(["mount", "-o", "remount,size=64m", small_disk], check=True)

@@ -10,8 +10,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from raysft.errors import Reject
 from raysft.formats.context import context_of
-from raysft.formats.entries import parse_record
 from raysft.formats.registry import commonest_format
+from raysft.formats.row_parser import parse_record
 from raysft.preparing.plan import builder_of
 from raysft.rendering.branch import Branch
 from raysft.rendering.outcome import Outcome

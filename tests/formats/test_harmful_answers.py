@@ -8,7 +8,8 @@ import pytest
 
 from raysft.errors import RaysftError, Skip
 from raysft.formats.context import context_of
-from raysft.formats.entries import parse_record, parse_split
+from raysft.formats.entries import parse_split
+from raysft.formats.row_parser import parse_record
 from raysft.recipe.load import load_recipe
 from tests.accounting.conftest import prepared, prepared_once, raysft  # noqa: F401
 from tests.formats.runs import run

@@ -6,7 +6,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from raysft.formats.context import context_of
-from raysft.formats.entries import parse_record
+from raysft.formats.row_parser import parse_record
 from raysft.recipe.load import load_recipe
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder

@@ -12,7 +12,7 @@ from raysft.formats.chat.calls.traces import pair_results_with_calls
 from raysft.formats.chat.items import REASONING_ONLY, turns_in
 from raysft.formats.chat.message import messages_of, weigh_parts
 from raysft.formats.chat.parts import Part
-from raysft.formats.chat.tree import link_chain
+from raysft.formats.chat.tree import check_depth, link_chain
 from raysft.formats.chat.weights import scale_weight
 from raysft.formats.context import Context
 from raysft.formats.values import items, structure
@@ -120,38 +120,3 @@ def _prepend_reasoning(answer: Message, earlier: Message) -> None:
             Part("calls", answer.tool_calls),
         ]
         weigh_parts(answer, parts)
-
-
-def joined(*threads: list[Message]) -> list[Message]:
-    """Return the messages of these lists as one chain. Their parents are set in place."""
-    messages: list[Message] = []
-    for thread_messages in threads:
-        messages += thread_messages
-    link_chain(messages)
-    return messages
-
-
-def as_context(messages: list[Message]) -> list[Message]:
-    """Give each of the assistant's messages the weight 0, in place, and return the list."""
-    for message in messages:
-        if message.role == "assistant":
-            message.weight = 0.0
-    return messages
-
-
-def check_depth(turns: int, context: Context) -> None:
-    limit = context.recipe.limits.depth
-    if turns > limit:
-        raise Reject("too_deep", f"it has more than {limit:,} turns in a row. `limits.depth` allows more.")
-
-
-def check_paths(paths: int, written_out: int, context: Context) -> None:
-    """Raise Reject if a tree has too many paths, or if they take too many bytes when each is written out in full."""
-    limits = context.recipe.limits
-    if paths > limits.paths:
-        raise Reject("too_many_paths", f"the tree has more than {limits.paths:,} paths. `limits.paths` allows more.")
-    if written_out > limits.record_bytes:
-        raise Reject(
-            "too_large",
-            f"the tree's paths, written out, pass {limits.record_bytes:,} bytes. `limits.record_bytes` allows more.",
-        )

@@ -6,7 +6,7 @@ rendered, and so is not read.
 
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.prompts import ASKS, OTHER_ASKS
-from raysft.formats.chat.turns import joined
+from raysft.formats.chat.tree import joined
 from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.records.completions import map_exchange, take_exchange

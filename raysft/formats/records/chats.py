@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from raysft.errors import Skip
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.replies import REPLY_KEYS, continues_last, take_reply
-from raysft.formats.chat.turns import joined, thread
+from raysft.formats.chat.tree import joined
+from raysft.formats.chat.turns import thread
 from raysft.formats.chat.weights import take_listed
 from raysft.formats.columns.row import Guard, RowKeys
 from raysft.formats.context import Context

@@ -14,7 +14,7 @@ from raysft.formats.chat.message import weigh_parts
 from raysft.formats.chat.parts import Part
 from raysft.formats.chat.prompts import ASKS, OPTION_KEYS, listed_turns, map_prompt, peek_options, take_prompt
 from raysft.formats.chat.replies import take_reply
-from raysft.formats.chat.turns import as_context, check_depth, joined
+from raysft.formats.chat.tree import as_context, check_depth, joined
 from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.values import Row, answer_text, first_key, opens_as_messages, take_text

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.prompts import take_ask
-from raysft.formats.chat.turns import check_depth
+from raysft.formats.chat.tree import check_depth
 from raysft.formats.chat.weights import take_weight
 from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, items, take_text, without_eos, wrong_type

@@ -11,7 +11,7 @@ from raysft.errors import Reject, Skip
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.message import messages_of
 from raysft.formats.chat.parts import MEDIA_KEYS
-from raysft.formats.chat.turns import check_depth, check_paths
+from raysft.formats.chat.tree import check_depth, check_paths
 from raysft.formats.chat.weights import MASK_KEYS
 from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, flag, items, maybe_flag, number, structure, wrong_type

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raysft.errors import Reject, Skip
-from raysft.formats.chat.turns import check_depth
+from raysft.formats.chat.tree import check_depth
 from raysft.formats.chat.weights import take_weight
 from raysft.formats.context import Context
 from raysft.formats.records.openassistant import TREE_KEYS, Node, parse_tree, take_tree, walk
@@ -130,7 +130,7 @@ def _as_message(turn: _Turn, *, parent: int) -> Message:
     extra = {"speaker": turn.speaker}
     if turn.label is not None:
         extra["label"] = turn.label
-    return Message("user", turn.text, parent, extra=extra)
+    return Message("user", turn.text, parent, extra=extra, needs_prompt=turn.label is None)
 
 
 def _turns_of(nodes: list[Node], context: Context) -> list[_Turn | None]:

@@ -8,7 +8,7 @@ from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.message import weigh_parts
 from raysft.formats.chat.parts import Part
 from raysft.formats.chat.prompts import take_prompt
-from raysft.formats.chat.turns import joined
+from raysft.formats.chat.tree import joined
 from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, flag, items, text
 from raysft.types import Chat, Message

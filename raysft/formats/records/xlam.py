@@ -10,7 +10,7 @@ from raysft.errors import Skip
 from raysft.formats.chat.calls.tools import calls_of
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.prompts import take_prompt
-from raysft.formats.chat.turns import joined
+from raysft.formats.chat.tree import joined
 from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, items
 from raysft.types import Chat, Message

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from raysft.errors import Skip
 from raysft.formats.chat.chat_keys import chat_of
-from raysft.formats.chat.tree import link_chain
-from raysft.formats.chat.turns import as_context, check_depth, joined
+from raysft.formats.chat.tree import as_context, check_depth, joined, link_chain
 from raysft.formats.context import Context
 from raysft.formats.records.completions import continued, exchange, is_prefill
 from raysft.formats.values import Row

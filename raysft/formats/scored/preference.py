@@ -110,7 +110,7 @@ def parse_sides(row: Row, chosen_key: str, rejected_keys: list[str], context: Co
         return scored_chat(shared, replies, row, context)
     if not rejected:
         return chat_of_chosen(shared, chosen_answers, row, context)
-    context.rejected_answers += len(rejected)
+    context.ledger.count_rejected_answers(len(rejected))
     with reasoning_set_aside(row):
         return chat_of_chosen(shared, chosen_answers, row, context)
 

@@ -93,7 +93,7 @@ def parse_ranked(row: Row, context: Context) -> Chat:
         leave_out_as_bad("label", context, is_known=True)
     if has_rewards and _all_failed(replies, best.score):
         leave_out_as_bad("reward", context, is_known=True)
-    context.rejected_answers += len(answers) - 1
+    context.ledger.count_rejected_answers(len(answers) - 1)
     with reasoning_set_aside(row):
         return exchange(prompt, best.messages, row, context)
 

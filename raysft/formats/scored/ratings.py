@@ -75,7 +75,7 @@ def take_rating(row: Row, context: Context) -> Rating | None:
             rejected_keys.append(key)
     if not rejected_keys:
         return None
-    context.rejected_answers += 1
+    context.ledger.count_rejected_answers(1)
     return Rating(rejected_keys[0], is_known=True)
 
 

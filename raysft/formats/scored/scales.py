@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from raysft.errors import Reject
 from raysft.formats.context import Context
-from raysft.formats.ledger import yaml_key
 from raysft.formats.scored.ratings import take_label
 from raysft.formats.values import Row, is_number, number
 from raysft.objectives import OBJECTIVES
-from raysft.reading.spellings import RANK_KEYS, SCORE_KEYS, spelling, squeezed
+from raysft.reading.spellings import RANK_KEYS, SCORE_KEYS, spelling, squeezed, yaml_key
 
 _SCALES = ("label", *map(squeezed, SCORE_KEYS))
 """They are in the order in which they are preferred."""

@@ -9,10 +9,9 @@ from typing import Any
 
 from raysft.errors import Reject
 from raysft.formats.context import Context
-from raysft.formats.ledger import yaml_key
 from raysft.formats.scored.verdict_keys import NEUTRAL_WORDS, VERDICT_WORDS, JudgedKeys, name_words
 from raysft.formats.values import Row
-from raysft.reading.spellings import squeezed
+from raysft.reading.spellings import squeezed, yaml_key
 
 _TIE_WORDS = frozenset(
     ["tie", "tied", "draw", "both", "bothbad", "neither", "equal", "equally", "same", "none", "similar"]

@@ -9,12 +9,11 @@ from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
-from raysft.formats.ledger import yaml_key
 from raysft.formats.scored.scales import doubt_order
 from raysft.formats.scored.verdict_keys import Family, JudgedKeys, name_words, names_the_better
 from raysft.formats.scored.verdict_values import is_comparison, is_numeric, read_verdict
 from raysft.formats.values import Row, flag, maybe_flag, number
-from raysft.reading.spellings import RANK_KEYS, squeezed
+from raysft.reading.spellings import RANK_KEYS, squeezed, yaml_key
 
 _DOUBTS_OF_DIRECTION = frozenset(["verdict_zero", "verdict_sign"])
 """Their readings say which answer is the better, whatever the key's name."""

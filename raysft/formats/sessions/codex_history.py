@@ -4,7 +4,7 @@ The history is built as Codex builds it when a session is resumed. The lists are
 at cb6be26 and of its rollout crate at 012c360, with what Codex 0.177.4 adds.
 """
 
-from raysft.formats.chat.turns import check_paths
+from raysft.formats.chat.tree import check_paths
 from raysft.formats.context import Context
 from raysft.formats.sessions.codex_answers import as_chat
 from raysft.formats.sessions.codex_items import CUT_OFF, first_text, is_request, item_turns

@@ -1,7 +1,7 @@
 """The registry of the kinds of log.
 
-`formats/entries.py` asks `session_in` whether a row holds a log, and `threads_of` for that session's threads. A new
-kind of log is a reader in this folder and a line in one of the lists here.
+`formats/log_entries.py` asks `session_in` whether a row holds a log, and `threads_of` for that session's threads. A
+new kind of log is a reader in this folder and a line in one of the lists here.
 """
 
 from collections.abc import Iterator

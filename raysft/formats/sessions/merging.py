@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from raysft.formats.chat.tree import is_chain
-from raysft.formats.scored.rows import TemplateKeys
+from raysft.formats.scored.groups import TemplateKeys
 from raysft.reading.decode import to_json
 from raysft.reading.gathering.links import depth_first
 from raysft.types import Chat, Entry, Message, Omission

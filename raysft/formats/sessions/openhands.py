@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raysft.errors import Reject
-from raysft.formats.chat.turns import check_paths
+from raysft.formats.chat.tree import check_paths
 from raysft.formats.context import Context
 from raysft.formats.sessions.events import LogEvent
 from raysft.formats.sessions.openhands_actions import trajectory_steps

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
-from raysft.formats.scored.rows import TemplateKeys
+from raysft.formats.scored.groups import TemplateKeys
 from raysft.formats.sessions.merging import merge_threads
 from raysft.formats.sessions.repeats import untrain_repeats
 from raysft.formats.sessions.session import LogKind, ThreadKind
@@ -26,7 +26,6 @@ def session_entries(
     stand_alone = log.thread_kind.stands_alone
     thread_context = replace(context, finds_secrets=stand_alone, in_session_log=are_paths)
     entries = [parse(thread, thread_context) for thread in threads]
-    context.rejected_answers = thread_context.rejected_answers
     for thread, entry in zip(threads, entries, strict=True):
         if thread.left_out and isinstance(entry.record, Chat):
             entry.record.left_out = [*(entry.record.left_out or ()), *thread.left_out]

@@ -6,7 +6,7 @@ A reader makes a node for each event, or for several that belong together, and t
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from raysft.formats.chat.turns import check_paths
+from raysft.formats.chat.tree import check_paths
 from raysft.formats.context import Context
 from raysft.formats.sessions.events import LogEvent
 from raysft.formats.sessions.turns import Gap, Turn

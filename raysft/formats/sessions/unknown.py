@@ -7,10 +7,9 @@ trained. In each function, `what` names the object in the message for the user, 
 from typing import Any
 
 from raysft.formats.context import Context
-from raysft.formats.ledger import yaml_key
 from raysft.formats.sessions.turns import Gap
 from raysft.formats.values import Row, strings_in
-from raysft.reading.spellings import words
+from raysft.reading.spellings import words, yaml_key
 
 _LONGEST_ID = 80
 _LINK_WORDS = frozenset(["parent", "previous", "history", "fork", "forked", "inherited", "continued", "resumed"])

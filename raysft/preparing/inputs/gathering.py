@@ -12,9 +12,9 @@ from xxhash import xxh3_128_digest
 from raysft.curation.steps import Step, row_edit, steps_of
 from raysft.errors import RaysftError, Reject
 from raysft.formats.context import Context, context_of
-from raysft.formats.entries import parse_record
 from raysft.formats.registry import FORMATS, Format
-from raysft.formats.scored.rows import SIDES, context_of_one_answer, holds_whole_group, reads_sides
+from raysft.formats.row_parser import parse_record
+from raysft.formats.scored.groups import SIDES, context_of_one_answer, holds_whole_group, reads_sides
 from raysft.objectives import OBJECTIVES
 from raysft.reading.arrow_rows import are_all_filled
 from raysft.reading.decode import to_json

@@ -6,7 +6,6 @@ and a second searches each share.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,29 +16,13 @@ from raysft.cluster.executor import Executor
 from raysft.curation.duplicates import KEY, decode_file_names, decode_keys
 from raysft.curation.sorted_hashes import SortedHashes, opens_group
 from raysft.preparing.plan import Job
-from raysft.preparing.searches.shares import Collision, DropFiles, FileLine, Indexed, SentRows, Shares, read_drops
+from raysft.preparing.searches.shares import Collision, DropFiles, FileLine, SentRows, Shares, read_drops
 from raysft.ragged import Indices
-from raysft.recipe.schema import Recipe
 from raysft.store.work import read_sealed, work_file
 from raysft.types import Omission
 
 PART_RECORDS = 2_000_000
 """This search holds nothing but keys, so its shares have this many records in place of `SHARE_RECORDS`."""
-
-
-@dataclass(frozen=True)
-class Search:
-    """What `find_overlap` is to search."""
-
-    job: Job
-    splits: list[str]
-    """The names of all splits, in the order of the input."""
-    parts: int
-    """The number of shares, from `parts_for`."""
-
-    def shares(self) -> Shares:
-        splits = [Indexed(name, source="", unit=0, index_in_unit=0) for name in self.splits]  # only names are used
-        return Shares.evenly(replace(self.job, drops={}), splits, self.parts)
 
 
 class _Stage(NamedTuple):
@@ -56,22 +39,16 @@ class _Duplicates(NamedTuple):
     drop_files: DropFiles
 
 
-def removes_records(recipe: Recipe) -> bool:
-    """Return whether some search must see every record before any is tokenized."""
-    return bool(recipe.dedup or recipe.holds_out or recipe.selects)
-
-
 def parts_for(key_bytes: int) -> int:
     """Return how many tasks it takes to search this many bytes of keys."""
     return 1 + key_bytes // KEY.itemsize // PART_RECORDS
 
 
-def find_overlap(search: Search, executor: Executor) -> dict[str, Any]:
+def find_overlap(shares: Shares, executor: Executor) -> dict[str, Any]:
     """Return JSON with the number of `duplicates`, their first `examples`, and the `drops` files of each split.
 
     Its `eval_prompts` are empty. The run fills them in from a later search.
     """
-    shares = search.shares()
     label = "duplicates to be counted"
     sent = []
     if len(shares.all) > 1:

@@ -5,9 +5,10 @@ tools, calls and results too. If that is unsure and the chat is long, it tries a
 those in the shape for a template that looks into them.
 """
 
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from raysft.reading.decode import from_json, to_json
 from raysft.rendering.branch import Branch
@@ -19,6 +20,7 @@ from raysft.rendering.jinja.shapes import Parted, Parter
 from raysft.rendering.jinja.template import Template
 from raysft.rendering.jinja.trials import Trials
 from raysft.rendering.jinja.verdicts import VerdictCache
+from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.specials import Finder
@@ -79,3 +81,20 @@ class FastPath:
 
     def _new_caches(self, variables_json: bytes) -> _Caches:
         return _Caches(RoundRenderer(self._template, from_json(variables_json), self._tokenizer), VerdictCache())
+
+
+@runtime_checkable
+class LaysOut(Protocol):
+    """A renderer with these methods has the fast path. `JinjaRenderer` documents them."""
+
+    tokenizer: HuggingFaceTokenizer
+
+    def markers(self) -> list[str]: ...
+
+    def adapt(self, branch: Branch, outcome: Outcome) -> Branch: ...
+
+    def unshown(self, branch: Branch) -> Sequence[str]: ...
+
+    def parted(self, branch: Branch, keeps_tools: bool) -> tuple[Parted, Hashable]: ...
+
+    def layout(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout: ...

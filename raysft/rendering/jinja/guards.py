@@ -4,14 +4,14 @@ For example, a template asks whether `"/no_think" in message.content`, and a pla
 then right only for texts that lack "/no_think". The watch collects guards, and `samples.planning` checks the texts.
 """
 
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 
 class GuardKind(StrEnum):
-    CONTAINS = "holds"
-    EQUALS = "is"
-    STARTS_WITH = "opens"
+    CONTAINS = auto()
+    EQUALS = auto()
+    STARTS_WITH = auto()
 
 
 class TextGuard(NamedTuple):

@@ -7,19 +7,17 @@ trailer. A *sketch* is such a description of a sample.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
-from raysft.rendering.branch import Branch, Window
+from raysft.rendering.branch import Window
 from raysft.rendering.jinja.guards import Guards, TextGuard
 from raysft.rendering.jinja.rounds import HeadOutline, HeadShape, RenderedRound, RoundForm, RoundRenderer, TextRun
-from raysft.rendering.jinja.shapes import MessageShape, Parted
+from raysft.rendering.jinja.shapes import MessageShape
 from raysft.rendering.jinja.structure import ChatStructure
 from raysft.rendering.jinja.verdicts import VerdictCache
-from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Unsure
-from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 
 MAX_TRIAL_MESSAGES = 200
 """Trials cover each length of sample up to this many messages. Above it, they cover only a few lengths."""
@@ -352,20 +350,3 @@ class Layout:
             text="".join(run_texts),
             target=range(target_start, target_end),
         )
-
-
-@runtime_checkable
-class LaysOut(Protocol):
-    """A renderer with these methods has the fast path. `JinjaRenderer` documents them."""
-
-    tokenizer: HuggingFaceTokenizer
-
-    def markers(self) -> list[str]: ...
-
-    def adapt(self, branch: Branch, outcome: Outcome) -> Branch: ...
-
-    def unshown(self, branch: Branch) -> Sequence[str]: ...
-
-    def parted(self, branch: Branch, keeps_tools: bool) -> tuple[Parted, Hashable]: ...
-
-    def layout(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout: ...

@@ -25,3 +25,10 @@ def duplicate_search_key(revision: int, split_names: list[str], are_eval: list[b
     if revision < _FIRST_REVISION_WITH_PLAIN_SEARCH_KEYS:
         return list(zip(split_names, are_eval, strict=True))
     return split_names
+
+
+def hashed_revision(revision: int) -> int | str:
+    """Return the value that stands for a revision in the names of splits."""
+    if revision == 1:  # the first stores hashed raysft's version
+        return "0.1.0"
+    return revision
