@@ -17,9 +17,9 @@ import orjson
 from benchmarks.processes import available_cores, run_python
 from benchmarks.text import MODEL
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.plan import file_units
 from raysft.reading.splits import read_splits
-from raysft.recipe.load import load_recipe
 from raysft.store.reader import open_store
 
 _TURNS = 8

@@ -24,13 +24,13 @@ from raysft.cluster.connecting import connect
 from raysft.cluster.ray_data import OnRay
 from raysft.console import say
 from raysft.curation.duplicates import KEY
+from raysft.formats.load_recipe import load_recipe
 from raysft.loading.plan import Plan
 from raysft.preparing.account import Account
 from raysft.preparing.plan import file_units, make_job
 from raysft.preparing.searches.overlap import find_copies, parts_for, send_keys
 from raysft.preparing.searches.shares import Indexed, Shares
 from raysft.preparing.storing.commit import make_manifest
-from raysft.recipe.load import load_recipe
 from raysft.store.cleanup import delete_unused
 from raysft.store.manifest import MANIFEST, read_manifest, write_manifest
 from raysft.store.reader import open_store

@@ -9,10 +9,10 @@ from benchmarks.runs import Rows, Settings, run_raysft, run_workload, scratch_fo
 from benchmarks.text import MODEL
 from benchmarks.workloads import MB, generate
 from raysft.formats.context import context_of
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.row_parser import parse_record
 from raysft.packing.packs import pack_samples
 from raysft.preparing.collector import without_collection
-from raysft.recipe.load import load_recipe
 from raysft.samples.builder import SampleBuilder
 from raysft.tokenizing.model_files import load_model_files
 

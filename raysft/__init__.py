@@ -16,7 +16,7 @@ _HOMES = {
     "StoreTrainer": "raysft.training.hf_trainer",
     "VerdictCollator": "raysft.loading.verdict",
     "checked_collator": "raysft.modeling.check.checking",
-    "load_recipe": "raysft.recipe.load",
+    "load_recipe": "raysft.formats.load_recipe",
     "loss": "raysft.training.objectives.loss",
     "open_store": "raysft.store.reader",
     "pack": "raysft.packing.given",
@@ -34,6 +34,7 @@ _HOMES = {
 
 if TYPE_CHECKING:  # the same names, for checkers and editors
     from raysft.errors import RaysftError as RaysftError
+    from raysft.formats.load_recipe import load_recipe as load_recipe
     from raysft.loading.batches import Batches as Batches
     from raysft.loading.collate import Collator as Collator
     from raysft.loading.verdict import VerdictCollator as VerdictCollator
@@ -44,7 +45,6 @@ if TYPE_CHECKING:  # the same names, for checkers and editors
     from raysft.preparing.pipeline import pipeline as pipeline
     from raysft.preparing.prepare import prepare as prepare
     from raysft.preparing.read import read as read
-    from raysft.recipe.load import load_recipe as load_recipe
     from raysft.recipe.schema import Recipe as Recipe
     from raysft.samples.memory import per_token_view as per_token_view
     from raysft.samples.memory import samples_from_ids as samples_from_ids

@@ -4,8 +4,8 @@ import re
 
 from tokenizers import Tokenizer
 
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from raysft.samples.scored.group_counts import answers_of
 from tests.reading.entries import marked
 

@@ -7,10 +7,10 @@ from benchmarks.peers import PeerInput
 from benchmarks.text import MODEL
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.reading.listing import list_source
 from raysft.reading.splits import read_splits
 from raysft.reading.units import plan_units
-from raysft.recipe.load import load_recipe
 from raysft.types import Record
 
 

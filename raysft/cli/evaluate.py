@@ -52,8 +52,8 @@ def command(store: str, as_json: bool, **options: Any) -> None:
       raysft evaluate store
       raysft evaluate store --model run/model --json
     """
+    from raysft.formats.load_recipe import load_recipe
     from raysft.modeling.weights.pretrained import quietly
-    from raysft.recipe.load import load_recipe
     from raysft.training.evaluation import evaluate
 
     with quietly():

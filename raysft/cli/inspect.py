@@ -123,10 +123,10 @@ def command(
     if not (target or recipe):
         raise UsageError("there is nothing to inspect. Give a SOURCE, a STORE or --recipe.")
 
+    from raysft.formats.load_recipe import load_recipe
     from raysft.inspecting.lines import parse_line_range, split_off_lines
     from raysft.inspecting.store_view import looks_like_store
     from raysft.inspecting.terminal import Terminal
-    from raysft.recipe.load import load_recipe
 
     terminal = Terminal(color, _detail(brief=brief, tokens=tokens))
     line_ranges: list[LineRange] = []
@@ -171,8 +171,8 @@ def _detail(*, brief: bool, tokens: bool) -> "Detail":
 def _inspect_source(
     terminal: "Terminal", path: str | None, selection: _Selection, recipe_path: str | None, options: dict[str, Any]
 ) -> None:
+    from raysft.formats.load_recipe import load_recipe
     from raysft.inspecting.source_view import show_source, source_for
-    from raysft.recipe.load import load_recipe
 
     recipe = load_recipe(recipe_path, **options)
     if path and source_for(recipe, path) is None:
@@ -184,9 +184,9 @@ def _inspect_source(
 def _inspect_store(
     terminal: "Terminal", path: str, selection: _Selection, recipe_path: str | None, options: dict[str, Any]
 ) -> None:
+    from raysft.formats.load_recipe import load_recipe
     from raysft.inspecting import store_view
     from raysft.inspecting.steps import logged_step, planned_step
-    from raysft.recipe.load import load_recipe
     from raysft.store.reader import open_store
 
     # A record's stored samples can be drawn in either layout. Every other option would need new tokens.

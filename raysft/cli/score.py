@@ -68,8 +68,8 @@ def command(
     """
     from raysft import files
     from raysft.cluster.checks import check_writable
+    from raysft.formats.load_recipe import load_recipe
     from raysft.modeling.weights.pretrained import quietly
-    from raysft.recipe.load import load_recipe
     from raysft.scoring.records import for_users
     from raysft.scoring.score import Pool, score
     from raysft.store.reader import open_store

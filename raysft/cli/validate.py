@@ -36,7 +36,7 @@ def command(recipe: str | None, as_json: bool, **options: Any) -> None:
       raysft validate chats/:3 code.parquet:1 --model HuggingFaceTB/SmolLM2-135M-Instruct --max-length 2048
       raysft validate --recipe recipe.yaml --json | jq .problems
     """
-    from raysft.recipe.load import load_recipe
+    from raysft.formats.load_recipe import load_recipe
 
     train_options = {key: options.pop(key) for key in _TRAIN_KEYS}
     loaded_recipe = load_recipe(recipe, train=train_options, **options)

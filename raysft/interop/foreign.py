@@ -14,8 +14,8 @@ import yaml
 
 from raysft.console import say
 from raysft.errors import UsageError
+from raysft.formats.load_recipe import load_recipe
 from raysft.objectives import OBJECTIVES
-from raysft.recipe.load import load_recipe
 
 _HARMLESS = re.compile(
     r"""

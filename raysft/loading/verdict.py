@@ -9,9 +9,9 @@ import torch
 
 from raysft.errors import RaysftError, Reject, UsageError
 from raysft.formats.context import context_of
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.records.verdict import parse_verdict
 from raysft.loading.collate import Collator
-from raysft.recipe.load import load_recipe
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.memory import model_of

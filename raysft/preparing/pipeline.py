@@ -14,6 +14,7 @@ from raysft.cluster.connecting import connect
 from raysft.cluster.output import RELAY
 from raysft.console import say
 from raysft.errors import UsageError
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.doubts import check_doubts
 from raysft.preparing.inputs.where_keys import check_where_keys
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
@@ -23,7 +24,6 @@ from raysft.preparing.sinks import to_dataset
 from raysft.preparing.split import process_split
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
-from raysft.recipe.load import load_recipe
 from raysft.recipe.schema import Recipe
 from raysft.store.shards import empty_table
 from raysft.store.summary import reason_lines

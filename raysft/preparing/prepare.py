@@ -14,6 +14,7 @@ from raysft.cluster.checks import check_writable
 from raysft.cluster.choosing import Executors
 from raysft.console import counted, say
 from raysft.errors import UsageError
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.checks import refuse_changed_input
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.preparing.run import Run, with_datasets
@@ -22,7 +23,6 @@ from raysft.preparing.storing.commit import Destination, ManifestCheck, commit
 from raysft.preparing.storing.existing import existing_manifest, refuse_other_options
 from raysft.preparing.storing.older_stores import keep_older_store
 from raysft.reading.units import Unit
-from raysft.recipe.load import load_recipe
 from raysft.recipe.schema import Recipe
 from raysft.samples.builder import SampleBuilder
 from raysft.store.lock import writer_lock

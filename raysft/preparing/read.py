@@ -12,6 +12,7 @@ import pyarrow as pa
 from raysft.cluster.choosing import Executors
 from raysft.curation.steps import row_edit
 from raysft.errors import Reject, Skip, UsageError
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.placed_rows import UNREADABLE
 from raysft.preparing.inputs.row_json import encode_row
 from raysft.preparing.inputs.where_keys import check_where_keys
@@ -21,7 +22,6 @@ from raysft.preparing.run import with_datasets, with_line_numbers
 from raysft.reading.excerpts import edited_rows_of
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
-from raysft.recipe.load import load_recipe
 
 if TYPE_CHECKING:
     import ray.data

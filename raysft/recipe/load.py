@@ -5,7 +5,6 @@ A flag overrides the file, and the file overrides its preset.
 
 import os
 from collections.abc import Collection, Mapping
-from importlib import import_module
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,19 +19,6 @@ from raysft.recipe.sources import SOURCE_LISTS, check_distinct, name_dataset_par
 
 _SOURCE_FLAGS = ("config", "split", "revision", "group_by", "transform", "where", "take", "system", "image_root")
 """These overrides apply to every training source."""
-
-
-def load_recipe(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | None = None, **overrides: Any) -> Recipe:
-    """Load a recipe from a YAML file, a mapping or a Recipe, with `overrides` on top. An override of None is ignored.
-
-    A block such as `train={...}` merges key by key. A source is `"path:weight"`, a path, a mapping or a Dataset.
-    `where`, `take`, `system`, `group_by`, `transform`, `image_root`, `config`, `split` and `revision` apply to every
-    training source.
-
-    Example:
-        recipe = raysft.load_recipe("recipe.yaml", max_length=8192, train={"epochs": 2})
-    """
-    return build_recipe(recipe, overrides, formats=import_module("raysft.formats.registry").FORMATS)
 
 
 def build_recipe(recipe: object, overrides: Mapping[str, Any], formats: Collection[str]) -> Recipe:

@@ -13,9 +13,6 @@ from raysft.recipe.steerlm import SteerLMOptions
 from raysft.recipe.verdict import VerdictOptions
 from raysft.types import ObjectiveName
 
-SPEAKERS = {"user": "User", "assistant": "Assistant"}
-"""These are SteerLM's names for the roles."""
-
 
 class FileOptions(Section):
     """A recipe gives these keys for all sources, and a source may give them for itself."""

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from raysft.recipe.section import Section
 
+SPEAKERS = {"user": "User", "assistant": "Assistant"}
+"""These are SteerLM's names for the roles."""
 _DEFAULT_LABELS = [
     "quality",
     "toxicity",

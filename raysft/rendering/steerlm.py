@@ -5,8 +5,8 @@ trained. Under `TEXT_TO_VALUE` it comes after the text, and the label is trained
 """
 
 from raysft.errors import Skip
-from raysft.recipe.reading import SPEAKERS
 from raysft.recipe.schema import Recipe
+from raysft.recipe.steerlm import SPEAKERS
 from raysft.rendering.branch import Branch
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import ReadKeys, Renderer, marker_warnings

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from raysft.errors import RaysftError, Reject, UsageError
 from raysft.formats.context import context_of
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.records.completions import parse_prompt_completion
-from raysft.recipe.load import load_recipe
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder

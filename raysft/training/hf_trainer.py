@@ -14,6 +14,7 @@ from raysft import files
 from raysft.console import say
 from raysft.errors import UsageError
 from raysft.files import write_files
+from raysft.formats.load_recipe import load_recipe
 from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch, Collator
 from raysft.loading.mixing import MixBy
@@ -22,7 +23,6 @@ from raysft.modeling.backends import scoring_collator
 from raysft.modeling.check.checking import checked_collator
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.modeling.weights.skeleton import add_rows
-from raysft.recipe.load import load_recipe
 from raysft.recipe.training import LossOptions
 from raysft.scoring.models import check_scorer, weights_identity
 from raysft.scoring.packs import Scorer

@@ -9,9 +9,9 @@ import pytest
 
 from raysft.cluster.capacity import LargestCluster
 from raysft.cluster.choosing import Executors
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing import run
 from raysft.preparing.plan import file_units
-from raysft.recipe.load import load_recipe
 from tests.support import chat, write_jsonl
 
 

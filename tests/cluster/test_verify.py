@@ -6,8 +6,8 @@ from click.testing import CliRunner
 
 from raysft.cli.verify import command
 from raysft.errors import RaysftError
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from tests.support import chat, run_cli, write_jsonl
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.plan import Job
 from raysft.preparing.sinks import to_dataset
 from raysft.preparing.split import process_split
 from raysft.reading.excerpts import Excerpt
 from raysft.reading.splits import make_split
-from raysft.recipe.load import load_recipe
 from raysft.store.shards import from_table
 from raysft.tokenizing.model_files import ModelFiles
 from tests.differential.rows import Rows

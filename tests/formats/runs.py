@@ -11,9 +11,9 @@ from raysft.accounting.notes import note_line
 from raysft.accounting.tally import Tally
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.seen import Seen
 from raysft.formats.unread import unread
-from raysft.recipe.load import load_recipe
 from raysft.samples.builder import SampleBuilder
 from raysft.store.unread import unread_lines
 from raysft.tokenizing.model_files import load_model_files

@@ -9,11 +9,11 @@ import pytest
 
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.seen import Seen
 from raysft.packing.packs import pack_samples
 from raysft.reading.decode import from_json, to_json
 from raysft.reading.splits import make_split
-from raysft.recipe.load import load_recipe
 from raysft.samples.scored.group_counts import answers_of, pairs_of
 from raysft.samples.scored.groups import make_builder
 from raysft.types import Chat, Document

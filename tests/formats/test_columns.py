@@ -10,6 +10,7 @@ from raysft.curation.steps import steps_of
 from raysft.formats.columns.chats import NO_CHATS
 from raysft.formats.columns.reader import ColumnReader
 from raysft.formats.entries import parse_batches
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.seen import Seen
 from raysft.formats.sessions.logs import LOG_KEYS
 from raysft.ragged import flags_of
@@ -17,7 +18,6 @@ from raysft.reading.decode import to_json
 from raysft.reading.excerpts import Excerpt
 from raysft.reading.spellings import RECORD_KEYS, SCORE_KEYS
 from raysft.reading.splits import make_split
-from raysft.recipe.load import load_recipe
 from raysft.types import Entry
 from tests.formats.seeds import CALL, SCHEMA
 from tests.formats.test_broken_records import JUNK, broken

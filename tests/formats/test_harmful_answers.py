@@ -9,8 +9,8 @@ import pytest
 from raysft.errors import RaysftError, Skip
 from raysft.formats.context import context_of
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.row_parser import parse_record
-from raysft.recipe.load import load_recipe
 from tests.accounting.conftest import prepared, prepared_once, raysft  # noqa: F401
 from tests.formats.runs import run
 from tests.reading.entries import splits

@@ -7,11 +7,11 @@ import transformers
 
 import raysft
 from raysft.errors import RaysftError, Reject
+from raysft.formats.load_recipe import load_recipe
 from raysft.images.processor import expansion_by
 from raysft.images.rules import RULES, family_of, settings_of
 from raysft.modeling import vision
 from raysft.modeling.attention import block_mask, dense_mask
-from raysft.recipe.load import load_recipe
 from raysft.tokenizing.model_files import load_model_files
 from tests.images.families import FAMILIES, OTHER, picture, release
 from tests.loading.stores import assert_same, gradient

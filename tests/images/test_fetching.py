@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from raysft.errors import RaysftError
+from raysft.formats.load_recipe import load_recipe
 from raysft.images.fetching import download
 from raysft.interop.convert_messages import convert
-from raysft.recipe.load import load_recipe
 from tests.images.test_records import PNG, SHOWN, URI, reasons, shown
 from tests.support import chat
 

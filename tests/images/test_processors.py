@@ -8,9 +8,9 @@ import pytest
 import transformers
 
 from raysft.errors import RaysftError
+from raysft.formats.load_recipe import load_recipe
 from raysft.images.placement import check_placement
 from raysft.modeling.weights.compatibility import check_model
-from raysft.recipe.load import load_recipe
 from raysft.tokenizing.model_files import load_model_files
 from tests.images.families import FAMILIES, OTHER, SQUARE, named, release
 from tests.support import chat

@@ -4,8 +4,8 @@ from typing import NamedTuple
 import pytest
 
 from raysft.cli.main import main
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 
 
 class Done(NamedTuple):

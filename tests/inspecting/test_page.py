@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from raysft.formats.load_recipe import load_recipe
 from raysft.inspecting.report.page import page
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from tests.groups import prepared
 from tests.inspecting.browser import chromium, visit
 from tests.support import chat, write_jsonl

@@ -5,8 +5,8 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from raysft.errors import UsageError
+from raysft.formats.load_recipe import load_recipe
 from raysft.interop.json_schema import recipe_schema
-from raysft.recipe.load import load_recipe
 from tests.support import ROOT
 
 

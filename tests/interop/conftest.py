@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from tests.inspecting.conftest import prepared, raysft  # noqa: F401
 from tests.interop.stores import random_chats, random_trees
 from tests.support import write_jsonl

@@ -10,8 +10,8 @@ import pytest
 import zstandard
 
 import raysft
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from raysft.store.shards import from_table
 from tests.support import chat, read_jsonl, run_cli, write_jsonl, write_tokenizer
 

@@ -11,9 +11,9 @@ import pytest
 
 from raysft import RaysftError, open_store
 from raysft.cli.main import main
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing import plan, tasks
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from raysft.store.summary import summary
 from raysft.tokenizing.engine import Engine
 from tests.samples.building import TOOLS, calls, node, say

@@ -9,10 +9,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.plan import file_units
 from raysft.preparing.prepare import prepare_store
 from raysft.reading.splits import read_splits
-from raysft.recipe.load import load_recipe
 from raysft.rendering.jinja.dialect import Dialect
 from raysft.store.export import stored_rows
 from tests.support import SMOLLM, read_jsonl, stock_template

@@ -5,8 +5,8 @@ import pandas as pd
 import ray
 
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.user_dataset import dataset_units
-from raysft.recipe.load import load_recipe
 from raysft.types import Tokens
 from tests.formats.test_trees import ROOT, flat, shape
 from tests.reading.entries import parsed, records

@@ -6,11 +6,11 @@ from tokenizers import Tokenizer
 
 from raysft.errors import Reject
 from raysft.formats.entries import parse_split
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.seen import Seen
 from raysft.reading.listing import list_source
 from raysft.reading.splits import read_splits
 from raysft.reading.units import count_lines, numbered, plan_units
-from raysft.recipe.load import load_recipe
 from tests.support import write_jsonl
 
 

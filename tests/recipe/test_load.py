@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from raysft.errors import UsageError
-from raysft.recipe.load import load_recipe
+from raysft.formats.load_recipe import load_recipe
 from raysft.recipe.sources import split_weight
 
 

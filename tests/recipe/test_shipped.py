@@ -4,8 +4,8 @@ import shutil
 import pytest
 import zstandard
 
+from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from tests.support import ROOT, write_jsonl
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from raysft.formats.context import context_of
+from raysft.formats.load_recipe import load_recipe
 from raysft.formats.row_parser import parse_record
-from raysft.recipe.load import load_recipe
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
 from raysft.tokenizing.model_files import load_model_files

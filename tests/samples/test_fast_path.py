@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from xxhash import xxh3_64_hexdigest
 
+from raysft.formats.load_recipe import load_recipe
 from raysft.packing.packs import pack_samples
 from raysft.preparing import sharding
 from raysft.preparing.prepare import prepare_store
-from raysft.recipe.load import load_recipe
 from raysft.rendering.jinja.sandbox import Jinja
 from raysft.rendering.jinja.trials import Trials
 from raysft.samples import branches

@@ -51,8 +51,8 @@ def command(recipe: str | None, to: str, side: Any, **options: Any) -> None:
       raysft convert messages --recipe recipe.yaml --to mix.parquet
     """
     from raysft.accounting.funnel import benchmark_lines, funnel_text
+    from raysft.formats.load_recipe import load_recipe
     from raysft.interop.convert_messages import convert
-    from raysft.recipe.load import load_recipe
     from raysft.store.summary import reason_lines
 
     account, row_count = convert(load_recipe(recipe, **options), to, side)

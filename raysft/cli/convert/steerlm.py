@@ -62,7 +62,7 @@ def command(
       raysft convert steerlm trees.jsonl --output-prefix data/oasst
       raysft convert steerlm trees.jsonl --output-prefix data/sft --type VALUE_TO_TEXT --split-ratio 0.9
     """
-    from raysft.recipe.load import load_recipe
+    from raysft.formats.load_recipe import load_recipe
 
     attributes = None
     if labels is not None:

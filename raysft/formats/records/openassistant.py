@@ -17,7 +17,7 @@ from raysft.formats.context import Context
 from raysft.formats.values import Row, first_key, flag, items, maybe_flag, number, structure, wrong_type
 from raysft.objectives import OBJECTIVES
 from raysft.reading.spellings import IMAGE_KEYS, SYSTEM_KEYS, VARIABLE_KEYS
-from raysft.recipe.reading import OpenAssistantOptions
+from raysft.recipe.openassistant import OpenAssistantOptions
 from raysft.types import Answer, Chat, Message, Omission
 
 TREE_KEYS = frozenset(

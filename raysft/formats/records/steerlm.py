@@ -16,7 +16,7 @@ from raysft.formats.context import Context
 from raysft.formats.records.openassistant import TREE_KEYS, Node, parse_tree, take_tree, walk
 from raysft.formats.values import Row, first_key, items, number, structure, take_text, text, wrong_type
 from raysft.reading.spellings import squeezed
-from raysft.recipe.reading import SPEAKERS, SteerLMOptions
+from raysft.recipe.steerlm import SPEAKERS, SteerLMOptions
 from raysft.types import Chat, Message, Record, leaf_paths
 
 _TREE_ROLES = {"prompter": "user", "assistant": "assistant"}

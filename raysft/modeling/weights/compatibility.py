@@ -12,13 +12,13 @@ from transformers import AutoTokenizer
 from raysft import files
 from raysft.errors import RaysftError
 from raysft.files import write_files
+from raysft.formats.load_recipe import load_recipe
 from raysft.images.placement import check_placement
 from raysft.images.processor import load_processor, settings_in_effect
 from raysft.images.rules import PROCESSOR_FILES, family_of, has_rule, settings_of
 from raysft.loading.dealing import measure
 from raysft.modeling.anatomy import MASKED_LAYERS, layer_kinds
 from raysft.modeling.weights.pretrained import Pretrained, first_line
-from raysft.recipe.load import load_recipe
 from raysft.store.manifest import checksum
 from raysft.store.reader import Store, check_counts, read_shard
 from raysft.store.shards import from_table

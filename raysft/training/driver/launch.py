@@ -10,9 +10,9 @@ from raysft.cluster import checks, output
 from raysft.cluster.connecting import connect
 from raysft.console import say
 from raysft.errors import RaysftError, UsageError
+from raysft.formats.load_recipe import load_recipe
 from raysft.modeling.weights.compatibility import check_model, check_shards, starting_model
 from raysft.modeling.weights.pretrained import quietly
-from raysft.recipe.load import load_recipe
 from raysft.recipe.schema import Recipe
 from raysft.store.lock import Lock, reading, writer_lock
 from raysft.store.manifest import Manifest

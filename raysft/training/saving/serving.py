@@ -8,8 +8,8 @@ from typing import Any
 import orjson
 
 from raysft.files import write_files
+from raysft.formats.load_recipe import load_recipe
 from raysft.modeling.weights.pretrained import Pretrained
-from raysft.recipe.load import load_recipe
 from raysft.store.reader import Store
 from raysft.tokenizing.finding import TOKENIZER_FILES, Found
 from raysft.tokenizing.model_files import load_model_files
