@@ -23,18 +23,18 @@ from raysft import files
 from raysft.cluster.connecting import connect
 from raysft.cluster.ray_data import OnRay
 from raysft.console import say
-from raysft.curation.duplicates import KEY
+from raysft.curation.keys import KEY
 from raysft.formats.load_recipe import load_recipe
 from raysft.loading.plan import Plan
 from raysft.preparing.account import Account
 from raysft.preparing.plan import file_units, make_job
-from raysft.preparing.searches.overlap import find_copies, parts_for, send_keys
-from raysft.preparing.searches.shares import Indexed, Shares
+from raysft.preparing.searches.duplicates import find_copies, parts_for, send_keys
+from raysft.preparing.searches.shares import IndexedSplit, Shares
 from raysft.preparing.storing.commit import make_manifest
 from raysft.store.cleanup import delete_unused
 from raysft.store.manifest import MANIFEST, read_manifest, write_manifest
 from raysft.store.reader import open_store
-from raysft.store.work import Receipt, StoreFolder, read_receipt, read_sealed, work_file, write_receipt, write_sealed
+from raysft.store.work import Receipt, StorageFolder, read_receipt, read_sealed, work_file, write_receipt, write_sealed
 
 _SPLIT = 15 * MB
 _LINKS = 30_000
@@ -54,27 +54,27 @@ def _link(source: Path, targets: Sequence[Path]) -> None:
 def _simulate(split: Path, folder: Path, shards: int) -> None:
     seed, store, names = folder / "seed", folder / "store", [f"{at:032x}" for at in range(shards)]
     (file,) = seed.glob("work/*.receipt")
-    receipt = read_receipt(StoreFolder(str(seed)), file.stem, lambda name: (seed / name).stat().st_size)
+    receipt = read_receipt(StorageFolder(str(seed)), file.stem, lambda name: (seed / name).stat().st_size)
     assert receipt
     (shard,) = receipt.shards
     _link(split, [folder / "input" / f"{at:06}.jsonl" for at in range(shards)])
     _link(seed / shard.file, [store / f"train/{name}.parquet" for name in names])
     _link(file.with_suffix(".keys"), [store / work_file(name, "keys") for name in names])
     # A work file's checksum covers its name, so the keys that the first task reads cannot be links.
-    keys = read_sealed(StoreFolder(str(seed)), work_file(file.stem, "keys"))
+    keys = read_sealed(StorageFolder(str(seed)), work_file(file.stem, "keys"))
     parts = parts_for(shards * file.with_suffix(".keys").stat().st_size)
     for name in names[: shards // parts]:
-        write_sealed(StoreFolder(str(store)), work_file(name, "keys"), keys)
+        write_sealed(StorageFolder(str(store)), work_file(name, "keys"), keys)
     for name in names:
         copy = replace(shard, file=f"train/{name}.parquet", checksum=name, source=str(folder / "input"))
-        write_receipt(StoreFolder(str(store)), Receipt(name, [copy], receipt.tally), [])
+        write_receipt(StorageFolder(str(store)), Receipt(name, [copy], receipt.tally), [])
 
 
 def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     """Yields as each step ends. The first, which has no name, is not reported."""
     store, seed = str(folder / "store"), read_manifest(str(folder / "seed"))
     recipe = load_recipe(sources=[str(folder / "input")], model=MODEL, out=store)
-    job = replace(make_job(recipe, []), folder=StoreFolder(store))
+    job = replace(make_job(recipe, []), folder=StorageFolder(store))
     yield "", {}
     units = file_units(recipe)
     names = [job.unit_name(unit) for unit in units]
@@ -96,7 +96,7 @@ def _steps(folder: Path) -> Iterator[tuple[str, Row]]:
     Plan(opened, global_batch=256).packs(0)
     yield "plan the first batch", count
     parts = parts_for(sum(size for name, size in sizes.items() if name.endswith(".keys")))
-    splits = [Indexed(name, "", 0, 0) for name in sorted(receipt.name for receipt in receipts)]
+    splits = [IndexedSplit(name, "", 0, 0) for name in sorted(receipt.name for receipt in receipts)]
     sent = send_keys(Shares.evenly(job, splits, parts), 0)
     # A part is as large as one task's share. The splits are copies, so their hashes are made distinct.
     rows = np.fromfile(Path(store, sent.file), KEY, count=sent.offsets[-1] // KEY.itemsize)

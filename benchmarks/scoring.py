@@ -22,13 +22,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import raysft
 from benchmarks.trees import TOKENIZER
 from benchmarks.workloads import stock_template
-from raysft.inspecting.report.survey import spread
+from raysft.inspecting.report.survey import evenly_spaced
 from raysft.loading.collate import by_length
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
 from raysft.scoring.packs import Scorer
 from raysft.scoring.score import Pool, score
-from raysft.store.scores import Wanted, worst
+from raysft.store.scores import Wanted, worst_rows
 from raysft.training.loop import Worker
 from raysft.training.objectives.loss import token_loss
 from raysft.training.spec import make_spec
@@ -66,10 +66,10 @@ def speed(tools: str, folder: Path) -> None:
         return sum(len(samples) * samples[0].length for samples in some)
 
     with torch.no_grad():
-        timed = spread(batches, 6)
+        timed = evenly_spaced(batches, 6)
         theirs = sum(cpu_seconds(partial(by_transformers, one)) for one in timed) * tokens(batches) / tokens(timed)
     scorer = Scorer(store, model, raysft.checked_collator(model, raysft.Collator.for_store(store, "varlen")), Wanted())
-    packs = spread(list(store.packs()), 4)
+    packs = evenly_spaced(list(store.packs()), 4)
     ours = sum(cpu_seconds(partial(scorer, [pack])) for pack in packs)
     ours *= store.counts["tokens"] / sum(len(pack.ids) for pack in packs)
     print(f"The pass: {ours:.0f} s against {theirs:.0f} s, {theirs / ours:.1f} times as fast.")
@@ -117,7 +117,7 @@ def swapped(trees: str, folder: Path) -> None:
     store = raysft.prepare(sources=[records], model=TOKENIZER, out=folder / "swapped", max_length=1024)
     table = score(store, TrainOptions(), Wanted(ifd=True), Pool())
     for name, some in (("ifd", table), ("loss", table.drop_columns("ifd"))):
-        found = {row["line"] - 1 for row in worst(some, len(pairs) // 10)}.intersection(wrong)
+        found = {row["line"] - 1 for row in worst_rows(some, len(pairs) // 10)}.intersection(wrong)
         print(
             f"By {name}, {len(found)} of {len(wrong)} swapped answers are in the worst tenth of {len(pairs)} records."
         )

@@ -12,7 +12,7 @@ from raysft.formats.context import context_of
 from raysft.formats.load_recipe import load_recipe
 from raysft.formats.row_parser import parse_record
 from raysft.packing.packs import pack_samples
-from raysft.preparing.collector import without_collection
+from raysft.preparing.collector import without_garbage_collection
 from raysft.samples.builder import SampleBuilder
 from raysft.tokenizing.model_files import load_model_files
 
@@ -33,7 +33,7 @@ def _cpu_seconds(name: str, length: int, settings: Settings) -> float:
     seconds = []
     for seed in range(1 + _RUNS):
         data, start = generate(name, 1, settings.work, seed).read_bytes(), time.process_time()
-        with without_collection():
+        with without_garbage_collection():
             [outcome] = builder.build([parse_record(orjson.loads(data), None, context)])
             pack_samples(outcome.samples, length, "tree")
         seconds.append(time.process_time() - start)

@@ -19,7 +19,7 @@ _HOMES = {
     "load_recipe": "raysft.formats.load_recipe",
     "loss": "raysft.training.objectives.loss",
     "open_store": "raysft.store.reader",
-    "pack": "raysft.packing.given",
+    "pack": "raysft.packing.memory",
     "per_token_view": "raysft.samples.memory",
     "pipeline": "raysft.preparing.pipeline",
     "prepare": "raysft.preparing.prepare",
@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # the same names, for checkers and editors
     from raysft.modeling.check.checking import checked_collator as checked_collator
     from raysft.modeling.logprobs import sample_logprobs as sample_logprobs
     from raysft.modeling.logprobs import token_logprobs as token_logprobs
-    from raysft.packing.given import pack as pack
+    from raysft.packing.memory import pack as pack
     from raysft.preparing.pipeline import pipeline as pipeline
     from raysft.preparing.prepare import prepare as prepare
     from raysft.preparing.read import read as read

@@ -300,7 +300,7 @@ def harm(name: str, text: str | None = None, remedy: str | None = None) -> Skip:
     return Skip(name, f"{text}. {remedy}. `allow: [{name}]` trains it as it is.")
 
 
-def question_of(name: str, text: str | None = None, other_reading: str | None = None) -> str:
+def doubt_message(name: str, text: str | None = None, other_reading: str | None = None) -> str:
     """Return the message that gives a doubt's two readings. The arguments replace the table's words."""
     doubt = DOUBTS[name]
     return (

@@ -101,7 +101,7 @@ class Tally:
 _COUNTERS = [attribute.name for attribute in fields(Tally) if attribute.name != "examples"]
 
 
-def total(tallies: Iterable[Tally]) -> Tally:
+def add_tallies(tallies: Iterable[Tally]) -> Tally:
     whole = Tally()
     for tally in tallies:
         whole.add(tally)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
-from raysft.accounting.table import ASKED_FOR, DOUBTS, question_of
+from raysft.accounting.table import ASKED_FOR, DOUBTS, doubt_message
 from raysft.accounting.tally import Tally, first_case, length_to_keep, problem_count, reason_in
 from raysft.console import counted
 
@@ -16,7 +16,7 @@ def open_doubt(tally: Tally, allowed: Collection[str]) -> str | None:
         if doubt.settled_by and problem_count(tally, doubt.settled_by):
             continue
         case = first_case(tally, name)
-        return f"{case.place}: {case.key or question_of(name)}"
+        return f"{case.place}: {case.key or doubt_message(name)}"
     return None
 
 

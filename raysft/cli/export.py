@@ -79,12 +79,12 @@ def _write_folder(
         raise UsageError("--global-batch sets the size of a step. Give --steps too.")
 
     from raysft.interop.exports.run import export_for
-    from raysft.interop.exports.summary import local_folder, summary
+    from raysft.interop.exports.summary import export_summary, local_folder
     from raysft.store.reader import open_store
 
     export = export_for(open_store(store_path), trainer, to, steps=steps, **options)
     job = export.job
-    say(f"{summary(export)}\nGive {job.trainer.title} these lines:")
+    say(f"{export_summary(export)}\nGive {job.trainer.title} these lines:")
     click.echo(printable(job.trainer.config(local_folder(export), job.settings, job.fingerprint)))
 
 
@@ -95,12 +95,12 @@ def _write_file(store_path: str, to: str, side: _Sides, steps: int | None, optio
     from raysft.loading.plan import Plan
     from raysft.recipe.training import DEFAULT_GLOBAL_BATCH
     from raysft.store.export import sample_schema, stored_rows
-    from raysft.store.output_checks import check_target, inputs_of
+    from raysft.store.output_checks import check_output_file, inputs_of
     from raysft.store.reader import open_store
     from raysft.store.row_files import write_rows
 
     store = open_store(store_path)
-    check_target(to, inputs_of(store))
+    check_output_file(to, inputs_of(store))
     if steps:
         global_batch = options.pop("global_batch", DEFAULT_GLOBAL_BATCH)
         rows = trained_rows(Plan(store, global_batch, **options), steps)

@@ -34,7 +34,7 @@ def command(recipe: str | None, **options: Any) -> None:
     """
     from raysft.files import redact
     from raysft.preparing.prepare import prepare
-    from raysft.store.summary import summary
+    from raysft.store.summary import store_summary
 
     store = prepare(recipe, **options)
-    click.echo(printable(f"store    {redact(store.path)}\n{summary(store.manifest)}"))
+    click.echo(printable(f"store    {redact(store.path)}\n{store_summary(store.manifest)}"))

@@ -28,16 +28,16 @@ def command(store: str, out: str | None, samples: int) -> None:
       raysft report s3://bucket/stores/chats --out chats.html --samples 200
     """
     from raysft import files
-    from raysft.inspecting.report.page import page
+    from raysft.inspecting.report.page import report_html
     from raysft.store.reader import open_store
 
     opened_store = open_store(store)
     if out == "-":
-        click.echo(page(opened_store, samples).encode(), nl=False)
+        click.echo(report_html(opened_store, samples).encode(), nl=False)
         return
     location = files.locate(out) if out else files.join(opened_store.path, "report.html")
     existing = files.info(location)
     if existing and existing.is_folder:
         raise UsageError(f"{out} is a folder. Give --out the name of a file, such as report.html.")
-    files.write_bytes(location, page(opened_store, samples).encode())
+    files.write_bytes(location, report_html(opened_store, samples).encode())
     click.echo(printable(files.redact(location)))

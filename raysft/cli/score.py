@@ -70,10 +70,10 @@ def command(
     from raysft.cluster.checks import check_writable
     from raysft.formats.load_recipe import load_recipe
     from raysft.modeling.weights.pretrained import quietly
-    from raysft.scoring.records import for_users
+    from raysft.scoring.records import records_parquet
     from raysft.scoring.score import Pool, score
     from raysft.store.reader import open_store
-    from raysft.store.scores import Wanted, worst
+    from raysft.store.scores import Wanted, worst_rows
 
     if keep_in:
         keep_in = files.locate(keep_in)
@@ -84,8 +84,8 @@ def command(
         train_options = load_recipe(train=options).train
         records = score(opened_store, train_options, Wanted(top_k=top_k, ifd=ifd), Pool(address, model_gpus, keep_in))
     if to:
-        files.write_bytes(files.locate(to), for_users(opened_store, records))
-    _print_table(worst(records, _RECORDS_LISTED), ["loss", "ifd"] if ifd else ["loss"])
+        files.write_bytes(files.locate(to), records_parquet(opened_store, records))
+    _print_table(worst_rows(records, _RECORDS_LISTED), ["loss", "ifd"] if ifd else ["loss"])
 
 
 def _print_table(rows: list[dict[str, Any]], columns: list[str]) -> None:

@@ -117,7 +117,7 @@ def available_gpus(device: str) -> int:
     return 0
 
 
-def placed(bundles: list[Resources], cluster: LargestCluster) -> int:
+def count_placed(bundles: list[Resources], cluster: LargestCluster) -> int:
     """Return how many of the bundles fit on the cluster at once. The largest bundles are placed first."""
     free = [dict(node) for node in cluster.nodes]
     nodes_in_use: set[int] = set()
@@ -162,13 +162,13 @@ def most_that_fit(bundle: Resources, wanted: int) -> int:
     """Return how many copies of the bundle, up to `wanted`, the cluster can hold now or at its largest."""
     bundles = [bundle] * wanted
     present_cluster = LargestCluster([node["Resources"] for node in alive_nodes()])
-    fit_now = placed(bundles, present_cluster)
+    fit_now = count_placed(bundles, present_cluster)
     if fit_now == wanted:
         return wanted
     largest = largest_cluster()
     if largest is None:
         return wanted
-    return max(fit_now, placed(bundles, largest))
+    return max(fit_now, count_placed(bundles, largest))
 
 
 def nodes_that_fit(bundle: Resources) -> frozenset[str]:
@@ -186,7 +186,7 @@ def free_memory() -> int:
     return free
 
 
-def lacking(bundles: list[Resources], work: str) -> str:
+def describe_shortage(bundles: list[Resources], work: str) -> str:
     """Describe what the work waits for and what the cluster has free, in words that can follow "Waiting for"."""
     import ray
 

@@ -16,10 +16,10 @@ from raysft.cluster.capacity import (
     LargestCluster,
     Resources,
     alive_nodes,
+    count_placed,
     describe_bundles,
-    lacking,
+    describe_shortage,
     largest_cluster,
-    placed,
 )
 from raysft.cluster.output import cause_of, waiting
 from raysft.console import say
@@ -64,12 +64,12 @@ def _probe_file(location: str, *, make_folder: bool) -> Iterator[str]:
 def check_possible(bundles: list[Resources], work: str) -> None:
     """Raise if the cluster can never hold these bundles at once. `work` is a phrase like "training on 4 workers"."""
     present_cluster = LargestCluster([node["Resources"] for node in alive_nodes()])
-    if placed(bundles, present_cluster) == len(bundles):
+    if count_placed(bundles, present_cluster) == len(bundles):
         return
     largest = largest_cluster()
     if largest is None:
         return
-    fitting = placed(bundles, largest)
+    fitting = count_placed(bundles, largest)
     if fitting == len(bundles):
         return
 
@@ -103,7 +103,7 @@ def check_resources(bundles: list[Resources], work: str) -> None:
         selectors = [selector] * len(wanted)
     group = placement_group(wanted, bundle_label_selector=selectors)
     try:
-        with waiting(lambda: lacking(wanted, work)):
+        with waiting(lambda: describe_shortage(wanted, work)):
             while not group.wait(1):
                 pass
     finally:

@@ -35,7 +35,7 @@ _HTTP2_HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 _SETTINGS_FRAME_TYPE = b"\4"
 
 
-def is_local(address: str | None) -> bool:
+def starts_local_ray(address: str | None) -> bool:
     """Return whether `connect` would start a Ray of its own, on this machine."""
     import ray
 

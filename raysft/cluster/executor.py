@@ -15,7 +15,7 @@ from raysft.store.work import Folder, MemoryFolder
 T = TypeVar("T")
 
 
-class SplitResult(NamedTuple, Generic[T]):
+class FinishedSplit(NamedTuple, Generic[T]):
     """What a function returned for one split."""
 
     unit: int
@@ -33,7 +33,7 @@ class Executor(Protocol):
 
     def map_splits(
         self, function: Callable[[Any, Unit, Split], T], shared: Any, units: Sequence[Unit], recipe: Recipe
-    ) -> Iterator[SplitResult[T]]:
+    ) -> Iterator[FinishedSplit[T]]:
         """Read the units, and call `function(shared, unit, split)` for each split. Results come in any order."""
 
     def scratch(self) -> Folder:
@@ -48,10 +48,10 @@ class InProcess:
 
     def map_splits(
         self, function: Callable[[Any, Unit, Split], T], shared: Any, units: Sequence[Unit], recipe: Recipe
-    ) -> Iterator[SplitResult[T]]:
+    ) -> Iterator[FinishedSplit[T]]:
         for unit_index, unit in enumerate(units):
             for split in read_splits(unit, recipe):
-                yield SplitResult(unit_index, split.index, split.size, function(shared, unit, split))
+                yield FinishedSplit(unit_index, split.index, split.size, function(shared, unit, split))
 
     def scratch(self) -> Folder:
         return MemoryFolder()

@@ -47,7 +47,7 @@ def local_ray(needed_next: str, **options: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
         stack.enter_context(environment(GLIBC_TUNABLES=os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES)))
-        stack.enter_context(private.ON_THE_NETWORK.set_to(False))
+        stack.enter_context(private.CLUSTER_MODE.set_to(False))
         stack.enter_context(_private_token())
         stack.callback(_stop_ray, nodes)
         try:

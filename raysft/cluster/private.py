@@ -69,7 +69,7 @@ def _warn_once(missing: Private) -> None:
 # Even with the dashboard and usage statistics off, the dashboard's process starts and asks three clouds where it runs.
 DASHBOARD = Private("ray._private.node:Node", "start_api_server", "keep a local Ray from calling cloud metadata")
 # Ray reads its variable once, when it is imported.
-ON_THE_NETWORK = Private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", "keep a local Ray on loopback")
+CLUSTER_MODE = Private("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", "keep a local Ray on loopback")
 # `ray.shutdown` does not wait for the workers and agents, and misses a node that was still starting.
 START_HEAD = Private("ray._private.node:Node", "start_head_processes", "end every process of a local Ray")
 # After this, `ray.init` only waits for the node to be up, and asks for that once a second.

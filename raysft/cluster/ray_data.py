@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raysft import files
 from raysft.cluster import output
-from raysft.cluster.executor import SplitResult, T
+from raysft.cluster.executor import FinishedSplit, T
 from raysft.cluster.signals import sigterm_masked
 from raysft.console import verbose
 from raysft.errors import RaysftError
@@ -152,9 +152,9 @@ class OnRay:
 
     def map_splits(
         self, function: Callable[[Any, Unit, Split], T], shared: Any, units: Sequence[Unit], recipe: Recipe
-    ) -> Iterator[SplitResult[T]]:
-        def visit(shared: Any, unit_index: int, unit: Unit, split: Split) -> Iterator[SplitResult[T]]:
-            yield SplitResult(unit_index, split.index, split.size, function(shared, unit, split))
+    ) -> Iterator[FinishedSplit[T]]:
+        def visit(shared: Any, unit_index: int, unit: Unit, split: Split) -> Iterator[FinishedSplit[T]]:
+            yield FinishedSplit(unit_index, split.index, split.size, function(shared, unit, split))
 
         datasets = over_splits(visit, shared, units, recipe, queued=not self.can_grow)
         return (result for dataset in datasets for result in results_of(dataset))

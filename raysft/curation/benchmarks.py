@@ -17,7 +17,7 @@ from raysft.reading.excerpts import rows_of
 from raysft.reading.hub import find_files
 from raysft.reading.listing import InputFile
 from raysft.reading.splits import read_splits
-from raysft.reading.units import count_lines, numbered, plan_units
+from raysft.reading.units import count_lines, plan_units, with_first_lines
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Benchmark, Source
 
@@ -69,8 +69,8 @@ def _read_rows(source: Source, data_files: list[InputFile], recipe: Recipe) -> I
     if not data_files:
         return
     units = plan_units(source, data_files, recipe)
-    line_counts = [count_lines(unit) for unit in units if unit.ranged]
-    for unit in numbered(units, line_counts):
+    line_counts = [count_lines(unit) for unit in units if unit.is_byte_range]
+    for unit in with_first_lines(units, line_counts):
         for split in read_splits(unit, recipe):
             for excerpt in split.excerpts:
                 for line, value in rows_of(excerpt, recipe.limits):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from raysft.curation.minhash import SIGNATURE_BYTES, estimate_jaccard, joint_signatures, minima_of, signatures_of
-from raysft.curation.questions import Instructions, document_of, image_marks, normalise_question, question_of
+from raysft.curation.questions import InstructionHashes, document_of, image_marks, normalise_question, question_of
 from raysft.curation.shared_text import SharedText
 from raysft.curation.texts import prompt_and_answer
 from raysft.curation.varying import MarkedText, varying_in_question, varying_in_record
@@ -36,7 +36,7 @@ _FACT = re.compile(
 )
 
 
-def compared_texts(record: Record, by: str, instructions: Instructions) -> tuple[str, str]:
+def compared_texts(record: Record, by: str, instructions: InstructionHashes) -> tuple[str, str]:
     """Return the record's prompt, after any document that it is about, and its answers. `texts.py` explains `by`."""
     prompt, answer = prompt_and_answer(record, by)
     document = document_of(record, instructions)
@@ -45,7 +45,7 @@ def compared_texts(record: Record, by: str, instructions: Instructions) -> tuple
     return prompt, answer
 
 
-def likeness_of(records: Sequence[Record], by: str, instructions: Instructions, shared: SharedText) -> NDArray:
+def likeness_of(records: Sequence[Record], by: str, instructions: InstructionHashes, shared: SharedText) -> NDArray:
     """Return a row of `LIKENESS` for each record."""
     prompt_texts = []
     answer_texts = []
@@ -81,7 +81,7 @@ def likeness_of(records: Sequence[Record], by: str, instructions: Instructions, 
     return rows
 
 
-def likeness_of_questions(records: Sequence[Record], instructions: Instructions, shared: SharedText) -> NDArray:
+def likeness_of_questions(records: Sequence[Record], instructions: InstructionHashes, shared: SharedText) -> NDArray:
     """Return a row of `LIKENESS` for each record's first question alone."""
     questions = _HashedTexts([question_of(record, instructions) for record in records], shared)
     varying_minima = questions.minima.copy()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from raysft.curation.instructions import OPENING
-from raysft.curation.texts import own_text
+from raysft.curation.texts import record_text
 from raysft.formats.columns.chats import ChatColumns
 from raysft.images.places import MARK
 from raysft.ragged import Flags, flags_of
@@ -46,9 +46,9 @@ _STAMP = re.compile(
 _MOST_STAMPS = 4
 """A text with more stamps is about them, as a calendar or a log is."""
 
-Instructions = frozenset[int]
+InstructionHashes = frozenset[int]
 """The `question_hash` of each request that is an instruction about a document in the system prompt."""
-_NO_INSTRUCTIONS: Instructions = frozenset()
+_NO_INSTRUCTIONS: InstructionHashes = frozenset()
 
 
 def is_greeting(text: str) -> bool:
@@ -68,7 +68,7 @@ def question_hash(text: str) -> int:
     return xxh3_64_intdigest(normalise_question(text).encode(errors="surrogatepass"))
 
 
-def question_of(record: Record, instructions: Instructions) -> str:
+def question_of(record: Record, instructions: InstructionHashes) -> str:
     """Return the first thing that a user asks. For a chat that asks nothing, return all its text.
 
     A chat with images asks about its first image, whatever its words are.
@@ -78,14 +78,14 @@ def question_of(record: Record, instructions: Instructions) -> str:
             marks = image_marks(record)
             if marks:
                 return marks[0]
-        request = next(_requests(record), None) or record.prompt or own_text(record)
+        request = next(_requests(record), None) or record.prompt or record_text(record)
         return _with_document(request, record, instructions)
     if isinstance(record, Document):
         return record.prompt
     return ",".join(map(str, record.prompt or record.completion))
 
 
-def later_questions(record: Record, instructions: Instructions) -> list[str]:
+def later_questions(record: Record, instructions: InstructionHashes) -> list[str]:
     """Return what users ask beside the record's first question, on any branch."""
     if not isinstance(record, Chat):
         return []
@@ -95,7 +95,7 @@ def later_questions(record: Record, instructions: Instructions) -> list[str]:
     return [_with_document(text, record, instructions) for text in requests if len(text) >= _SHORTEST_LATER_QUESTION]
 
 
-def document_of(record: Record, instructions: Instructions) -> str:
+def document_of(record: Record, instructions: InstructionHashes) -> str:
     """Return the system prompt of a record that opens with an instruction, and an empty text for any other."""
     if instructions and question_hash(question_of(record, _NO_INSTRUCTIONS)) in instructions:
         return _system_prompt(record)
@@ -136,7 +136,7 @@ def _requests(chat: Chat) -> Iterator[str]:
         yield "\n".join(turn)
 
 
-def _with_document(request: str, chat: Chat, instructions: Instructions) -> str:
+def _with_document(request: str, chat: Chat, instructions: InstructionHashes) -> str:
     if instructions and question_hash(request) in instructions:
         return f"{_without_stamps(_system_prompt(chat))}\n{request}"
     return request
@@ -163,7 +163,7 @@ class HeldOut:
 
     fraction: float
     seed: int
-    instructions: Instructions
+    instructions: InstructionHashes
 
     def __call__(self, record: Record) -> bool:
         if self.fraction in (0, 1):

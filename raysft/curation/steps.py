@@ -124,7 +124,7 @@ def steps_of(source: Source, recipe: Recipe) -> list[Step]:
     return [step for step in steps if step is not None]
 
 
-def through(steps: Sequence[Step], entries: list[Entry]) -> list[Entry]:
+def run_steps(steps: Sequence[Step], entries: list[Entry]) -> list[Entry]:
     """Run the entries through the steps. A dropped entry stays in the list, with its Skip or Reject as its record."""
     return [entry for batch in _run_in_batches(steps, iter(entries)) for entry in batch]
 
@@ -132,7 +132,7 @@ def through(steps: Sequence[Step], entries: list[Entry]) -> list[Entry]:
 def row_edit(steps: Sequence[Step], split: Split | None = None) -> Edit | None:
     """Return one function that runs a file's rows through the row steps, for the parser to call, or None for no step.
 
-    If the split has been through `transformed`, the transform is not run again.
+    If the split has been through `transform_split`, the transform is not run again.
     """
     row_steps = [step for step in steps if step.takes == "rows"]
     if split and split.is_transformed:
@@ -147,7 +147,7 @@ def row_edit(steps: Sequence[Step], split: Split | None = None) -> Edit | None:
     return edit
 
 
-def transformed(steps: Sequence[Step], split: Split, limits: Limits) -> Split:
+def transform_split(steps: Sequence[Step], split: Split, limits: Limits) -> Split:
     """Run only the transform among these steps. Return a split of the rows that it gives, which is named by them."""
     edit = row_edit([step for step in steps if step.name == _TRANSFORM], split)
     if edit is None:

@@ -10,7 +10,7 @@ from raysft.types import Chat, Document, Message, Record, Tokens
 _PREVIEW_CHARACTERS = 600
 
 
-def own_text(record: Record, by: str = "record") -> str:
+def record_text(record: Record, by: str = "record") -> str:
     """Return all the text of a record but its system prompt and its list of tools."""
     if isinstance(record, Chat):
         return "\n".join(map(_full_text, _compared_messages(record, by)))

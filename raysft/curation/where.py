@@ -15,7 +15,7 @@ from raysft.errors import Reject, Skip, UsageError
 from raysft.reading.excerpts import GatheredRows, rows_within
 from raysft.types import Entry
 
-KeyPath = tuple[str, ...]
+WherePath = tuple[str, ...]
 
 _WHOLE_ROW = "row"
 """An expression calls the whole row by this name, for keys that are not Python names: `row['I-all']`."""
@@ -153,9 +153,9 @@ def _loop_variables(tree: ast.expr) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
-def _key_paths(node: Any, loop_variables: set[str]) -> list[KeyPath]:
+def _key_paths(node: Any, loop_variables: set[str]) -> list[WherePath]:
     """Return the path of each key that this part of an expression reads."""
-    path: KeyPath = ()
+    path: WherePath = ()
     while (key := _constant_key(node)) is not None:
         path = (key, *path)
         node = node.value

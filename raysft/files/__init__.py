@@ -7,7 +7,7 @@ takes an OSError for damaged data cannot mistake an unreachable server for it.
 from raysft.files.failures import StorageError, attempt
 from raysft.files.locations import cache_folder, is_url, join, locate, redact
 from raysft.files.reads import FileInfo, file_checksum, info, list_files, open_read, read_bytes
-from raysft.files.systems import resolve
+from raysft.files.systems import resolve_location
 from raysft.files.writes import delete, is_partial, move, open_stream, open_write, write_bytes, write_files
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
     "open_write",
     "read_bytes",
     "redact",
-    "resolve",
+    "resolve_location",
     "write_bytes",
     "write_files",
 ]

@@ -21,7 +21,7 @@ from raysft.files.systems import is_local
 T = TypeVar("T")
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-PASSING_STATUSES = frozenset([408, 425, 429, *range(500, 600)]) - {501, 505}
+TRANSIENT_STATUSES = frozenset([408, 425, 429, *range(500, 600)]) - {501, 505}
 """These HTTP statuses are transient. Proxies have codes of their own, such as Cloudflare's 520 to 530."""
 _PATIENCE_SECONDS = 300.0
 _FIRST_CONTACT_SECONDS = 10.0
@@ -97,7 +97,7 @@ def _is_transient(error: Exception) -> bool:
     response = getattr(error, "response", None)
     status = getattr(error, "status", None) or getattr(response, "status_code", None)
     if isinstance(status, int):
-        return status in PASSING_STATUSES
+        return status in TRANSIENT_STATUSES
     class_names = " ".join(error_class.__name__ for error_class in type(error).__mro__)
     return bool(_TRANSIENT_TYPES.search(class_names) or _TRANSIENT_TEXT.search(str(error)))
 

@@ -11,7 +11,7 @@ import xxhash
 
 from raysft.files.failures import attempt
 from raysft.files.locations import join
-from raysft.files.systems import is_local, resolve
+from raysft.files.systems import is_local, resolve_location
 
 _MAX_READ_AHEAD_BYTES = 8 << 20
 
@@ -29,7 +29,7 @@ def info(location: str) -> FileInfo | None:
     """Describe a file or a folder. Return None if there is none at this location."""
 
     def look_up() -> pafs.FileInfo:
-        system, path = resolve(location)
+        system, path = resolve_location(location)
         return system.get_file_info(path)
 
     entry = attempt("read", location, look_up)
@@ -42,7 +42,7 @@ def list_files(location: str, recursive: bool = True) -> dict[str, FileInfo]:
     """Return every file under a folder, by its relative name. A missing folder counts as empty."""
 
     def list_entries() -> dict[str, pafs.FileInfo]:
-        system, path = resolve(location)
+        system, path = resolve_location(location)
         listing = system.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
         prefix_length = len(path.rstrip("/")) + 1
         return {entry.path[prefix_length:]: entry for entry in listing if entry.is_file}
@@ -56,7 +56,7 @@ def _describe(location: str, entry: pafs.FileInfo) -> FileInfo:
 
 
 def _open(location: str) -> pa.NativeFile:
-    system, path = resolve(location)
+    system, path = resolve_location(location)
     return system.open_input_file(path)
 
 

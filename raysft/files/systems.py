@@ -27,7 +27,7 @@ def is_local(location: str) -> bool:
     return not is_url(location) or location.startswith("file://")
 
 
-def resolve(location: str, retrying: bool = False) -> tuple[pafs.FileSystem, str]:
+def resolve_location(location: str, retrying: bool = False) -> tuple[pafs.FileSystem, str]:
     """Return the file system of a location, and the location's path in it. The file system is cached.
 
     This package does its own retries, so that it can tell the user. Set `retrying` for a file system that is handed to

@@ -15,7 +15,7 @@ from typing import IO, cast
 
 from raysft.files.failures import NO_ROOM, attempt, explain_failure
 from raysft.files.locations import locate
-from raysft.files.systems import is_local, is_object_store, resolve
+from raysft.files.systems import is_local, is_object_store, resolve_location
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial$")
 _SPOOL_MEMORY_BYTES = 64 << 20
@@ -112,7 +112,7 @@ def open_stream(location: str) -> Iterator[IO[bytes]]:
         with open_write(location) as file:
             yield file
         return
-    system, path = resolve(location)
+    system, path = resolve_location(location)
     needs_rename = not is_object_store(location)
     target = path
     if needs_rename:
@@ -161,7 +161,7 @@ def delete(location: str) -> None:
     """Delete one file, if it is there."""
 
     def remove() -> None:
-        system, path = resolve(location)
+        system, path = resolve_location(location)
         system.delete_file(path)
 
     with suppress(FileNotFoundError):

@@ -5,7 +5,7 @@ Most parsers only hand it on to the functions of `chat/`. Those that need more u
 - `context.keys.respelled(message)` puts an object within the row under raysft's keys. The row itself already is.
 - `context.role(name)` turns a file's name for a role into raysft's.
 - `context.ledger.unread("message", rest)` reports the keys of such an object that the parser did not read.
-- `context.ledger.remarks.add(name)` reports a problem that `accounting/table.py` declares.
+- `context.ledger.problems.add(name)` reports a problem that `accounting/table.py` declares.
 
 `registry.py` says how to write a format.
 """
@@ -82,7 +82,7 @@ class Context:
         """Return whether the user's mapping or a known schema says that this key tells how good an answer is."""
         return self.keys.is_mapped_to(key) or is_score_of(schemas_of(self.row_keys), key)
 
-    def inner(self, part: dict[str, Any]) -> dict[str, Any]:
+    def respelled_inner(self, part: dict[str, Any]) -> dict[str, Any]:
         """Return a respelled copy of a part, a call or a response, to take keys out of."""
         return dict(self.inner_keys.respelled(part))
 

@@ -14,9 +14,9 @@ import orjson
 from raysft.accounting.table import DOUBTS
 from raysft.errors import Reject, Skip
 from raysft.formats.advice.unknown_rows import advise_on_row
-from raysft.formats.chat.harmful import judged_group
+from raysft.formats.chat.harmful import without_harmful_answers_of_group
 from raysft.formats.choosing import fixed_format, under_preset
-from raysft.formats.columns.chats import Batch
+from raysft.formats.columns.chats import RecordBatch
 from raysft.formats.columns.reader import ColumnReader, PlacedRow
 from raysft.formats.context import Context, context_of
 from raysft.formats.key_counts import TEXT
@@ -24,13 +24,13 @@ from raysft.formats.log_entries import LogParser
 from raysft.formats.records.packed import unpack_row
 from raysft.formats.registry import FORMATS, Format, commonest_format
 from raysft.formats.row_parser import as_row, parse_record, refusal_for
-from raysft.formats.scored.groups import TemplateKeys, context_of_one_answer, gathered
+from raysft.formats.scored.groups import TemplateKeys, join_answers, prompt_of_single_answer
 from raysft.formats.secrets import clean_lines, secrets_by_row, without_quotes_of
 from raysft.formats.seen import Seen
 from raysft.formats.sessions.logs import LOG_KEYS
 from raysft.formats.values import Row, holds_objects
 from raysft.objectives import OBJECTIVES
-from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, decoded, raw_rows_of, rows_of
+from raysft.reading.excerpts import HEAD_ROWS, Excerpt, NumberedRow, decode_row, raw_rows_of, rows_of
 from raysft.reading.splits import Split
 from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
@@ -71,7 +71,7 @@ def parse_batches(
     edit: Edit | None = None,
     seen: Seen | None = None,
     template_keys: TemplateKeys | None = None,
-) -> Iterator[Batch]:
+) -> Iterator[RecordBatch]:
     """Return a split's records in order, in batches. The files' formats and the ledger's counts go into `seen`."""
     seen = seen or Seen()
     context = context_of(source, recipe, seen.keys)
@@ -82,15 +82,17 @@ def parse_batches(
 
 
 def _with_answers_grouped(
-    batches: list[Batch], context: Context, template_keys: TemplateKeys | None
-) -> Iterator[Batch]:
+    batches: list[RecordBatch], context: Context, template_keys: TemplateKeys | None
+) -> Iterator[RecordBatch]:
     """Make one record of all the rows that each give one scored answer to the same prompt."""
-    if not any(context_of_one_answer(entry.record) for batch in batches for entry in batch.entries):
+    if not any(prompt_of_single_answer(entry.record) for batch in batches for entry in batch.entries):
         return iter(batches)
     entries = [entry for batch in batches for entry in batch.all_entries()]
-    groups = [judged_group(entry, context) for entry in gathered(entries, context, template_keys)]
+    groups = [
+        without_harmful_answers_of_group(entry, context) for entry in join_answers(entries, context, template_keys)
+    ]
     starts = range(0, len(groups), _GROUPS_PER_BATCH)
-    return (Batch.of(groups[start : start + _GROUPS_PER_BATCH]) for start in starts)
+    return (RecordBatch.of(groups[start : start + _GROUPS_PER_BATCH]) for start in starts)
 
 
 class _SplitParser:
@@ -106,7 +108,7 @@ class _SplitParser:
         self._column_readers: dict[Format | None, ColumnReader] = {}
         self._advice_by_keys: dict[frozenset[str], str] = {}
 
-    def batches(self, split: Split) -> Iterator[Batch]:
+    def batches(self, split: Split) -> Iterator[RecordBatch]:
         ledger = self._context.ledger
         rows = chain.from_iterable(map(self._placed_rows, split.excerpts))
         batch_size = _FEWEST_BATCH_ROWS
@@ -140,7 +142,7 @@ class _SplitParser:
         if excerpt.head is not None and not self._edit:  # the reader has kept an outline of those rows
             first_rows = orjson.loads(excerpt.head)
         else:
-            numbered_rows = [(line, decoded(row, self._limits)) for line, row in _take_first_rows(rows)]
+            numbered_rows = [(line, decode_row(row, self._limits)) for line, row in _take_first_rows(rows)]
             first_rows = [row for _, row in numbered_rows]
             rows = chain(numbered_rows, rows)
         respelled_rows = (
@@ -148,7 +150,7 @@ class _SplitParser:
         )
         return under_preset(commonest_format(respelled_rows), self._context), rows
 
-    def _parse_batch(self, rows: list[PlacedRow]) -> Batch:
+    def _parse_batch(self, rows: list[PlacedRow]) -> RecordBatch:
         secrets = secrets_by_row([None if row.is_clean else row.raw for row in rows], self._limits)
         for index in secrets:
             rows[index].has_secret = True
@@ -163,7 +165,7 @@ class _SplitParser:
                 row_entries = [without_quotes_of(secrets[index], entry) for entry in row_entries]
             record_counts[index] = len(row_entries)
             entries += row_entries
-        return Batch(chats, entries, np.repeat(in_columns, record_counts))
+        return RecordBatch(chats, entries, np.repeat(in_columns, record_counts))
 
     def _column_reader(self, file_format: Format | None) -> ColumnReader:
         if file_format not in self._column_readers:
@@ -173,7 +175,7 @@ class _SplitParser:
     def _parse_row(self, placed: PlacedRow) -> list[Entry]:
         context = self._context
         file = context.file = placed.excerpt.name
-        row = decoded(placed.raw, self._limits)
+        row = decode_row(placed.raw, self._limits)
         record_rows = [row]
         if type(row) is dict:
             if not LOG_KEYS.isdisjoint(row):
@@ -214,11 +216,11 @@ def _parse_entry(row: Any, file: str, line: int, file_format: Format | None, con
     except Exception as error:
         refusal = refusal_for(error)
     if isinstance(refusal, Skip):  # its doubts count too, since by the other reading it might be trained
-        ledger.add_remarks(DOUBTS, file, line)
+        ledger.count_problems(DOUBTS, file, line)
     return Entry(file, line, refusal)
 
 
-def _next_batch_size(batch: Batch, *, rows: int, characters: int) -> int:
+def _next_batch_size(batch: RecordBatch, *, rows: int, characters: int) -> int:
     """Return how many rows to read next, if they are like the `rows` that gave this batch of so many `characters`."""
     size = min(rows * _BATCH_CHARACTERS // (characters + 1), _MOST_BATCH_ROWS)
     if not len(batch.chats):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raysft.accounting.table import question_of
+from raysft.accounting.table import doubt_message
 from raysft.accounting.tally import Counted, count_problem
 from raysft.errors import Reject
 from raysft.formats.key_counts import REJECTED_ANSWERS, TEXT, KeyCounter, Level, UnreadValues
@@ -33,7 +33,7 @@ class Ledger:
         # The rest is about the current record.
         self.format_name = ""
         """The format under which its unread keys are counted."""
-        self.remarks: set[str] = set()
+        self.problems: set[str] = set()
         """Its problems, by their names in `accounting/table.py`."""
         self._questions: dict[str, str] = {}
         """The message of each of its doubts that names the record's own keys."""
@@ -42,7 +42,7 @@ class Ledger:
     def clear(self) -> None:
         """Forget the current record."""
         self._unread.clear()
-        self.remarks.clear()
+        self.problems.clear()
         self._questions.clear()
 
     def ignores(self, key: str) -> bool:
@@ -51,20 +51,20 @@ class Ledger:
 
     def doubt(self, name: str, text: str, second: str) -> None:
         """Report a doubt. `text` names the record's own keys, and `second` is the other reading with its remedy."""
-        self.remarks.add(name)
-        self._questions.setdefault(name, question_of(name, text, second))
+        self.problems.add(name)
+        self._questions.setdefault(name, doubt_message(name, text, second))
 
     @contextmanager
-    def trying(self) -> Iterator[set[str]]:
+    def collect_problems(self) -> Iterator[set[str]]:
         """Collect the problems that are reported within the block in a set of their own. The record keeps none."""
-        problems = self.remarks
+        problems = self.problems
         questions = self._questions
-        self.remarks = set()
+        self.problems = set()
         self._questions = {}
         try:
-            yield self.remarks
+            yield self.problems
         finally:
-            self.remarks = problems
+            self.problems = problems
             self._questions = questions
 
     def unread(self, level: Level, rest: dict[str, Any]) -> dict[str, Any] | None:
@@ -83,7 +83,7 @@ class Ledger:
             self._unread.setdefault((level, key), []).append(value)
         return unread or None
 
-    def held(self) -> list[tuple[str, Any]]:
+    def unread_items(self) -> list[tuple[str, Any]]:
         """Return the current record's unread keys, each with its value. A key comes once for each of its values."""
         return [(key, value) for (_, key), values in self._unread.items() for value in values]
 
@@ -94,12 +94,12 @@ class Ledger:
             # A record of an agent's log leaves nothing behind, since its reader knows all that the model saw.
             compared_record = None if is_log else record
             self.key_counter.count_keys(self.counts, self.format_name, self._unread, compared_record, file, line)
-        if self.remarks:
-            self.add_remarks(self.remarks, file, line)
+        if self.problems:
+            self.count_problems(self.problems, file, line)
 
-    def add_remarks(self, names: Collection[str], file: str, line: int) -> None:
+    def count_problems(self, names: Collection[str], file: str, line: int) -> None:
         """Count those of these problems that the current record has."""
-        for name in self.remarks.intersection(names):
+        for name in self.problems.intersection(names):
             count_problem(self.counts, name, file, line, self._questions.get(name, ""))
 
     def count_rejected_answers(self, answers: int) -> None:

@@ -14,7 +14,7 @@ from raysft.accounting.table import LONG_TEXT
 from raysft.errors import Reject
 from raysft.formats.meanings import looks_like_link
 from raysft.formats.values import strings_in, structure, values_within
-from raysft.images.places import BASE64_OPENINGS, SUFFIXES
+from raysft.images.places import BASE64_PREFIXES, SUFFIXES
 from raysft.reading.spellings import ROLES, squeezed, words
 from raysft.types import Chat, Document, Record
 
@@ -27,7 +27,7 @@ _SHORTEST_COPY = 40
 _MOST_WHOLE_SEARCHES = 200
 _IMAGE_SUFFIX = re.compile(rf"\.(?i:{'|'.join(SUFFIXES)})")
 _IMAGE = re.compile(rf"data:(?:image/[\w.+-]+)?;base64,|[^\n]{{1,300}}{_IMAGE_SUFFIX.pattern}(?:\?\S*)?$")
-_SIGNS_OF_IMAGES_OR_MESSAGES = ("data:", *BASE64_OPENINGS, "role", "from")
+_SIGNS_OF_IMAGES_OR_MESSAGES = ("data:", *BASE64_PREFIXES, "role", "from")
 _ONLY_NUMBERS = re.compile(r"[\s\d\[\]().,e+-]*")
 _TEXT_KEYS = ("content", "value", "text", "parts")
 
@@ -103,14 +103,14 @@ def _follows_links(chat: Chat, link_key: str) -> bool:
 
 def is_image(value: Any) -> bool:
     """Return whether a value is an image's path, its URL or its data in base64."""
-    return isinstance(value, str) and (value.startswith(BASE64_OPENINGS) or _IMAGE.match(value) is not None)
+    return isinstance(value, str) and (value.startswith(BASE64_PREFIXES) or _IMAGE.match(value) is not None)
 
 
 def _lacks_image(record: Record, image: str) -> bool:
     if not isinstance(record, Chat) or not record.images:
         return True
     record_images = record.images.values()
-    if image.startswith(("data:", *BASE64_OPENINGS)):
+    if image.startswith(("data:", *BASE64_PREFIXES)):
         return not any(str(record_image).endswith(image[-LONG_TEXT:]) for record_image in record_images)
     paths = [path for path in record_images if isinstance(path, str) and not path.startswith("data:")]
     if "://" in image or not paths:  # most often this says where the record's own image came from

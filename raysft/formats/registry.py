@@ -45,7 +45,7 @@ from raysft.formats.records import (
 )
 from raysft.formats.scored import judged, preference, ranked
 from raysft.formats.values import Row
-from raysft.reading.containers.tables import REMARK_KEY
+from raysft.reading.containers.tables import DOUBT_KEY
 from raysft.reading.spellings import IMAGE_KEYS
 from raysft.types import Record
 
@@ -137,7 +137,7 @@ LABELLING_TEMPLATES: dict[str | None, Callable[[Row, Parse, Context], Record]] =
 """These chat templates may train any turn, with a label beside it. Each has a parser that wraps the format's own."""
 
 MARKER_KEYS = frozenset(row_format.marker_key for row_format in _IN_ORDER if row_format.marker_key)
-RARE_KEYS = MEDIA_KEYS | IMAGE_KEYS | preference.RATING_KEYS | MARKER_KEYS | {"input_ids", REMARK_KEY}
+RARE_KEYS = MEDIA_KEYS | IMAGE_KEYS | preference.RATING_KEYS | MARKER_KEYS | {"input_ids", DOUBT_KEY}
 """These keys can change what a record is, whatever its file's format. A row without any skips the checks for them."""
 _ROW_CLAIMS = [row_format.claims_row for row_format in _IN_ORDER if row_format.claims_row]
 

@@ -14,10 +14,10 @@ from raysft.formats.chat.endings import pass_on_ending
 from raysft.formats.chat.harmful import without_harmful_answers
 from raysft.formats.chat.images import has_grounding_placeholder, take_images, with_images
 from raysft.formats.chat.parts import check_no_media
+from raysft.formats.chat.problems import problems_in
 from raysft.formats.chat.prompts import ASKS
-from raysft.formats.chat.remarks import remarks_on
 from raysft.formats.chat.rendered import with_prompt_read_back
-from raysft.formats.chat.weights import MASK_KEYS, weigh
+from raysft.formats.chat.weights import MASK_KEYS, apply_record_weights
 from raysft.formats.choosing import format_for_row
 from raysft.formats.context import Context
 from raysft.formats.key_counts import SCORED
@@ -28,7 +28,7 @@ from raysft.formats.scored.rows import parse_scored
 from raysft.formats.secrets import check_whole_row
 from raysft.formats.values import Row, wrong_type
 from raysft.objectives import OBJECTIVES
-from raysft.reading.containers.tables import REMARK_KEY
+from raysft.reading.containers.tables import DOUBT_KEY
 from raysft.reading.spellings import ANSWERS
 from raysft.types import Chat, Record
 
@@ -40,10 +40,10 @@ def parse_record(file_row: Any, file_format: Format | None, context: Context) ->
     context.start_record()
     row = as_row(file_row, context)
     has_rare_key = not RARE_KEYS.isdisjoint(row)
-    if has_rare_key and REMARK_KEY in row:  # under this key, the reader of a table passes on a doubt about the row
-        doubt = str(row.pop(REMARK_KEY))
+    if has_rare_key and DOUBT_KEY in row:  # under this key, the reader of a table passes on a doubt about the row
+        doubt = str(row.pop(DOUBT_KEY))
         if doubt in DOUBTS:
-            context.ledger.remarks.add(doubt)
+            context.ledger.problems.add(doubt)
 
     if file_format and (context.format is not None or (not has_rare_key and file_format.matches(row))):
         row_format = file_format
@@ -58,9 +58,9 @@ def parse_record(file_row: Any, file_format: Format | None, context: Context) ->
         unplaced_images = take_images(row, context)
     record = _parse_as(row_format, row, context, has_rare_key=has_rare_key)
     if not MASK_KEYS.isdisjoint(row):
-        weigh(record, row, context)
+        apply_record_weights(record, row, context)
     if "objects" in row and isinstance(record, Chat) and has_grounding_placeholder(record):
-        context.ledger.remarks.add("unfilled_placeholder")
+        context.ledger.problems.add("unfilled_placeholder")
     if context.images:
         record = with_images(record, unplaced_images, context)
     if context.in_session_log and isinstance(record, Chat):
@@ -132,10 +132,10 @@ def _parse_as(row_format: Format, row: Row, context: Context, *, has_rare_key: b
 def _finish_session_chat(chat: Chat, context: Context) -> Chat:
     """Return a chat from an agent's session, ended at any call without a result, so that the turns before it train."""
     if not chat.tools and any(message.tool_calls for message in chat.messages):
-        context.ledger.remarks.add("tools_not_logged")
+        context.ledger.problems.add("tools_not_logged")
     if "no_result" in context.allowed:
         return chat
-    context.ledger.remarks.discard("no_result")
+    context.ledger.problems.discard("no_result")
     return up_to_unanswered_call(chat)
 
 
@@ -162,11 +162,11 @@ def _without_harms(record: Record, format_name: str, context: Context) -> Record
     """Report the problems that show in the finished record, and raise Skip if it has a harm that is not allowed."""
     recipe = context.recipe
     trains_all = recipe.train_on == "all" or recipe.chat_template in LABELLING_TEMPLATES
-    new_problems = remarks_on(record, format_name, trains_all)
+    new_problems = problems_in(record, format_name, trains_all)
     if "rendered_prompt" in new_problems and "rendered_prompt" not in context.allowed and isinstance(record, Chat):
         record = with_prompt_read_back(record)
-        new_problems = [*remarks_on(record, format_name, trains_all), "read_back"]
-    problems = context.ledger.remarks
+        new_problems = [*problems_in(record, format_name, trains_all), "read_back"]
+    problems = context.ledger.problems
     problems.update(new_problems)
     if problems:
         skip = first_harm(problems, context.allowed)

@@ -15,7 +15,7 @@ from raysft.errors import Reject
 from raysft.formats.context import Context
 from raysft.ragged import lengths_of
 from raysft.reading.decode import to_json
-from raysft.reading.excerpts import Excerpt, decoded
+from raysft.reading.excerpts import Excerpt, decode_row
 from raysft.recipe.reading import Limits
 from raysft.types import Entry
 
@@ -38,7 +38,7 @@ def secrets_by_row(rows: Sequence[Any], limits: Limits) -> dict[int, list[Secret
         return {}
     row_ends = np.cumsum(lengths_of(texts))
     suspect_rows = np.unique(np.searchsorted(row_ends, places, side="right")).tolist()
-    secrets = {index: secrets_in(_text_of(decoded(rows[index], limits))) for index in suspect_rows}
+    secrets = {index: secrets_in(_text_of(decode_row(rows[index], limits))) for index in suspect_rows}
     return {index: row_secrets for index, row_secrets in secrets.items() if row_secrets}
 
 
@@ -58,7 +58,7 @@ def check_whole_row(row: Any, context: Context, place: str = "it") -> None:
         return
     if "secret" not in context.allowed:
         raise harm("secret", f"{place} holds {secrets[0].kind}")
-    context.ledger.remarks.add("secret")
+    context.ledger.problems.add("secret")
 
 
 def without_quotes_of(secrets: list[Secret], entry: Entry) -> Entry:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raysft.accounting.notes import TEMPLATE_READS
-from raysft.accounting.table import DOUBTS, question_of
+from raysft.accounting.table import DOUBTS, doubt_message
 from raysft.accounting.tally import Tally, earliest_place, problem_count
 from raysft.accounting.verdicts import open_doubt
 from raysft.formats.advice.unread_keys import UnreadKey, advise_by_name, advise_on_leftover
@@ -89,7 +89,7 @@ class _KeySums:
     """The number of records for each kind of leftover."""
 
 
-def unread(tally: Tally) -> list[dict[str, Any]]:
+def key_reports_as_json(tally: Tally) -> list[dict[str, Any]]:
     """Return the reports as JSON values."""
     return [report.to_json() for report in key_reports(tally)]
 
@@ -197,5 +197,5 @@ def _left_behind_doubt(tally: Tally) -> str | None:
         remedies = ". ".join(f"For {report.title}: {report.how_to_read}" for report in reports)
     keys = ", ".join(dict.fromkeys(yaml_key(report.key) for report in reports))
     other_reading = f"it does, have it read. {remedies}. `ignore_keys: [{keys}]` leaves out no other key"
-    question = question_of("left_behind", f"{findings}, which no sample would have", other_reading)
+    question = doubt_message("left_behind", f"{findings}, which no sample would have", other_reading)
     return f"{place}: {question}"

@@ -81,7 +81,7 @@ def text(row: Row, key: str) -> str:
     raise wrong_type(key, value, "a string")
 
 
-def take(row: Row, *keys: str) -> tuple[str, Any]:
+def take_first(row: Row, *keys: str) -> tuple[str, Any]:
     """Remove the first of the keys that is not empty, and return it with its value. If all are, return ("", None).
 
     Those of the other keys that have the same value are removed too.
@@ -98,7 +98,7 @@ def take(row: Row, *keys: str) -> tuple[str, Any]:
 
 def take_text(row: Row, *keys: str) -> str:
     """Remove the first of the keys that is not empty, and return its text. If all are, return an empty text."""
-    key, value = take(row, *keys)
+    key, value = take_first(row, *keys)
     if type(value) is str:
         return value
     if not key:
@@ -191,7 +191,7 @@ def structure(key: str, value: Any) -> Any:
         raise Reject("invalid_json", detail) from None
 
 
-def items(key: str, value: Any) -> list[Any]:
+def as_items(key: str, value: Any) -> list[Any]:
     """Return a list, which may be written in a string. An empty value gives an empty list."""
     value = structure(key, value)
     if isinstance(value, list):

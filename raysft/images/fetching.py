@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from raysft import files
 from raysft.errors import RaysftError, Reject
-from raysft.files.failures import PASSING_STATUSES
+from raysft.files.failures import TRANSIENT_STATUSES
 from raysft.images.header import MOST_BYTES, over_the_limit
-from raysft.images.reach import check_host, named
+from raysft.images.reach import check_host, image_label
 
 _MOST_REDIRECTS = 5
 _SILENCE_SECONDS = 30
@@ -46,11 +46,11 @@ def read_file(location: str, info: files.FileInfo | None, reference: str) -> byt
     if info is None or info.is_folder:
         raise Reject(
             "missing_image",
-            f"{named(reference)} is not at {files.redact(location):.300}. Give --image-root the folder that its path "
-            "starts from.",
+            f"{image_label(reference)} is not at {files.redact(location):.300}. Give --image-root the folder that "
+            "its path starts from.",
         )
     if info.size > MOST_BYTES:
-        raise over_the_limit(named(reference), f"{MOST_BYTES:,} bytes")
+        raise over_the_limit(image_label(reference), f"{MOST_BYTES:,} bytes")
     if not info.size:
         return b""  # a pipe or a device has no size, and may have no end
     return files.read_bytes(location)
@@ -101,7 +101,7 @@ def _follow_redirects(url: str, hosts: Sequence[str]) -> bytes:
     """Return the body at the end of the redirects. Raise ConnectionError for a transient failure, and else Reject."""
     import requests
 
-    label = named(url)
+    label = image_label(url)
     for _ in range(_MOST_REDIRECTS + 1):
         check_host(url, hosts)
         try:
@@ -118,7 +118,7 @@ def _follow_redirects(url: str, hosts: Sequence[str]) -> bytes:
 
 
 def _read_body(response: Any, label: str) -> bytes:
-    if response.status_code in PASSING_STATUSES:
+    if response.status_code in TRANSIENT_STATUSES:
         raise ConnectionError(f"HTTP {response.status_code}")
     if response.status_code >= 300:
         raise Reject("missing_image", f"{label} gives HTTP {response.status_code}. Mend its URL.")

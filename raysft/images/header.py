@@ -39,7 +39,7 @@ def over_the_limit(label: str, limit: str) -> Reject:
     return Reject("image_too_large", f"{label} is over the limit of {limit}. Make it smaller.")
 
 
-def described(data: bytes, label: str, options: ImageOptions) -> Image:
+def describe_image(data: bytes, label: str, options: ImageOptions) -> Image:
     """Return the `Image` for a file's bytes, or raise Reject. `label` is what a refusal calls the image."""
     if len(data) > MOST_BYTES:
         raise over_the_limit(label, f"{MOST_BYTES:,} bytes")

@@ -25,7 +25,7 @@ from raysft.errors import RaysftError
 from raysft.images.depth import reduce_to_8_bits
 from raysft.images.header import DECODING_ERRORS, open_image
 from raysft.images.places import image_file
-from raysft.images.processor import expansion_by, image_tensors, load_processor
+from raysft.images.processor import expand_with_processor, image_tensors, load_processor
 from raysft.images.rules import Expansion, family_of, has_rule
 from raysft.types import Image
 
@@ -64,7 +64,7 @@ class Decoder:
         return _cached_processor(orjson.dumps(self.settings), tokenizer_folder, self.tokenizer_files)
 
     def expansion(self, width: int, height: int) -> Expansion:
-        return expansion_by(self.processor, width, height)
+        return expand_with_processor(self.processor, width, height)
 
     def picture(self, image: Image) -> PIL.Image.Image:
         """Return the image as the processor gets it: upright, in 8 bits, and of the size that `prepare` recorded."""

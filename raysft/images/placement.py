@@ -12,7 +12,7 @@ import numpy as np
 import PIL.Image
 
 from raysft.errors import RaysftError
-from raysft.images.processor import TOKEN_KINDS, expansion_by, image_tensors, load_processor
+from raysft.images.processor import TOKEN_TYPE_KEYS, expand_with_processor, image_tensors, load_processor
 from raysft.images.rules import RULES, Expansion, family_of, has_usual_classes, processor_class_of, settings_of
 
 _TRIAL_SAMPLES = ([(224, 56), (70, 150)], [(96, 96)])
@@ -61,7 +61,7 @@ def _find_difference(processor_files: Mapping[str, str], tokenizer_files: Mappin
             return "its processor writes other tokens for an image than raysft would"
 
     actual = image_tensors(processor, pictures)
-    for key in TOKEN_KINDS:
+    for key in TOKEN_TYPE_KEYS:
         if key in actual:
             actual[key] = expected["input_ids"] == processor.feature_id  # as the loader makes it
     for key in sorted(expected.keys() - text_tensors.keys()):
@@ -74,7 +74,7 @@ def _expander(processor: Any, processor_files: Mapping[str, str]) -> Callable[[i
     """Return the function from an image's size to its expansion that `prepare` would use."""
     rule = RULES.get(family_of(processor_files))
     if rule is None:
-        return partial(expansion_by, processor)
+        return partial(expand_with_processor, processor)
     return partial(rule, settings_of(processor_files, processor.tokenizer.special_tokens_map))
 
 

@@ -17,7 +17,7 @@ from raysft.errors import RaysftError
 from raysft.files import write_files
 from raysft.images.rules import Expansion, family_of, processor_class_of, size_refusal
 
-TOKEN_KINDS = ("token_type_ids", "mm_token_type_ids")
+TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 """Under these keys a processor says which tokens belong to an image."""
 _NOT_ABOUT_IMAGES = re.compile("audio|video|chat_template")
 _NO_IMAGE_TOKENS = "the model's processor does not say which tokens stand for an image."
@@ -96,7 +96,7 @@ def image_tensors(processor: Any, pictures: list[list[PIL.Image.Image]]) -> dict
     return {key: tensor for key, tensor in tensors.items() if key not in ("input_ids", "attention_mask")}
 
 
-def expansion_by(processor: Any, width: int, height: int) -> Expansion:
+def expand_with_processor(processor: Any, width: int, height: int) -> Expansion:
     """Return what the processor writes for a black image of this size. This is the slow twin of the rules.
 
     It counts one patch for each feature token.

@@ -97,7 +97,7 @@ class Reach:
         else:
             fault = "lies outside the data file's folder, `image_root` and the working folder, once links are resolved"
         remedy = "If you trust it, give --image-root (`image_root:` in a recipe) the folder in which it really lies."
-        return Reject("image_not_allowed", f"{named(reference)} {fault}. {remedy}")
+        return Reject("image_not_allowed", f"{image_label(reference)} {fault}. {remedy}")
 
 
 def _path_of(reference: str) -> str:
@@ -107,7 +107,7 @@ def _path_of(reference: str) -> str:
     if scheme:
         path = unquote(reference[scheme.end() :])
     if _NOT_A_PATH.search(path.encode(errors="replace")) or _LONE_SURROGATE.search(path):
-        raise Reject("missing_image", f"{named(reference)!a} is no path, URL or data URI. Give one of those.")
+        raise Reject("missing_image", f"{image_label(reference)!a} is no path, URL or data URI. Give one of those.")
     return posixpath.normpath(os.path.expanduser(path.replace("\\", "/")))
 
 
@@ -124,7 +124,7 @@ def _resolve(folder: str, path: str, reference: str) -> str:
     """
     location = os.path.realpath(os.path.normpath(os.path.join(folder, path)))
     if _has_link(location):
-        raise Reject("missing_image", f"{named(reference)} leads through a loop of links. Mend the link.")
+        raise Reject("missing_image", f"{image_label(reference)} leads through a loop of links. Mend the link.")
     return location
 
 
@@ -152,7 +152,7 @@ def _lies_in(path: str, folders: Sequence[str]) -> bool:
     return any(f"{path}/".startswith(os.path.join(folder, "")) for folder in folders)
 
 
-def named(reference: str | bytes) -> str:
+def image_label(reference: str | bytes) -> str:
     """Return what a refusal calls the image."""
     if isinstance(reference, bytes) or reference.startswith("data:"):
         return "its embedded image"
@@ -166,14 +166,15 @@ def check_host(url: str, hosts: Sequence[str]) -> None:
     try:
         parts = parse_url(url)
     except ValueError:
-        raise Reject("missing_image", f"{named(url)} has no valid URL. Mend it.") from None
+        raise Reject("missing_image", f"{image_label(url)} has no valid URL. Mend it.") from None
     if str(parts.scheme).lower() not in _ALLOWED_SCHEMES:
         raise Reject(
-            "image_not_allowed", f"{named(url)} is neither on the web nor in a bucket. Give its path or bytes."
+            "image_not_allowed", f"{image_label(url)} is neither on the web nor in a bucket. Give its path or bytes."
         )
     host = f"{parts.host}:{parts.port}" if parts.port else str(parts.host)
     if host.lower() not in [listed.lower() for listed in hosts]:
         raise Reject(
             "image_not_allowed",
-            f"{named(url)} is on a host that is not listed. To fetch it, give `images: {{fetch: [{host:.100}]}}`.",
+            f"{image_label(url)} is on a host that is not listed. "
+            f"To fetch it, give `images: {{fetch: [{host:.100}]}}`.",
         )

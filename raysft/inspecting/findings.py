@@ -10,11 +10,11 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from raysft.accounting.tally import FATES, UNLISTED, Tally, bucket_width, length_to_keep, lost_share
-from raysft.formats.unread import unread
+from raysft.formats.unread import key_reports_as_json
 from raysft.inspecting.curation import curation_summary
 from raysft.loading import mixing
 from raysft.loading.mixing import SourceSize
-from raysft.store.summary import advice
+from raysft.store.summary import advice_lines
 
 if TYPE_CHECKING:
     from raysft.preparing.account import Account
@@ -25,7 +25,7 @@ _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "longest": 1}
 
 def findings_of(account: "Account", warnings: list[str]) -> dict[str, Any]:
     recipe = account.job.recipe
-    tally = account.whole
+    tally = account.total_tally
     failure = account.failure()
     trained_tokens = account.size()["trained_tokens"]
     sides = {side: account.size(side) for side in ("train", "eval")}
@@ -39,7 +39,7 @@ def findings_of(account: "Account", warnings: list[str]) -> dict[str, Any]:
         "problems": problem_findings(tally),
         "curated": recipe.curates,
         **curation_summary(account.tallies, account.curation),
-        "unread": unread(tally),
+        "unread": key_reports_as_json(tally),
         "duplicates": _overlap_findings(account, "duplicates", is_removed=bool(recipe.dedup)),
         "eval_prompts": _overlap_findings(account, "eval_prompts", is_removed=not recipe.keep_eval_prompts),
         "sides": sides if is_tokenized else None,
@@ -48,7 +48,7 @@ def findings_of(account: "Account", warnings: list[str]) -> dict[str, Any]:
         "lengths": length_findings(tally, trained_tokens, recipe.max_length) if is_tokenized else None,
         "training": _training_findings(account),
         "warnings": warnings,
-        "notes": advice(tally, trained_tokens, recipe.model_dump(), {}),
+        "notes": advice_lines(tally, trained_tokens, recipe.model_dump(), {}),
     }
 
 
@@ -136,7 +136,7 @@ def _training_findings(account: "Account") -> dict[str, Any] | None:
         return None
     options = account.job.recipe.train
     sources = _source_sizes(account)
-    groups_or_samples = account.whole.groups["train"] or size["samples"]
+    groups_or_samples = account.total_tally.groups["train"] or size["samples"]
     global_batch = options.step_packs(1, groups_or_samples / size["packs"])
     steps_per_epoch = mixing.steps_per_epoch(sources, global_batch)
     steps = options.steps or max(1, math.ceil(round(options.epochs * steps_per_epoch, 6)))

@@ -7,7 +7,7 @@ from raysft.console import counted
 from raysft.inspecting.masks import ShownText, shown_texts, shown_tokens
 from raysft.inspecting.vocabulary import Vocabulary
 from raysft.packing.packs import flat_pack
-from raysft.samples.scored.group_counts import Scored, answers_of
+from raysft.samples.scored.group_counts import ScoredAnswer, answers_of
 from raysft.samples.sharing import common_length
 from raysft.types import Sample
 
@@ -33,7 +33,7 @@ def shown_groups(samples: Sequence[Sample], vocabulary: Vocabulary) -> list[Show
     return [shown_group(group, samples, vocabulary) for group in answers_of(samples)]
 
 
-def shown_group(group: Sequence[Scored], samples: Sequence[Sample], vocabulary: Vocabulary) -> ShownGroup:
+def shown_group(group: Sequence[ScoredAnswer], samples: Sequence[Sample], vocabulary: Vocabulary) -> ShownGroup:
     """Arrange one of the groups that `answers_of(samples)` returns."""
     indices = [index for answer in group for index in answer.samples]
     group_samples = [samples[index] for index in indices]
@@ -60,7 +60,7 @@ def _context_length(samples: Sequence[Sample]) -> int:
     return min(shared_length, first_trained)
 
 
-def _answer_title(answer: Scored, *, is_alone: bool) -> str:
+def _answer_title(answer: ScoredAnswer, *, is_alone: bool) -> str:
     if not is_alone:
         rating = f"score {answer.score:g}"
     elif answer.score:

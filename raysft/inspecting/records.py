@@ -10,7 +10,7 @@ from raysft.accounting.secrets import unless_secret
 from raysft.errors import RaysftError, Reject, UsageError
 from raysft.formats.seen import Seen
 from raysft.inspecting.lines import LineRange
-from raysft.preparing.curating import curated
+from raysft.preparing.curating import curated_batches
 from raysft.preparing.plan import Job
 from raysft.reading.excerpts import Excerpt
 from raysft.reading.splits import Split, read_splits
@@ -42,7 +42,7 @@ def first_records(units: Sequence[Unit], job: Job) -> Iterator[PickedRecord]:
     """Yield the records from the start. Nothing is read until it is asked for."""
     next_line = 1
     for unit in units:
-        if unit.ranged:  # a range of bytes does not know its first line
+        if unit.is_byte_range:  # a range of bytes does not know its first line
             if unit.start == 0:
                 next_line = 1
             unit = replace(unit, first_line=next_line)
@@ -101,12 +101,12 @@ def _units_around(units: Sequence[Unit], file_name: str, line_range: LineRange) 
     units_of_file = [unit for unit in units if any(file.name == file_name for file in unit.files)]
     next_line = 1
     for index, unit in enumerate(units_of_file):
-        first_line = next_line if unit.ranged else unit.first_line
+        first_line = next_line if unit.is_byte_range else unit.first_line
         if first_line > line_range.last:
             return
         if index + 1 < len(units_of_file):
             next_unit = units_of_file[index + 1]
-            next_line = first_line + count_lines(unit) if unit.ranged else next_unit.first_line
+            next_line = first_line + count_lines(unit) if unit.is_byte_range else next_unit.first_line
             if next_line < line_range.first:
                 continue
         yield replace(unit, first_line=first_line)
@@ -127,10 +127,10 @@ def _parse_excerpt(
     unit: Unit, split: Split, excerpt: Excerpt, job: Job, line_range: LineRange | None
 ) -> Iterator[PickedRecord]:
     # Where rows are gathered into groups, a prompt's answers may lie in any excerpt of the split.
-    if unit.gather is None:
+    if unit.prompt_keys is None:
         split = replace(split, excerpts=(excerpt,))
     seen = Seen()
-    batches = curated(job, unit.source, split, seen=seen)
+    batches = curated_batches(job, unit.source, split, seen=seen)
     raw_lines: list[bytes] = []
     for entry in chain.from_iterable(batch.all_entries() for batch in batches):
         if entry.source != excerpt.name:

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from raysft import files
 from raysft.cluster.choosing import SMALL_BYTES, Executors
 from raysft.console import say
-from raysft.curation.texts import own_text
+from raysft.curation.texts import record_text
 from raysft.errors import Reject, Skip
 from raysft.inspecting.curation import curation_summary
 from raysft.inspecting.lines import LineRange
 from raysft.inspecting.records import PickedRecord, records_at
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.preparing.run import run_in_memory
+from raysft.preparing.searches.duplicates import dropped_lines
 from raysft.preparing.searches.near_duplicates import read_originals
-from raysft.preparing.searches.overlap import dropped_lines
 from raysft.preparing.searches.shares import FileLine
 from raysft.preparing.sinks import to_tally
 from raysft.reading.units import Unit
@@ -58,7 +58,7 @@ def apply_searches(picks: list[PickedRecord], recipe: Recipe, job: Job) -> Searc
             searched_job = account.job
             curation = curation_summary(account.tallies, account.curation)
         else:
-            searched_job = run.settle()
+            searched_job = run.search()
     return SearchedRecords(_skip_dropped(picks, searched_job, units), curation)
 
 
@@ -98,4 +98,4 @@ def _near_duplicate_texts(record: Record, original_at: FileLine, job: Job, units
     picks = records_at(units, job, LineRange(original_at.file, original_at.line, original_at.line))
     original = next(pick.entry.record for pick in picks if not isinstance(pick.entry.record, Reject))
     compared_part = job.recipe.near_duplicates.by
-    return own_text(record, compared_part), own_text(original, compared_part)
+    return record_text(record, compared_part), record_text(original, compared_part)

@@ -23,7 +23,7 @@ from raysft.inspecting.searched import apply_searches
 from raysft.inspecting.terminal import Terminal
 from raysft.inspecting.vocabulary import Vocabulary, load_vocabulary
 from raysft.objectives import OBJECTIVES
-from raysft.preparing.inputs.doubts import opening_doubt
+from raysft.preparing.inputs.doubts import find_early_doubt
 from raysft.preparing.plan import Job, builder_of, file_units, make_job
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
@@ -99,7 +99,7 @@ def _pick_records(units: Sequence[Unit], job: Job, line_ranges: Sequence[LineRan
 
 
 def _show_doubt(terminal: Terminal, job: Job, units: Sequence[Unit]) -> None:
-    doubt = opening_doubt(job, units, _BYTES_SEARCHED_FOR_A_DOUBT)
+    doubt = find_early_doubt(job, units, _BYTES_SEARCHED_FOR_A_DOUBT)
     if doubt:
         terminal.line(
             "`raysft prepare` would stop, because this data can be read in more than one way. "

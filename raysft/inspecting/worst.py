@@ -15,17 +15,17 @@ from raysft.inspecting.vocabulary import Vocabulary
 from raysft.packing.packs import flat_pack
 from raysft.store.reader import Store, read_shard
 from raysft.store.scores import (
-    FOLDER,
-    RECORDS,
+    RECORDS_FILE,
+    SCORES_FOLDER,
     Scores,
     Wanted,
     add_scores,
-    homes,
+    complete_score_files,
     read_identity,
-    read_sealed,
-    sealed_files,
-    with_scores,
-    worst,
+    read_score_file,
+    score_locations,
+    with_score_columns,
+    worst_rows,
 )
 from raysft.store.shards import from_table
 from raysft.types import Pack, Sample, Side
@@ -70,16 +70,16 @@ def worst_records(store: Store, vocabulary: Vocabulary, count: int) -> tuple[str
     identity = read_identity(newest.folder)
     scores = Scores(store, identity, folders=[newest.folder], wanted=Wanted(), parts={})
     scores.refresh()
-    rows = worst(read_sealed(newest.location), count)
+    rows = worst_rows(read_score_file(newest.location), count)
     return identity["model"], [_worst_record(scores, row, vocabulary) for row in rows]
 
 
 def _records_files(store: Store) -> list[_RecordsFile]:
     records_files = []
-    for home in homes(store):
-        for name, file in sealed_files(files.list_files(files.join(home, FOLDER))):
-            if name.startswith(store.fingerprint[:16]) and name.endswith(f"/{RECORDS}"):
-                folder = files.join(home, FOLDER, name.partition("/")[0])
+    for home in score_locations(store):
+        for name, file in complete_score_files(files.list_files(files.join(home, SCORES_FOLDER))):
+            if name.startswith(store.fingerprint[:16]) and name.endswith(f"/{RECORDS_FILE}"):
+                folder = files.join(home, SCORES_FOLDER, name.partition("/")[0])
                 records_files.append(_RecordsFile(file.modified_ns, file.location, folder))
     return records_files
 
@@ -117,5 +117,5 @@ def _read_scored_pack(scores: Scores, side: Side, pack_id: int) -> Pack:
     row_group, row = divmod(pack_id - first_pack_id, store.manifest.group_packs)
     # If the part is missing, reading it raises an error that calls it by these words.
     part = scores.location(shard, row_group) or "a part of the scores"
-    table = with_scores(read_shard(store.path, shard, [row_group]), [part], scores.wanted)
+    table = with_score_columns(read_shard(store.path, shard, [row_group]), [part], scores.wanted)
     return add_scores(from_table(table), table)[row]

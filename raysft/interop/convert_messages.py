@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from raysft.cluster.choosing import Executors
-from raysft.cluster.executor import SplitResult
-from raysft.curation.duplicates import Hashes
+from raysft.cluster.executor import FinishedSplit
+from raysft.curation.keys import SplitKeys
 from raysft.errors import RaysftError, Reject
 from raysft.interop.message_rows import MessageRow, as_rows, finish_row, has_images, parquet_schema
 from raysft.preparing.account import Account
-from raysft.preparing.curating import curated, hashed
+from raysft.preparing.curating import curated_batches, hash_and_drop
 from raysft.preparing.plan import Job, file_units, make_job
 from raysft.preparing.run import run_in_memory, with_datasets
 from raysft.preparing.searches.shares import read_drops
@@ -27,18 +27,18 @@ from raysft.preparing.sinks import to_tally
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
-from raysft.store.output_checks import check_target
+from raysft.store.output_checks import check_output_file
 from raysft.store.row_files import is_parquet, write_rows
 from raysft.types import Chat, Side
 
 
-def convert(recipe: Recipe, to: str, side: Side, prefer_here: bool = False) -> tuple[Account, int]:
+def convert_to_messages(recipe: Recipe, to: str, side: Side, prefer_here: bool = False) -> tuple[Account, int]:
     """Write one side's records to the file `to`. Return the run's account, and the number of rows."""
     recipe = recipe.model_copy(update={"model": None})
     units = file_units(recipe)
     inputs = [file.location for unit in units for file in unit.files]
     inputs += [benchmark.path for benchmark in recipe.decontaminate]
-    check_target(to, inputs)
+    check_output_file(to, inputs)
 
     with ExitStack() as stack:
         executors = Executors(stack, recipe, prefer_here=prefer_here)
@@ -65,7 +65,9 @@ def _rows_of_split(job_and_side: tuple[Job, Side], unit: Unit, split: Split) -> 
     recipe = job.recipe.with_options_of(unit.source)
     is_held_out = job.holding_out(unit.source)
     wants_held_out = side == "eval"
-    batches = hashed(job, unit.source, curated(job, unit.source, split), Hashes(), read_drops(job, split_name))
+    batches = hash_and_drop(
+        job, unit.source, curated_batches(job, unit.source, split), SplitKeys(), read_drops(job, split_name)
+    )
 
     rows = []
     for batch in batches:
@@ -91,7 +93,7 @@ def _shareable_name(file: str) -> str:
 
 
 def _fill_spool(
-    spool: IO[bytes], splits: Iterable[SplitResult[list[MessageRow]]], *, for_parquet: bool
+    spool: IO[bytes], splits: Iterable[FinishedSplit[list[MessageRow]]], *, for_parquet: bool
 ) -> tuple[list[int], set[str]]:
     """Write each split's rows to the spool. Return their offsets in the order of the input, and all the rows' keys."""
     offsets = {}

@@ -19,7 +19,7 @@ import orjson
 from raysft import files
 from raysft.cluster.checks import check_writable
 from raysft.cluster.choosing import Executors
-from raysft.cluster.executor import SplitResult
+from raysft.cluster.executor import FinishedSplit
 from raysft.curation.steps import row_edit
 from raysft.errors import RaysftError, Reject
 from raysft.formats.context import context_of
@@ -78,7 +78,7 @@ class _Spooled:
     refusals: list[_Refusal] = field(default_factory=list)
 
 
-def convert(recipe: Recipe, prefix: str, ratio: float, seed: int) -> Conversion:
+def convert_to_steerlm(recipe: Recipe, prefix: str, ratio: float, seed: int) -> Conversion:
     """Convert the recipe's one source. `ratio` is the share of the trees that go to `PREFIX_train.jsonl`."""
     recipe = recipe.model_copy(update={"model": None, "eval": []})
     units = file_units(recipe)
@@ -135,7 +135,7 @@ def _is_from_openassistant(row: dict[str, Any]) -> bool:
     return is_tree(row) or ("role" in row and "text" in row) or "message_tree_id" in row
 
 
-def _fill_spool(spool: IO[bytes], splits: Iterable[SplitResult[_FlattenedSplit]]) -> _Spooled:
+def _fill_spool(spool: IO[bytes], splits: Iterable[FinishedSplit[_FlattenedSplit]]) -> _Spooled:
     """Write the trees to the spool as their splits finish, which may be in any order."""
     spooled = _Spooled()
     trees_by_split = {}

@@ -19,7 +19,7 @@ from raysft.loading.unrolled import Unrolled, chain, has_branches, root_paths, s
 from raysft.objectives import OBJECTIVES
 from raysft.samples.scored.group_counts import numbered_samples
 from raysft.store.reader import Store
-from raysft.store.shards import from_table, has_groups, has_images
+from raysft.store.shards import from_table, has_groups, has_image_columns
 from raysft.types import IGNORE, Member, ObjectiveName, Pack, Sample
 
 Batch = dict[str, Any]
@@ -162,7 +162,7 @@ class Collator:
         batch |= given_keys([member for pack in packs if isinstance(pack.members, list) for member in pack.members])
         if self.decoder:
             batch |= packed_images(self.decoder, held, rows, width)
-        elif any(map(has_images, packs)):
+        elif any(map(has_image_columns, packs)):
             _refuse_images()
         return {**batch, "tokens": sum(len(pack.ids) for pack in packs), **self._fields(members, batch)}
 

@@ -17,7 +17,7 @@ from raysft.loading.network import new_gloo_group
 from raysft.loading.plan import Plan
 from raysft.ragged import Indices
 from raysft.store.scores import Scores
-from raysft.store.shards import end_to_end_tables
+from raysft.store.shards import concat_pack_tables
 
 _Part = tuple[Fetch, pa.Table, Measures | RaysftError]
 
@@ -60,7 +60,7 @@ def _exchanged(plan: Plan, read: Iterator[_Part], ranks: Any, sharing: int) -> I
         dealt = deal_steps(fetch.first_step, fetch.steps, measures, world_size // sharing, plan.global_batch)
         wanted = [np.unique(of_rank(dealt, other // sharing)["pack_id"].to_numpy()) for other in range(world_size)]
         received = _swap([_serialized(table, parts[rank].ids, ids) for ids in wanted], group)
-        packs = end_to_end_tables([one for one in received if one] or received[:1])
+        packs = concat_pack_tables([one for one in received if one] or received[:1])
         yield with_packs(of_rank(dealt, rank // sharing), packs, wanted[rank])
 
 

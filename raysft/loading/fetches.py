@@ -17,8 +17,8 @@ from raysft.loading.plan import Plan
 from raysft.ragged import Indices
 from raysft.store.manifest import Shard
 from raysft.store.reader import read_shard, wrong_manifest
-from raysft.store.scores import Scores, Wanted, add_scores, with_scores
-from raysft.store.shards import SCHEMA, end_to_end_tables, from_table
+from raysft.store.scores import Scores, Wanted, add_scores, with_score_columns
+from raysft.store.shards import SCHEMA, concat_pack_tables, from_table
 from raysft.types import Pack
 
 _READERS = 8
@@ -107,8 +107,8 @@ def read_groups(fetch: Fetch) -> pa.Table:
         raise wrong_manifest(
             fetch.store, f"{fetch.group_packs} packs in a row group, and its shards have another number"
         )
-    packs = end_to_end_tables(tables) if tables else SCHEMA.empty_table()
-    return with_scores(packs, fetch.scored, fetch.wanted) if fetch.scored and fetch.wanted else packs
+    packs = concat_pack_tables(tables) if tables else SCHEMA.empty_table()
+    return with_score_columns(packs, fetch.scored, fetch.wanted) if fetch.scored and fetch.wanted else packs
 
 
 def read_pickled(row: pa.Table) -> pa.Table:

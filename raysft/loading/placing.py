@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raysft.images.pixels import Decoder
-from raysft.images.processor import TOKEN_KINDS
+from raysft.images.processor import TOKEN_TYPE_KEYS
 from raysft.loading.unrolled import Unrolled
 from raysft.types import Image, ImageSpan, Pack, Sample
 
@@ -69,5 +69,5 @@ def padded_images(decoder: Decoder, samples: Sequence[Sample], ids: torch.Tensor
         return {"images": {"blank": decoder.blank}}
     processed = decoder.processed([[span.image for span in sample.images] for sample in seeing])
     is_image = (ids == int(seeing[0].ids[seeing[0].images[0].start])).long()
-    kinds = {key: is_image for key in TOKEN_KINDS if key in processed}
+    kinds = {key: is_image for key in TOKEN_TYPE_KEYS if key in processed}
     return {"images": {"processed": processed | kinds}}

@@ -14,7 +14,7 @@ from raysft.formats.records.verdict import parse_verdict
 from raysft.loading.collate import Collator
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
-from raysft.samples.memory import model_of
+from raysft.samples.memory import model_files_of
 from raysft.types import Document, Sample
 
 _TENSORS = ("input_ids", "attention_mask", "labels", "label_mask")
@@ -44,7 +44,7 @@ class VerdictCollator:
     ) -> None:
         verdict = {"accept": accept, "reject": reject, "rewrites": rewrites}
         self._recipe = load_recipe(preset=preset, verdict=verdict, max_length=max_length)
-        self._model = model_of(model, self._recipe)
+        self._model = model_files_of(model, self._recipe)
         self._context = context_of(Source.model_validate({"path": "batch"}), self._recipe)
         side = padding_side or getattr(model, "padding_side", "right")
         pad_id = self._builder.tokenizer.pad_id

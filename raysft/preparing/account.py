@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from raysft.accounting.funnel import reaching_take
-from raysft.accounting.tally import Tally, length_to_keep, total
+from raysft.accounting.tally import Tally, add_tallies, length_to_keep
 from raysft.accounting.verdicts import too_much_lost
 from raysft.formats.unread import first_doubt
 from raysft.preparing.plan import Job
@@ -41,9 +41,9 @@ class Account:
         return tallies
 
     @cached_property
-    def whole(self) -> Tally:
+    def total_tally(self) -> Tally:
         """The tally of all sources together."""
-        return total(self.tallies.values())
+        return add_tallies(self.tallies.values())
 
     @property
     def curation(self) -> dict[str, Any]:
@@ -86,15 +86,15 @@ class Account:
 
     def _too_many_rejects(self) -> str | None:
         max_rejects = self.job.recipe.max_rejects
-        rejected = self.whole.counts["rejected"]
-        records = self.whole.counts["records"]
+        rejected = self.total_tally.counts["rejected"]
+        records = self.total_tally.counts["records"]
         if rejected <= max_rejects * records:
             return None
         headline = (
             f"{rejected:,} of {records:,} records ({rejected / records:.1%}) are malformed, and --max-rejects "
             f"allows {max_rejects:.1%}. Fix or remove those records, or raise --max-rejects."
         )
-        return "\n  ".join([headline, *reason_lines(self.whole, _REASONS_SHOWN, "rejected")])
+        return "\n  ".join([headline, *reason_lines(self.total_tally, _REASONS_SHOWN, "rejected")])
 
     def _unusable_source(self) -> str | None:
         recipe = self.job.recipe

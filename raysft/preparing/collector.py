@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def without_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Turn the garbage collector off: a split makes many objects and few cycles, so its scans are wasted."""
     was_enabled = gc.isenabled()
     gc.disable()

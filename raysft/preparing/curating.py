@@ -5,9 +5,9 @@ Everything that reads a split's records starts here: `prepare`, the searches for
 
 from collections.abc import Iterator
 
-from raysft.curation.duplicates import Drops, Hashes, without_drops
-from raysft.curation.steps import row_edit, through
-from raysft.formats.columns.chats import Batch
+from raysft.curation.keys import Drops, SplitKeys, without_drops
+from raysft.curation.steps import row_edit, run_steps
+from raysft.formats.columns.chats import RecordBatch
 from raysft.formats.entries import parse_batches
 from raysft.formats.scored.groups import TemplateKeys
 from raysft.formats.seen import Seen
@@ -17,9 +17,9 @@ from raysft.reading.splits import Split
 from raysft.recipe.source import Source
 
 
-def curated(
+def curated_batches(
     job: Job, source: Source, split: Split, seen: Seen | None = None, images: SplitImages | None = None
-) -> Iterator[Batch]:
+) -> Iterator[RecordBatch]:
     """Yield the split's batches after the steps.
 
     Chats stay in columns, unless a step can only take objects, or the template reads a key of their metadata.
@@ -38,15 +38,17 @@ def curated(
         if len(chats) and template_keys:
             template_reads_metadata = bool(template_keys([chats.with_every_key()]))
         if steps_need_objects or template_reads_metadata:
-            yield Batch.of(through(entry_steps, batch.all_entries()))
+            yield RecordBatch.of(run_steps(entry_steps, batch.all_entries()))
             continue
         if len(chats):
             for column_step in column_steps:
                 chats = column_step(chats)
-        yield Batch(chats, through(entry_steps, batch.entries), batch.in_columns)
+        yield RecordBatch(chats, run_steps(entry_steps, batch.entries), batch.in_columns)
 
 
-def hashed(job: Job, source: Source, batches: Iterator[Batch], hashes: Hashes, drops: Drops) -> Iterator[Batch]:
+def hash_and_drop(
+    job: Job, source: Source, batches: Iterator[RecordBatch], hashes: SplitKeys, drops: Drops
+) -> Iterator[RecordBatch]:
     """Add each record's hash and side to `hashes`. Yield the batches, less the records that a search has dropped."""
     is_held_out = job.holding_out(source)
     template_keys = _template_keys(job, source)

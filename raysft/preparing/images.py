@@ -17,11 +17,11 @@ from raysft import files
 from raysft.curation.steps import Step
 from raysft.errors import Reject
 from raysft.images.fetching import download, from_data_uri, is_on_the_web, read_file
-from raysft.images.header import described
+from raysft.images.header import describe_image
 from raysft.images.originals import Original
 from raysft.images.placement import check_placement
 from raysft.images.places import MARK, image_file, mark_of
-from raysft.images.reach import Reach, named
+from raysft.images.reach import Reach, image_label
 from raysft.preparing.image_stamps import StampsByDataFile, reach_of, save_stamps, stamp_of
 from raysft.preparing.plan import Job
 from raysft.recipe.source import Source
@@ -75,7 +75,7 @@ class SplitImages:
             if self._job.recipe.overwrite or folder.size(file) != image.size:
                 folder.write(file, image.data)
 
-    def note(self, split: str) -> None:
+    def save_stamps(self, split: str) -> None:
         """Save the stamps of the image files that were read. Call this before saving anything made from them."""
         if self._stamps:
             save_stamps(self._job, self._source, split, self._stamps)
@@ -112,7 +112,7 @@ class SplitImages:
             return no_processor(model.name)
         try:
             data, origin = self._fetch(request)
-            image = described(data, named(request.reference), self._job.recipe.images)
+            image = describe_image(data, image_label(request.reference), self._job.recipe.images)
         except Reject as refusal:
             return Reject(refusal.reason, refusal.detail)  # a copy, since the refusal's traceback holds the bytes
         if isinstance(origin, str) and files.is_url(origin):

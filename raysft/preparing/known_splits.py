@@ -7,7 +7,7 @@ file lets run.py find the work files of an unchanged unit without reading the un
 from collections.abc import Iterable, Mapping
 
 from raysft.preparing.plan import Job
-from raysft.preparing.searches.shares import Indexed
+from raysft.preparing.searches.shares import IndexedSplit
 from raysft.reading.units import Unit
 from raysft.store.work import INDEX, Folder, read_json, write_json
 
@@ -52,12 +52,12 @@ class KnownSplits:
     def all_names(self) -> list[str]:
         return [name for names in self.by_unit.values() for name in names]
 
-    def in_order(self) -> list[Indexed]:
+    def in_order(self) -> list[IndexedSplit]:
         """Return every split, in the order of the input. All units must be in `by_unit`."""
         splits = []
         for unit_index, source_name in enumerate(self._source_names):
             for split_index, name in enumerate(self.by_unit[unit_index]):
-                splits.append(Indexed(name, source_name, unit_index, split_index))
+                splits.append(IndexedSplit(name, source_name, unit_index, split_index))
         return splits
 
     def save(self) -> None:

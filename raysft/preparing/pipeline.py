@@ -68,7 +68,7 @@ def pipeline(
         executors = Executors(stack, recipe)
         units = with_datasets(units, recipe, executors)
         if recipe.removes_records:
-            job = run_in_memory(job, units, executors).settle()
+            job = run_in_memory(job, units, executors).search()
         else:
             check_where_keys(job, units, executors)
             check_doubts(job, units)
@@ -91,11 +91,11 @@ def _pack_split(side: Side, job: Job, unit_index: int, unit: Unit, split: Split)
     """Yield the split's packs of one side. This runs in a Ray task."""
     name, split = job.named(unit.source, split)
     result = process_split(job, unit.source, split, read_drops(job, name), to_dataset)
-    if any("images" in shard.packs.column_names for shard in result.sunk):
+    if any("images" in shard.packs.column_names for shard in result.shards):
         raise UsageError(f"{unit.source.name} has images, which only a store holds. Use raysft.prepare.")
     for line in reason_lines(result.tally, _REASONS_SHOWN):
         say(f"{RELAY}{line}")
-    tables = [shard.packs for shard in result.sunk if shard.side == side]
+    tables = [shard.packs for shard in result.shards if shard.side == side]
     if tables:
         yield from tables
     else:

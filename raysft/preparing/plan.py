@@ -15,15 +15,14 @@ from typing import Any, TypeVar
 from raysft import files
 from raysft.curation.benchmarks import read_questions
 from raysft.curation.leaks import Questions
-from raysft.curation.questions import HeldOut, Instructions
+from raysft.curation.questions import HeldOut, InstructionHashes
 from raysft.curation.scores import check_scored
-from raysft.curation.steps import Step, row_edit, steps_of, transformed
+from raysft.curation.steps import Step, row_edit, steps_of, transform_split
 from raysft.errors import RaysftError, UsageError
 from raysft.formats.entries import parse_split
 from raysft.preparing.inputs.checks import without_store_files
-from raysft.preparing.inputs.gathering import gather_of
 from raysft.preparing.inputs.image_sizes import choose_split_bytes
-from raysft.preparing.storing.revisions import revision_of
+from raysft.preparing.inputs.prompt_keys import prompt_keys_of
 from raysft.reading.first_splits import read_first_splits
 from raysft.reading.hub import find_files
 from raysft.reading.listing import InputFile
@@ -36,8 +35,9 @@ from raysft.samples.builder import SampleBuilder
 from raysft.samples.scored.groups import make_builder
 from raysft.store.manifest import checksum, digest
 from raysft.store.older.formats import hashed_revision
+from raysft.store.older.revisions import revision_of
 from raysft.store.work import Folder, MemoryFolder, work_file
-from raysft.tokenizing.finding import find_model, no_template
+from raysft.tokenizing.finding import find_model, no_template_error
 from raysft.tokenizing.model_files import ModelFiles, load_model_files
 from raysft.types import Chat
 
@@ -86,7 +86,7 @@ class Job:
     """This is the driver's working folder, from which an image's relative path starts."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """This gives a new name to each split whose images have changed."""
-    instructions: Instructions = frozenset()
+    instructions: InstructionHashes = frozenset()
     """A first index may find these. They change which records are held out, and so the name of every split."""
     shared_text_file: str = ""
     """Under `dedup: near`, this work file holds the text that each source's records share, once that is known."""
@@ -108,7 +108,7 @@ class Job:
 
     def named(self, source: Source, split: Split) -> tuple[str, Split]:
         """Return the split's name, and the split once it has been through its source's transform."""
-        split = transformed(self.steps[source.name], split, self.recipe.limits)
+        split = transform_split(self.steps[source.name], split, self.recipe.limits)
         name = self.latest_name(self.name(source, split.digest))
         if source.transform and self.searched is not None and name not in self.searched:
             raise RaysftError(
@@ -155,11 +155,11 @@ class Job:
         """
         if not unit.files or unit.source.transform:
             return None
-        inputs = [(ascii(file.name), file.size, file.modified_ns, changed_at(file)) for file in unit.files]
+        inputs = [(ascii(file.name), file.size, file.modified_ns, ctime_of(file)) for file in unit.files]
         return self.name(unit.source, [inputs, unit.kind, unit.start, unit.end])
 
 
-def changed_at(file: InputFile) -> int:
+def ctime_of(file: InputFile) -> int:
     """Return a local file's ctime, which no copy or `touch` can set back. For a remote file, return 0."""
     if files.is_url(file.location):
         return 0
@@ -189,7 +189,7 @@ def _units_of_source(source: Source, recipe: Recipe) -> list[Unit]:
     inputs = without_store_files(source.name, inputs, out)
     if source.scores:
         check_scored(source.scores, inputs)
-    prompt_keys = gather_of(source, recipe)
+    prompt_keys = prompt_keys_of(source, recipe)
     source = _pin_commit(source.for_tasks(), commit)
     split_bytes = choose_split_bytes(source, inputs[0], recipe)
     if split_bytes == recipe.split_bytes:
@@ -249,7 +249,7 @@ def _with_model(job: Job, units: list[Unit], today: datetime.date) -> Job:
     recipe = job.recipe
     located_model = find_model(recipe)
     if not located_model.renders_chats and _starts_with_chats(job, units):
-        raise no_template(recipe.model)
+        raise no_template_error(recipe.model)
     model = load_model_files(recipe, located_model)
     options = dict(job.options)
     options["tokenizer"] = digest([checksum(model.files[model.tokenizer_file]), model.variables])

@@ -29,7 +29,7 @@ from raysft.store.lock import writer_lock
 from raysft.store.lost_images import forget_lost_images
 from raysft.store.manifest import Manifest
 from raysft.store.reader import Store
-from raysft.store.work import DamagedWorkFile, StoreFolder, delete_damaged
+from raysft.store.work import DamagedWorkFile, StorageFolder, delete_damaged
 
 
 def prepare(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | None = None, **overrides: Any) -> Store:
@@ -57,7 +57,7 @@ def prepare_store(recipe: Recipe, prefer_here: bool = False, accept: ManifestChe
     check_writable(store)
     old = existing_manifest(store)
     old_date = old.recipe["date"] if old else None
-    job = replace(make_job(recipe, units, old_date, needs_model=True), folder=StoreFolder(store))
+    job = replace(make_job(recipe, units, old_date, needs_model=True), folder=StorageFolder(store))
     refuse_other_options(job, old)
     builder = builder_of(job)
     for warning in builder.warnings():

@@ -84,11 +84,11 @@ class RecordLog:
             yield
             return
         texts_before = builder.tokenizer.fallbacks
-        branches_before = builder.by_definition
+        branches_before = builder.slow_path_count
         yield
         self.tally.notices.update(builder.tokenizer.notices)
         self.tally.notes += Counter(reference_rows=builder.tokenizer.fallbacks - texts_before)
-        self.tally.counts += Counter(by_definition=builder.by_definition - branches_before)
+        self.tally.counts += Counter(by_definition=builder.slow_path_count - branches_before)
 
     def _add_reject(self, file: str, line: int, kind: str, reason: str, detail: str) -> None:
         detail = without_secrets(detail).encode(errors="backslashreplace").decode()

@@ -6,7 +6,7 @@ to be finished, so it can be repeated after a crash. It has six steps, which thi
 1. List the files, cut them into units and load the tokenizer: `plan.file_units`, `plan.make_job`, `with_datasets`.
 2. Pick the executor, which is this process or Ray: `Executors.for_work`, asked when there is work to do.
 3. Count the lines of each byte range: `with_line_numbers`, called before the first task reads a unit.
-4. Search across splits for the records to leave out: `Run.settle`.
+4. Search across splits for the records to leave out: `Run.search`.
 5. Take each split from bytes to packs: `Run.finish`.
 6. Add up the receipts: `Run.finish` returns them as an `Account`, from which storing/commit.py writes the manifest.
 """
@@ -23,8 +23,8 @@ from raysft.files import is_url
 from raysft.preparing.account import Account
 from raysft.preparing.image_stamps import renamed_splits
 from raysft.preparing.inputs.doubts import check_doubts
-from raysft.preparing.inputs.gathering import gather_of
-from raysft.preparing.inputs.given_rows import memory_units
+from raysft.preparing.inputs.memory_rows import memory_units
+from raysft.preparing.inputs.prompt_keys import prompt_keys_of
 from raysft.preparing.inputs.where_keys import check_where_keys
 from raysft.preparing.known_splits import KnownSplits, index_files_of, signature_files_of
 from raysft.preparing.plan import Job
@@ -32,7 +32,7 @@ from raysft.preparing.searching import Searches
 from raysft.preparing.sinks import Sink
 from raysft.preparing.tasks import index_split, prepare_split, receipt_name, sign_split
 from raysft.reading.splits import Split
-from raysft.reading.units import Unit, count_lines, numbered
+from raysft.reading.units import Unit, count_lines, with_first_lines
 from raysft.recipe.schema import Recipe
 from raysft.recipe.sources import is_ray_dataset
 from raysft.store.manifest import Shard
@@ -59,9 +59,9 @@ def with_datasets(units: list[Unit], recipe: Recipe, executors: Executors) -> li
             from raysft.preparing.inputs.user_dataset import dataset_units
 
             executors.on_ray(units)
-            all_units += dataset_units(source.dataset, source.for_tasks(), recipe, gather_of(source, recipe))
+            all_units += dataset_units(source.dataset, source.for_tasks(), recipe, prompt_keys_of(source, recipe))
         elif source.dataset is not None:
-            all_units += memory_units(source.dataset, source.for_tasks(), recipe, gather_of(source, recipe))
+            all_units += memory_units(source.dataset, source.for_tasks(), recipe, prompt_keys_of(source, recipe))
     return all_units
 
 
@@ -80,7 +80,7 @@ def with_line_numbers(units: list[Unit], executors: Executors, work: Sequence[Un
     If `work` has the units that are about to be read, only the ranges of their files are counted.
     """
     locations = {unit.files[0].location for unit in work or units if unit.files}
-    indices = [index for index, unit in enumerate(units) if unit.ranged and unit.files[0].location in locations]
+    indices = [index for index, unit in enumerate(units) if unit.is_byte_range and unit.files[0].location in locations]
     if not indices:
         return units
     ranges = [units[index] for index in indices]
@@ -98,7 +98,7 @@ def with_line_numbers(units: list[Unit], executors: Executors, work: Sequence[Un
         line_counts = [count for counts in counts_by_task for count in counts]
 
     numbered_units = list(units)
-    for index, unit in zip(indices, numbered(ranges, line_counts), strict=True):
+    for index, unit in zip(indices, with_first_lines(ranges, line_counts), strict=True):
         numbered_units[index] = unit
     return numbered_units
 
@@ -126,7 +126,7 @@ class Run:
 
     # Step 4: the searches across splits.
 
-    def settle(self) -> Job:
+    def search(self) -> Job:
         """Find the records that a search across splits leaves out, and return the job that knows of them."""
         recipe = self.job.recipe
         check_where_keys(self.job, self.units, self._executors)
@@ -182,7 +182,7 @@ class Run:
 
     def finish(self, sink: Sink[Shard], label: str) -> Account:
         """Take steps 4 to 6, giving the sink the packs of each unfinished split. `label` is for the progress bar."""
-        self.settle()
+        self.search()
 
         receipts = self._earlier_receipts()
         prepared = self._run_tasks(partial(prepare_split, sink), label, skip=receipts)

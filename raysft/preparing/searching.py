@@ -13,9 +13,9 @@ from raysft.cluster.executor import Executor
 from raysft.preparing.known_splits import index_files_of, signature_files_of
 from raysft.preparing.plan import Job
 from raysft.preparing.searches import survey
-from raysft.preparing.searches.overlap import find_overlap, parts_for
-from raysft.preparing.searches.selection import select
-from raysft.preparing.searches.shares import Indexed, Shares
+from raysft.preparing.searches.duplicates import find_duplicates, parts_for
+from raysft.preparing.searches.selection import run_searches
+from raysft.preparing.searches.shares import IndexedSplit, Shares
 from raysft.reading.units import Unit
 from raysft.store.manifest import digest
 from raysft.store.work import read_json, work_file, write_json
@@ -37,7 +37,7 @@ class Searches:
     def drops(self) -> dict[str, list[str]]:
         return self.overlap["drops"]
 
-    def find_instructions(self, job: Job, splits: list[Indexed]) -> list[int]:
+    def find_instructions(self, job: Job, splits: list[IndexedSplit]) -> list[int]:
         """Return the job's `instructions`. There are none unless a source has documents in its system prompts."""
 
         def search(sizes: dict[str, int]) -> _Result:
@@ -45,7 +45,7 @@ class Searches:
 
         return self._saved_or_run(job, digest([_names(splits), "instructions"]), search)["instructions"]
 
-    def find_shared_text(self, job: Job, splits: list[Indexed]) -> str:
+    def find_shared_text(self, job: Job, splits: list[IndexedSplit]) -> str:
         """Find the text that each source's records share, and return the work file that holds it."""
         file = work_file(digest(_names(splits)), "runs")
         if file not in self._earlier_files:
@@ -53,18 +53,18 @@ class Searches:
         self.work_files.add(file)
         return file
 
-    def find_duplicates(self, job: Job, splits: list[Indexed]) -> None:
+    def find_duplicates(self, job: Job, splits: list[IndexedSplit]) -> None:
         """Find the exact duplicates, and set `overlap`."""
         names = _names(splits)
 
         def search(sizes: dict[str, int]) -> _Result:
             size = sum(sizes[work_file(name, "keys")] for name in names)
             shares = Shares.evenly(replace(job, model=None, questions=None, drops={}), splits, parts_for(size))
-            return find_overlap(shares, self._executor_for(size))
+            return find_duplicates(shares, self._executor_for(size))
 
         self.overlap = self._saved_or_run(job, digest(names), search)
 
-    def select_records(self, job: Job, splits: list[Indexed], units: list[Unit]) -> None:
+    def select_records(self, job: Job, splits: list[IndexedSplit], units: list[Unit]) -> None:
         """Add to `overlap` the evaluation prompts, leaks and near-duplicates, and the records that `take` leaves."""
         names = _names(splits)
 
@@ -72,7 +72,7 @@ class Searches:
             size = sum(sizes[file] for file in index_files_of(job, names))
             size += sum(sizes[file] for file in signature_files_of(job, names))
             executor = self._executor_for(size)
-            return select(Shares.of(replace(job, model=None), splits, sizes), units, sizes, executor)
+            return run_searches(Shares.of(replace(job, model=None), splits, sizes), units, sizes, executor)
 
         self.overlap |= self._saved_or_run(job, selection_name(job, names), search)
         eval_prompts = self.overlap.pop("shared")
@@ -93,7 +93,12 @@ class Searches:
         return dict(result)
 
     def _survey(
-        self, job: Job, splits: list[Indexed], sizes: dict[str, int], task: Callable[[Shares, Any], Any], argument: Any
+        self,
+        job: Job,
+        splits: list[IndexedSplit],
+        sizes: dict[str, int],
+        task: Callable[[Shares, Any], Any],
+        argument: Any,
     ) -> Any:
         """Run one task that sees the index of every split, and return its result."""
         shares = Shares.of(replace(job, model=None, questions=None), splits, sizes)
@@ -111,7 +116,7 @@ def selection_name(job: Job, split_names: list[str]) -> str:
     return digest([split_names, takes, job.questions_digest])
 
 
-def _names(splits: list[Indexed]) -> list[str]:
+def _names(splits: list[IndexedSplit]) -> list[str]:
     return [split.name for split in splits]
 
 

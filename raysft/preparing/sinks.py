@@ -17,8 +17,8 @@ from raysft.store.shards import group_packs
 from raysft.store.writer import count_shard, write_shard
 from raysft.types import Side
 
-Sunk = TypeVar("Sunk")
-Sink = Callable[[Job, str, Side, pa.Table], Sunk]
+SinkOutput = TypeVar("SinkOutput")
+Sink = Callable[[Job, str, Side, pa.Table], SinkOutput]
 
 
 class ShardInMemory(NamedTuple):

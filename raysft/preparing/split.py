@@ -12,17 +12,17 @@ import numpy as np
 import pyarrow as pa
 
 from raysft.accounting.tally import Tally
-from raysft.curation.duplicates import Drops, Hashes
+from raysft.curation.keys import Drops, SplitKeys
 from raysft.errors import RaysftError, Reject
-from raysft.formats.columns.chats import Batch
+from raysft.formats.columns.chats import RecordBatch
 from raysft.formats.seen import Seen
-from raysft.preparing.collector import without_collection
-from raysft.preparing.curating import curated, hashed
+from raysft.preparing.collector import without_garbage_collection
+from raysft.preparing.curating import curated_batches, hash_and_drop
 from raysft.preparing.images import SplitImages
 from raysft.preparing.plan import Job, builder_of
 from raysft.preparing.record_log import RecordLog
 from raysft.preparing.sharding import Sharder
-from raysft.preparing.sinks import Sink, Sunk
+from raysft.preparing.sinks import Sink, SinkOutput
 from raysft.reading.splits import Split
 from raysft.recipe.source import Source
 from raysft.rendering.outcome import Outcome
@@ -43,19 +43,21 @@ make a record's samples many times as large as its row, and only building shows 
 
 
 @dataclass
-class SplitResult(Generic[Sunk]):
+class SplitResult(Generic[SinkOutput]):
     images: SplitImages
     tally: Tally
     rejects: list[dict[str, Any]]
-    sunk: list[Sunk] = field(default_factory=list)
+    shards: list[SinkOutput] = field(default_factory=list)
     """What the sink returned for each shard."""
-    hashes: Hashes = field(default_factory=Hashes)
+    hashes: SplitKeys = field(default_factory=SplitKeys)
 
 
-def process_split(job: Job, source: Source, split: Split, drops: Drops, sink: Sink[Sunk]) -> SplitResult[Sunk]:
+def process_split(
+    job: Job, source: Source, split: Split, drops: Drops, sink: Sink[SinkOutput]
+) -> SplitResult[SinkOutput]:
     """Give the sink each shard's packs, and account for every record. A job with no model only parses."""
     builder = builder_of(job, source) if job.model else None
-    with without_collection():
+    with without_garbage_collection():
         try:
             return _Pass(job, source, split, builder, sink, audited=True).run(drops)
         except Disagreement:
@@ -65,11 +67,17 @@ def process_split(job: Job, source: Source, split: Split, drops: Drops, sink: Si
             return result
 
 
-class _Pass(Generic[Sunk]):
+class _Pass(Generic[SinkOutput]):
     """One pass over a split. A record's place is its index among the split's records."""
 
     def __init__(
-        self, job: Job, source: Source, split: Split, builder: SampleBuilder | None, sink: Sink[Sunk], audited: bool
+        self,
+        job: Job,
+        source: Source,
+        split: Split,
+        builder: SampleBuilder | None,
+        sink: Sink[SinkOutput],
+        audited: bool,
     ) -> None:
         self._job = job
         self._source = source
@@ -78,7 +86,9 @@ class _Pass(Generic[Sunk]):
         self._sink = sink
         self._is_held_out = job.holding_out(source)
         self._log = RecordLog(job.recipe, source)
-        self._result: SplitResult[Sunk] = SplitResult(SplitImages(job, source), self._log.tally, self._log.rejects)
+        self._result: SplitResult[SinkOutput] = SplitResult(
+            SplitImages(job, source), self._log.tally, self._log.rejects
+        )
         self._portion_size = _SMALLEST_PORTION
 
         # There are two generators, so that the order of packs does not depend on how many records were audited.
@@ -88,13 +98,13 @@ class _Pass(Generic[Sunk]):
         if builder and audited:
             self._auditor = Auditor(builder, audit_random)
 
-    def run(self, drops: Drops) -> SplitResult[Sunk]:
+    def run(self, drops: Drops) -> SplitResult[SinkOutput]:
         result = self._result
         seen = Seen()
         records_by_file = Counter[str]()
-        batches = curated(self._job, self._source, self._split, seen, result.images)
+        batches = curated_batches(self._job, self._source, self._split, seen, result.images)
         with self._log.counting_slow_paths(self._builder):
-            for batch in hashed(self._job, self._source, batches, result.hashes, drops):
+            for batch in hash_and_drop(self._job, self._source, batches, result.hashes, drops):
                 self._build_in_portions(batch, first_place=records_by_file.total())
                 records_by_file.update(batch.chats.sources.tolist())
                 records_by_file.update([entry.source for entry in batch.entries])
@@ -103,7 +113,7 @@ class _Pass(Generic[Sunk]):
             self._log.add_files(records_by_file, seen)
         return result
 
-    def _build_in_portions(self, batch: Batch, first_place: int) -> None:
+    def _build_in_portions(self, batch: RecordBatch, first_place: int) -> None:
         start = 0
         while start < len(batch):
             portion = batch.between(start, start + self._portion_size)
@@ -118,7 +128,7 @@ class _Pass(Generic[Sunk]):
             if self._sharder.is_full():
                 self._sharder.flush()
 
-    def _build(self, builder: SampleBuilder, batch: Batch, first_place: int) -> int:
+    def _build(self, builder: SampleBuilder, batch: RecordBatch, first_place: int) -> int:
         """Build and keep the batch's samples, and return how many tokens that made."""
         chats = batch.chats
         column_outcomes = builder.build_columns(chats)
@@ -134,13 +144,13 @@ class _Pass(Generic[Sunk]):
         entry_tokens = sum([sample.length for outcome in outcomes for sample in outcome.samples])
         return len(column_outcomes.samples.ids) + entry_tokens
 
-    def _keep_unbuilt(self, batch: Batch, first_place: int) -> None:
+    def _keep_unbuilt(self, batch: RecordBatch, first_place: int) -> None:
         """With no model, every record that parses counts as kept."""
         self._log.add_kept_chats(batch.chats, np.ones(len(batch.chats), bool))
         outcomes = [Outcome(dropped=list(record.left_out or ())) for record in _parsed_records(batch)]
         self._keep_entries(batch, first_place, outcomes)
 
-    def _keep_columns(self, batch: Batch, first_place: int, outcomes: ColumnOutcomes) -> None:
+    def _keep_columns(self, batch: RecordBatch, first_place: int, outcomes: ColumnOutcomes) -> None:
         if not len(outcomes.samples):
             return
         self._log.add_kept_chats(batch.chats, outcomes.are_built())
@@ -149,7 +159,7 @@ class _Pass(Generic[Sunk]):
         is_held_out = self._is_held_out.of_chats(batch.chats)
         self._sharder.add(outcomes.samples, places[outcomes.owners], is_held_out[outcomes.owners])
 
-    def _keep_entries(self, batch: Batch, first_place: int, outcomes: list[Outcome]) -> None:
+    def _keep_entries(self, batch: RecordBatch, first_place: int, outcomes: list[Outcome]) -> None:
         """Log the batch's entries, and keep their samples. `outcomes` are those of `_parsed_records(batch)`."""
         remaining_outcomes = iter(outcomes)
         kept_records: list[Record] = []
@@ -193,9 +203,9 @@ class _Pass(Generic[Sunk]):
             raise RaysftError(
                 f"raysft made a shard of {self._source.name} that {fault}, and has not written it. Please report this."
             )
-        self._result.sunk.append(self._sink(self._job, self._source.name, side, packs))
+        self._result.shards.append(self._sink(self._job, self._source.name, side, packs))
 
 
-def _parsed_records(batch: Batch) -> list[Record]:
+def _parsed_records(batch: RecordBatch) -> list[Record]:
     """Return the records of the batch's entries that have not been refused."""
     return [entry.record for entry in batch.entries if not isinstance(entry.record, Reject)]

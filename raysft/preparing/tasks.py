@@ -51,10 +51,10 @@ def prepare_split(sink: Sink[Shard], job: Job, unit: Unit, split: Split) -> Prep
             return PreparedSplit(name, receipt, was_tokenized=False)
 
     result = process_split(job, unit.source, split, read_drops(job, name), sink)
-    result.images.note(name)
+    result.images.save_stamps(name)
     if not has_hashes:
         write_sealed(folder, hashes_file, result.hashes.to_bytes())
-    receipt = Receipt(receipt_name(job, name), result.sunk, result.tally)
+    receipt = Receipt(receipt_name(job, name), result.shards, result.tally)
     if folder.location:  # a folder in memory has no later run to read a receipt
         write_receipt(folder, receipt, result.rejects)
     return PreparedSplit(name, receipt, was_tokenized=True)

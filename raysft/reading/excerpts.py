@@ -110,7 +110,7 @@ def _picklable(row: Any) -> Any:
 
 
 def rows_of(excerpt: Excerpt, limits: Limits) -> Iterator[NumberedRow]:
-    return ((line, decoded(row, limits)) for line, row in raw_rows_of(excerpt, limits))
+    return ((line, decode_row(row, limits)) for line, row in raw_rows_of(excerpt, limits))
 
 
 def edited_rows_of(
@@ -135,7 +135,7 @@ def first_rows(excerpts: Iterable[Excerpt], limits: Limits, max_bytes: int | Non
             return
 
 
-def decoded(row: Any, limits: Limits) -> Any:
+def decode_row(row: Any, limits: Limits) -> Any:
     """Return the value of a row that `raw_rows_of` gave, or its Reject."""
     if type(row) is not memoryview:
         return row

@@ -23,9 +23,9 @@ def read_first_split(unit: Unit, recipe: ReadOptions, size: int | None = None) -
     """
     if size is not None:
         recipe = recipe.model_copy(update={"split_bytes": size})
-        if unit.ranged:
+        if unit.is_byte_range:
             unit = replace(unit, end=min(unit.end, size))
-    split = next(read_splits(replace(unit, grouping=None, gather=None), recipe), None)
+    split = next(read_splits(replace(unit, grouping=None, prompt_keys=None), recipe), None)
     if split is None or unit.grouping is None:
         return split
     cuts = [Cut(excerpt, progress=0.0) for excerpt in split.excerpts]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from raysft import files
 from raysft.errors import RaysftError, UsageError
-from raysft.files.failures import PASSING_STATUSES, attempt
+from raysft.files.failures import TRANSIENT_STATUSES, attempt
 from raysft.reading.listing import InputFile, list_source
 from raysft.recipe.source import Source
 
@@ -189,7 +189,7 @@ def _transient_cause(error: BaseException | None) -> BaseException | None:
     """Return the transient HTTP failure behind an error, if any. `datasets` reports one on the README as no file."""
     while error:
         response = getattr(error, "response", None)
-        if getattr(response, "status_code", None) in PASSING_STATUSES:
+        if getattr(response, "status_code", None) in TRANSIENT_STATUSES:
             return error
         error = error.__cause__ or error.__context__
     return None

@@ -99,7 +99,7 @@ def squeezed(name: str) -> str:
     return _NOT_A_LETTER.sub("", name).lower()
 
 
-def spelling(row: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+def spellings_in(row: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
     """Return the row's spellings of those of `keys` that it has, in the order of `keys`.
 
     This is for keys that are metadata in most records, and so are not respelled.
@@ -127,7 +127,9 @@ _ROLE_SPELLINGS = {
     "tool": "tool observation function function_response tool_response tool_result ipython",
     "function_call": "function_call tool_call",
 }
-ROLES = {squeezed(spelling): role for role, spellings in _ROLE_SPELLINGS.items() for spelling in spellings.split()}
+ROLES = {
+    squeezed(spellings_in): role for role, spellings in _ROLE_SPELLINGS.items() for spellings_in in spellings.split()
+}
 """raysft's name for each squeezed spelling of a role."""
 
 

@@ -59,7 +59,7 @@ def read_splits(unit: Unit, recipe: ReadOptions) -> Iterator[Split]:
         cuts = _cut_row_groups(unit, recipe.split_bytes)
     else:
         cuts = _cut_whole_files(unit, recipe)
-    return build_splits(cuts, unit.size, unit.source, recipe, unit.grouping, unit.gather)
+    return build_splits(cuts, unit.size, unit.source, recipe, unit.grouping, unit.prompt_keys)
 
 
 def build_splits(

@@ -46,7 +46,7 @@ class Unit:
     """For a Dataset, this returns the unit's one split."""
     grouping: Grouping | None = None
     """This is set where each row is only a part of a record."""
-    gather: PromptKeys | None = None
+    prompt_keys: PromptKeys | None = None
     """This is set where a row may score a single answer, and so must be brought to the others of its prompt."""
     split_bytes: int | None = None
     """This overrides the recipe's `split_bytes`."""
@@ -57,7 +57,7 @@ class Unit:
         return self.size * max((file.unpacked_size // max(1, file.size) for file in self.files), default=1)
 
     @property
-    def ranged(self) -> bool:
+    def is_byte_range(self) -> bool:
         """Return whether this is a byte range, whose `first_line` is unknown until the ranges before it are counted."""
         return self.kind == "bytes"
 
@@ -94,7 +94,7 @@ def _gathering_unit(
     """Return one unit for files whose rows must be brought together."""
     total_size = sum(file.size for file in inputs)
     streamed = sum(file.unpacked_size for file in inputs) > size
-    return Unit(source, tuple(inputs), total_size, streamed=streamed, grouping=grouping, gather=prompt_keys)
+    return Unit(source, tuple(inputs), total_size, streamed=streamed, grouping=grouping, prompt_keys=prompt_keys)
 
 
 def _units_of_files(
@@ -170,14 +170,14 @@ def count_lines(unit: Unit) -> int:
         return sum(count_newlines(raw.read(min(block_bytes, unit.end - offset))) for offset in offsets)
 
 
-def numbered(units: Iterable[Unit], counts: Iterable[int]) -> Iterator[Unit]:
+def with_first_lines(units: Iterable[Unit], counts: Iterable[int]) -> Iterator[Unit]:
     """Yield the units with their first lines filled in. `counts` has `count_lines` of each byte range, in order."""
     counts = iter(counts)
     line = 1
     for unit in units:
         if unit.start == 0:
             line = 1
-        if unit.ranged:
+        if unit.is_byte_range:
             yield replace(unit, first_line=line)
             line += next(counts)
         else:

@@ -9,7 +9,7 @@ import yaml
 from raysft import files
 from raysft.errors import UsageError
 
-KeyPath = tuple[str | int, ...]
+RecipeKeyPath = tuple[str | int, ...]
 """A key path leads from the top of a recipe to one value, as in `("sources", 0, "weight")`."""
 
 _MAX_BYTES = 2_000_000
@@ -20,9 +20,9 @@ _MAX_VALUES = 200_000
 class RecipeFile:
     name: str = "recipe"
     keys: dict[str, Any] = field(default_factory=dict)
-    lines: dict[KeyPath, int] = field(default_factory=dict)
+    lines: dict[RecipeKeyPath, int] = field(default_factory=dict)
 
-    def where(self, path: KeyPath) -> str:
+    def where(self, path: RecipeKeyPath) -> str:
         """Return the file and the line of a key, or of the nearest block around it."""
         while path and path not in self.lines:
             path = path[:-1]
@@ -107,10 +107,10 @@ def _children(node: yaml.Node | None) -> list[_Child]:
     return []
 
 
-def _key_lines(root: yaml.Node | None, name: str) -> dict[KeyPath, int]:
+def _key_lines(root: yaml.Node | None, name: str) -> dict[RecipeKeyPath, int]:
     """Return the line of every key. Raise UsageError for a key that is given twice."""
-    lines: dict[KeyPath, int] = {}
-    pending: list[tuple[KeyPath, yaml.Node | None]] = [((), root)]
+    lines: dict[RecipeKeyPath, int] = {}
+    pending: list[tuple[RecipeKeyPath, yaml.Node | None]] = [((), root)]
     visited = set()
     while pending:
         parent_path, node = pending.pop()

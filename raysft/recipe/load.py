@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from raysft.errors import UsageError
-from raysft.recipe.document import KeyPath, RecipeFile, read_recipe_file
+from raysft.recipe.document import RecipeFile, RecipeKeyPath, read_recipe_file
 from raysft.recipe.mistakes import block_class, validate_keys
 from raysft.recipe.mistral import DataBlock, translate_data_block
 from raysft.recipe.presets import PRESETS
@@ -31,7 +31,7 @@ def build_recipe(recipe: object, overrides: Mapping[str, Any], formats: Collecti
         keys = _merge(PRESETS.get(keys["preset"], {}), keys)
     _expand_sources(keys, source_flags)
 
-    def place_of(path: KeyPath) -> str:
+    def place_of(path: RecipeKeyPath) -> str:
         is_source_flag = path[:1] == ("sources",) and path[-1] in source_flags
         if is_source_flag or _is_set_in(flags, path):
             return ""
@@ -99,7 +99,7 @@ def _merge(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
     return merged
 
 
-def _is_set_in(keys: Any, path: KeyPath) -> bool:
+def _is_set_in(keys: Any, path: RecipeKeyPath) -> bool:
     """Return whether these keys set the value at `path`, by itself or as part of a larger value such as a list."""
     for step in path:
         if not isinstance(keys, Mapping) or isinstance(step, int):

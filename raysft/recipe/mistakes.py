@@ -9,14 +9,14 @@ from pydantic import BaseModel, ValidationError
 from raysft.accounting.secrets import without_secrets
 from raysft.errors import UsageError
 from raysft.files import redact
-from raysft.recipe.document import KeyPath
+from raysft.recipe.document import RecipeKeyPath
 from raysft.recipe.sources import SOURCE_LISTS
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 def validate_keys(
-    model: type[Model], keys: Mapping[str, Any], place_of: Callable[[KeyPath], str], formats: Collection[str]
+    model: type[Model], keys: Mapping[str, Any], place_of: Callable[[RecipeKeyPath], str], formats: Collection[str]
 ) -> Model:
     """Return the model with these keys, or raise a UsageError that has a line for each mistake.
 
@@ -60,7 +60,7 @@ def _explain(model: type[BaseModel], mistake: Mapping[str, Any]) -> str:
     return sentence
 
 
-def _suggest_key(model: type[BaseModel], path: KeyPath) -> str:
+def _suggest_key(model: type[BaseModel], path: RecipeKeyPath) -> str:
     """Suggest a very close key of the same block, else the same key in another block, else a fairly close key."""
     if path == ("data",):
         return "Did you mean `sources`?"

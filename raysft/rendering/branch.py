@@ -38,7 +38,7 @@ class Branch:
         )
 
 
-def head_of(roles: Sequence[str]) -> int:
+def count_opening_system_messages(roles: Sequence[str]) -> int:
     """Return how many system messages open a chat with these roles, or 0 if it has no other message."""
     for position, role in enumerate(roles):
         if role not in ("system", "developer"):

@@ -26,7 +26,7 @@ class EmptyThought:
         # The opening tag is optional, since the generation prompt may have written it already.
         return re.compile(rf"\s*(?:{re.escape(self.opening)}\s*)?{re.escape(self.closing)}")
 
-    def skipped(self, text: str, start: int) -> int:
+    def skip(self, text: str, start: int) -> int:
         """Return where the block ends if the turn at `start` opens with it, and otherwise `start`."""
         block = self._pattern.match(text, start)
         if not block:

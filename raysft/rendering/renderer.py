@@ -21,7 +21,7 @@ class ReadKeys(NamedTuple):
     """A template reads these variables, and these keys of its messages."""
 
     variables: frozenset[str] = frozenset()
-    of_messages: frozenset[str] = frozenset()
+    message_keys: frozenset[str] = frozenset()
 
 
 class Renderer(ABC):

@@ -12,7 +12,7 @@ from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import ReadKeys, Renderer, marker_warnings
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
-from raysft.tokenizing.tokenizer import Draft, joined
+from raysft.tokenizing.tokenizer import Draft, merge_targets
 from raysft.types import Message, Target
 
 _SYSTEM = "<extra_id_0>"
@@ -40,7 +40,7 @@ class SteerLMRenderer(Renderer):
             start += len(text)
         if not targets:
             return []
-        return [Draft("".join([text for text, _ in parts]), joined(targets), escaped=branch.escaped, bos=True)]
+        return [Draft("".join([text for text, _ in parts]), merge_targets(targets), escaped=branch.escaped, bos=True)]
 
     def _weighted_texts(self, branch: Branch, outcome: Outcome) -> list[_WeightedText]:
         """Return the rendering of the branch in parts, each with the weight at which it is trained."""

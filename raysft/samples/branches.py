@@ -15,7 +15,7 @@ from raysft.ragged import flags_of, lengths_of, objects, starts_of
 from raysft.reading.decode import to_json
 from raysft.recipe.schema import Recipe
 from raysft.rendering.branch import Branch
-from raysft.rendering.jinja.fast_path import LaysOut
+from raysft.rendering.jinja.fast_path import FastPathRenderer
 from raysft.rendering.jinja.layout import Layout
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Renderer
@@ -35,7 +35,7 @@ from raysft.samples.partial import apply_part_weights
 from raysft.samples.planning import PlannedBranch, Planner
 from raysft.samples.sharing import share_prefixes
 from raysft.tokenizing.model_files import ModelFiles
-from raysft.tokenizing.tokenizer import Draft, disjoint
+from raysft.tokenizing.tokenizer import Draft, trim_overlaps
 from raysft.types import Sample
 
 Tokenized = Sequence[Sample | LengthEstimate]
@@ -47,7 +47,7 @@ class DraftedBranch(NamedTuple):
 
     branch: Branch
     drafts: Sequence[Draft]
-    remarks: Outcome | None
+    render_outcome: Outcome | None
     """What drafting noted, which counts only if the branch fits. It is None if the branch was too long to draft."""
 
 
@@ -61,10 +61,10 @@ class BranchSampler:
         self._pack_length = recipe.pack_tokens
         self._overflow = recipe.overflow
         self._makes_windows = recipe.overflow == "turns" and not renderer.whole_branches
-        self._layout_renderer: LaysOut | None = None
+        self._layout_renderer: FastPathRenderer | None = None
         """The renderer again, if it has a fast path that serves this recipe."""
         self.planner: Planner | None = None
-        if isinstance(renderer, LaysOut) and recipe.train_on != "all":
+        if isinstance(renderer, FastPathRenderer) and recipe.train_on != "all":
             self._layout_renderer = renderer
             if fast:
                 self.planner = Planner(renderer)
@@ -74,14 +74,14 @@ class BranchSampler:
     def draft(self, branch: Branch, chat_characters: int, has_part_weights: bool) -> DraftedBranch | PlannedBranch:
         """Make the branch ready for tokenizing. The two facts about its chat spare most branches a closer look."""
         if chat_characters > SURELY_TOO_LONG * self._max_length and self._goes_straight_to_windows(branch):
-            return DraftedBranch(branch, drafts=(), remarks=None)
+            return DraftedBranch(branch, drafts=(), render_outcome=None)
         if self.planner and not branch.images and not (has_part_weights and _is_trained_in_part(branch)):
             planned = self.planner.plan(branch)
             if planned:
                 return planned
             self.slow_path_count += 1
-        remarks = Outcome()
-        return DraftedBranch(branch, self._render(branch, remarks), remarks)
+        render_outcome = Outcome()
+        return DraftedBranch(branch, self._render(branch, render_outcome), render_outcome)
 
     def tokenize(self, branches: Sequence[DraftedBranch | PlannedBranch]) -> list[Tokenized]:
         """Return the samples of each branch, whatever their lengths."""
@@ -100,11 +100,11 @@ class BranchSampler:
     def finish(self, part: DraftedBranch | PlannedBranch, samples: Tokenized, outcome: Outcome) -> None:
         """Add the branch's samples to the outcome, or its windows if it needs them."""
         if isinstance(part, PlannedBranch):
-            outcome.add(part.remarks)
+            outcome.add(part.render_outcome)
         else:
             self._set_image_spans(part.drafts, samples)
 
-        fits = part.remarks is not None
+        fits = part.render_outcome is not None
         for sample in samples:
             if sample.length > self._max_length:
                 fits = False
@@ -114,8 +114,8 @@ class BranchSampler:
 
         if isinstance(part, PlannedBranch):
             outcome.notes += part.plan.notes
-        elif part.remarks:
-            outcome.add(part.remarks)
+        elif part.render_outcome:
+            outcome.add(part.render_outcome)
         for sample in samples:
             add_within_limit(sample, self._max_length, self._overflow, outcome)
 
@@ -191,12 +191,12 @@ class BranchSampler:
             windows = cut_into_windows(branch, maker, self._max_length, self._pack_length)
         outcome.add(windows)
 
-    def _cut_on_fast_path(self, branch: Branch, renderer: LaysOut) -> Outcome | None:
+    def _cut_on_fast_path(self, branch: Branch, renderer: FastPathRenderer) -> Outcome | None:
         if not self.planner:
             return None
 
         def cut(layout: Layout, texts: list[str]) -> Outcome:
-            notes = renderer.unshown(branch)
+            notes = renderer.omission_harms(branch)
             maker = LaidOutWindows(layout, texts, branch, notes, renderer.tokenizer, self._max_length)
             return cut_into_windows(branch, maker, self._max_length, self._pack_length)
 
@@ -207,7 +207,7 @@ class BranchSampler:
         samples = self._encode(drafts)
         self._set_image_spans(drafts, samples)
         for sample in samples:
-            sample.targets = disjoint(sample.targets)
+            sample.targets = trim_overlaps(sample.targets)
         fitting = [sample for sample in samples if isinstance(sample, Sample) and sample.length <= self._max_length]
         if len(fitting) == len(samples):
             samples = share_prefixes(fitting)

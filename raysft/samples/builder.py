@@ -18,8 +18,8 @@ from raysft.formats.columns.chats import ChatColumns
 from raysft.recipe.schema import Recipe
 from raysft.rendering.branch import Branch
 from raysft.rendering.framing import Framing
-from raysft.rendering.jinja.fast_path import LaysOut
-from raysft.rendering.jinja.shapes import Parter
+from raysft.rendering.jinja.fast_path import FastPathRenderer
+from raysft.rendering.jinja.shapes import ShapeSplitter
 from raysft.rendering.outcome import Outcome, UntrainedTokens, estimated_tokens
 from raysft.rendering.registry import RENDERERS
 from raysft.samples.branches import BranchSampler, DraftedBranch, Tokenized
@@ -76,7 +76,7 @@ class SampleBuilder:
         return twin
 
     @property
-    def by_definition(self) -> int:
+    def slow_path_count(self) -> int:
         """How many branches have had to take the slow path so far."""
         return self._branches.slow_path_count
 
@@ -232,11 +232,11 @@ class SampleBuilder:
 
     @cached_property
     def _column_builder(self) -> ColumnBuilder | None:
-        if not self._branches.planner or not isinstance(self.renderer, LaysOut):
+        if not self._branches.planner or not isinstance(self.renderer, FastPathRenderer):
             return None
         markers = Finder([*self.renderer.markers(), *self.tokenizer.specials.strings])
-        parter = Parter(markers, arguments_as_text=False, keeps_tools=False)
-        return ColumnBuilder(self._plan_placeholder_chat, parter, self.renderer.tokenizer, self.recipe)
+        splitter = ShapeSplitter(markers, arguments_as_text=False, keeps_tools=False)
+        return ColumnBuilder(self._plan_placeholder_chat, splitter, self.renderer.tokenizer, self.recipe)
 
     def _plan_placeholder_chat(self, chat: Chat) -> PlannedChat | None:
         """Plan a chat whose texts are placeholders. Return None if such a chat loses anything, or is escaped."""
@@ -250,7 +250,7 @@ class SampleBuilder:
                 planned = self._branches.planner.plan(branch, has_placeholders=True)
                 if planned is None:
                     return None
-                outcome.add(planned.remarks)
+                outcome.add(planned.render_outcome)
                 outcome.notes += planned.plan.notes
                 planned_branches.append(planned)
         except Exception as error:

@@ -15,8 +15,8 @@ import numpy as np
 
 from raysft.formats.columns.chats import Cell, ChatColumns, Skeleton
 from raysft.ragged import Indices, Objects, flags_of, objects, owners_of, spread, starts_of, sums_of
-from raysft.rendering.jinja.shapes import TEXT, Parter, spaced_json
-from raysft.rendering.jinja.watch import FIRST_BLANK
+from raysft.rendering.jinja.shapes import TEXT_PLACEHOLDER, ShapeSplitter, spaced_json
+from raysft.rendering.jinja.watch import FIRST_PLACEHOLDER
 from raysft.types import Chat
 
 Patterns = tuple[tuple[int, str], ...]
@@ -42,7 +42,7 @@ class PlaceholderChat(NamedTuple):
     """For each placeholder, the number of the text that it stands for."""
 
 
-def split_cells(chats: ChatColumns, parter: Parter) -> CellTexts:
+def split_cells(chats: ChatColumns, splitter: ShapeSplitter) -> CellTexts:
     """Return the chats' texts and patterns. An object counts as the text of its JSON, and a score has no text."""
     strings = chats.cells.copy()
     is_object = chats.cell_kinds == Cell.OBJECT
@@ -53,7 +53,7 @@ def split_cells(chats: ChatColumns, parter: Parter) -> CellTexts:
     string_list = strings.tolist()
     # `strip` returns the very same object if there is nothing to strip.
     has_outer_space = flags_of(map(is_not, map(str.strip, string_list), string_list))
-    is_irregular = has_outer_space | ~flags_of(string_list) | parter.markers.is_in_each(string_list)
+    is_irregular = has_outer_space | ~flags_of(string_list) | splitter.markers.occurs_in(string_list)
     is_irregular[is_object] |= strings[is_object] == _EMPTY_OBJECT
 
     # Only the irregular cells are looked at one by one.
@@ -67,7 +67,7 @@ def split_cells(chats: ChatColumns, parter: Parter) -> CellTexts:
         chat_numbers.tolist(), cell_numbers.tolist(), strings[irregular], is_object[irregular], strict=True
     ):
         texts_before = len(irregular_texts)
-        pattern = string if is_json else parter.shape_of_text(string, irregular_texts)
+        pattern = string if is_json else splitter.shape_of_text(string, irregular_texts)
         patterns[chat_number].append((cell_number, pattern))
         irregular_counts.append(len(irregular_texts) - texts_before)
 
@@ -85,15 +85,15 @@ def split_cells(chats: ChatColumns, parter: Parter) -> CellTexts:
 def placeholder_chat(skeleton: Skeleton, patterns: Patterns) -> PlaceholderChat | None:
     """Return the chat that stands for this skeleton and these patterns, or None if an object holds a marker."""
     patterns_by_cell = dict(patterns)
-    placeholders = map(chr, count(FIRST_BLANK))
+    placeholders = map(chr, count(FIRST_PLACEHOLDER))
     texts: list[str] = []
     cells: list[Any] = []
     for number, kind in enumerate(skeleton.cells.tolist()):
-        pattern = patterns_by_cell.get(number, TEXT)
+        pattern = patterns_by_cell.get(number, TEXT_PLACEHOLDER)
         if kind == Cell.SCORE:
             cells.append(0.0)
         elif kind != Cell.OBJECT:
-            cell, *literals = pattern.split(TEXT)
+            cell, *literals = pattern.split(TEXT_PLACEHOLDER)
             for literal in literals:
                 placeholder = next(placeholders)
                 texts.append(placeholder)

@@ -18,7 +18,7 @@ from raysft.formats.columns.chats import ChatColumns, Skeleton
 from raysft.ragged import Flags, Indices, items_of, lengths_of, owners_of, repeated, starts_of, sums_of
 from raysft.recipe.schema import Recipe
 from raysft.rendering.jinja.adapting import CALL_TAGS
-from raysft.rendering.jinja.shapes import Parter
+from raysft.rendering.jinja.shapes import ShapeSplitter
 from raysft.samples.assembly import BranchColumns, ShapePlan, assemble
 from raysft.samples.cells import CellTexts, Patterns, placeholder_chat, split_cells
 from raysft.samples.columns import SampleColumns
@@ -99,13 +99,13 @@ class ColumnBuilder:
     def __init__(
         self,
         plan_chat: Callable[[Chat], PlannedChat | None],
-        parter: Parter,
+        splitter: ShapeSplitter,
         tokenizer: HuggingFaceTokenizer,
         recipe: Recipe,
     ) -> None:
-        """The parter's markers must be all that the template or the sample builder looks for in a text."""
+        """The splitter's markers must be all that the template or the sample builder looks for in a text."""
         self._plan_chat = plan_chat
-        self._parter = parter
+        self._splitter = splitter
         self._tokenizer = tokenizer
         self._max_length = recipe.max_length
         self._plans: dict[tuple[Skeleton, Patterns], _ChatPlan | None] = {}
@@ -119,7 +119,7 @@ class ColumnBuilder:
             short_chats = chats.select(short_numbers)
 
         # `texts` and `plan_numbers` are those of the short chats.
-        texts = split_cells(short_chats, self._parter)
+        texts = split_cells(short_chats, self._splitter)
         plans, plan_numbers = self._find_plans(short_chats, texts)
         plan_numbers[_are_caught_by_guards(plans, texts)] = _NO_PLAN
         planned = np.flatnonzero(plan_numbers != _NO_PLAN)

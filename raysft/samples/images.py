@@ -50,7 +50,7 @@ class ImageExpander:
         return replace(draft, text=text, targets=targets, images=list(zip(images, expansions, strict=True)))
 
     def _compute_expansion(self, width: int, height: int) -> Expansion:
-        from raysft.images.processor import expansion_by
+        from raysft.images.processor import expand_with_processor
 
         model = self._model
         if not model.processor:
@@ -59,7 +59,7 @@ class ImageExpander:
             rule = RULES.get(family_of(model.processor))
             if rule is not None:
                 return rule(settings_of(model.processor, model.variables), width, height)
-        return expansion_by(self._processor, width, height)
+        return expand_with_processor(self._processor, width, height)
 
     @cached_property
     def _processor(self) -> Any:

@@ -135,7 +135,7 @@ def _recipe_without_limit(options: Mapping[str, Any]) -> Recipe:
     return load_recipe({"max_length": _LARGEST_INT32}, **options)
 
 
-def model_of(model: Any, recipe: Recipe) -> ModelFiles:
+def model_files_of(model: Any, recipe: Recipe) -> ModelFiles:
     """Return the tokenizer files of a Hub name, a folder or a transformers tokenizer."""
     if isinstance(model, str | os.PathLike):
         return load_model_files(load_recipe(recipe, model=model))
@@ -144,11 +144,11 @@ def model_of(model: Any, recipe: Recipe) -> ModelFiles:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         name = getattr(model, "name_or_path", None) or "the tokenizer"
-        return replace(model_of(folder, recipe), name=name)
+        return replace(model_files_of(folder, recipe), name=name)
 
 
 def _build_samples(records: Sequence[Record], model: Any, recipe: Recipe) -> list[Sample]:
-    builder = SampleBuilder(model_of(model, recipe), recipe)
+    builder = SampleBuilder(model_files_of(model, recipe), recipe)
     samples = []
     for index, outcome in enumerate(builder.build(records)):
         if outcome.refusal:

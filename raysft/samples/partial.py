@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from raysft.rendering.branch import Branch
 from raysft.rendering.renderer import unverified
-from raysft.tokenizing.tokenizer import Draft, joined
+from raysft.tokenizing.tokenizer import Draft, merge_targets
 from raysft.types import Message, PartWeights, Target
 
 
@@ -45,7 +45,7 @@ def _narrow(targets: list[Target], text: str, message: Message, parts: PartWeigh
             end = min(target_end, piece_end)
             if piece_weight and start < end:
                 overlaps.append((start, end, weight * piece_weight))
-    return joined(overlaps)
+    return merge_targets(overlaps)
 
 
 def _locate_pieces(text: str, turn_start: int, turn_end: int, message: Message, parts: PartWeights) -> list[Target]:

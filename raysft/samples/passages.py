@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from raysft.errors import RaysftError
-from raysft.tokenizing.tokenizer import Draft, Tokenizer, joined
+from raysft.tokenizing.tokenizer import Draft, Tokenizer, merge_targets
 from raysft.types import Ids, Passage, Sample, Span, Target
 
 
@@ -59,7 +59,7 @@ def join_passage(passage: Passage, tokenized: Sequence[Sample], tokenizer: Token
             pieces.append(_one_token(tokenizer.eos_id))
             length += 1
     ids = np.concatenate(pieces) if pieces else np.zeros(0, np.int32)
-    return Sample(ids, joined(targets))
+    return Sample(ids, merge_targets(targets))
 
 
 def _spans_by_draft(passage: Passage) -> Iterator[list[Span]]:

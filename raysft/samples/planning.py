@@ -14,10 +14,10 @@ import numpy as np
 
 from raysft.ragged import Flags, flags_of
 from raysft.rendering.branch import Branch
-from raysft.rendering.jinja.fast_path import LaysOut
+from raysft.rendering.jinja.fast_path import FastPathRenderer
 from raysft.rendering.jinja.guards import GuardKind, Guards
 from raysft.rendering.jinja.layout import Layout
-from raysft.rendering.jinja.shapes import Parted
+from raysft.rendering.jinja.shapes import ShapeAndTexts
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Unsure
 from raysft.samples.assembly import ShapePlan
@@ -37,12 +37,12 @@ class PlannedBranch(NamedTuple):
     """The branch as the renderer has adapted it to the template."""
     plan: ShapePlan
     texts: list[str]
-    remarks: Outcome
+    render_outcome: Outcome
     """What adapting noted."""
 
 
 class Planner:
-    def __init__(self, renderer: LaysOut) -> None:
+    def __init__(self, renderer: FastPathRenderer) -> None:
         self._renderer = renderer
         self._plans: dict[Hashable, ShapePlan | None] = {}
         """None stands for a shape that needs the slow path."""
@@ -52,45 +52,47 @@ class Planner:
 
         A branch that `has_placeholders` stands for many others, and the caller holds their texts to the guards.
         """
-        remarks = Outcome()
-        adapted = self._renderer.adapt(branch, remarks)
+        render_outcome = Outcome()
+        adapted = self._renderer.adapt(branch, render_outcome)
         for keeps_tools in _keeps_tools_choices(adapted):
             if keeps_tools and has_placeholders:
                 return None
             with suppress(Unsure):
-                parted, setting = self._renderer.parted(adapted, keeps_tools)
-                plan = self._cached_plan(adapted, parted, setting, keeps_tools)
-                if has_placeholders or _pass_guards(plan.guards, parted.texts):
-                    return PlannedBranch(adapted, plan, parted.texts, remarks)
+                shape_and_texts, setting = self._renderer.take_apart(adapted, keeps_tools)
+                plan = self._cached_plan(adapted, shape_and_texts, setting, keeps_tools)
+                if has_placeholders or _pass_guards(plan.guards, shape_and_texts.texts):
+                    return PlannedBranch(adapted, plan, shape_and_texts.texts, render_outcome)
         return None
 
-    def _cached_plan(self, branch: Branch, parted: Parted, setting: Hashable, keeps_tools: bool) -> ShapePlan:
+    def _cached_plan(
+        self, branch: Branch, shape_and_texts: ShapeAndTexts, setting: Hashable, keeps_tools: bool
+    ) -> ShapePlan:
         """Return the plan of the branch's shape. Raise `Unsure` if there can be none."""
         if len(self._plans) > _MOST_PLANS:
             self._plans.clear()
-        if keeps_tools or len(parted.messages) > MOST_PLANNED_MESSAGES:
-            return self._make_plan(branch, parted, keeps_tools)
-        key = (setting, parted.tools, parted.messages, *map(bool, branch.weights))
+        if keeps_tools or len(shape_and_texts.messages) > MOST_PLANNED_MESSAGES:
+            return self._make_plan(branch, shape_and_texts, keeps_tools)
+        key = (setting, shape_and_texts.tools, shape_and_texts.messages, *map(bool, branch.weights))
         if key not in self._plans:
             self._plans[key] = None  # this stays if the next line raises
-            self._plans[key] = self._make_plan(branch, parted, keeps_tools)
+            self._plans[key] = self._make_plan(branch, shape_and_texts, keeps_tools)
         plan = self._plans[key]
         if plan is None:
             raise Unsure
         return plan
 
-    def _make_plan(self, branch: Branch, parted: Parted, keeps_tools: bool) -> ShapePlan:
-        layout = self._renderer.layout(branch, parted, keeps_tools)
-        return ShapePlan(layout, len(parted.messages), self._renderer.unshown(branch))
+    def _make_plan(self, branch: Branch, shape_and_texts: ShapeAndTexts, keeps_tools: bool) -> ShapePlan:
+        layout = self._renderer.layout(branch, shape_and_texts, keeps_tools)
+        return ShapePlan(layout, len(shape_and_texts.messages), self._renderer.omission_harms(branch))
 
     def cut_with_layout(self, branch: Branch, cut: Callable[[Layout, list[str]], Outcome]) -> Outcome | None:
         """Return what `cut` makes of an adapted branch's layout and texts, or None if it needs the slow path."""
         for keeps_tools in _keeps_tools_choices(branch):
             with suppress(Unsure):
-                parted, _ = self._renderer.parted(branch, keeps_tools)
-                layout = self._renderer.layout(branch, parted, keeps_tools)
-                outcome = cut(layout, parted.texts)
-                if _pass_guards(frozenset(layout.guards), parted.texts):  # cutting adds to the guards
+                shape_and_texts, _ = self._renderer.take_apart(branch, keeps_tools)
+                layout = self._renderer.layout(branch, shape_and_texts, keeps_tools)
+                outcome = cut(layout, shape_and_texts.texts)
+                if _pass_guards(frozenset(layout.guards), shape_and_texts.texts):  # cutting adds to the guards
                     return outcome
         return None
 
@@ -117,7 +119,7 @@ def caught_by_guards(guards: Guards, texts: list[str]) -> Flags:
     substrings, whole_texts, openings = _sort_guards(guards)
     is_caught = np.zeros(len(texts), bool)
     if substrings.strings:
-        is_caught |= substrings.is_in_each(texts)
+        is_caught |= substrings.occurs_in(texts)
     if whole_texts:
         is_caught |= flags_of(map(whole_texts.__contains__, texts))
     if openings:

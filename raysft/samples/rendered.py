@@ -37,7 +37,7 @@ def _split_at_answers(text: str, framing: Framing) -> list[Span]:
     while (header := text.find(framing.header, context_start)) >= 0:
         answer_start = header + len(framing.header)
         if framing.empty_thought:
-            answer_start = framing.empty_thought.skipped(text, answer_start)
+            answer_start = framing.empty_thought.skip(text, answer_start)
         stop = text.find(framing.stop, answer_start)
         if stop < 0:
             return []

@@ -47,9 +47,9 @@ def with_template_keys(chat: Chat, read_keys: ReadKeys, outcome: Outcome) -> Cha
 
 
 def _with_message_keys(message: Message, read_keys: ReadKeys, notes: set[str]) -> Message:
-    if message.role != "tool" and "name" in (message.extra or ()) and "name" not in read_keys.of_messages:
+    if message.role != "tool" and "name" in (message.extra or ()) and "name" not in read_keys.message_keys:
         notes.add(f"{TEMPLATE_IGNORES}:message:name")
-    keys = read_keys.of_messages.intersection(message.unread or ()) - _OUR_MESSAGE_KEYS
+    keys = read_keys.message_keys.intersection(message.unread or ()) - _OUR_MESSAGE_KEYS
     if not keys:
         return message
     notes.update(f"{TEMPLATE_READS}:message:{key}" for key in keys)
@@ -59,7 +59,7 @@ def _with_message_keys(message: Message, read_keys: ReadKeys, notes: set[str]) -
 
 def passed_keys(records: Sequence[Record], read_keys: ReadKeys) -> dict[int, list[PassedKey]]:
     """Return the unread keys that the template would get, by the index of each record that has any."""
-    message_keys = read_keys.of_messages - _OUR_MESSAGE_KEYS
+    message_keys = read_keys.message_keys - _OUR_MESSAGE_KEYS
     if not read_keys.variables and not message_keys:
         return {}
     passed_by_record: dict[int, list[PassedKey]] = {}

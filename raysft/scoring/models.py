@@ -39,7 +39,7 @@ def check_scorer(store: Store, model: Pretrained) -> None:
         )
 
 
-def ready(
+def load_scoring_model(
     store: Store,
     model: Pretrained,
     options: TrainOptions,

@@ -15,12 +15,19 @@ from raysft import files
 from raysft.console import say
 from raysft.curation.scores import CHECKSUMS
 from raysft.errors import RaysftError
-from raysft.preparing.plan import changed_at
+from raysft.preparing.plan import ctime_of
 from raysft.reading.hub import find_files
 from raysft.recipe.source import Source
 from raysft.store.manifest import MANIFEST
 from raysft.store.reader import Store, read_shard
-from raysft.store.scores import RECORDS, Scores, parts_of_shards, read_sealed, sealed_files, write_score_file
+from raysft.store.scores import (
+    RECORDS_FILE,
+    Scores,
+    complete_score_files,
+    parts_of_shards,
+    read_score_file,
+    write_score_file,
+)
 from raysft.store.work import INDEX
 
 _AGGREGATIONS = {"trained_tokens": "sum", "weight": "sum", "loss": "sum", "alone": "sum", "pack": "min"}
@@ -34,7 +41,7 @@ def record_table(scores: Scores) -> pa.Table:
         first_pack_id = 0
         for shard, row_group in parts_of_shards(store, store.shards(side)):
             samples_by_pack = read_shard(store.path, shard, [row_group])["samples"].combine_chunks()
-            sample_scores = read_sealed(str(scores.location(shard, row_group)), ["loss", "alone"])
+            sample_scores = read_score_file(str(scores.location(shard, row_group)), ["loss", "alone"])
             samples = _sample_table(samples_by_pack, sample_scores, first_pack_id, has_ifd=scores.wanted.ifd)
             samples = samples.append_column("side", pa.repeat(side, len(samples)))
             tables.append(_sum_by_record(samples))
@@ -81,13 +88,13 @@ def _sum_by_record(table: pa.Table) -> pa.Table:
 def save_records(scores: Scores, table: pa.Table) -> None:
     """Write the table of records beside the parts, in place of any earlier one."""
     folder = scores.folders[0]
-    for stem, file in sealed_files(files.list_files(folder)):
-        if stem == RECORDS:
+    for stem, file in complete_score_files(files.list_files(folder)):
+        if stem == RECORDS_FILE:
             files.delete(file.location)
-    write_score_file(folder, RECORDS, _to_parquet(table))
+    write_score_file(folder, RECORDS_FILE, _to_parquet(table))
 
 
-def for_users(store: Store, table: pa.Table) -> bytes:
+def records_parquet(store: Store, table: pa.Table) -> bytes:
     """Return the table of records as the Parquet file that a source's `scores` can name.
 
     Its metadata has the checksum of each data file, so that the scores are never applied to a file that has changed.
@@ -111,7 +118,7 @@ def _checksums_of_unchanged_files(store: Store, names: set[str]) -> dict[str, st
             with suppress(RaysftError):  # it is a Dataset, or lies elsewhere by now
                 data_files, _ = find_files(Source.model_validate(source), held_out=key == "eval")
                 for file in data_files:
-                    if file.name in names and max(file.modified_ns, changed_at(file)) <= prepared_ns:
+                    if file.name in names and max(file.modified_ns, ctime_of(file)) <= prepared_ns:
                         checksums[file.name] = files.file_checksum(file.location)
     return checksums
 

@@ -15,7 +15,7 @@ from raysft.modeling.backends import uses_bf16
 from raysft.modeling.weights.compatibility import check_shards, starting_model
 from raysft.modeling.weights.pretrained import Pretrained, quietly
 from raysft.recipe.training import TrainOptions
-from raysft.scoring.models import check_scorer, ready, weights_identity
+from raysft.scoring.models import check_scorer, load_scoring_model, weights_identity
 from raysft.scoring.packs import Scorer
 from raysft.scoring.ranks import score_part
 from raysft.scoring.records import record_table, save_records
@@ -109,7 +109,7 @@ class _Task:
     def _scorer(self) -> Scorer:
         store = self.scores.store
         bf16 = uses_bf16(self.options, self._devices[0])
-        module, collator = ready(store, self.model, self.options, self._devices, bf16=bf16, tell=say)
+        module, collator = load_scoring_model(store, self.model, self.options, self._devices, bf16=bf16, tell=say)
         return Scorer(store, module, collator, self.scores.wanted)
 
 

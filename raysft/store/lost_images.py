@@ -11,7 +11,7 @@ from raysft.errors import RaysftError
 from raysft.images.places import IMAGE_FILE, image_file
 from raysft.store.manifest import MANIFEST, Shard
 from raysft.store.reader import images_in
-from raysft.store.work import WORK_FILE, StoreFolder, for_each, shards_in_receipt
+from raysft.store.work import WORK_FILE, StorageFolder, for_each, shards_in_receipt
 
 
 def intact_images(store: str, listing: dict[str, files.FileInfo]) -> set[str]:
@@ -50,7 +50,7 @@ def forget_lost_images(store: str) -> int:
             files.delete(listing[file].location)
 
     def check_receipt(file: str) -> set[str]:
-        lost = lost_images(store, shards_in_receipt(StoreFolder(store), file), intact)
+        lost = lost_images(store, shards_in_receipt(StorageFolder(store), file), intact)
         if lost:
             files.delete(listing[file].location)
         return lost

@@ -14,7 +14,7 @@ from raysft.store.row_files import extension_of, is_parquet
 _UNWRITTEN_EXTENSIONS = (".csv", ".tsv", ".arrow", ".feather", ".bz2", ".xz", ".zip")
 
 
-def check_target(to: str, inputs: Iterable[str]) -> None:
+def check_output_file(to: str, inputs: Iterable[str]) -> None:
     """Raise if `to` names a format that is not written, a folder, or an existing file among the inputs.
 
     Each of `inputs` is a file, a folder or a glob.
@@ -34,7 +34,7 @@ def check_target(to: str, inputs: Iterable[str]) -> None:
             raise UsageError(f"{shown} is an input ({files.redact(path)}). Give --to another file.")
 
 
-def check_folder(to: str, inputs: Iterable[str]) -> None:
+def check_output_folder(to: str, inputs: Iterable[str]) -> None:
     """Raise if `to` looks like a file, or lies among the inputs, where `prepare` would take its files for data."""
     shown = files.redact(to)
     if to == "-" or is_parquet(to) or extension_of(to) in (".jsonl", ".json", ".gz", ".zst", *_UNWRITTEN_EXTENSIONS):

@@ -24,14 +24,14 @@ from raysft.store.reader import Store
 from raysft.store.shards import join_columns
 from raysft.types import Pack
 
-FOLDER = "scores"
+SCORES_FOLDER = "scores"
 IDENTITY = "identity.json"
 """This file says which store, tokenizer and model the scores in its folder belong to."""
-RECORDS = "records"
+RECORDS_FILE = "records"
 """This is the stem of the file that has each record's loss."""
 
 SCORES_FILE = re.compile(
-    rf"{FOLDER}/(?P<fingerprint>[0-9a-f]{{16}})-[0-9a-f]{{16}}/(?:{IDENTITY}|[\w-]+-[0-9a-f]{{32}}\.parquet)"
+    rf"{SCORES_FOLDER}/(?P<fingerprint>[0-9a-f]{{16}})-[0-9a-f]{{16}}/(?:{IDENTITY}|[\w-]+-[0-9a-f]{{32}}\.parquet)"
 )
 _FILE_NAME = re.compile(r"(?P<stem>.+)-(?P<size>\d+)-[0-9a-f]{32}\.parquet")
 _PART_STEM = re.compile(
@@ -102,7 +102,7 @@ class Scores:
             listing = files.list_files(folder)
             if IDENTITY in listing:
                 self._check_identity(folder)
-            for stem, file in sealed_files(listing):
+            for stem, file in complete_score_files(listing):
                 match = _PART_STEM.fullmatch(stem)
                 if not match:
                     continue
@@ -162,13 +162,13 @@ def find_scores(store: Store, model: str, weights: str, wanted: Wanted, elsewher
     """Return the scores that a model has so far. `weights` identifies the model, and `model` only names it."""
     identity = {"store": store.fingerprint, "tokenizer": digest(store.manifest.tokenizer.files), "weights": weights}
     name = f"{store.fingerprint[:16]}-{digest(identity)[:16]}"
-    folders = [files.join(home, FOLDER, name) for home in homes(store, elsewhere)]
+    folders = [files.join(home, SCORES_FOLDER, name) for home in score_locations(store, elsewhere)]
     scores = Scores(store, identity | {"model": model}, folders, wanted, parts={})
     scores.refresh()
     return scores
 
 
-def homes(store: Store, elsewhere: str | None = None) -> list[str]:
+def score_locations(store: Store, elsewhere: str | None = None) -> list[str]:
     """Return the places that may have a `scores` folder. New scores go to the first that can be written."""
     cache = str(files.cache_folder())
     if elsewhere:
@@ -205,7 +205,7 @@ def matches_its_name(location: str, data: bytes) -> bool:
     return _name_suffix(data) in location  # a URL's query may follow the name
 
 
-def sealed_files(listing: dict[str, files.FileInfo]) -> Iterator[tuple[str, files.FileInfo]]:
+def complete_score_files(listing: dict[str, files.FileInfo]) -> Iterator[tuple[str, files.FileInfo]]:
     """Yield each listed file that has the size that its name says, with its stem. A truncated file is left out."""
     for name, file in listing.items():
         match = _FILE_NAME.fullmatch(name)
@@ -213,7 +213,7 @@ def sealed_files(listing: dict[str, files.FileInfo]) -> Iterator[tuple[str, file
             yield match["stem"], file
 
 
-def read_sealed(location: str, columns: list[str] | None = None) -> pa.Table:
+def read_score_file(location: str, columns: list[str] | None = None) -> pa.Table:
     """Read a part or the table of records. Raise if it is missing, or does not match its name."""
     try:
         data = files.read_bytes(location)
@@ -224,9 +224,9 @@ def read_sealed(location: str, columns: list[str] | None = None) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(data)).read(columns)
 
 
-def with_scores(packs: pa.Table, locations: Sequence[str], wanted: Wanted) -> pa.Table:
+def with_score_columns(packs: pa.Table, locations: Sequence[str], wanted: Wanted) -> pa.Table:
     """Return the packs of some row groups with their scores as more columns. `locations` has each row group's part."""
-    scores = pa.concat_tables([read_sealed(location, wanted.columns) for location in locations])
+    scores = pa.concat_tables([read_score_file(location, wanted.columns) for location in locations])
     return join_columns(packs, scores)
 
 
@@ -246,7 +246,7 @@ def add_scores(packs: list[Pack], table: pa.Table) -> list[Pack]:
     return packs
 
 
-def worst(records: pa.Table, count: int) -> list[dict[str, Any]]:
+def worst_rows(records: pa.Table, count: int) -> list[dict[str, Any]]:
     """Return the records that are most likely wrong: by `ifd` if the table has that column, and otherwise by loss."""
     column = "ifd" if "ifd" in records.column_names else "loss"
     highest_first = np.argsort(-records[column].to_numpy(), kind="stable")

@@ -93,7 +93,7 @@ def join_columns(left: pa.Table, right: pa.Table) -> pa.Table:
     return pa.Table.from_arrays([*left.columns, *right.columns], schema=pa.schema([*left.schema, *right.schema]))
 
 
-def end_to_end_tables(tables: Sequence[pa.Table]) -> pa.Table:
+def concat_pack_tables(tables: Sequence[pa.Table]) -> pa.Table:
     """Concatenate tables of packs, even if only some of them have the columns for images."""
     return pa.concat_tables(tables, promote_options="default")
 
@@ -317,7 +317,7 @@ def has_groups(pack: Pack) -> bool:
     return any(member.part for member in pack.members[:1])
 
 
-def has_images(pack: Pack) -> bool:
+def has_image_columns(pack: Pack) -> bool:
     """Return whether any of the pack's samples has an image, without making objects of a stored pack's samples."""
     if isinstance(pack.members, _LazyMembers):
         return bool(pack.members.images)

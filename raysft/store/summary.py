@@ -14,7 +14,7 @@ from raysft.store.manifest import Manifest
 from raysft.store.unread import unread_lines
 
 
-def summary(manifest: Manifest) -> str:
+def store_summary(manifest: Manifest) -> str:
     counts = manifest.counts
     statistics = manifest.statistics
     tally = Tally.from_json(statistics["total"])
@@ -29,7 +29,7 @@ def summary(manifest: Manifest) -> str:
     lines += [f"answers  {line}" for line in reasoning_lines(counts_by_source)]
     lines += [f"leaks    {line}" for line in benchmark_lines(benchmarks)]
     lines += [f"left out {line}" for line in reason_lines(tally)]
-    lines += [f"note     {line}" for line in advice(tally, counts["trained_tokens"], manifest.recipe, counts)]
+    lines += [f"note     {line}" for line in advice_lines(tally, counts["trained_tokens"], manifest.recipe, counts)]
     return "\n".join(lines)
 
 
@@ -114,7 +114,7 @@ def reasoning_lines(sources: Mapping[str, Mapping[str, int]]) -> list[str]:
     return lines
 
 
-def advice(tally: Tally, trained_tokens: int, recipe: dict[str, Any], overlap: dict[str, int]) -> list[str]:
+def advice_lines(tally: Tally, trained_tokens: int, recipe: dict[str, Any], overlap: dict[str, int]) -> list[str]:
     """Return a line for each thing that the user may want to act on."""
     return [
         *unread_lines(tally),

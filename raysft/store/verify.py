@@ -107,8 +107,8 @@ def _checksum_fault(store: Store, file: str, expected: str, *, according_to: str
 
 
 def _score_faults(store: Store) -> Iterator[str]:
-    for name, info in files.list_files(files.join(store.path, scores.FOLDER)).items():
-        file = f"{scores.FOLDER}/{name}"
+    for name, info in files.list_files(files.join(store.path, scores.SCORES_FOLDER)).items():
+        file = f"{scores.SCORES_FOLDER}/{name}"
         has_checksum = file.endswith(".parquet") and scores.SCORES_FILE.fullmatch(file)
         if has_checksum and not scores.matches_its_name(file, files.read_bytes(info.location)):
             yield f"{file}: does not have the size and checksum in its name"

@@ -58,7 +58,7 @@ class Folder(Protocol):
 
 
 @dataclass(frozen=True)
-class StoreFolder:
+class StorageFolder:
     """This is a `Folder` on a disk or in an object store."""
 
     location: str

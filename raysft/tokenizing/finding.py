@@ -34,7 +34,7 @@ _BUILT_IN_FOLDER = Path(__file__).parent / "builtin"
 
 
 @dataclass(frozen=True)
-class Found:
+class ModelLocation:
     """This says where a model's tokenizer lies, and how its chats are to be rendered."""
 
     name: str
@@ -51,7 +51,7 @@ class Found:
         return self.renderer != "jinja" or bool(self.templates)
 
 
-def find_model(recipe: Recipe) -> Found:
+def find_model(recipe: Recipe) -> ModelLocation:
     """Find the recipe's model, which is a folder, a Hub name, or a tokenizer file of Mistral's."""
     name = recipe.model
     if not name:
@@ -60,7 +60,7 @@ def find_model(recipe: Recipe) -> Found:
     if path.is_file():
         if not _MISTRAL_FILE.fullmatch(path.name):
             raise RaysftError(f"--model {name} is a file. Name the folder that holds the tokenizer.")
-        model = Found(name, path.parent, templates={}, mistral_file=path)
+        model = ModelLocation(name, path.parent, templates={}, mistral_file=path)
     elif path.is_dir():
         model = _search_folder(name, path)
     else:
@@ -74,39 +74,41 @@ def find_model(recipe: Recipe) -> Found:
         renderer = "mistral"
 
     if renderer == "jinja":
-        return Found(name, model.folder, _choose_templates(choice, model.templates))
+        return ModelLocation(name, model.folder, _choose_templates(choice, model.templates))
     if renderer == "mistral":  # This renderer brings a tokenizer of its own.
         return _with_mistral_common(model, was_asked_for=bool(choice))
-    return Found(name, model.folder, templates={}, renderer=renderer)
+    return ModelLocation(name, model.folder, templates={}, renderer=renderer)
 
 
-def no_template(model: str | None) -> RaysftError:
+def no_template_error(model: str | None) -> RaysftError:
     """Return the error for chats that are to be rendered by a model with no chat template."""
     return RaysftError(
         f"{model} has no chat template. Give --chat-template a Jinja file, or the built-in `chatml` or `plain`."
     )
 
 
-def _search_folder(name: str, folder: Path) -> Found:
+def _search_folder(name: str, folder: Path) -> ModelLocation:
     """Return all that a model's folder offers: every template, and any file for mistral-common."""
     files = sorted(folder.iterdir())
     if not any(file.match(pattern) for file in files for pattern in _VOCABULARY_FILES):
         raise RaysftError(f"{name} holds no tokenizer. Give --model a folder or Hub name with tokenizer.json.")
     mistral_file = next((file for file in files if _MISTRAL_FILE.fullmatch(file.name)), None)
-    return Found(name, folder, _read_templates(folder), mistral_file)
+    return ModelLocation(name, folder, _read_templates(folder), mistral_file)
 
 
-def _with_mistral_common(model: Found, was_asked_for: bool) -> Found:
+def _with_mistral_common(model: ModelLocation, was_asked_for: bool) -> ModelLocation:
     """Choose mistral-common. If it is neither installed nor asked for, fall back on the model's Jinja templates."""
     if model.mistral_file is None:
         raise RaysftError(f"{model.name} has no tekken.json or tokenizer.model.v*. Drop --chat-template mistral.")
     if find_spec("mistral_common"):
-        return Found(model.name, model.folder, templates={}, mistral_file=model.mistral_file, renderer="mistral")
+        return ModelLocation(
+            model.name, model.folder, templates={}, mistral_file=model.mistral_file, renderer="mistral"
+        )
     remedy = "Install raysft with its `mistral` extra"
     if was_asked_for or not model.templates:
         raise RaysftError(f"{model.name} needs mistral-common. {remedy}.")
     notice = f"{model.name}'s Jinja template is used, and may differ from mistral-common. {remedy} to use that."
-    return Found(model.name, model.folder, model.templates, notices=(notice,))
+    return ModelLocation(model.name, model.folder, model.templates, notices=(notice,))
 
 
 def _choose_templates(choice: str | None, model_templates: dict[str, str]) -> dict[str, str]:

@@ -23,7 +23,7 @@ from raysft.files import cache_folder
 from raysft.images.rules import PROCESSOR_FILES
 from raysft.recipe.schema import Recipe
 from raysft.tokenizing import resolve
-from raysft.tokenizing.finding import TOKENIZER_FILES, Found, find_model
+from raysft.tokenizing.finding import TOKENIZER_FILES, ModelLocation, find_model
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _ResolvedTokenizer(NamedTuple):
     added_ids: tuple[int, ...]
 
 
-def load_model_files(recipe: Recipe, location: Found | None = None) -> ModelFiles:
+def load_model_files(recipe: Recipe, location: ModelLocation | None = None) -> ModelFiles:
     """Load the recipe's model. A caller that has run `find_model` already can pass its result."""
     location = location or find_model(recipe)
     if Path(location.name).expanduser().exists():
@@ -78,7 +78,7 @@ def _read_processor_files(folder: Path) -> dict[str, str]:
     return texts if sees_images else {}
 
 
-def _load_for_mistral_common(location: Found, file: Path, add_tokens: list[str]) -> ModelFiles:
+def _load_for_mistral_common(location: ModelLocation, file: Path, add_tokens: list[str]) -> ModelFiles:
     if add_tokens:
         raise UsageError("mistral-common's tokenizers take no added tokens. Drop add_tokens.")
     name = _standard_mistral_name(file.name)
@@ -92,7 +92,7 @@ def _standard_mistral_name(file_name: str) -> str:
     return "tokenizer" + file_name[file_name.rindex(".model.v") :]
 
 
-def _load_for_tokenizers(location: Found, add_tokens: list[str]) -> ModelFiles:
+def _load_for_tokenizers(location: ModelLocation, add_tokens: list[str]) -> ModelFiles:
     tokenizer = _resolve_tokenizer(location, add_tokens)
     files = dict(tokenizer.files)
     for name, source in location.templates.items():
@@ -111,7 +111,7 @@ def _load_for_tokenizers(location: Found, add_tokens: list[str]) -> ModelFiles:
     )
 
 
-def _resolve_tokenizer(location: Found, add_tokens: list[str]) -> _ResolvedTokenizer:
+def _resolve_tokenizer(location: ModelLocation, add_tokens: list[str]) -> _ResolvedTokenizer:
     """Return the tokenizer as transformers loads it. That takes seconds, so the result is cached on disk."""
     cached = cache_folder() / "tokenizers" / _cache_key(location.folder, add_tokens)
     if cached.is_dir():

@@ -51,7 +51,7 @@ class Finder:
                 return match[0] if match else None
         return None
 
-    def is_in_each(self, texts: Sequence[str]) -> Flags:
+    def occurs_in(self, texts: Sequence[str]) -> Flags:
         """Return, for each text, whether any of the strings occurs in it."""
         has_match = np.zeros(len(texts), bool)
         for character, search in self._searches_by_first_character.items():

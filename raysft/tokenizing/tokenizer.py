@@ -135,7 +135,7 @@ def common_prefix_length(text: str, other_text: str) -> int:
     return low
 
 
-def disjoint(targets: Iterable[Target]) -> list[Target]:
+def trim_overlaps(targets: Iterable[Target]) -> list[Target]:
     """Trim the targets so that none holds the first token, and none overlaps an earlier one."""
     trimmed = []
     earliest_start = 1  # Nothing predicts the first token.
@@ -148,7 +148,7 @@ def disjoint(targets: Iterable[Target]) -> list[Target]:
     return trimmed
 
 
-def joined(targets: Iterable[Target]) -> list[Target]:
+def merge_targets(targets: Iterable[Target]) -> list[Target]:
     """Merge the targets that touch and have the same weight."""
     merged: list[Target] = []
     for start, end, weight in targets:

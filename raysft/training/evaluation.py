@@ -17,7 +17,7 @@ from raysft.modeling.backends import uses_bf16
 from raysft.modeling.weights.compatibility import check_shards, starting_model
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
-from raysft.scoring.models import check_scorer, ready, weights_identity
+from raysft.scoring.models import check_scorer, load_scoring_model, weights_identity
 from raysft.scoring.packs import Scorer
 from raysft.scoring.ranks import missing_parts, score_parts
 from raysft.store.reader import Store, open_store
@@ -143,4 +143,4 @@ class _Evaluation:
 
     def _load(self, pretrained: Pretrained) -> tuple[Any, Collator]:
         check_scorer(self.store, pretrained)
-        return ready(self.store, pretrained, self.options, [self.device], self.bf16, self.tell)
+        return load_scoring_model(self.store, pretrained, self.options, [self.device], self.bf16, self.tell)

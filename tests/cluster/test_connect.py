@@ -14,7 +14,7 @@ import pytest
 import ray
 
 from raysft.cluster import output
-from raysft.cluster.capacity import LargestCluster, placed
+from raysft.cluster.capacity import LargestCluster, count_placed
 from raysft.cluster.checks import check_resources
 from raysft.cluster.connecting import connect
 from raysft.cluster.private import COORDINATOR
@@ -139,7 +139,7 @@ def test_waiting_for_cpus_that_others_hold_is_announced(cluster, capsys):
 )
 def test_bundles_fit_whole_on_the_nodes_that_may_run_together(bundles, most_workers, count):
     nodes = [{}, {"CPU": 16}, {"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 4}]
-    assert placed(bundles, LargestCluster(nodes, most_workers)) == count
+    assert count_placed(bundles, LargestCluster(nodes, most_workers)) == count
 
 
 def test_relayed_lines_lose_their_credentials_and_are_not_repeated(capsys):

@@ -46,7 +46,7 @@ class Case:
         assert not result.tally.notes["audit_failed"]
         assert not [reject for reject in result.rejects if reject["reason"] == "internal_error"]
         samples = defaultdict(list)
-        for _, table in result.sunk:
+        for _, table in result.shards:
             for pack in from_table(table):
                 assert len(pack.ids) == pack.run_length.sum()
                 for sample in pack.samples():

@@ -15,7 +15,7 @@ from raysft.formats.row_parser import parse_record
 from raysft.preparing.plan import builder_of
 from raysft.rendering.branch import Branch
 from raysft.rendering.outcome import Outcome
-from raysft.samples.length.outline import Outline
+from raysft.samples.length.outline import ChatOutline
 from raysft.samples.scored.groups import groups_of
 from tests.differential.cases import drawn_case
 from tests.differential.rows import TAG
@@ -124,7 +124,7 @@ class _Judge:
 
     def _histories(self, position, context):
         """Yield the shortest windows that have all that a turn's context shows, and then its whole history."""
-        outline = Outline(self.chat.messages)
+        outline = ChatOutline(self.chat.messages)
         shown = self._holders(context) - {position}  # a turn's own reasoning may be marked as context
         windows = (
             [*outline.kept(start), *range(start, position)] for start in reversed(outline.starts) if start <= position

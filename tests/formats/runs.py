@@ -13,7 +13,7 @@ from raysft.errors import Reject
 from raysft.formats.entries import parse_split
 from raysft.formats.load_recipe import load_recipe
 from raysft.formats.seen import Seen
-from raysft.formats.unread import unread
+from raysft.formats.unread import key_reports_as_json
 from raysft.samples.builder import SampleBuilder
 from raysft.store.unread import unread_lines
 from raysft.tokenizing.model_files import load_model_files
@@ -54,17 +54,17 @@ class Run:
 
     @property
     def unread(self):
-        return {report["key"]: report for report in unread(self.tally)}
+        return {report["key"]: report for report in key_reports_as_json(self.tally)}
 
     @property
-    def said(self):
+    def messages(self):
         """All that the user is told."""
         notes = [note_line(note, count) for note, count in self.tally.notes.items()]
         return "\n".join([*unread_lines(self.tally), *notes, *(f"{why}: {detail}" for _, why, detail in self.problems)])
 
     def remedy(self, key, number=0):
         """The recipe keys that a message suggests, read as a user who pastes them would have them read."""
-        return yaml.safe_load(re.findall(rf"`({key}: [\[{{].*?[\]}}])`", self.said)[number])
+        return yaml.safe_load(re.findall(rf"`({key}: [\[{{].*?[\]}}])`", self.messages)[number])
 
 
 def run(path, model, template=None, **keys):

@@ -83,7 +83,7 @@ def test_the_template_gets_the_keys_that_it_reads(through, tmp_path):
     assert through(row, str(tmp_path / "t.jinja")).reasons == ["documents_dropped"]
     result = through(row, str(tmp_path / "t.jinja"), allow=("documents_dropped",))
     assert result.texts == [f"BrestuserHigh:Q{END}assistant:«A{END}»"] and not result.unread
-    assert "does not read the `documents`" in result.said
+    assert "does not read the `documents`" in result.messages
 
 
 def test_records_that_differ_in_a_key_that_the_template_reads_are_no_duplicates(tmp_path, tiny_tokenizer, capsys):
@@ -130,4 +130,4 @@ def test_a_saved_data_set_gives_its_rows_once(tmp_path):
 
 def test_a_quote_that_may_swallow_rows_is_named(tmp_path, tiny_tokenizer):
     (tmp_path / "a.csv").write_text('question,answer\nStart,"Four score\nHow tall?,6 feet 2"\n')
-    assert "a.csv:1, a quoted cell runs over lines" in run(tmp_path / "a.csv", tiny_tokenizer).said
+    assert "a.csv:1, a quoted cell runs over lines" in run(tmp_path / "a.csv", tiny_tokenizer).messages

@@ -7,7 +7,7 @@ import pytest
 
 import raysft
 from raysft.errors import RaysftError
-from raysft.store.summary import summary
+from raysft.store.summary import store_summary
 from tests.groups import prepared, reasons, scored
 from tests.support import chat, stock_template, write_jsonl
 
@@ -205,7 +205,9 @@ def test_sft_says_how_many_rejected_answers_it_left_out(prepare):
         {"prompt": "R", "responses": ["a", "b", "c"], "scores": [1, 3, 2]},
     ]
     store = prepare(rows, "sft")
-    assert "Left out 3 rejected answers" in summary(store.manifest) and "--objective" in summary(store.manifest)
+    assert "Left out 3 rejected answers" in store_summary(store.manifest) and "--objective" in store_summary(
+        store.manifest
+    )
     assert store.manifest.format_version == 2 and store.objective == "sft" and store.counts["samples"] == 2
 
 

@@ -22,13 +22,13 @@ ONLY_NAMED = {"last_turn_user.jsonl", "text_with_target.jsonl"}
 def test_a_case_trains_the_right_text_or_names_the_doubt(case):
     result = run(CASES / case["file"], SMOLLM, case.get("template", "").removesuffix(".jinja") or None)
     assert "internal_error" not in result.reasons
-    assert not any(mapping in result.said for mapping in case.get("never_advises", []))
+    assert not any(mapping in result.messages for mapping in case.get("never_advises", []))
     if case["file"] in ONLY_NAMED:
-        assert any(word in result.said for word in case["or_names"])
+        assert any(word in result.messages for word in case["or_names"])
         return
     whole = [text.replace("«", "").replace("»", "") for text in result.texts]
     for text in case["trained"]:
-        assert any(text in stretch for stretch in result.trained), (text, result.texts, result.said)
+        assert any(text in stretch for stretch in result.trained), (text, result.texts, result.messages)
     for text in case.get("context", []):
         assert any(text in sample for sample in whole), (text, result.texts)
     for text in [*case.get("context", []), *case.get("never_trained", [])]:

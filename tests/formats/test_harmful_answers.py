@@ -76,11 +76,15 @@ def test_a_trace_loses_only_the_turn_of_its_bad_call(tmp_path, tiny_tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", [row])
     strict = run(path, tiny_tokenizer, "qwen2_5")
     assert strict.reasons == ["undeclared_tool", "missing_argument"]
-    assert "message 2: it calls `forecast`" in strict.said and "message 4" in strict.said and "`city`" in strict.said
+    assert (
+        "message 2: it calls `forecast`" in strict.messages
+        and "message 4" in strict.messages
+        and "`city`" in strict.messages
+    )
     assert len(strict.trained) == 2 and "Rome" in strict.trained[0] and "Oslo" in strict.texts[0]
     allowed = run(path, tiny_tokenizer, "qwen2_5", allow=("undeclared_tool", "missing_argument"))
     assert len(allowed.trained) == 4 and not allowed.problems
-    assert allowed.said.count("It is trained all the same") == 2
+    assert allowed.messages.count("It is trained all the same") == 2
 
 
 def test_one_harm_that_is_allowed_does_not_hide_another():
@@ -196,7 +200,7 @@ UNSOUND = {
 def test_a_call_that_its_record_allows_raises_no_alarm(name):
     context = context_with()
     assert losses(SOUND[name], context) == []
-    assert not context.ledger.remarks
+    assert not context.ledger.problems
 
 
 @pytest.mark.parametrize("name", UNSOUND)
@@ -264,7 +268,7 @@ def test_a_call_s_turn_may_hold_the_call_in_its_own_keys(turn):
     context = context_with()
     thought = say("assistant", "<think>\nLook it up.\n</think>")
     _, caller, _, _ = parse_record(trace(thought, turn | {"role": "tool_call"}), None, context).messages
-    assert caller.content == thought["content"] and not caller.extra and not context.ledger.held()
+    assert caller.content == thought["content"] and not caller.extra and not context.ledger.unread_items()
     functions = [tool_call["function"] for tool_call in caller.tool_calls]
     assert functions == [{"name": "get_weather", "arguments": {"city": "Oslo"}}]
     assert caller.tool_calls[0].get("id") == turn.get("id")

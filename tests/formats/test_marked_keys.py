@@ -41,4 +41,7 @@ def test_a_marked_text_is_in_a_sample_or_its_key_is_named(tmp_path, tiny_tokeniz
         # Within a key that is itself unread, the mark adds to that key's size.
         sizes = [{key: report["characters"] for key, report in each.unread.items()} for each in (clean, marked)]
         around = [sizes[1].get(outer, 0) > sizes[0].get(outer, 0) for outer in path]
-        assert any(mark in text for text in marked.texts) or key in marked.said or any(around), (path, marked.said)
+        assert any(mark in text for text in marked.texts) or key in marked.messages or any(around), (
+            path,
+            marked.messages,
+        )

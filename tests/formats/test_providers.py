@@ -280,12 +280,12 @@ def test_what_a_response_repeats_is_not_named(run_row):
 def test_context_that_the_log_lacks_is_a_harm(run_row, row):
     assert run_row(row).reasons == ["context_not_logged"]
     outcome = run_row(row, allow=("context_not_logged",))
-    assert "the context that the log lacks" in outcome.said and outcome.trained[-1] == "A<|im_end|>"
+    assert "the context that the log lacks" in outcome.messages and outcome.trained[-1] == "A<|im_end|>"
 
 
 def test_reasoning_that_leads_nowhere_trains_no_empty_answer(run_row):
     outcome = run_row(logged(reply("A"), ASK, thought("R")))
-    assert outcome.trained == ["A<|im_end|>"] and "leads to no answer" in outcome.said
+    assert outcome.trained == ["A<|im_end|>"] and "leads to no answer" in outcome.messages
 
 
 @pytest.mark.parametrize(

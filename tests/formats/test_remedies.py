@@ -131,9 +131,9 @@ def limit(name):
     ],
 )
 def test_the_option_that_a_message_names_ends_it(through, row, words, before, after):
-    assert words in through(row, **before).said
+    assert words in through(row, **before).messages
     mended = through(row, **after)
-    assert words not in mended.said and not mended.problems
+    assert words not in mended.messages and not mended.problems
     assert any("A<|im_end|>" in text for text in mended.trained)
 
 
@@ -182,9 +182,9 @@ def choice(answer):
     ],
 )
 def test_the_edit_that_a_message_asks_for_ends_it(through, row, words, edited):
-    assert words in through(row).said
+    assert words in through(row).messages
     mended = through(edited)
-    assert mended.trained and not mended.said
+    assert mended.trained and not mended.messages
 
 
 def lines(*rows):

@@ -8,7 +8,7 @@ import transformers
 import raysft
 from raysft.errors import RaysftError, Reject
 from raysft.formats.load_recipe import load_recipe
-from raysft.images.processor import expansion_by
+from raysft.images.processor import expand_with_processor
 from raysft.images.rules import RULES, family_of, settings_of
 from raysft.modeling import vision
 from raysft.modeling.attention import block_mask, dense_mask
@@ -110,7 +110,7 @@ def test_packs_and_trees_have_the_processor_s_ids_and_each_sample_s_own_gradient
     settings = settings_of(files.processor, files.variables)
     for size in SIZES:
         try:
-            expected = expansion_by(flat.decoder().processor, *size)
+            expected = expand_with_processor(flat.decoder().processor, *size)
         except Reject:
             with pytest.raises(Reject):
                 rule(settings, *size)

@@ -10,7 +10,7 @@ import pytest
 from raysft.errors import RaysftError
 from raysft.formats.load_recipe import load_recipe
 from raysft.images.fetching import download
-from raysft.interop.convert_messages import convert
+from raysft.interop.convert_messages import convert_to_messages
 from tests.images.test_records import PNG, SHOWN, URI, reasons, shown
 from tests.support import chat
 
@@ -97,7 +97,9 @@ def test_fetched_images_are_stored_and_converted_and_leave_no_file_behind(prepar
     gc.disable()
     try:
         store = prepare(rows, **keys)
-        convert(load_recipe(sources=[tmp_path / "rows.jsonl"], **keys), str(tmp_path / "out.jsonl"), "train", True)
+        convert_to_messages(
+            load_recipe(sources=[tmp_path / "rows.jsonl"], **keys), str(tmp_path / "out.jsonl"), "train", True
+        )
         assert not list(tmp_path.glob("temporary/raysft-images-*"))
     finally:
         gc.enable()

@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 from transformers.image_utils import load_image
 
-from raysft.images.header import described
+from raysft.images.header import describe_image
 from raysft.images.pixels import Decoder
 from raysft.recipe.images import ImageOptions
 from tests.images.families import encoded, picture
@@ -19,7 +19,7 @@ GREYS = np.arange(256).reshape(8, 32)
 
 
 def seen(data, **options):
-    return Decoder("", {}, "", ()).picture(described(data, "it", ImageOptions(**options)))
+    return Decoder("", {}, "", ()).picture(describe_image(data, "it", ImageOptions(**options)))
 
 
 def file_of(values, dtype, kind="TIFF", **options):

@@ -10,7 +10,7 @@ import pytest
 import raysft
 from raysft.cli.main import main
 from raysft.errors import RaysftError
-from raysft.inspecting.report.page import page
+from raysft.inspecting.report.page import report_html
 from raysft.loading.dealing import measure
 from raysft.preparing.images import SplitImages
 from raysft.store.reader import read_shard
@@ -185,7 +185,7 @@ def test_inspect_the_report_and_an_export_show_the_image(prepare, tmp_path, caps
     for target in ([store.path], [tmp_path / "rows.jsonl", "--model", store.model]):
         main(["inspect", *map(str, target)])
         assert f"⟪image {image.name[:8]}, 12×9, {end - start} tokens from position {start}⟫" in capsys.readouterr().out
-    assert '<img src="data:image/webp;base64,' in page(store)
+    assert '<img src="data:image/webp;base64,' in report_html(store)
     main(["export", store.path, "--to", str(tmp_path / "out.jsonl")])
     [row] = read_jsonl(tmp_path / "out.jsonl")
     assert [Path(store.path, name).read_bytes() for name in row["images"]] == [PNG]

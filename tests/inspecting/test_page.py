@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raysft.formats.load_recipe import load_recipe
-from raysft.inspecting.report.page import page
+from raysft.inspecting.report.page import report_html
 from raysft.preparing.prepare import prepare_store
 from tests.groups import prepared
 from tests.inspecting.browser import chromium, visit
@@ -37,7 +37,7 @@ def store(tmp_path_factory, tiny_tokenizer):
 @pytest.fixture(scope="module")
 def file(store):
     path = Path(store.path) / "report.html"
-    path.write_text(page(store, 20), encoding="utf-8")
+    path.write_text(report_html(store, 20), encoding="utf-8")
     return path
 
 
@@ -150,7 +150,7 @@ def test_the_answers_of_a_group_stand_side_by_side(running, tmp_path, tiny_token
     rows = [{"prompt": "Q", "responses": ["no", MARKUP, "so-so"], "scores": [2, 9, 1]}]
     store = prepared(tmp_path / "store", [write_jsonl(tmp_path / "a.jsonl", rows)], tiny_tokenizer)
     file = tmp_path / "report.html"
-    file.write_text(page(store), encoding="utf-8")
+    file.write_text(report_html(store), encoding="utf-8")
     visit(running, file)
     assert [title.split(",")[0] for title in texts(running, ".answers h4")] == ["score 9", "score 2", "score 1"]
     assert texts(running, ".answers .target:not(.special)") == [MARKUP, "no", "so-so"]

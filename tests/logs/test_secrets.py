@@ -29,8 +29,8 @@ def test_a_log_with_a_secret_is_left_out_by_its_line_and_never_quoted(through, s
         ([export(("u", "root", "user", secret))], 1),
     ]:
         outcome = through(rows)
-        assert outcome.reasons == ["secret"] and not outcome.texts and secret[:12] not in outcome.said
-        assert outcome.problems[0][0] == line or f"a.jsonl:{line} holds" in outcome.said
+        assert outcome.reasons == ["secret"] and not outcome.texts and secret[:12] not in outcome.messages
+        assert outcome.problems[0][0] == line or f"a.jsonl:{line} holds" in outcome.messages
     assert secret in through([request("Q", secret)], allow=("secret",)).trained[0]
 
 
@@ -42,7 +42,7 @@ def test_a_line_that_is_no_json_is_not_quoted_if_it_has_a_secret(tmp_path):
 def test_a_span_that_is_cut_short_is_not_quoted_if_it_has_a_secret(through):
     named = {"gen_ai.input.messages": f'[{{"content": "{SECRETS[2]}', "gen_ai.output.messages": "[]"}
     outcome = through([{"span_id": "1", "attributes": named}])
-    assert outcome.reasons == ["invalid_json"] and SECRETS[2][:12] not in outcome.said
+    assert outcome.reasons == ["invalid_json"] and SECRETS[2][:12] not in outcome.messages
 
 
 def test_words_that_only_end_like_a_prefix_are_no_secret(through):

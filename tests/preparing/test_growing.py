@@ -10,11 +10,11 @@ import pytest
 import raysft
 from raysft.errors import RaysftError
 from raysft.preparing.prepare import prepare_store
-from raysft.preparing.storing import revisions
 from raysft.recipe.reading import Limits
 from raysft.recipe.recorded import _FORMAT_1, recorded
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
+from raysft.store.older import revisions
 from tests.support import chat, write_jsonl
 
 

@@ -14,7 +14,7 @@ from raysft.cli.main import main
 from raysft.formats.load_recipe import load_recipe
 from raysft.preparing import plan, tasks
 from raysft.preparing.prepare import prepare_store
-from raysft.store.summary import summary
+from raysft.store.summary import store_summary
 from raysft.tokenizing.engine import Engine
 from tests.samples.building import TOOLS, calls, node, say
 from tests.support import chat, read_jsonl, stock_template, write_jsonl
@@ -84,7 +84,7 @@ def test_every_record_is_kept_skipped_or_rejected_with_its_line(prepare):
 
 def test_the_summary_names_the_length_that_would_keep_the_lost_tokens(prepare):
     write_jsonl(Path("data/a.jsonl"), [*chats(5), chat("q", "#" * 300)])
-    text = summary(prepare().manifest)
+    text = store_summary(prepare().manifest)
     length = int(text.split("; --max-length ")[1].split()[0])
     assert 300 < length < 340
     assert prepare(out="longer", max_length=length).counts["kept"] == 6
@@ -134,7 +134,7 @@ def test_training_records_with_an_evaluation_prompt_are_removed_by_default(prepa
 
 @pytest.mark.parametrize("part_records", [1_000_000, 7])
 def test_duplicates_across_files_and_formats_are_counted_and_removed_on_request(prepare, monkeypatch, part_records):
-    monkeypatch.setattr("raysft.preparing.searches.overlap.PART_RECORDS", part_records)
+    monkeypatch.setattr("raysft.preparing.searches.duplicates.PART_RECORDS", part_records)
     write_jsonl(Path("data/a.jsonl"), [*chats(20), chats(20)[0]])
     turns = [{"from": "human", "value": "q 5"}, {"from": "gpt", "value": "answer 5 "}]
     write_jsonl(
@@ -279,7 +279,7 @@ def test_an_engine_that_goes_wrong_is_caught_and_the_split_is_done_by_the_refere
     monkeypatch.setattr(plan, "_builders", {})
     caught = prepare(out="other")
     assert caught.shards() == sound.shards()
-    assert "disagreed with its reference" in summary(caught.manifest)
+    assert "disagreed with its reference" in store_summary(caught.manifest)
 
 
 def test_weights_and_trees_survive_export(prepare):
@@ -295,7 +295,7 @@ def test_weights_and_trees_survive_export(prepare):
     assert sorted(exported_lines(flat)) == sorted(exported_lines(tree))
     assert {weight for line in exported_lines(flat) for weight in json.loads(line)["weights"]} == {0, 0.5, 1}
     assert tree.counts["tokens"] < 0.9 * flat.counts["tokens"]
-    assert "--layout tree would" in summary(flat.manifest)
+    assert "--layout tree would" in store_summary(flat.manifest)
 
 
 def test_an_unshuffled_source_keeps_its_order(prepare):

@@ -10,7 +10,7 @@ from raysft.formats.load_recipe import load_recipe
 from raysft.formats.seen import Seen
 from raysft.reading.listing import list_source
 from raysft.reading.splits import read_splits
-from raysft.reading.units import count_lines, numbered, plan_units
+from raysft.reading.units import count_lines, plan_units, with_first_lines
 from tests.support import write_jsonl
 
 
@@ -18,7 +18,7 @@ def planned(path, **keys):
     recipe = load_recipe(sources=[path], **keys)
     source = recipe.sources[0]
     units = plan_units(source, list_source(source), recipe)
-    return list(numbered(units, [count_lines(unit) for unit in units if unit.ranged])), source, recipe
+    return list(with_first_lines(units, [count_lines(unit) for unit in units if unit.is_byte_range])), source, recipe
 
 
 def splits(path, **keys):

@@ -134,7 +134,7 @@ def test_a_file_that_cannot_be_divided_is_streamed_as_splits_that_travel(tmp_pat
     path = saved(tmp_path, name, FILES[name])
     (unit,), _, _ = planned(path, split_bytes=333)
     streamed = splits(path, split_bytes=333)
-    assert unit.streamed and not unit.ranged
+    assert unit.streamed and not unit.is_byte_range
     assert pickle.loads(pickle.dumps(streamed)) == streamed == splits(path, split_bytes=333)
     assert [split.index for split in streamed] == list(range(len(streamed)))
     assert len({split.digest for split in streamed}) == len(streamed)

@@ -58,7 +58,7 @@ def test_rows_that_share_any_key_are_one_group_as_a_search_in_memory_finds(monke
             group += {other for key in keys[member] for other in rows_with_key[key]} - set(group)
         seen.update(group)
         wanted.append(sorted(group))
-    rows = [(table.Stored("a", index, b""), row_keys) for index, row_keys in enumerate(keys)]
+    rows = [(table.StoredRow("a", index, b""), row_keys) for index, row_keys in enumerate(keys)]
     assert [[row.line for row in group.rows] for group in table.gather_groups(rows)] == wanted
 
 

@@ -119,7 +119,7 @@ def test_the_trials_of_a_trace_follow_its_kinds_of_rounds_and_not_their_pairs(mo
     trials = spy_on(monkeypatch, Trials, "_check_trial")
     assert bench({"messages": [*messages, say("assistant", "Done.")], "tools": TOOLS}).samples
     assert 50 < len(trials) < 150
-    assert not bench.builder.by_definition
+    assert not bench.builder.slow_path_count
 
 
 def trace(call_count):

@@ -27,10 +27,10 @@ def fast_sample_counts(builder, chats):
     """Return the number of samples of each chat that takes the fast path. Check every chat against the definition."""
     counts = []
     for record in chats:
-        slow_before = builder.by_definition
+        slow_before = builder.slow_path_count
         [outcome] = builder.build([record])
         assert plain(outcome) == plain(builder.slow_twin.build([record])[0])
-        if builder.by_definition == slow_before:
+        if builder.slow_path_count == slow_before:
             counts.append(len(outcome.samples))
     return counts
 
@@ -162,4 +162,4 @@ def test_json_is_written_as_templates_write_it(value):
 @given(st.lists(st.text("ab<.", max_size=3), max_size=4), st.lists(st.text("ab<.", max_size=6), max_size=3))
 def test_a_finder_sees_a_string_in_any_text(strings, texts):
     expected = [any(string in text for string in strings if string) for text in texts]
-    assert Finder(strings).is_in_each(texts).tolist() == expected
+    assert Finder(strings).occurs_in(texts).tolist() == expected

@@ -16,7 +16,7 @@ from raysft.errors import RaysftError
 from raysft.recipe.training import TrainOptions
 from raysft.scoring import actors
 from raysft.scoring import score as scoring
-from raysft.scoring.models import ready
+from raysft.scoring.models import load_scoring_model
 from raysft.scoring.score import Pool, score
 from raysft.store.scores import Wanted
 from raysft.store.verify import faults
@@ -116,7 +116,9 @@ def test_a_model_that_is_spread_over_devices_gives_the_same(store, tiny_model):
     devices = [torch.device("cpu")] * 2
     losses = []
     for count in (1, 2):
-        model, _ = ready(store, Pretrained(tiny_model), TrainOptions(), devices[:count], False, pytest.fail)
+        model, _ = load_scoring_model(
+            store, Pretrained(tiny_model), TrainOptions(), devices[:count], False, pytest.fail
+        )
         losses.append(float(slow_loss(model, list(store.samples("eval")))))
     assert losses[0] == losses[1] and model.model.layers[1]._forward_pre_hooks
 

@@ -8,7 +8,7 @@ import pytest
 import raysft
 from raysft.cli.main import main
 from raysft.errors import RaysftError
-from raysft.inspecting.report.page import page
+from raysft.inspecting.report.page import report_html
 from raysft.preparing.prepare import prepare_store
 from tests.support import chat, write_jsonl
 
@@ -55,7 +55,7 @@ def test_inspect_and_the_report_shade_the_worst_records_tokens(prepare, capsys):
     shown = capsys.readouterr().out
     assert f"a.jsonl:{worst['line']}  loss {worst['loss']:.2f}" in shown
     assert "".join(re.findall(r"⟦\d+: (.*?)⟧", shown)) == WORDS[worst["line"] - 1] + "<|im_end|>"
-    section = page(store).partition('id="worst"')[2].partition("</section>")[0]
+    section = report_html(store).partition('id="worst"')[2].partition("</section>")[0]
     assert section.count('<span class="surprise') == store.counts["trained_tokens"] and "<b>" not in section
 
 

@@ -52,12 +52,16 @@ def command(recipe: str | None, to: str, side: Any, **options: Any) -> None:
     """
     from raysft.accounting.funnel import benchmark_lines, funnel_text
     from raysft.formats.load_recipe import load_recipe
-    from raysft.interop.convert_messages import convert
+    from raysft.interop.convert_messages import convert_to_messages
     from raysft.store.summary import reason_lines
 
-    account, row_count = convert(load_recipe(recipe, **options), to, side)
+    account, row_count = convert_to_messages(load_recipe(recipe, **options), to, side)
     for source, tally in account.tallies.items():
         say(f"{source}: {funnel_text(tally)}")
-    for line in (*benchmark_lines(account.curation["benchmarks"]), *reason_lines(account.whole), *account.warnings()):
+    for line in (
+        *benchmark_lines(account.curation["benchmarks"]),
+        *reason_lines(account.total_tally),
+        *account.warnings(),
+    ):
         say(line)
     say(f"Wrote {counted(row_count, 'row')}.")

@@ -72,9 +72,9 @@ def command(
     if not 0 <= split_ratio <= 1:  # click's FloatRange lets nan through
         raise click.BadParameter("it is not a number from 0 to 1.", param_hint="--split-ratio")
 
-    from raysft.interop.convert_steerlm import convert, output_name
+    from raysft.interop.convert_steerlm import convert_to_steerlm, output_name
 
-    conversion = convert(loaded_recipe, output_prefix, split_ratio, seed)
+    conversion = convert_to_steerlm(loaded_recipe, output_prefix, split_ratio, seed)
     click.echo(f"{conversion.trees:,} trees")
     for file, record_count in conversion.lines.items():
         click.echo(printable(f"{file}: {record_count:,} records"))

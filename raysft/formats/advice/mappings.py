@@ -146,7 +146,7 @@ def _try_to_read(rows: list[Row], context: Context) -> Record | None:
             if rejects > len(rows) // 10:
                 return None
             continue
-        if _may_hold_a_judgement(ledger.held()):
+        if _may_hold_a_judgement(ledger.unread_items()):
             return None
         ledger.count_record(record, file="", line=0, is_log=False)
         records.append(record)

@@ -13,7 +13,7 @@ from raysft.formats.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from raysft.formats.chat.tree import insert_root
 from raysft.formats.context import Context
 from raysft.formats.nulls import drop_added_nulls
-from raysft.formats.values import Row, flag, maybe_flag, plain_json, structure, take, take_text, wrong_type
+from raysft.formats.values import Row, flag, maybe_flag, plain_json, structure, take_first, take_text, wrong_type
 from raysft.reading.spellings import REASONING_KEYS, SYSTEM_KEYS, VARIABLE_KEYS
 from raysft.types import Chat, Message
 
@@ -123,15 +123,15 @@ def _take_system(messages: list[Message], row: Row, context: Context) -> None:
         if context.keys.is_mapped_to("system"):
             messages[0].content += f"\n\n{system}"
         else:
-            context.ledger.remarks.add("second_system")
+            context.ledger.problems.add("second_system")
 
 
 def _take_system_text(row: Row, context: Context) -> str:
     """Return the system prompt, which may be a text, typed parts or a whole message."""
-    key, system = take(row, *SYSTEM_KEYS)
+    key, system = take_first(row, *SYSTEM_KEYS)
     if isinstance(system, dict) and ("parts" in system or "content" in system):
         message = {name: value for name, value in system.items() if name != "role"}
-        _, content = take(message, "parts", "content")
+        _, content = take_first(message, "parts", "content")
         context.ledger.unread("message", message)
         system = content or []
     if isinstance(system, list | dict):

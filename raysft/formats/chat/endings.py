@@ -44,7 +44,7 @@ _UNFINISHED_ITEM_STATUSES = ("incomplete", "in_progress")
 _UNFINISHED_RESPONSE_STATUSES = (*_UNFINISHED_ITEM_STATUSES, "failed", "cancelled", "queued")
 
 
-class Ending(NamedTuple):
+class FinishReason(NamedTuple):
     key: str
     """The key is spelled as in the row, so that a message can name it."""
     reason: Any
@@ -54,7 +54,7 @@ def is_reason_key(key: str) -> bool:
     return squeezed(key) in _REASON_KEYS
 
 
-def is_finished(reason: Any) -> bool:
+def is_finished_reason(reason: Any) -> bool:
     """Return whether an answer that ended for this reason is whole. An answer with no reason counts as whole."""
     name = _normalize(reason)
     return name in _FINISHED_WITH_TEXT or name in _FINISHED_WITH_CALL or name in _NOT_REPORTED
@@ -74,12 +74,12 @@ def _normalize(reason: Any) -> str:
     return squeezed(str(reason)[:80]).removeprefix("finishreason")
 
 
-def is_open_item(item: Any) -> bool:
+def is_unfinished_item(item: Any) -> bool:
     """Return whether an item of OpenAI's Responses API was still being written."""
     return isinstance(item, dict) and item.get("status") in _UNFINISHED_ITEM_STATUSES
 
 
-def ending_of(holder: Row) -> Ending | None:
+def ending_of(holder: Row) -> FinishReason | None:
     """Return the ending among an object's own keys.
 
     Only the first counts: vLLM's `stop_reason`, beside its `finish_reason`, is the text that it stopped at.
@@ -89,11 +89,11 @@ def ending_of(holder: Row) -> Ending | None:
         if isinstance(reason, dict):
             reason = reason.get("reason") or reason.get("type") or reason.get("unified")
         if reason:
-            return Ending(key, reason)
+            return FinishReason(key, reason)
     return None
 
 
-def cut_off_by(holder: Row) -> Ending | None:
+def cut_off_by(holder: Row) -> FinishReason | None:
     """Return the ending of a record or a message if it says that the answer was cut off."""
     ending = ending_of(holder)
     if ending and _normalize(ending.reason) in _CUT_OFF:
@@ -108,7 +108,7 @@ def pass_on_ending(holder: Row, answer: Message) -> None:
         answer.unread = (answer.unread or {}) | {ending.key: ending.reason}
 
 
-def outermost_ending(row: Row) -> Ending | None:
+def outermost_ending(row: Row) -> FinishReason | None:
     """Return the first ending on the way from a row to its answer."""
     for envelope in _envelopes(row):
         ending = ending_of(envelope)
@@ -127,30 +127,32 @@ def endings_within(message: Row) -> list[Any]:
         if ending:
             reasons.append(ending.reason)
         # The provider's own tool may fail within an answer that goes on to its end.
-        if is_open_item(holder) or (holder.get("status") in _UNFINISHED_RESPONSE_STATUSES and not _is_call(holder)):
+        if is_unfinished_item(holder) or (
+            holder.get("status") in _UNFINISHED_RESPONSE_STATUSES and not _is_call(holder)
+        ):
             reasons.append(holder["status"])
     if message.get("invalid_tool_calls"):
         reasons.append("invalid_tool_calls")
     return reasons
 
 
-def signs_of_no_end(row: Row, key: str | None = None) -> list[Ending]:
+def unfinished_endings(row: Row, key: str | None = None) -> list[FinishReason]:
     """Return every key which says that the answer in a row, or under this key of the row, is unfinished."""
     signs = []
     for envelope in _envelopes(row, key):
         ending = ending_of(envelope)
-        if ending and not is_finished(ending.reason):
+        if ending and not is_finished_reason(ending.reason):
             signs.append(ending)
         if isinstance(envelope.get("output"), list):
-            signs += [Ending("status", item["status"]) for item in envelope["output"] if is_open_item(item)]
+            signs += [FinishReason("status", item["status"]) for item in envelope["output"] if is_unfinished_item(item)]
         if envelope is row and row.get("object") != "response":  # a record's own `status` is about its task
             continue
         if envelope.get("status") in _UNFINISHED_RESPONSE_STATUSES and not _is_call(envelope):
-            signs.append(Ending("status", envelope["status"]))
+            signs.append(FinishReason("status", envelope["status"]))
         if envelope.get("error") and "type" not in envelope:
-            signs.append(Ending("error", "set"))
+            signs.append(FinishReason("error", "set"))
         if envelope.get("done") is False:
-            signs.append(Ending("done", "false"))
+            signs.append(FinishReason("done", "false"))
     return signs
 
 

@@ -12,7 +12,7 @@ from raysft.accounting.table import harm
 from raysft.errors import Skip
 from raysft.formats.chat.calls.declared import harm_of_call
 from raysft.formats.chat.calls.tagged import find_calls
-from raysft.formats.chat.endings import Ending, cut_off_by
+from raysft.formats.chat.endings import FinishReason, cut_off_by
 from raysft.formats.chat.reasoning import unclosed_tag
 from raysft.formats.context import Context
 from raysft.objectives import OBJECTIVES
@@ -39,7 +39,7 @@ def without_harmful_answers(record: Record, context: Context) -> Record:
     return _mask_harmful_turns(record, harms, context)
 
 
-def judged_group(entry: Entry, context: Context) -> Entry:
+def without_harmful_answers_of_group(entry: Entry, context: Context) -> Entry:
     """Apply `without_harmful_answers` to a group whose answers came in a row each.
 
     Which of its answers are preferred shows only once they are gathered.
@@ -87,7 +87,7 @@ def _harms_of_content(message: Message, chat: Chat, context: Context) -> Iterato
             yield refusal
 
 
-def _cut_off_harm(ending: Ending) -> Skip:
+def _cut_off_harm(ending: FinishReason) -> Skip:
     return Skip(
         "cut_off",
         f"its `{ending.key}` is {ending.reason}, so it would teach the model to stop there. "
@@ -103,7 +103,7 @@ def _refuse_or_note(harms: _HarmsByIndex, turns: Collection[int], context: Conte
             continue
         for refusal in message_harms:
             if refusal.reason in context.allowed:
-                context.ledger.remarks.add(refusal.reason)
+                context.ledger.problems.add(refusal.reason)
             else:
                 refusals.setdefault(index, Skip(refusal.reason, f"message {index + 1}: {refusal.detail}"))
     return refusals

@@ -12,7 +12,7 @@ from typing import Any
 from raysft.errors import Reject
 from raysft.formats.context import Context
 from raysft.formats.values import Row, structure
-from raysft.images.places import BASE64_OPENINGS, MARK, SUFFIXES, mark_of
+from raysft.images.places import BASE64_PREFIXES, MARK, SUFFIXES, mark_of
 from raysft.reading.spellings import IMAGE_KEYS, squeezed
 from raysft.types import Chat, Message, Record
 
@@ -105,7 +105,7 @@ def _find_reference(image: Any, *, is_base64: bool = False) -> _Reference | None
 
 
 def _looks_like_base64(text: str) -> bool:
-    return text.startswith(BASE64_OPENINGS) and "." not in text[-6:]
+    return text.startswith(BASE64_PREFIXES) and "." not in text[-6:]
 
 
 def _may_be_an_image(reference: _Reference | None) -> bool:
@@ -214,7 +214,7 @@ def _put_before_prompt(messages: list[Message], loose: list[str]) -> None:
     raise Reject("missing_field", "it has an image, and no user's turn to show it in. Give it a prompt.")
 
 
-def has_lone_marker(text: str) -> bool:
+def has_lone_placeholder(text: str) -> bool:
     """Return whether a text has a placeholder whose image is lost. An `<image>` within a sentence is only a word."""
     if text.startswith(_USUAL_PLACEHOLDER) or text.endswith(_USUAL_PLACEHOLDER):
         return True

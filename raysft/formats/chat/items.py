@@ -10,7 +10,7 @@ from raysft.errors import Reject
 from raysft.formats.chat.calls.builtin_tools import turns_of_call
 from raysft.formats.chat.parts import add_tools, text_of, unsupported_media
 from raysft.formats.context import Context
-from raysft.formats.values import TURN_ANSWERS, TURN_ASKS, Row, is_exchange, items, take, take_text, wrong_type
+from raysft.formats.values import TURN_ANSWERS, TURN_ASKS, Row, as_items, is_exchange, take_first, take_text, wrong_type
 from raysft.reading.spellings import squeezed
 
 REASONING_ONLY = "\0reasoning only"
@@ -40,7 +40,7 @@ def turns_in(entry: Any, context: Context) -> list[Row]:
     if kind in _TOOL_LISTS:
         return _turns_of_tool_list(turn, kind, context)
     if "role" in turn or "from" in turn:
-        _, role = take(turn, "role", "from")
+        _, role = take_first(turn, "role", "from")
         turn["role"] = role
         if "channel" in turn or "recipient" in turn or str(role).startswith("functions."):
             return [_from_harmony(turn, context)]
@@ -72,7 +72,7 @@ def _with_role_from_other_key(turn: Row, kind: str, context: Context) -> Row:
             f"an item has the type {turn['type']!r:.40} and no `content`. Remove it, or map its text's name to "
             "`content` in `field_names`.",
         )
-    _, role = take(turn, "speaker", "author", "type")
+    _, role = take_first(turn, "speaker", "author", "type")
     if not role:
         raise Reject("missing_field", f"it has no `role`. Its keys are {', '.join(map(str, turn)):.200}.")
     turn["role"] = role
@@ -116,14 +116,14 @@ def _turns_of_item(item: Row, kind: str, context: Context) -> list[Row]:
         reasoning = text_of(key, item.pop(key, []), context, separator="\n\n")
         return [item | {"role": "assistant", "reasoning_content": reasoning, "content": "", REASONING_ONLY: True}]
     if kind in _CONTEXT_NOT_LOGGED:
-        context.ledger.remarks.add("context_not_logged")
+        context.ledger.problems.add("context_not_logged")
     context.ledger.unread("part", {type_name: item})
     return []
 
 
 def _turns_of_tool_list(item: Row, kind: str, context: Context) -> list[Row]:
     """Add the tools that an item declares to the record's. A search for tools also gets their names as its result."""
-    tools = items("tools", item.pop("tools", None))
+    tools = as_items("tools", item.pop("tools", None))
     add_tools("tools", tools, context)
     other_keys = {key: value for key, value in item.items() if key not in ("type", "role")}
     if kind == "toolsearchoutput":

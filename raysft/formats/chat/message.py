@@ -5,13 +5,21 @@ The role `function_call` is an assistant's turn that holds only a call.
 """
 
 from raysft.errors import Reject
-from raysft.formats.chat.calls.tagged import split_calls, split_thought
+from raysft.formats.chat.calls.tagged import split_calls, split_reasoning
 from raysft.formats.chat.calls.tools import ARGUMENT_KEYS, calls_of
 from raysft.formats.chat.images import take_images
-from raysft.formats.chat.parts import Part, add_tools, check_no_media, parts_of, result_text, take_result, text_of
+from raysft.formats.chat.parts import (
+    ContentPart,
+    add_tools,
+    check_no_media,
+    parse_content,
+    result_text,
+    take_result,
+    text_of,
+)
 from raysft.formats.chat.weights import take_train_detail, take_weight
 from raysft.formats.context import Context
-from raysft.formats.values import Row, items, take, take_text, wrong_type
+from raysft.formats.values import Row, as_items, take_first, take_text, wrong_type
 from raysft.reading.spellings import IMAGE_KEYS, SYSTEM_KEYS
 from raysft.types import Message, PartWeights
 
@@ -31,7 +39,7 @@ def messages_of(turn: Row, role: str, context: Context) -> list[Message]:
     if "tools" in turn:
         add_tools("tools", turn.pop("tools"), context)
     if role == "system" and not any(map(turn.get, _CONTENT_KEYS)) and any(map(turn.get, SYSTEM_KEYS)):
-        _, turn["content"] = take(turn, *SYSTEM_KEYS)
+        _, turn["content"] = take_first(turn, *SYSTEM_KEYS)
     parts = _take_parts(turn, role, context)
     if not parts and not has_content:
         raise Reject("missing_field", "its `content` is missing or null. Fill it in, or map its name in `field_names`.")
@@ -62,25 +70,25 @@ def _take_name_and_id(message: Message, turn: Row, role: str) -> None:
     message.extra = extra or None
 
 
-def _take_parts(turn: Row, role: str, context: Context) -> list[Part]:
+def _take_parts(turn: Row, role: str, context: Context) -> list[ContentPart]:
     """Return all that a turn holds, in the order in which it happened."""
     parts = []
     if not IMAGE_KEYS.isdisjoint(turn):
-        parts += [Part("text", mark) for mark in take_images(turn, context)]
+        parts += [ContentPart("text", mark) for mark in take_images(turn, context)]
 
-    key, reasoning = take(turn, "reasoning_content", "reasoning", "thinking")
+    key, reasoning = take_first(turn, "reasoning_content", "reasoning", "thinking")
     if isinstance(reasoning, list | dict):
-        parts.append(Part("reasoning", text_of(key, reasoning, context, separator="\n\n")))
+        parts.append(ContentPart("reasoning", text_of(key, reasoning, context, separator="\n\n")))
     elif key:
-        parts.append(Part("reasoning", take_text({key: reasoning}, key)))
+        parts.append(ContentPart("reasoning", take_text({key: reasoning}, key)))
 
     calls = []
     for key in ("tool_calls", "function_call"):
         if turn.get(key):
-            calls.append(Part("calls", calls_of(key, turn.pop(key), context)))
+            calls.append(ContentPart("calls", calls_of(key, turn.pop(key), context)))
     if role == "function_call" and not calls and _has_call_in_own_keys(turn):
         call = {key: turn.pop(key) for key in _CALL_KEYS if key in turn}
-        calls.append(Part("calls", calls_of("function_call", call, context)))
+        calls.append(ContentPart("calls", calls_of("function_call", call, context)))
         role = "assistant"  # what is left of its content is text
 
     content = _take_content(turn, role, context)
@@ -100,36 +108,36 @@ def _has_call_in_own_keys(turn: Row) -> bool:
     return "name" in turn and (has_arguments or not content)
 
 
-def _take_gemma_results(turn: Row, context: Context) -> list[Part]:
+def _take_gemma_results(turn: Row, context: Context) -> list[ContentPart]:
     results = []
-    for response in items("tool_responses", turn.pop("tool_responses")):
+    for response in as_items("tool_responses", turn.pop("tool_responses")):
         if not isinstance(response, dict):
             raise wrong_type("tool_responses", response, "a list of objects with `name` and `response`")
-        fields = context.inner(response)
-        results.append(Part("result", take_result(fields, context)))
+        fields = context.respelled_inner(response)
+        results.append(ContentPart("result", take_result(fields, context)))
         context.ledger.unread("part", fields)
     return results
 
 
-def _take_content(turn: Row, role: str, context: Context) -> list[Part]:
-    key, content = take(turn, *_CONTENT_KEYS)
+def _take_content(turn: Row, role: str, context: Context) -> list[ContentPart]:
+    key, content = take_first(turn, *_CONTENT_KEYS)
     if role == "function_call" and (key or "content" in turn or "value" in turn):
         return _parts_of_call_content(content, context)
     if not key:
         return []
     if role == "tool" and key != "parts" and not _holds_result_parts(content):
-        return [Part("text", result_text(content, context))]
+        return [ContentPart("text", result_text(content, context))]
 
     if isinstance(content, list | dict):
-        parts = parts_of(content, context)
+        parts = parse_content(content, context)
     else:
-        parts = [Part("text", take_text({key: content}, key))]
+        parts = [ContentPart("text", take_text({key: content}, key))]
     text = "".join(part.value for part in parts if part.kind == "text")
     pieces = take_train_detail(turn, text, context)
     if pieces is None:
         return parts
     other_parts = [part for part in parts if part.kind != "text"]
-    return other_parts + [Part("text", piece.text, piece.weight) for piece in pieces]
+    return other_parts + [ContentPart("text", piece.text, piece.weight) for piece in pieces]
 
 
 def _holds_result_parts(content: object) -> bool:
@@ -138,34 +146,34 @@ def _holds_result_parts(content: object) -> bool:
     return isinstance(content[0], dict) and content[0].get("type") in ("tool_result", "tool-result")
 
 
-def _parts_of_call_content(content: object, context: Context) -> list[Part]:
+def _parts_of_call_content(content: object, context: Context) -> list[ContentPart]:
     """Return the parts of ShareGPT's `function_call` turn, whose content is JSON, or text with tags."""
     parts = []
     if isinstance(content, str):
         text = content
-        thought = split_thought(text)
+        thought = split_reasoning(text)
         if thought:
-            parts.append(Part("reasoning", thought.reasoning))
+            parts.append(ContentPart("reasoning", thought.reasoning))
             text = thought.answer
         tagged = split_calls(text)
         if tagged:
-            parts.append(Part("text", tagged.text))
+            parts.append(ContentPart("text", tagged.text))
             content = tagged.calls
         else:
             content = text
     calls = calls_of("function_call", content, context)
     if not calls:
         raise Reject("invalid_tool_call", "a `function_call` turn holds no call.")
-    return [*parts, Part("calls", calls)]
+    return [*parts, ContentPart("calls", calls)]
 
 
-def _split_at_results(parts: list[Part], role: str, weight: float | None) -> list[Message]:
+def _split_at_results(parts: list[ContentPart], role: str, weight: float | None) -> list[Message]:
     """Return the messages that these parts make. Each result is a message of its own.
 
     A result ends the assistant's message before it. In a turn of any other role, the results come first.
     """
     messages: list[Message] = []
-    pending: list[Part] = []
+    pending: list[ContentPart] = []
     for part in parts:
         if part.kind != "result":
             pending.append(part)
@@ -179,7 +187,7 @@ def _split_at_results(parts: list[Part], role: str, weight: float | None) -> lis
     return messages
 
 
-def _join_parts(parts: list[Part], role: str, weight: float | None) -> Message:
+def _join_parts(parts: list[ContentPart], role: str, weight: float | None) -> Message:
     texts = []
     reasonings = []
     calls = []
@@ -200,7 +208,7 @@ def _join_parts(parts: list[Part], role: str, weight: float | None) -> Message:
     return message
 
 
-def weigh_parts(message: Message, parts: list[Part]) -> None:
+def weigh_parts(message: Message, parts: list[ContentPart]) -> None:
     """Give a message the weights of the parts that it is made of. A part without a weight has the message's."""
     default = 1.0 if message.weight is None else message.weight
     all_weights = set()

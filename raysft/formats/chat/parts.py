@@ -1,7 +1,7 @@
 """The typed parts of a message's content, as OpenAI, Anthropic, Gemini, Bedrock and Harmony write them.
 
-Each becomes a `Part` of text, reasoning, calls or a tool's result, and `message.py` joins those into messages. An image
-becomes text that holds its mark. Any other media, and a type that is not known, make the record a Reject.
+Each becomes a `ContentPart` of text, reasoning, calls or a tool's result, and `message.py` joins those into messages.
+An image becomes text that holds its mark. Any other media, and a type that is not known, make the record a Reject.
 """
 
 import json
@@ -14,7 +14,7 @@ from raysft.formats.chat.calls.tools import calls_of, tools_of
 from raysft.formats.chat.images import is_image_part, mark_image_part
 from raysft.formats.chat.weights import take_weight
 from raysft.formats.context import Context
-from raysft.formats.values import Row, items, plain_json, take, take_text, wrong_type
+from raysft.formats.values import Row, as_items, plain_json, take_first, take_text, wrong_type
 from raysft.reading.spellings import squeezed
 from raysft.types import Message
 
@@ -37,7 +37,7 @@ _HARMONY_SETTINGS = ("systemcontent", "developercontent", "modelidentity", "inst
 _KEYS_THAT_NAME_A_TYPE = frozenset([*_TEXTS_AND_REASONINGS, *_CALLS, *_RESULTS, *_WRAPPERS, *_OPAQUE])
 
 
-class Part(NamedTuple):
+class ContentPart(NamedTuple):
     kind: Literal["text", "reasoning", "calls", "result"]
     value: Any
     """It is a string for text and reasoning, a list for calls, and the tool's `Message` for a result."""
@@ -57,14 +57,14 @@ def unsupported_media(what: str, other_remedy: str = "") -> Reject:
     return Reject("unsupported_media", detail + other_remedy)
 
 
-def parts_of(content: Any, context: Context) -> list[Part]:
+def parse_content(content: Any, context: Context) -> list[ContentPart]:
     """Return the parts of a string, of one typed part, or of a list of either."""
     if not isinstance(content, list):
         content = [content]
     parts = []
     for raw_part in content:
         if isinstance(raw_part, str):
-            parts.append(Part("text", raw_part))
+            parts.append(ContentPart("text", raw_part))
             continue
         if not isinstance(raw_part, dict):
             raise wrong_type("content", raw_part, "a string or a list of typed parts")
@@ -76,15 +76,15 @@ def parts_of(content: Any, context: Context) -> list[Part]:
 
 def text_of(key: str, content: Any, context: Context, separator: str = "") -> str:
     """Return the text of some content. Raises Reject if it also has calls, results or a weight other than 0."""
-    parts = parts_of(content, context)
+    parts = parse_content(content, context)
     if any(part.kind not in ("text", "reasoning") or part.weight not in (None, 0) for part in parts):
         raise wrong_type(key, content, "text alone")
     return separator.join(part.value for part in parts)
 
 
-def _parse_part(raw_part: Row, context: Context) -> Part | None:
+def _parse_part(raw_part: Row, context: Context) -> ContentPart | None:
     """Return one typed part, or None if the model sees nothing of it. The keys that are left go to the ledger."""
-    fields = context.inner(raw_part)
+    fields = context.respelled_inner(raw_part)
     weight = take_weight(fields, context)
     type_name = _take_type(fields)
     kind = squeezed(type_name)
@@ -96,15 +96,15 @@ def _parse_part(raw_part: Row, context: Context) -> Part | None:
     document = _take_document(fields, context) if kind in _DOCUMENTS else None
 
     if document is not None:
-        part = Part("text", document, weight)
+        part = ContentPart("text", document, weight)
     elif is_image_part(kind, fields):
-        return Part("text", mark_image_part(fields, context))
+        return ContentPart("text", mark_image_part(fields, context))
     elif _MEDIA.search(kind) or kind == "containerupload":
         raise unsupported_media(f"a part of type {type_name!r:.40}")
     elif kind in _WRAPPERS or (kind in _TEXTS_AND_REASONINGS and isinstance(value, dict | list)):
         text = text_of(type_name, fields.pop(value_key, []), context)
         is_reasoning = kind.startswith(("reasoning", "thinking"))
-        part = Part("reasoning" if is_reasoning else "text", text, weight)
+        part = ContentPart("reasoning" if is_reasoning else "text", text, weight)
     elif kind in _TEXTS_AND_REASONINGS:
         if value_key not in fields and fields.keys().isdisjoint(_TEXT_KEYS):
             raise Reject("missing_field", f"a part of type {type_name!r} has no `text`.")
@@ -112,17 +112,17 @@ def _parse_part(raw_part: Row, context: Context) -> Part | None:
         if isinstance(fields.get("thought"), bool):  # Gemini flags a text as reasoning
             is_reasoning = fields.pop("thought")
         text = take_text(fields, *_TEXT_KEYS, value_key)
-        part = Part("reasoning" if is_reasoning else "text", text, weight)
+        part = ContentPart("reasoning" if is_reasoning else "text", text, weight)
     elif kind in _CALLS:
         call = _take_call(fields, kind, value_key, context)
-        part = Part("calls", calls_of(type_name, call, context), weight)
+        part = ContentPart("calls", calls_of(type_name, call, context), weight)
     elif kind in _RESULTS or kind.endswith("toolresult"):
         if isinstance(value, dict):
-            fields = context.inner(fields.pop(value_key)) | fields
+            fields = context.respelled_inner(fields.pop(value_key)) | fields
         fields = code_result(fields) if kind == "codeexecutionresult" else named_by_type(fields)
-        part = Part("result", take_result(fields, context))
+        part = ContentPart("result", take_result(fields, context))
     elif kind in _HARMONY_SETTINGS:
-        part = Part("text", take_text(fields, "instructions"))
+        part = ContentPart("text", take_text(fields, "instructions"))
         _take_harmony_settings(fields, context)
     elif kind in _WITHOUT_TEXT:
         context.ledger.unread("part", {value_key or type_name: raw_part})
@@ -150,9 +150,9 @@ def _take_type(fields: Row) -> str:
 def _take_call(fields: Row, kind: str, value_key: str, context: Context) -> Any:
     """Take the call out of a part. It is either under one key, or it is all of the part's keys."""
     if "name" not in fields:
-        key, call = take(fields, *_TEXT_KEYS, value_key)
+        key, call = take_first(fields, *_TEXT_KEYS, value_key)
         if isinstance(call, dict):
-            call = context.inner(call)
+            call = context.respelled_inner(call)
             return code_call(call) if kind == "executablecode" else named_by_type(call)
         if key:
             return call
@@ -165,10 +165,10 @@ def _take_document(fields: Row, context: Context) -> str | None:
     """Return Anthropic's document, search result or summary as a paragraph of text. Return None if it is no text."""
     source = fields
     if isinstance(fields.get("source"), dict):
-        source = context.inner(fields.pop("source"))
+        source = context.respelled_inner(fields.pop("source"))
         if source.pop("type", None) not in ("text", "content"):
             return None
-    key, body = take(source, "data", "content")
+    key, body = take_first(source, "data", "content")
     if not key:
         return None
     lines = [take_text(fields, name) for name in ("title", "source", "context")]
@@ -192,7 +192,7 @@ def _take_harmony_settings(fields: Row, context: Context) -> None:
     namespaces = dict(fields.pop("tools"))
     if isinstance(namespaces.get("functions"), dict):
         functions = dict(namespaces.pop("functions"))
-        add_tools("tools", items("tools", functions.pop("tools", None)), context)
+        add_tools("tools", as_items("tools", functions.pop("tools", None)), context)
         functions.pop("name", None)
         context.ledger.unread("tool", functions)
     builtin_tools = []
@@ -212,7 +212,7 @@ def add_tools(key: str, tools: Any, context: Context) -> None:
 
 def take_result(fields: Row, context: Context) -> Message:
     """Return a tool's message, from the keys that any provider gives a result."""
-    key, result = take(fields, "content", "response", "output", "result", "text", "value")
+    key, result = take_first(fields, "content", "response", "output", "result", "text", "value")
     if key == "content" and "tool_use_id" in fields:  # Anthropic's or Bedrock's
         result = without_ciphertext(result, context)
         if isinstance(result, list):

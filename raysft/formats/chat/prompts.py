@@ -8,10 +8,10 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from raysft.errors import Reject, Skip
-from raysft.formats.chat.turns import thread
+from raysft.formats.chat.turns import parse_message_list
 from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
-from raysft.formats.values import Row, first_key, items, opens_as_messages, structure, take_text, text, wrong_type
+from raysft.formats.values import Row, as_items, first_key, opens_as_messages, structure, take_text, text, wrong_type
 from raysft.types import Message
 
 ASKS = ("instruction", "question")
@@ -38,7 +38,7 @@ _NO_OPTIONS = Options([], {})
 def take_prompt(row: Row, context: Context, use_prompt: bool = True) -> list[Message]:
     """Return the messages before the answer. Without `use_prompt`, the column `prompt` is left unread."""
     if use_prompt and _prompt_is_chat(row.get("prompt")):
-        return listed_turns("prompt", row.pop("prompt"), context)
+        return parse_message_column("prompt", row.pop("prompt"), context)
     history = _take_history(row, context)
     ask = take_ask(row, use_prompt=use_prompt)
     if not ask.strip() and not history:
@@ -73,23 +73,23 @@ def _prompt_is_chat(prompt: Any) -> bool:
     return True
 
 
-def listed_turns(key: str, turns: Any, context: Context) -> list[Message]:
+def parse_message_column(key: str, turns: Any, context: Context) -> list[Message]:
     """Return the messages of a column that holds one message, or a list of them."""
     if isinstance(turns, list) and any(isinstance(turn, str) and not turn.startswith('{"') for turn in turns):
         raise wrong_type(key, turns, "a string, or messages with `role` and `content`")
     if isinstance(turns, dict):
         turns = [turns]
-    return thread(key, turns, context)
+    return parse_message_list(key, turns, context)
 
 
 def _take_history(row: Row, context: Context) -> list[Message]:
     """Return the earlier exchanges, which are pairs of strings or messages."""
-    history = items("history", row.pop("history", None))
+    history = as_items("history", row.pop("history", None))
     if not history:
         return []
     if not all(isinstance(turn, dict) or (isinstance(turn, list) and len(turn) == 2) for turn in history):
         raise Reject("wrong_type", "`history` should be a list of [prompt, answer] pairs.")
-    return thread("history", history, context)
+    return parse_message_list("history", history, context)
 
 
 def take_ask(row: Row, use_prompt: bool = False) -> str:
@@ -171,7 +171,7 @@ def _options_in_column(key: str, options: Any) -> dict[str, str]:
         except Reject:
             return {}
     if _has_label_and_text(options) and isinstance(options["label"], list):
-        options = items(key, options)
+        options = as_items(key, options)
     if isinstance(options, list) and all(map(_has_label_and_text, options)):
         options = {str(option["label"]): option["text"] for option in options}
     if isinstance(options, list) and len(options) <= len(ascii_uppercase):

@@ -1,7 +1,7 @@
 """Reasoning that stands between tags in an answer's text: whether there is any, and whether it is closed.
 
 Parsing asks here to find unclosed reasoning, and the sample builder asks to find empty answers and to count the answers
-that reason. These functions only look at a text. `split_thought` in `calls/tagged.py` takes one apart.
+that reason. These functions only look at a text. `split_reasoning` in `calls/tagged.py` takes one apart.
 """
 
 import re

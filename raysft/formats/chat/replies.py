@@ -7,10 +7,10 @@ that did not finish is refused.
 from typing import Any
 
 from raysft.errors import Skip
-from raysft.formats.chat.endings import outermost_ending, signs_of_no_end
-from raysft.formats.chat.turns import thread
+from raysft.formats.chat.endings import outermost_ending, unfinished_endings
+from raysft.formats.chat.turns import parse_message_list
 from raysft.formats.context import Context
-from raysft.formats.values import Row, answer_text, holds_messages, take
+from raysft.formats.values import Row, answer_text, holds_messages, take_first
 from raysft.reading.spellings import squeezed
 from raysft.types import Message
 
@@ -55,7 +55,7 @@ def continues_last(row: Row) -> bool:
 
 def check_finished(key: str, row: Row, context: Context) -> None:
     """Raise Skip if the response under `key` failed, was filtered or was cut off."""
-    signs = [sign for sign in signs_of_no_end(row, key) if not context.ledger.ignores(sign.key)]
+    signs = [sign for sign in unfinished_endings(row, key) if not context.ledger.ignores(sign.key)]
     if signs:
         keys = ", ".join(dict.fromkeys(sign.key for sign in signs))
         raise Skip(
@@ -78,7 +78,7 @@ def _take_response(key: str, row: Row, context: Context) -> list[Message]:
     original_row = dict(row)
     turns = _open_envelopes(key, row.pop(key), row, context)
     check_finished(key, original_row, context)
-    messages = thread(key, turns, context)
+    messages = parse_message_list(key, turns, context)
     output_text = row.get("output_text")
     if messages and output_text and output_text == "".join(message.content for message in messages):
         del row["output_text"]
@@ -99,8 +99,8 @@ def _open_envelopes(key: str, response: Any, row: Row, context: Context) -> list
         if holds_messages([response]) and not isinstance(response.get("output"), list):
             return [response]
 
-        envelope = context.inner(response)
-        key, inner = take(envelope, *_ENVELOPE_KEYS)
+        envelope = context.respelled_inner(response)
+        key, inner = take_first(envelope, *_ENVELOPE_KEYS)
         if not key and isinstance(envelope.get("content"), dict):
             key = "content"
             inner = _gemini_turn(envelope.pop("content"), context)
@@ -117,7 +117,7 @@ def _open_envelopes(key: str, response: Any, row: Row, context: Context) -> list
 
 def _gemini_turn(content: Row, context: Context) -> Row | str:
     """Return the turn of one of Gemini's candidates, or an empty string if it has nothing but a role."""
-    turn = context.inner(content)
+    turn = context.respelled_inner(content)
     if turn.keys() <= {"role"}:
         return ""
     return {"role": "model"} | turn

@@ -27,7 +27,7 @@ def is_chain(messages: list[Message]) -> bool:
     return all(message.parent == index - 1 for index, message in enumerate(messages))
 
 
-def joined(*chains: list[Message]) -> list[Message]:
+def join_chains(*chains: list[Message]) -> list[Message]:
     """Return the messages of these lists as one chain. Their parents are set in place."""
     messages: list[Message] = []
     for chain in chains:
@@ -50,7 +50,7 @@ def check_depth(turns: int, context: Context) -> None:
         raise Reject("too_deep", f"it has more than {limit:,} turns in a row. `limits.depth` allows more.")
 
 
-def check_paths(paths: int, written_out: int, context: Context) -> None:
+def check_tree_size(paths: int, written_out: int, context: Context) -> None:
     """Raise Reject if a tree has too many paths, or if they take too many bytes when each is written out in full."""
     limits = context.recipe.limits
     if paths > limits.paths:

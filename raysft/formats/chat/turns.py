@@ -11,18 +11,18 @@ from raysft.errors import Reject
 from raysft.formats.chat.calls.traces import pair_results_with_calls
 from raysft.formats.chat.items import REASONING_ONLY, turns_in
 from raysft.formats.chat.message import messages_of, weigh_parts
-from raysft.formats.chat.parts import Part
+from raysft.formats.chat.parts import ContentPart
 from raysft.formats.chat.tree import check_depth, link_chain
 from raysft.formats.chat.weights import scale_weight
 from raysft.formats.context import Context
-from raysft.formats.values import items, structure
+from raysft.formats.values import as_items, structure
 from raysft.types import Message
 
 
-def thread(key: str, entries: Any, context: Context, weights: list[float] | None = None) -> list[Message]:
+def parse_message_list(key: str, entries: Any, context: Context, weights: list[float] | None = None) -> list[Message]:
     """Return the messages of the list under `key`. `weights` has one for each entry, if the record lists them."""
     if type(entries) is not list:
-        entries = items(key, entries)
+        entries = as_items(key, entries)
     check_depth(len(entries), context)
     role_key = "role"
     text_key = "content"
@@ -47,7 +47,7 @@ def thread(key: str, entries: Any, context: Context, weights: list[float] | None
             pass
 
         if isinstance(entry, str) and all(isinstance(other, str) for other in entries):
-            return thread(key, _entries_of_strings(key, entries), context, weights)
+            return parse_message_list(key, _entries_of_strings(key, entries), context, weights)
         all_plain = False
         weight = weights[index] if weights else None
         try:
@@ -57,7 +57,7 @@ def thread(key: str, entries: Any, context: Context, weights: list[float] | None
 
     if awaits_answer:
         messages[-1].weight = 0.0
-        context.ledger.remarks.add("thought_alone")
+        context.ledger.problems.add("thought_alone")
     if not all_plain:
         messages = pair_results_with_calls(messages, context)
         link_chain(messages)
@@ -115,8 +115,8 @@ def _prepend_reasoning(answer: Message, earlier: Message) -> None:
         answer.parts = answer.parts._replace(before=reasoning_weight)
     elif earlier.weight is not None:
         parts = [
-            Part("reasoning", answer.reasoning, reasoning_weight),
-            Part("text", answer.content),
-            Part("calls", answer.tool_calls),
+            ContentPart("reasoning", answer.reasoning, reasoning_weight),
+            ContentPart("text", answer.content),
+            ContentPart("calls", answer.tool_calls),
         ]
         weigh_parts(answer, parts)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
-from raysft.formats.values import Row, is_list, is_number, items, maybe_flag, number, take, wrong_type
+from raysft.formats.values import Row, as_items, is_list, is_number, maybe_flag, number, take_first, wrong_type
 from raysft.reading.spellings import INVERTED_KEYS, WEIGHT_KEYS
 from raysft.types import Chat, Document, Message, Record
 
@@ -61,10 +61,10 @@ def scale_weight(message: Message, factor: float) -> None:
 
 def take_train_detail(turn: Row, text: str, context: Context) -> list[WeightedText] | None:
     """Cut a turn's text into weighted pieces by Axolotl's `train_detail`. What no range covers is not trained."""
-    key, train_detail = take(turn, "train_detail", "training_detail")
+    key, train_detail = take_first(turn, "train_detail", "training_detail")
     if not key or context.ledger.ignores(key):
         return None
-    ranges = sorted(_parse_range(key, entry, context) for entry in items(key, train_detail))
+    ranges = sorted(_parse_range(key, entry, context) for entry in as_items(key, train_detail))
     if not ranges:
         return None
     pieces = []
@@ -84,7 +84,7 @@ def take_train_detail(turn: Row, text: str, context: Context) -> list[WeightedTe
 
 
 def _parse_range(key: str, entry: Any, context: Context) -> _WeightedRange:
-    fields = context.inner(entry) if isinstance(entry, dict) else {}
+    fields = context.respelled_inner(entry) if isinstance(entry, dict) else {}
     first = fields.pop("begin_offset", None)
     last = fields.pop("end_offset", None)
     weight = take_weight(fields, context)
@@ -94,22 +94,22 @@ def _parse_range(key: str, entry: Any, context: Context) -> _WeightedRange:
     return _WeightedRange(int(number("begin_offset", first)), int(number("end_offset", last)), weight)
 
 
-def take_listed(row: Row, length: int | None = None) -> list[float] | None:
+def take_weight_list(row: Row, length: int | None = None) -> list[float] | None:
     """Return the list of weights in a row, if any. With `length`, a list of another length stays in the row."""
     for key in [key for key in row if key in MASK_KEYS]:
         if not is_list(row[key]):
             continue
-        values = items(key, row[key])
+        values = as_items(key, row[key])
         if values and length in (None, len(values)):
             del row[key]
             return [weight_of(key, value) for value in values]
     return None
 
 
-def weigh(record: Record, row: Row, context: Context) -> None:
+def apply_record_weights(record: Record, row: Row, context: Context) -> None:
     """Apply the weights that are left in a parsed record's row: a list with one for each turn, and one for it all."""
     if isinstance(record, Chat):
-        turn_weights = take_listed(row)
+        turn_weights = take_weight_list(row)
         if turn_weights:
             _scale_turns(record, turn_weights)
 
@@ -118,7 +118,7 @@ def weigh(record: Record, row: Row, context: Context) -> None:
     if factor == 0:
         raise Skip("zero_weight", "its weight is 0, or it is masked. If that key is no mask, list it in `ignore_keys`.")
     if factor is not None and factor != 1:
-        context.ledger.remarks.add("record_weight")
+        context.ledger.problems.add("record_weight")
         _scale_record(record, factor, context)
 
 

@@ -228,7 +228,7 @@ NO_CHATS = ChatColumns(objects([]), np.zeros(0, np.int64), [], np.zeros(0, np.in
 
 
 @dataclass
-class Batch:
+class RecordBatch:
     """Consecutive records of a split. Most are chats in columns, and the others are entries."""
 
     chats: ChatColumns
@@ -237,13 +237,13 @@ class Batch:
     """For each record in order, whether it is the next of `chats`. If not, it is the next of `entries`."""
 
     @classmethod
-    def of(cls, entries: list[Entry]) -> "Batch":
+    def of(cls, entries: list[Entry]) -> "RecordBatch":
         return cls(NO_CHATS, entries, np.zeros(len(entries), bool))
 
     def __len__(self) -> int:
         return len(self.in_columns)
 
-    def between(self, start: int, end: int) -> "Batch":
+    def between(self, start: int, end: int) -> "RecordBatch":
         """Return the batch of the records from `start` up to `end`."""
         if start == 0 and end >= len(self):
             return self
@@ -255,7 +255,7 @@ class Batch:
             chats = self.chats.select(np.arange(first_chat, first_chat + chat_count))
         first_entry = start - first_chat
         entry_count = len(in_columns) - chat_count
-        return Batch(chats, self.entries[first_entry : first_entry + entry_count], in_columns)
+        return RecordBatch(chats, self.entries[first_entry : first_entry + entry_count], in_columns)
 
     def are_sound(self) -> Flags:
         """Return, for each record, whether it has not been refused."""
@@ -263,7 +263,7 @@ class Batch:
         is_sound[~self.in_columns] = [not isinstance(entry.record, Reject) for entry in self.entries]
         return is_sound
 
-    def as_entries(self, moves: Flags) -> "Batch":
+    def as_entries(self, moves: Flags) -> "RecordBatch":
         """Return the batch with some of its chats turned into entries. `moves` has a flag for each of `chats`."""
         if not moves.any():
             return self
@@ -273,13 +273,13 @@ class Batch:
         in_columns[self.in_columns] = ~moves
         is_new_entry = self.in_columns[~in_columns]
         entries = interleaved(is_new_entry, new_entries, self.entries)
-        return Batch(self.chats.select(np.flatnonzero(~moves)), entries, in_columns)
+        return RecordBatch(self.chats.select(np.flatnonzero(~moves)), entries, in_columns)
 
     def all_entries(self) -> list[Entry]:
         """Return every record as an entry, in order."""
         return self.as_entries(np.ones(len(self.chats), bool)).entries
 
-    def refusing(self, refusals: Mapping[int, Reject]) -> "Batch":
+    def refusing(self, refusals: Mapping[int, Reject]) -> "RecordBatch":
         """Return the batch with a refusal in place of the record at each of these indices."""
         is_refused = np.zeros(len(self.in_columns), bool)
         is_refused[list(refusals)] = True
@@ -289,4 +289,4 @@ class Batch:
             if index in refusals:
                 entry = entry._replace(record=refusals[index])
             entries.append(entry)
-        return Batch(batch.chats, entries, batch.in_columns)
+        return RecordBatch(batch.chats, entries, batch.in_columns)

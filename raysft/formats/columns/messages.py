@@ -191,7 +191,7 @@ def _kind_and_details(
         context.ledger.clear()
         for call in calls_of("tool_calls", tool_calls, context):
             arguments = call["function"]["arguments"]
-            if context.ledger.held() or type(arguments) is not dict or may_have_null(arguments):
+            if context.ledger.unread_items() or type(arguments) is not dict or may_have_null(arguments):
                 raise _Unfit
             calls_have_ids.append("id" in call)
             if "id" in call:

@@ -14,7 +14,7 @@ import numpy as np
 
 from raysft.errors import Reject
 from raysft.formats.chat.calls.tools import tools_of
-from raysft.formats.chat.images import has_lone_marker
+from raysft.formats.chat.images import has_lone_placeholder
 from raysft.formats.chat.reasoning import may_have_tags, unclosed_tag
 from raysft.formats.chat.rendered import opens_with_marker
 from raysft.formats.columns.chats import ChatColumns, MessageKind, Skeleton
@@ -192,7 +192,7 @@ class ColumnParser:
         """Leave the rows with an image's marker in a user's turn, or a template's marker at the start of the chat."""
         messages = self._of_taken_rows(messages)
         asks = messages.select(self._have_role(messages, "user"))
-        self._leave_rows(asks, _test_texts(asks.contents, has_lone_marker, needs="<"))
+        self._leave_rows(asks, _test_texts(asks.contents, has_lone_placeholder, needs="<"))
         turns = messages.select(~(messages.are_first() & self._have_role(messages, "system")))
         first_turns = turns.select(turns.are_first())
         for bracket in "<[":
@@ -220,7 +220,7 @@ class ColumnParser:
                 schemas[row] = [tool["function"] for tool in tools_of("tools", tools, self._context)]
             except (Reject, RecursionError):
                 self._is_taken[row] = False
-            if ledger.held() or may_have_null(schemas[row]):
+            if ledger.unread_items() or may_have_null(schemas[row]):
                 self._is_taken[row] = False
         return schemas
 

@@ -21,7 +21,7 @@ from raysft.formats.key_counts import SCORED, TEXT, Level
 from raysft.formats.registry import LABELLING_TEMPLATES, Format
 from raysft.objectives import OBJECTIVES
 from raysft.ragged import Flags, Indices, Objects, flags_of, objects, owners_of
-from raysft.reading.excerpts import Excerpt, decoded
+from raysft.reading.excerpts import Excerpt, decode_row
 
 _EXAMPLE_ROWS = 8
 """This many of a batch's rows that do not fit are searched for new keys."""
@@ -87,7 +87,7 @@ class ColumnReader:
         unfit_rows = [row for row, struct in zip(rows, structs, strict=True) if struct is None]
         has_new_keys = False
         for row in unfit_rows[:_EXAMPLE_ROWS]:
-            if self._examples.add(decoded(row, self._context.recipe.limits)):
+            if self._examples.add(decode_row(row, self._context.recipe.limits)):
                 has_new_keys = True
         if not has_new_keys:
             return structs

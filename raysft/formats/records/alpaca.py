@@ -6,7 +6,7 @@ rendered, and so is not read.
 
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.prompts import ASKS, OTHER_ASKS
-from raysft.formats.chat.tree import joined
+from raysft.formats.chat.tree import join_chains
 from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.records.completions import map_exchange, take_exchange
@@ -30,7 +30,7 @@ def is_alpaca(row: Row) -> bool:
 
 def parse_alpaca(row: Row, context: Context) -> Chat:
     prompt, reply = take_exchange(row, context, use_prompt=False)
-    return chat_of(joined(prompt, reply), row, context)
+    return chat_of(join_chains(prompt, reply), row, context)
 
 
 def map_alpaca(example: Row, context: Context) -> RowKeys | None:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from raysft.errors import Skip
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.replies import REPLY_KEYS, continues_last, take_reply
-from raysft.formats.chat.tree import joined
-from raysft.formats.chat.turns import thread
-from raysft.formats.chat.weights import take_listed
+from raysft.formats.chat.tree import join_chains
+from raysft.formats.chat.turns import parse_message_list
+from raysft.formats.chat.weights import take_weight_list
 from raysft.formats.columns.row import Guard, RowKeys
 from raysft.formats.context import Context
 from raysft.formats.records.completions import with_prefill
-from raysft.formats.values import Row, first_key, holds_messages, items, opens_as_messages
+from raysft.formats.values import Row, as_items, first_key, holds_messages, opens_as_messages
 from raysft.reading.spellings import TRACE_KEYS
 from raysft.types import Chat, Message
 
@@ -77,7 +77,7 @@ def parse_gemini(row: Row, context: Context) -> Chat:
     if isinstance(contents, str) and not opens_as_messages(contents):
         turns = [{"parts": contents}]
     else:
-        turns = items("contents", contents)
+        turns = as_items("contents", contents)
     if isinstance(row.get("config"), dict):  # Google's SDK keeps the system prompt and the tools there
         config = row["config"] = dict(context.keys.respelled(row["config"]))
         for key in ("system_instruction", "tools"):
@@ -110,9 +110,9 @@ def chat_under(key: str, row: Row, context: Context, *, keeps_both_systems: bool
 
     With `keeps_both_systems`, the row's system prompt goes in front of one that the messages open with.
     """
-    turns = items(key, row.pop(key, None))
-    weights = take_listed(row, len(turns))
-    messages = thread(key, turns, context, weights)
+    turns = as_items(key, row.pop(key, None))
+    weights = take_weight_list(row, len(turns))
+    messages = parse_message_list(key, turns, context, weights)
     if not messages or messages[-1].role != "assistant":
         messages = _with_reply(messages, key, row, context)
     elif row and continues_last(row):
@@ -120,10 +120,10 @@ def chat_under(key: str, row: Row, context: Context, *, keeps_both_systems: bool
     if keeps_both_systems and messages and messages[0].role == "system":
         system = row.get("system")
         if isinstance(system, str) and system not in ("", messages[0].content):
-            messages = joined([Message("system", row.pop("system"), -1)], messages)
+            messages = join_chains([Message("system", row.pop("system"), -1)], messages)
     if context.shared.keys() - {"tools"}:
         # Harmony's system message holds only settings of the template, which leaves it with no text.
-        messages = joined([message for message in messages if message.role != "system" or message.content])
+        messages = join_chains([message for message in messages if message.role != "system" or message.content])
     return chat_of(messages, row, context)
 
 
@@ -134,7 +134,7 @@ def _with_reply(messages: list[Message], key: str, row: Row, context: Context) -
         return messages
     if not messages and not any(message.role == "user" for message in reply):
         raise Skip("empty_prompt", f"its `{key}` is empty, so its answer answers nothing. Fill it in, or remove it.")
-    return joined(messages, reply)
+    return join_chains(messages, reply)
 
 
 def _with_last_answer_continued(messages: list[Message], row: Row, context: Context) -> list[Message]:
@@ -144,4 +144,4 @@ def _with_last_answer_continued(messages: list[Message], row: Row, context: Cont
         return messages
     if reply[-1].content == messages[-1].content and reply[-1].tool_calls == messages[-1].tool_calls:
         return messages  # the messages have the whole reply already
-    return joined(*with_prefill(messages, reply))
+    return join_chains(*with_prefill(messages, reply))

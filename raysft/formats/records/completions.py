@@ -11,10 +11,10 @@ from typing import Any
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.message import weigh_parts
-from raysft.formats.chat.parts import Part
-from raysft.formats.chat.prompts import ASKS, OPTION_KEYS, listed_turns, map_prompt, peek_options, take_prompt
+from raysft.formats.chat.parts import ContentPart
+from raysft.formats.chat.prompts import ASKS, OPTION_KEYS, map_prompt, parse_message_column, peek_options, take_prompt
 from raysft.formats.chat.replies import take_reply
-from raysft.formats.chat.tree import as_context, check_depth, joined
+from raysft.formats.chat.tree import as_context, check_depth, join_chains
 from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.values import Row, answer_text, first_key, opens_as_messages, take_text
@@ -39,7 +39,7 @@ def is_prompt_completion(row: Row) -> bool:
 def parse_prompt_completion(row: Row, context: Context) -> Chat:
     _remove_stop_sequence(row, context)
     prompt, reply = take_exchange(row, context, use_prompt=True)
-    return exchange(prompt, reply, row, context)
+    return chat_of_exchange(prompt, reply, row, context)
 
 
 def map_prompt_completion(example: Row, context: Context) -> RowKeys | None:
@@ -76,7 +76,7 @@ def _remove_stop_sequence(row: Row, context: Context) -> None:
         separator = next(separator for separator in _SEPARATORS if prompt.endswith(separator))
         row["prompt"] = prompt.removesuffix(separator).rstrip(" ")
         row["completion"] = completion[: stop.start()].removeprefix(" ")
-        context.ledger.remarks.add("stop_sequence")
+        context.ledger.problems.add("stop_sequence")
 
 
 def take_exchange(row: Row, context: Context, *, use_prompt: bool) -> tuple[list[Message], list[Message]]:
@@ -97,7 +97,7 @@ def take_exchange(row: Row, context: Context, *, use_prompt: bool) -> tuple[list
         if key not in row:  # it was one, and was empty
             raise Skip("no_reply", f"its `{key}` holds no answer.")
     if is_table_of_messages or isinstance(answer, list | dict):
-        return prompt, listed_turns(key, row.pop(key), context)
+        return prompt, parse_message_column(key, row.pop(key), context)
     text = answer_text(row, key)
     if options:
         text = _index_to_letter(key, text, options, context)
@@ -149,7 +149,7 @@ def _index_to_letter(key: str, answer: str, options: dict[str, str], context: Co
     if index >= len(option_texts):
         raise _ambiguous_index(answer, f"is past its {len(option_texts)} options")
     if index == 0:  # this shows that the file counts from 0, which settles the doubt about its other rows
-        context.ledger.remarks.add("first_option")
+        context.ledger.problems.add("first_option")
     else:
         _doubt_index(key, context)
     return list(options)[index]
@@ -170,19 +170,19 @@ def _doubt_index(key: str, context: Context) -> None:
     )
 
 
-def exchange(prompt: list[Message], reply: list[Message], row: Row, context: Context) -> Chat:
+def chat_of_exchange(prompt: list[Message], reply: list[Message], row: Row, context: Context) -> Chat:
     """Return the chat of a prompt and its reply, in which only the reply is trained."""
     if not any(message.role == "assistant" for message in reply):
         raise Skip("no_reply", "its completion has no assistant message.")
     check_depth(len(prompt) + len(reply), context)
     prompt, reply = with_prefill(prompt, reply)
-    return chat_of(joined(as_context(prompt), reply), row, context)
+    return chat_of(join_chains(as_context(prompt), reply), row, context)
 
 
 def with_prefill(prompt: list[Message], reply: list[Message]) -> tuple[list[Message], list[Message]]:
     """Return the prompt and the reply, with any prefill moved from the end of the one to the start of the other."""
     if prompt and is_prefill(prompt[-1], reply[0]):
-        return prompt[:-1], [continued(prompt[-1], reply[0]), *reply[1:]]
+        return prompt[:-1], [join_prefill(prompt[-1], reply[0]), *reply[1:]]
     return prompt, reply
 
 
@@ -193,14 +193,14 @@ def is_prefill(start: Message, rest: Message) -> bool:
     return bool(start.content) and not (start.tool_calls or rest.reasoning or rest.parts)
 
 
-def continued(start: Message, rest: Message) -> Message:
+def join_prefill(start: Message, rest: Message) -> Message:
     """Return one message for a prefill and the rest of its answer. The prefill is not trained."""
     message = replace(rest, content=start.content + rest.content, reasoning=start.reasoning)
     parts = [
-        Part("reasoning", start.reasoning, 0.0),
-        Part("text", start.content, 0.0),
-        Part("text", rest.content),
-        Part("calls", rest.tool_calls),
+        ContentPart("reasoning", start.reasoning, 0.0),
+        ContentPart("text", start.content, 0.0),
+        ContentPart("text", rest.content),
+        ContentPart("calls", rest.tool_calls),
     ]
     weigh_parts(message, parts)
     return message

@@ -13,7 +13,7 @@ from raysft.formats.chat.prompts import take_ask
 from raysft.formats.chat.tree import check_depth
 from raysft.formats.chat.weights import take_weight
 from raysft.formats.context import Context
-from raysft.formats.values import Row, first_key, items, take_text, without_eos, wrong_type
+from raysft.formats.values import Row, as_items, first_key, take_text, without_eos, wrong_type
 from raysft.types import Chat, Document, Message, Omission, Passage, Span
 
 _Exchanges = list[tuple[str, str]]
@@ -139,7 +139,7 @@ def _take_sharegpt_turns(row: Row, context: Context) -> tuple[list[str], list[st
     """Return the role of each turn, and the text of each."""
     roles = []
     texts = []
-    for file_turn in items("conversations", row.pop(first_key(row, "conversations"))):
+    for file_turn in as_items("conversations", row.pop(first_key(row, "conversations"))):
         if not isinstance(file_turn, dict):
             raise wrong_type("conversations", file_turn, "a list of objects with `from` and `value`")
         turn = dict(context.keys.respelled(file_turn))

@@ -1,7 +1,7 @@
 """Read OpenAssistant's trees: a `prompt` with nested `replies`, or that root message alone.
 
-`walk` lays a tree out depth first under the recipe's filters, and `parse_tree` makes a chat of the result. SteerLM's
-reader walks its trees here too. A turn is a message as the row has it, before it is parsed.
+`walk_tree` lays a tree out depth first under the recipe's filters, and `parse_tree` makes a chat of the result.
+SteerLM's reader walks its trees here too. A turn is a message as the row has it, before it is parsed.
 """
 
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from raysft.errors import Reject, Skip
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.message import messages_of
 from raysft.formats.chat.parts import MEDIA_KEYS
-from raysft.formats.chat.tree import check_depth, check_paths
+from raysft.formats.chat.tree import check_depth, check_tree_size
 from raysft.formats.chat.weights import MASK_KEYS
 from raysft.formats.context import Context
-from raysft.formats.values import Row, first_key, flag, items, maybe_flag, number, structure, wrong_type
+from raysft.formats.values import Row, as_items, first_key, flag, maybe_flag, number, structure, wrong_type
 from raysft.objectives import OBJECTIVES
 from raysft.reading.spellings import IMAGE_KEYS, SYSTEM_KEYS, VARIABLE_KEYS
 from raysft.recipe.openassistant import OpenAssistantOptions
@@ -41,7 +41,7 @@ _TURN_BYTES = 32
 
 
 @dataclass(slots=True)
-class Node:
+class TreeNode:
     turn: Row | None
     """It is None for a reply without text or role, which ends its path at its parent."""
     parent: int
@@ -131,9 +131,9 @@ def _ranked_answers(turns: list[Row], messages: list[Message], left_out: list[Om
     return answers
 
 
-def take_tree(row: Row, context: Context, *, drop_spam: bool = False) -> tuple[list[Node], list[Omission]]:
+def take_tree(row: Row, context: Context, *, drop_spam: bool = False) -> tuple[list[TreeNode], list[Omission]]:
     """Walk a record's tree under the recipe's filters, and take it out of the row."""
-    nodes, left_out = walk(row, context, context.recipe.openassistant, drop_spam=drop_spam)
+    nodes, left_out = walk_tree(row, context, context.recipe.openassistant, drop_spam=drop_spam)
     is_root_message = "role" in row
     if is_root_message:
         nodes[0].turn = {key: row.pop(key) for key in list(row) if key not in _CHAT_KEYS}
@@ -142,13 +142,13 @@ def take_tree(row: Row, context: Context, *, drop_spam: bool = False) -> tuple[l
     return nodes, left_out
 
 
-def walk(
+def walk_tree(
     row: Row, context: Context, filters: OpenAssistantOptions | None, *, drop_spam: bool = False
-) -> tuple[list[Node], list[Omission]]:
+) -> tuple[list[TreeNode], list[Omission]]:
     """Return the messages depth first, with replies in file order, and the omissions that the filters made."""
     root = _root_of(row, context)
     root_cause = _filter_cause(root, filters, by_rank=False) if filters else None
-    nodes: list[Node] = []
+    nodes: list[TreeNode] = []
     left_out: list[Omission] = []
     path_count = 0
     total_bytes = 0
@@ -157,19 +157,19 @@ def walk(
         visit = pending.pop()
         turn = visit.turn
         check_depth(visit.depth, context)
-        replies = [_as_turn(reply, "replies", context) for reply in items("replies", turn.get("replies"))]
+        replies = [_as_turn(reply, "replies", context) for reply in as_items("replies", turn.get("replies"))]
         if visit.cause and visit.parent < 0:
             raise Skip(visit.cause.reason, f"the tree's first message is left out: {visit.cause.clause}.")
 
         cause = visit.cause
         path_bytes = visit.bytes_above
         if cause is None and not _is_complete(turn):
-            nodes.append(Node(None, visit.parent))
+            nodes.append(TreeNode(None, visit.parent))
             cause = _INCOMPLETE
         if cause:
             left_out.append(Omission(cause.reason, f"{_describe(turn)} is left out: {cause.clause}."))
         else:
-            nodes.append(Node(turn, visit.parent))
+            nodes.append(TreeNode(turn, visit.parent))
             text = turn.get("text", turn.get("content"))
             path_bytes += _TURN_BYTES
             if isinstance(text, str):
@@ -178,7 +178,7 @@ def walk(
         if not replies:
             path_count += 1
             total_bytes += path_bytes
-            check_paths(path_count, total_bytes, context)
+            check_tree_size(path_count, total_bytes, context)
         elif cause:
             inherited = _Cause(cause.reason, "it follows one that is left out")
             for reply in reversed(replies):
@@ -243,7 +243,7 @@ def _causes_of(
         cause = _filter_cause(reply, filters, by_rank=by_rank)
         if cause is None and drop_spam and _is_spam(reply):
             if "spam" in context.allowed:
-                context.ledger.remarks.add("spam")
+                context.ledger.problems.add("spam")
             else:
                 cause = _SPAM
         causes.append(cause)

@@ -10,7 +10,7 @@ from typing import Any
 
 from raysft.errors import Reject
 from raysft.formats.context import Context
-from raysft.formats.values import Row, is_list, items
+from raysft.formats.values import Row, as_items, is_list
 from raysft.reading.spellings import BOUNDARY_KEYS
 
 _LENGTH_KEYS = ("seq_lengths", "seq_lens", "sequence_lengths")
@@ -22,7 +22,7 @@ def unpack_row(row: Row, context: Context) -> list[Row | Reject]:
     if "input_ids" not in file_keys:
         return [row]
     try:
-        ids = items("input_ids", row[file_keys["input_ids"]])
+        ids = as_items("input_ids", row[file_keys["input_ids"]])
         for key in BOUNDARY_KEYS:
             if key not in file_keys:
                 continue
@@ -38,7 +38,7 @@ def _bounds_by(key: str, value: Any, ids: list[Any]) -> list[int]:
     """Return the bounds that a key gives. There are none unless it holds a list of whole numbers."""
     if not is_list(value):
         return []
-    numbers = items(key, value)
+    numbers = as_items(key, value)
     if not numbers or not all(type(number) is int for number in numbers):
         return []
     if key in _LENGTH_KEYS:
@@ -82,7 +82,7 @@ def _split_at(bounds: list[int], row: Row, file_keys: dict[str | None, str], *, 
     mask_key = file_keys.get("attention_mask")
     boundary_keys = {file_keys.get(key) for key in BOUNDARY_KEYS} - {mask_key}
     kept = {key: value for key, value in row.items() if key not in boundary_keys}
-    lists = {key: items(key, value) for key, value in kept.items() if is_list(value)}
+    lists = {key: as_items(key, value) for key, value in kept.items() if is_list(value)}
     token_lists = {key: values for key, values in lists.items() if len(values) == token_count}
     if mask_key in token_lists:  # it may have numbered the sequences, and now need only mark the padding
         token_lists[mask_key] = [1 if number else 0 for number in token_lists[mask_key]]

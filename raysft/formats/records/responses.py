@@ -5,10 +5,10 @@ Evaluation sets have such an `input` too, with its answer under `target` or `ide
 
 from typing import Any
 
-from raysft.formats.chat.endings import is_open_item
+from raysft.formats.chat.endings import is_unfinished_item
 from raysft.formats.context import Context
 from raysft.formats.records.chats import chat_under, names_stored_conversation
-from raysft.formats.values import Row, first_key, holds_messages, items, opens_as_messages
+from raysft.formats.values import Row, as_items, first_key, holds_messages, opens_as_messages
 from raysft.types import Chat
 
 
@@ -33,9 +33,9 @@ def parse_responses(row: Row, context: Context) -> Chat:
     if isinstance(request, str) and not opens_as_messages(request):
         row["input"] = [{"role": "user", "content": request}]
     elif isinstance(request, str) and holds_messages(row.get("output")):  # both are cells of a table
-        row["output"] = items("output", row["output"])
+        row["output"] = as_items("output", row["output"])
     elif isinstance(request, list) and not context.ledger.ignores("status") and any(map(_is_cut_off, request)):
-        context.ledger.remarks.add("turn_cut_off")
+        context.ledger.problems.add("turn_cut_off")
         row["input"] = [item | {"weight": 0} if _is_cut_off(item) else item for item in request]
 
     target_key = next((key for key in ("target", "ideal") if key in row), None)
@@ -43,7 +43,7 @@ def parse_responses(row: Row, context: Context) -> Chat:
     if target_key and not has_reply and _waits_for_answer(row["input"]):
         row["completion"] = row.pop(target_key)
     if row.get("previous_response_id") or names_stored_conversation(row):
-        context.ledger.remarks.add("context_not_logged")
+        context.ledger.problems.add("context_not_logged")
     if "instructions" in row and "system" not in row:
         row["system"] = row.pop("instructions")
     return chat_under("input", row, context, keeps_both_systems=True)
@@ -51,11 +51,11 @@ def parse_responses(row: Row, context: Context) -> Chat:
 
 def _is_cut_off(item: Any) -> bool:
     """Return whether an item of the history is an earlier answer that the model did not finish."""
-    return is_open_item(item) and (item.get("role") == "assistant" or str(item.get("type")).endswith("_call"))
+    return is_unfinished_item(item) and (item.get("role") == "assistant" or str(item.get("type")).endswith("_call"))
 
 
 def _waits_for_answer(request: Any) -> bool:
-    turns = items("input", request)
+    turns = as_items("input", request)
     if not turns or not isinstance(turns[-1], dict):
         return False
     return turns[-1].get("role") in ("user", "system", "developer")

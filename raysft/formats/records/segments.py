@@ -5,7 +5,7 @@ from typing import Any
 from raysft.errors import Reject
 from raysft.formats.chat.weights import take_weight, weight_of
 from raysft.formats.context import Context
-from raysft.formats.values import Row, first_key, holds_objects, items, take_text, wrong_type
+from raysft.formats.values import Row, as_items, first_key, holds_objects, take_text, wrong_type
 from raysft.types import Document, Passage, Span
 
 
@@ -19,7 +19,7 @@ def is_segments(row: Row) -> bool:
 
 
 def parse_segments(row: Row, context: Context) -> Document:
-    segments = items("segments", row.pop(first_key(row, "segments")))
+    segments = as_items("segments", row.pop(first_key(row, "segments")))
     spans = [_parse_segment(segment, context) for segment in segments]
     first_trained = next((index for index, span in enumerate(spans) if span.weight), 0)
     prompt_spans = spans[:first_trained] or spans  # with no untrained start, the whole text stands for the prompt

@@ -13,8 +13,8 @@ from raysft.errors import Reject, Skip
 from raysft.formats.chat.tree import check_depth
 from raysft.formats.chat.weights import take_weight
 from raysft.formats.context import Context
-from raysft.formats.records.openassistant import TREE_KEYS, Node, parse_tree, take_tree, walk
-from raysft.formats.values import Row, first_key, items, number, structure, take_text, text, wrong_type
+from raysft.formats.records.openassistant import TREE_KEYS, TreeNode, parse_tree, take_tree, walk_tree
+from raysft.formats.values import Row, as_items, first_key, number, structure, take_text, text, wrong_type
 from raysft.reading.spellings import squeezed
 from raysft.recipe.steerlm import SPEAKERS, SteerLMOptions
 from raysft.types import Chat, Message, Record, leaf_paths
@@ -108,7 +108,7 @@ def _parse_labelled_tree(row: Row, context: Context) -> Chat:
 def _parse_nemo_record(row: Row, context: Context) -> Chat:
     """Parse one of NeMo's own records, whose speakers may have any name."""
     messages = [Message("system", take_text(row, "system"), -1)]
-    for file_turn in items("conversations", row.pop("conversations")):
+    for file_turn in as_items("conversations", row.pop("conversations")):
         if not isinstance(file_turn, dict):
             raise wrong_type("conversations", file_turn, "a list of objects with `from` and `value`")
         rest = dict(context.keys.respelled(file_turn))
@@ -133,7 +133,7 @@ def _as_message(turn: _Turn, *, parent: int) -> Message:
     return Message("user", turn.text, parent, extra=extra, needs_prompt=turn.label is None)
 
 
-def _turns_of(nodes: list[Node], context: Context) -> list[_Turn | None]:
+def _turns_of(nodes: list[TreeNode], context: Context) -> list[_Turn | None]:
     """Return the turn of each node of a tree, or None for a reply that has no text or no role."""
     return [_labelled_turn(node.turn, context) if node.turn else None for node in nodes]
 
@@ -158,7 +158,7 @@ def _scaled_ratings(ratings: Any, options: SteerLMOptions) -> list[str]:
     """Return the ratings that the recipe asks for, each like `quality:4`, from a message's `labels`."""
     is_saved_as_columns = isinstance(ratings, dict) and isinstance(ratings.get("name"), list)
     if isinstance(ratings, list) or is_saved_as_columns:
-        ratings = {text(rating, "name"): rating for rating in items("labels", ratings) if isinstance(rating, dict)}
+        ratings = {text(rating, "name"): rating for rating in as_items("labels", ratings) if isinstance(rating, dict)}
     if not isinstance(ratings, dict):
         raise wrong_type("labels", ratings, "an object")
     ratings = {name.lower(): rating for name, rating in ratings.items()}
@@ -176,7 +176,7 @@ def _scaled_ratings(ratings: Any, options: SteerLMOptions) -> list[str]:
 def nemo_records(row: Row, context: Context) -> tuple[Iterator[Row], set[str]]:
     """Return a record in NeMo's format for each path through a tree, and the tree's languages. Nothing is filtered."""
     options = context.recipe.steerlm
-    nodes, _ = walk(row, context, None)
+    nodes, _ = walk_tree(row, context, None)
     turns = _turns_of(nodes, context)
     tree_id = row.get("message_tree_id", row.get("message_id"))
     if not isinstance(tree_id, str | int | None):
@@ -192,7 +192,7 @@ def nemo_records(row: Row, context: Context) -> tuple[Iterator[Row], set[str]]:
     return records, languages
 
 
-def _paths(turns: list[_Turn | None], nodes: list[Node]) -> Iterator[list[_Turn]]:
+def _paths(turns: list[_Turn | None], nodes: list[TreeNode]) -> Iterator[list[_Turn]]:
     """Yield each path from the root to a leaf that has two turns or more."""
     for indices in leaf_paths(nodes):
         path = list(filter(None, [turns[index] for index in indices]))

@@ -24,7 +24,7 @@ def parse_text(row: Row, context: Context) -> Chat | Document:
     if is_rendered and "rendered_text" not in context.allowed:
         messages = read_back(content) or []
         if any(message.role == "assistant" for message in messages):
-            context.ledger.remarks.add("read_back")
+            context.ledger.problems.add("read_back")
             return Chat(messages, rendered=content)
         is_rendered = opens_with_marker(content)  # a text that only names one speaker in words is no chat
     cut: Literal["segment"] | None = "segment" if context.recipe.overflow == "turns" else None

@@ -11,7 +11,7 @@ from typing import Any
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.weights import weight_of
 from raysft.formats.context import Context
-from raysft.formats.values import Row, check_fit_float32, first_key, is_list, items, maybe_flag, number
+from raysft.formats.values import Row, as_items, check_fit_float32, first_key, is_list, maybe_flag, number
 from raysft.objectives import OBJECTIVES
 from raysft.types import IGNORE, Tokens
 
@@ -45,7 +45,7 @@ def parse_input_ids(row: Row, context: Context) -> Tokens:
         for key in _GROUP_KEYS:
             del row[key]
         if not maybe_flag(row.pop("best", None)):
-            context.ledger.remarks.add("worse_answer")
+            context.ledger.problems.add("worse_answer")
 
     weights = _take_weights(row, ids)
     if is_list(row.get("attention_mask")):
@@ -64,7 +64,7 @@ def parse_input_ids(row: Row, context: Context) -> Tokens:
 
 
 def _take_ids(row: Row, key: str) -> list[int]:
-    ids = items(key, row.pop(key))
+    ids = as_items(key, row.pop(key))
     if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= 2**31):
         raise Reject("wrong_type", f"`{key}` should be a list of token ids: whole numbers, 0 or more.")
     return ids
@@ -88,7 +88,7 @@ def _take_mask(row: Row, key: str, length: int) -> list[float]:
 
 
 def _take_list(row: Row, key: str, length: int) -> list[Any]:
-    values = items(key, row.pop(key))
+    values = as_items(key, row.pop(key))
     if len(values) != length:
         detail = f"it has {length:,} `input_ids` and {len(values):,} `{key}`. Give one for each id."
         raise Reject("invalid_mask", detail)

@@ -10,9 +10,9 @@ from raysft.errors import Skip
 from raysft.formats.chat.calls.tools import calls_of
 from raysft.formats.chat.chat_keys import chat_of
 from raysft.formats.chat.prompts import take_prompt
-from raysft.formats.chat.tree import joined
+from raysft.formats.chat.tree import join_chains
 from raysft.formats.context import Context
-from raysft.formats.values import Row, first_key, items
+from raysft.formats.values import Row, as_items, first_key
 from raysft.types import Chat, Message
 
 _JSON_TYPES = {
@@ -37,9 +37,9 @@ def parse_xlam(row: Row, context: Context) -> Chat:
     calls = calls_of("answers", row.pop(first_key(row, "answers")), context)
     if not calls:
         raise Skip("no_reply", "its `answers` holds no call.")
-    row["tools"] = [_with_json_schema(tool) for tool in items("tools", row.get("tools"))]
+    row["tools"] = [_with_json_schema(tool) for tool in as_items("tools", row.get("tools"))]
     answer = Message("assistant", "", -1, tool_calls=calls)
-    return chat_of(joined(prompt, [answer]), row, context)
+    return chat_of(join_chains(prompt, [answer]), row, context)
 
 
 def _with_json_schema(tool: Any) -> Any:

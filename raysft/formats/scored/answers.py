@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from raysft.errors import Skip
 from raysft.formats.chat.chat_keys import chat_of
-from raysft.formats.chat.tree import as_context, check_depth, joined, link_chain
+from raysft.formats.chat.tree import as_context, check_depth, join_chains, link_chain
 from raysft.formats.context import Context
-from raysft.formats.records.completions import continued, exchange, is_prefill
+from raysft.formats.records.completions import chat_of_exchange, is_prefill, join_prefill
 from raysft.formats.values import Row
 from raysft.reading.spellings import REASONING_KEYS
 from raysft.types import Answer, Chat, Message
@@ -34,18 +34,18 @@ def scored_chat(prompt: list[Message], replies: Sequence[Reply], row: Row, conte
     check_one_prompt(prompt)
     check_depth(len(prompt) + max(len(reply.messages) for reply in replies), context)
     # A column of reasoning beside several answers is a judge's, so the answers are not there when it is read.
-    return with_answers(chat_of(joined(prompt), row, context), replies)
+    return with_answers(chat_of(join_chains(prompt), row, context), replies)
 
 
 def _with_prefill(prefill: Message, reply: Reply) -> Reply:
     first, *later = reply.messages
-    return Reply([continued(prefill, first), *later], reply.score)
+    return Reply([join_prefill(prefill, first), *later], reply.score)
 
 
 def chat_of_chosen(prompt: list[Message], chosen: list[list[Message]], row: Row, context: Context) -> Chat:
     """Return the chat that `sft` trains: the prompt as context, and a branch for each chosen answer."""
     if len(chosen) == 1:
-        return exchange(prompt, chosen[0], row, context)
+        return chat_of_exchange(prompt, chosen[0], row, context)
     replies = [Reply(messages, 1.0) for messages in chosen]
     return replace(scored_chat(as_context(prompt), replies, row, context), answers=None)
 

@@ -38,7 +38,7 @@ class _Group:
     replies: list[Reply] = field(default_factory=list)
 
 
-def gathered(entries: Iterable[Entry], context: Context, template_keys: TemplateKeys | None = None) -> list[Entry]:
+def join_answers(entries: Iterable[Entry], context: Context, template_keys: TemplateKeys | None = None) -> list[Entry]:
     """Join the entries that each give one answer to the same prompt. Each group stands where its first row stood.
 
     Two prompts are the same if all that the template reads of them is. Without `template_keys`, that is the messages,
@@ -48,7 +48,7 @@ def gathered(entries: Iterable[Entry], context: Context, template_keys: Template
     groups: dict[bytes, _Group] = {}
     for entry in entries:
         chat = entry.record
-        prompt = context_of_one_answer(chat)
+        prompt = prompt_of_single_answer(chat)
         if not isinstance(chat, Chat) or not prompt:
             kept.append(entry)
             continue
@@ -66,7 +66,7 @@ def gathered(entries: Iterable[Entry], context: Context, template_keys: Template
         context.ledger.clear()
         first_entry = kept[group.position]
         kept[group.position] = first_entry._replace(record=_chat_of_group(group, context))
-        context.ledger.add_remarks(DOUBTS, first_entry.source, first_entry.line)
+        context.ledger.count_problems(DOUBTS, first_entry.source, first_entry.line)
     return kept
 
 
@@ -100,7 +100,7 @@ def _scores_by_scale(score: float) -> ScoresByScale:
     return {"label": Score("label", score, is_known=True)}
 
 
-def context_of_one_answer(record: Record | Reject) -> list[Message] | None:
+def prompt_of_single_answer(record: Record | Reject) -> list[Message] | None:
     """Return the messages before the answer, if the record is a chat that is one chain and ends in its only answer."""
     if not isinstance(record, Chat) or not record.answers or len(record.answers) > 1:
         return None

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from raysft.errors import Reject, Skip
-from raysft.formats.chat.turns import thread
+from raysft.formats.chat.turns import parse_message_list
 from raysft.formats.context import Context
 from raysft.formats.scored.preference import parse_sides
 from raysft.formats.scored.verdict_keys import find_judged_keys
@@ -50,7 +50,7 @@ def parse_judged(row: Row, context: Context) -> Chat:
         sides = zipped_sides
     elif _names_judged_turn(row, sides):
         turn = int(row.pop("turn"))
-        sides = [_first_exchanges(thread("conversation", side, context), turn) for side in sides]
+        sides = [_first_exchanges(parse_message_list("conversation", side, context), turn) for side in sides]
 
     row["chosen"] = sides.pop(winner)
     rejected_keys = ["rejected"]

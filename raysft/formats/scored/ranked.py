@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from raysft.errors import Reject, Skip
 from raysft.formats.context import Context
-from raysft.formats.records.completions import exchange
+from raysft.formats.records.completions import chat_of_exchange
 from raysft.formats.scored.answers import Reply, reasoning_set_aside, scored_chat
 from raysft.formats.scored.ratings import leave_out_as_bad
 from raysft.formats.scored.scales import (
@@ -22,9 +22,9 @@ from raysft.formats.scored.scales import (
 )
 from raysft.formats.scored.shared_prompt import take_shared_prompt
 from raysft.formats.scored.sides import parse_answer_object
-from raysft.formats.values import Row, first_key, holds_messages, is_list, is_number, items, number, structure
+from raysft.formats.values import Row, as_items, first_key, holds_messages, is_list, is_number, number, structure
 from raysft.objectives import OBJECTIVES
-from raysft.reading.spellings import SCORE_KEYS, spelling, squeezed
+from raysft.reading.spellings import SCORE_KEYS, spellings_in, squeezed
 from raysft.types import Chat, Omission
 
 _ANSWER_LIST_KEYS = ("completions", "responses", "answers", "generations", "candidates", "outputs")
@@ -44,24 +44,24 @@ def is_ranked(row: Row) -> bool:
 
 def _find_answers_key(row: Row) -> str | None:
     """Return the key of a list of answers that have scores, in themselves or in a list beside them."""
-    for key in spelling(row, _ANSWER_LIST_KEYS):
+    for key in spellings_in(row, _ANSWER_LIST_KEYS):
         column = row[key]
         if not column or not (is_list(column) or isinstance(column, dict)):
             continue
-        if is_list(column) and any(is_list(row[name]) for name in spelling(row, _SCORE_LIST_KEYS)):
+        if is_list(column) and any(is_list(row[name]) for name in spellings_in(row, _SCORE_LIST_KEYS)):
             return key
         try:
-            answers = items(key, column)
+            answers = as_items(key, column)
         except Reject:
             continue
-        if any(isinstance(answer, dict) and spelling(answer, (*SCORE_KEYS, "label")) for answer in answers):
+        if any(isinstance(answer, dict) and spellings_in(answer, (*SCORE_KEYS, "label")) for answer in answers):
             return key
     return None
 
 
 def parse_ranked(row: Row, context: Context) -> Chat:
     key = _find_answers_key(row) or first_key(row, *_ANSWER_LIST_KEYS)
-    entries = items(key, row.pop(key))
+    entries = as_items(key, row.pop(key))
     has_rewards = _has_rewards(row, entries)
     answers = [_as_answer_object(entry, context) for entry in entries]
     ranking = _take_listed_scores(row, len(answers), context) or _take_scores_of_answers(answers, context)
@@ -95,7 +95,7 @@ def parse_ranked(row: Row, context: Context) -> Chat:
         leave_out_as_bad("reward", context, is_known=True)
     context.ledger.count_rejected_answers(len(answers) - 1)
     with reasoning_set_aside(row):
-        return exchange(prompt, best.messages, row, context)
+        return chat_of_exchange(prompt, best.messages, row, context)
 
 
 def _as_answer_object(entry: Any, context: Context) -> Row:
@@ -105,7 +105,7 @@ def _as_answer_object(entry: Any, context: Context) -> Row:
 
 
 def _has_rewards(row: Row, entries: list[Any]) -> bool:
-    if spelling(row, ["rewards"]):
+    if spellings_in(row, ["rewards"]):
         return True
     return any(isinstance(entry, dict) and "reward" in entry for entry in entries)
 
@@ -119,12 +119,12 @@ def _all_failed(replies: list[Reply], best_reward: float) -> bool:
 
 def _take_listed_scores(row: Row, answer_count: int, context: Context) -> _Ranking | None:
     """Return the scores of a list beside the answers, or None if the row has no such list."""
-    keys = keys_that_count([key for key in spelling(row, _SCORE_LIST_KEYS) if is_list(row[key])], context)
+    keys = keys_that_count([key for key in spellings_in(row, _SCORE_LIST_KEYS) if is_list(row[key])], context)
     if not keys:
         return None
     group: list[ScoresByScale] = [{} for _ in range(answer_count)]
     for key in keys:
-        values = items(key, row[key])
+        values = as_items(key, row[key])
         if len(values) != answer_count:
             raise Reject(
                 "wrong_type", f"`{key}` has {len(values):,} entries, for {answer_count:,} answers. Give one for each."

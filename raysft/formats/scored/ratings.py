@@ -117,7 +117,7 @@ def _take_failed_outcomes(row: Row, context: Context) -> list[str]:
 def leave_out_as_bad(key: str, context: Context, *, is_known: bool) -> None:
     """Raise Skip for a record whose `key` rates its answer as bad, unless the recipe allows such records."""
     if "undesirable" in context.allowed:
-        context.ledger.remarks.add("undesirable")
+        context.ledger.problems.add("undesirable")
         return
     if not is_known:
         _doubt_rating(key, "may rate the answer as bad", context)

@@ -14,7 +14,7 @@ from raysft.formats.context import Context
 from raysft.formats.scored.ratings import take_label
 from raysft.formats.values import Row, is_number, number
 from raysft.objectives import OBJECTIVES
-from raysft.reading.spellings import RANK_KEYS, SCORE_KEYS, spelling, squeezed, yaml_key
+from raysft.reading.spellings import RANK_KEYS, SCORE_KEYS, spellings_in, squeezed, yaml_key
 
 _SCALES = ("label", *map(squeezed, SCORE_KEYS))
 """They are in the order in which they are preferred."""
@@ -57,7 +57,7 @@ def keys_that_count(keys: list[str], context: Context) -> list[str]:
 
 def peek_scores(holder: Row, context: Context, *, label_is_known: bool) -> ScoresByScale:
     """Return the scores of a row or an answer, and leave its keys in place."""
-    keys = [key for key in spelling(holder, SCORE_KEYS) if holder[key] != ""]
+    keys = [key for key in spellings_in(holder, SCORE_KEYS) if holder[key] != ""]
     if is_number(holder.get("label")):
         keys.insert(0, "label")
     scores: ScoresByScale = {}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from raysft.errors import Reject
 from raysft.formats.chat.prompts import map_prompt, take_prompt
-from raysft.formats.chat.turns import thread
+from raysft.formats.chat.turns import parse_message_list
 from raysft.formats.columns.row import RowKeys
 from raysft.formats.context import Context
 from raysft.formats.records.chats import is_messages, is_sharegpt
@@ -26,7 +26,7 @@ def take_shared_prompt(row: Row, context: Context) -> list[Message]:
         return _without_last_answer(parse_transcript("prompt", row.pop("prompt"), context))
     if not prompt_is_messages(row) and (is_messages(row) or is_sharegpt(row)):
         key = first_key(row, *MESSAGES_KEYS)
-        return _without_last_answer(thread(key, row.pop(key), context))
+        return _without_last_answer(parse_message_list(key, row.pop(key), context))
     if row.keys().isdisjoint(PROMPT_KEYS):
         row["prompt"] = row.pop(_other_prompt_key(row))
     return take_prompt(row, context)

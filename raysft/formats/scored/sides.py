@@ -12,9 +12,9 @@ from typing import Any
 
 from raysft.errors import Reject, Skip
 from raysft.formats.chat.endings import pass_on_ending
-from raysft.formats.chat.prompts import ASKS, OTHER_ASKS, listed_turns
+from raysft.formats.chat.prompts import ASKS, OTHER_ASKS, parse_message_column
 from raysft.formats.chat.rendered import opens_with_marker, read_back
-from raysft.formats.chat.turns import thread
+from raysft.formats.chat.turns import parse_message_list
 from raysft.formats.context import Context
 from raysft.formats.values import Row, answer_text, first_key, holds_messages, opens_as_messages, structure
 from raysft.types import Message
@@ -134,7 +134,7 @@ def parse_side(key: str, side: Any, context: Context, *, text_is_json: bool = Fa
     if not text_is_json and not isinstance(side, list | dict):
         return [[Message("assistant", answer_text({key: side}, key), -1)]]
 
-    messages = listed_turns(key, side, context)
+    messages = parse_message_column(key, side, context)
     if len(messages) > 1 and all(map(_is_plain_answer, messages)):  # they are alternatives, and no chat
         return [[replace(message, parent=-1)] for message in messages]
     return [messages]
@@ -147,10 +147,10 @@ def _is_plain_answer(message: Message) -> bool:
 def parse_answer_object(answer: Row, context: Context) -> list[Message]:
     """Return the messages of an answer that is an object: a message, or a text beside keys such as `model`."""
     if "role" in answer or "tool_calls" in answer:
-        return listed_turns("answer", {"role": "assistant"} | answer, context)
+        return parse_message_column("answer", {"role": "assistant"} | answer, context)
     key = first_key(answer, *_ANSWER_TEXT_KEYS)
     if isinstance(answer[key], list | dict):
-        messages = listed_turns(key, answer.pop(key), context)
+        messages = parse_message_column(key, answer.pop(key), context)
     else:
         messages = [Message("assistant", answer_text(answer, key), -1)]
     unread = context.ledger.unread("response", answer)
@@ -169,7 +169,7 @@ def is_transcript(value: Any) -> bool:
 def parse_transcript(key: str, transcript: str, context: Context) -> list[Message]:
     _, *pieces = _SPEAKER.split(transcript)  # each speaker, and then that speaker's text
     turns = [{"role": speaker, "content": text} for speaker, text in zip(pieces[::2], pieces[1::2], strict=True)]
-    return thread(key, turns, context)
+    return parse_message_list(key, turns, context)
 
 
 def may_be_a_chat(text: str) -> bool:

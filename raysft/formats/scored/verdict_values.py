@@ -1,7 +1,7 @@
 """Read the value of one verdict: a letter, a number, a sign, a model's name, an answer's text or a tie.
 
 The result is the index of an answer, or None for a tie. A number can be read in several ways, so reading one leaves a
-remark in the ledger, and the other rows of the source either settle it or make it a doubt. `winners.py` calls this.
+problem in the ledger, and the other rows of the source either settle it or make it a doubt. `winners.py` calls this.
 """
 
 import re
@@ -100,7 +100,7 @@ def _index_of_number(key: str, number: float, labels: list[str], context: Contex
 
     may_be_signed = squeezed(key) in _MAYBE_SIGNED_KEYS
     if may_be_signed and number < 0:
-        context.ledger.remarks.add("verdict_negative")
+        context.ledger.problems.add("verdict_negative")
         return _index_of_sign(number)
     is_label = f"{number:g}" in labels
     is_position = labels[0] != "0" and (is_in_range or number == 1.5)
@@ -111,7 +111,7 @@ def _index_of_number(key: str, number: float, labels: list[str], context: Contex
 
     if labels[0] == "0":
         return int(number)
-    _remark_on_position(key, number, labels, context)
+    _note_position(key, number, labels, context)
     if number in (0, 1.5):
         return None
     return int(number) - 1
@@ -125,10 +125,10 @@ def _index_of_sign(number: float) -> int | None:
     return None
 
 
-def _remark_on_position(key: str, number: float, labels: list[str], context: Context) -> None:
+def _note_position(key: str, number: float, labels: list[str], context: Context) -> None:
     """Record what a number that is read as a position from 1 shows about how its column counts."""
     if number == len(labels):  # no index from 0 gets this high
-        context.ledger.remarks.add("verdict_two")
+        context.ledger.problems.add("verdict_two")
     elif number == 0 and labels[0] != "1":
         other_reading = (
             f"1 means that the first is better, give `field_names: {{{yaml_key(key)}: first_wins}}`. "
@@ -137,4 +137,4 @@ def _remark_on_position(key: str, number: float, labels: list[str], context: Con
         text = f"its `{key:.60}` is 0 or 1 beside answers that are not numbered"
         context.ledger.doubt("verdict_zero", text, other_reading)
     elif number == 0 or f"{number:g}" not in labels:
-        context.ledger.remarks.add("verdict_one")
+        context.ledger.problems.add("verdict_one")

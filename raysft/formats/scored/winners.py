@@ -17,8 +17,8 @@ from raysft.reading.spellings import RANK_KEYS, squeezed, yaml_key
 
 _DOUBTS_OF_DIRECTION = frozenset(["verdict_zero", "verdict_sign"])
 """Their readings say which answer is the better, whatever the key's name."""
-_REMARKS_THAT_SETTLE = frozenset(["verdict_two", "verdict_negative"])
-"""A number that leaves only these remarks has one reading."""
+_PROBLEMS_THAT_SETTLE = frozenset(["verdict_two", "verdict_negative"])
+"""A number that leaves only these problems has one reading."""
 
 
 def take_winner(row: Row, keys: JudgedKeys, context: Context) -> int | None:
@@ -37,7 +37,7 @@ def take_winner(row: Row, keys: JudgedKeys, context: Context) -> int | None:
     elif unsure_verdicts:
         deciding_keys = [unsure_verdicts.pop(0)]
         winner = _take_verdict(deciding_keys[0], row, keys, context)
-        if _DOUBTS_OF_DIRECTION.isdisjoint(context.ledger.remarks | context.allowed):
+        if _DOUBTS_OF_DIRECTION.isdisjoint(context.ledger.problems | context.allowed):
             _doubt_unsure_verdict(deciding_keys[0], context)
     else:
         return _take_winner_by_scores(row, keys, context)
@@ -46,7 +46,7 @@ def take_winner(row: Row, keys: JudgedKeys, context: Context) -> int | None:
         if _contradicts(key, winner, row, keys, context):
             _doubt_two_verdicts(deciding_keys, key, context)
     if any("safer" in name_words(key) and _contradicts(key, winner, row, keys, context) for key in unsure_verdicts):
-        context.ledger.remarks.add("safer_answer")
+        context.ledger.problems.add("safer_answer")
     return winner
 
 
@@ -63,17 +63,17 @@ def _is_sure(key: str, verdict: Any) -> bool:
 
 
 def _is_readable(key: str, row: Row, keys: JudgedKeys, context: Context) -> bool:
-    """Return whether a verdict names an answer or a tie. It leaves no remark."""
-    with context.ledger.trying(), suppress(Reject):
+    """Return whether a verdict names an answer or a tie. It leaves no problem in the ledger."""
+    with context.ledger.collect_problems(), suppress(Reject):
         read_verdict(key, row, keys, context)
         return True
     return False
 
 
 def _contradicts(key: str, winner: int | None, row: Row, keys: JudgedKeys, context: Context) -> bool:
-    """Return whether a second verdict plainly names another answer than the winner. It leaves no remark."""
-    with context.ledger.trying() as remarks, suppress(Reject):
-        return read_verdict(key, row, keys, context) != winner and remarks <= _REMARKS_THAT_SETTLE
+    """Return whether a second verdict plainly names another answer than the winner. It notes no problem."""
+    with context.ledger.collect_problems() as problems, suppress(Reject):
+        return read_verdict(key, row, keys, context) != winner and problems <= _PROBLEMS_THAT_SETTLE
     return False
 
 

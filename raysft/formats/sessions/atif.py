@@ -5,7 +5,7 @@ The lists are those of ATIF 1.8, from `atif` 1.8.0. What Harbor's agents add to 
 
 from collections.abc import Iterator
 
-from raysft.formats.chat.endings import ending_of, is_finished
+from raysft.formats.chat.endings import ending_of, is_finished_reason
 from raysft.formats.context import Context
 from raysft.formats.sessions import atif_harbor as harbor
 from raysft.formats.sessions.events import LogEvent, object_under, objects_under
@@ -127,7 +127,7 @@ def _answer_turns(step: Row, extra: Row, content: list[Row], calls: list[Row], c
     reasoning = step.get("reasoning_content")
     answer = make_turn("assistant", content, reasoning_content=reasoning, tool_calls=calls)
     if _is_cut_off(step, extra):
-        context.ledger.remarks.add("turn_cut_off")
+        context.ledger.problems.add("turn_cut_off")
         answer["weight"] = 0
     if step.get("is_copied_context") or step.get("llm_call_count") == 0:
         answer["weight"] = 0
@@ -142,7 +142,7 @@ def _is_cut_off(step: Row, extra: Row) -> bool:
     if harbor.has_error_message(step):
         return True
     ending = ending_of(extra)
-    return ending is not None and not is_finished(ending.reason)
+    return ending is not None and not is_finished_reason(ending.reason)
 
 
 def _observation_turns(step: Row, calls: list[Row], context: Context) -> list[Turn]:

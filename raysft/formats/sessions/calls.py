@@ -9,7 +9,7 @@ from typing import Any
 
 from raysft.accounting.table import harm
 from raysft.errors import Skip
-from raysft.formats.chat.endings import endings_within, ends_in_a_call, is_finished
+from raysft.formats.chat.endings import endings_within, ends_in_a_call, is_finished_reason
 from raysft.formats.context import Context
 from raysft.formats.sessions.call_messages import read_messages
 from raysft.formats.sessions.events import LogEvent
@@ -53,7 +53,7 @@ def call_thread(event: LogEvent, call: ModelCall, context: Context) -> Thread:
     if gaps:
         if "context_not_logged" not in context.allowed:
             raise harm("context_not_logged", f"{gaps[0].cause}, so the call is left out", gaps[0].remedy)
-        context.ledger.remarks.add("context_not_logged")
+        context.ledger.problems.add("context_not_logged")
     return Thread(event.file, event.line, {"prompt": messages, output_key: output, "tools": call.tools})
 
 
@@ -97,7 +97,7 @@ def _read_output(call: ModelCall, gaps: list[Gap], context: Context) -> Any:
                 finish_reasons += endings_within(message)
         output = read_messages(list(map(_with_default_role, output)), gaps, context)
 
-    unfinished = [reason for reason in finish_reasons if not is_finished(reason)]
+    unfinished = [reason for reason in finish_reasons if not is_finished_reason(reason)]
     if unfinished and not context.ledger.ignores("finish_reason"):
         raise Skip(
             "cut_off",

@@ -14,7 +14,7 @@ from raysft.formats.sessions.known import KnownFields, field_gaps
 from raysft.formats.sessions.threads import Thread, build_thread
 from raysft.formats.sessions.trees import LogNode, LogTree, paths_through, tree_of_nodes, turns_on
 from raysft.formats.sessions.turns import Gap, text_part, untrain_loose_preambles
-from raysft.formats.values import Row, items
+from raysft.formats.values import Row, as_items
 
 _CONVERSATION = KnownFields(
     "mapping", unreported="current_node title moderation_results safe_urls blocked_urls plugin_ids"
@@ -45,7 +45,7 @@ def _tree_of(event: LogEvent, context: Context) -> LogTree:
     nodes = {key: LogNode(event, mapping_entry_turns(entry, context)) for key, entry in entries.items()}
     listed_under = {}  # an entry may name no parent, and only be among another's `children`
     for key, entry in entries.items():
-        for child in items("children", entry.get("children")):
+        for child in as_items("children", entry.get("children")):
             listed_under[str(child)] = key
 
     for key, node in nodes.items():

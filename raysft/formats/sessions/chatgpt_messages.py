@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from raysft.errors import Reject
-from raysft.formats.chat.endings import is_finished
+from raysft.formats.chat.endings import is_finished_reason
 from raysft.formats.context import Context
 from raysft.formats.sessions.events import note_status, note_unread, object_under, objects_under
 from raysft.formats.sessions.known import KnownFields, field_gaps
 from raysft.formats.sessions.turns import Gap, Turn, make_turn, text_part
 from raysft.formats.sessions.unknown import unknown_kind_gaps
-from raysft.formats.values import Row, items, structure
+from raysft.formats.values import Row, as_items, structure
 
 _ENTRY = KnownFields("message parent children", unreported="id")
 _MESSAGE = KnownFields(
@@ -78,7 +78,7 @@ def _read_content(content: Row, kind: str, gaps: list[Gap], context: Context) ->
     """Return a message's content as typed parts, and add to `gaps` what is missing or unknown."""
     text_keys = _CONTENT_KINDS[kind].text_keys
     if "parts" in text_keys:
-        return _read_parts(items("parts", content.get("parts")), gaps, context)
+        return _read_parts(as_items("parts", content.get("parts")), gaps, context)
     if kind == "thoughts":
         texts = []
         for thought in objects_under(content, "thoughts"):
@@ -165,7 +165,7 @@ def _request_turns(role: str, kind: str, parts: list[Row], metadata: Row, contex
 def _answer_turns(answer: Row, text: str, message: Row, context: Context) -> list[Turn]:
     """Return an answer or a call with its weight, after a gap if it cites sources."""
     if _is_cut_off(message):
-        context.ledger.remarks.add("turn_cut_off")
+        context.ledger.problems.add("turn_cut_off")
         answer["weight"] = 0
     if message.get("weight") == 0:
         answer["weight"] = 0
@@ -178,7 +178,7 @@ def _is_cut_off(message: Row) -> bool:
     metadata = object_under(message, "metadata")
     if message.get("status") not in (None, "finished_successfully") or metadata.get("is_complete") is False:
         return True
-    return not is_finished(object_under(metadata, "finish_details").get("type"))
+    return not is_finished_reason(object_under(metadata, "finish_details").get("type"))
 
 
 def _call_arguments(text: str, kind: str) -> Row:

@@ -13,7 +13,7 @@ from raysft.formats.sessions.events import note_status, note_unread, object_unde
 from raysft.formats.sessions.known import KnownFields, field_gaps, name_set, read_parts
 from raysft.formats.sessions.turns import Gap, make_turn, text_part
 from raysft.formats.sessions.unknown import unknown_kind_gaps, unknown_status_gaps
-from raysft.formats.values import Row, items
+from raysft.formats.values import Row, as_items
 from raysft.reading.decode import to_json
 
 REMINDER = "reminder"
@@ -159,7 +159,7 @@ def _reference_as_text(part: Row) -> Row:
 def _read_attachment(entry: Row, gaps: list[Gap], context: Context) -> Row | None:
     attachment = object_under(entry, "attachment")
     if attachment.get("type") == "prompt_snapshot":
-        sections = items("systemPrompt", attachment.get("systemPrompt"))
+        sections = as_items("systemPrompt", attachment.get("systemPrompt"))
         prompt = "\n\n".join(str(section) for section in sections if section and section != _PROMPT_DIVIDER)
         gaps += field_gaps("`prompt_snapshot`", attachment, _PROMPT_SNAPSHOT, context)
         return make_turn("system", prompt)

@@ -49,7 +49,7 @@ class ClaudeResponse:
 
     def cut_off(self, context: Context) -> None:
         self.answer["weight"] = 0
-        context.ledger.remarks.add("turn_cut_off")
+        context.ledger.problems.add("turn_cut_off")
 
     def check_next_entry(self, entry: Row, turn: Row | None, context: Context) -> None:
         """Note what an entry that follows the response, and whose turn is `turn`, says of how the response ended."""

@@ -13,7 +13,7 @@ from raysft.formats.sessions.claude_responses import ClaudeResponse
 from raysft.formats.sessions.events import LogEvent, note_status, object_under, objects_under
 from raysft.formats.sessions.trees import LogNode, missing_parent_gap, turns_on
 from raysft.formats.sessions.turns import KEPT_TURNS_MISSING, NO_SUMMARY, Gap, Turn, as_history, text_part
-from raysft.formats.values import Row, items
+from raysft.formats.values import Row, as_items
 
 _CHAT_KINDS = ("user", "assistant", "attachment", "local_command", "compact_boundary")
 _WITHDRAWING_KEYS = ("supersedes", "supersedesUuids", "retractedMessageUuids")
@@ -50,7 +50,7 @@ class ClaudeTree:
     def _note_corrections(self, entry: Row) -> None:
         """Note what an entry changes about others, which may be added before it."""
         for key in _WITHDRAWING_KEYS:
-            self._withdrawn_uuids.update(map(str, items(key, entry.get(key))))
+            self._withdrawn_uuids.update(map(str, as_items(key, entry.get(key))))
         if entry.get("type") == "content-replacement":
             for change in objects_under(entry, "replacements"):
                 self._previews[str(change.get("toolUseId"))] = change.get("replacement")
@@ -203,7 +203,7 @@ class ClaudeTree:
     def _uuids_kept_by(self, boundary: Row) -> list[str] | None:
         """Return the uuids that a compaction lists, or those of its range. Return None if that range is broken."""
         metadata = object_under(boundary, "compactMetadata")
-        listed = items("uuids", object_under(metadata, "preservedMessages").get("uuids"))
+        listed = as_items("uuids", object_under(metadata, "preservedMessages").get("uuids"))
         segment = object_under(metadata, "preservedSegment")
         if listed or not segment:
             return list(map(str, listed))

@@ -4,7 +4,7 @@ The history is built as Codex builds it when a session is resumed. The lists are
 at cb6be26 and of its rollout crate at 012c360, with what Codex 0.177.4 adds.
 """
 
-from raysft.formats.chat.tree import check_paths
+from raysft.formats.chat.tree import check_tree_size
 from raysft.formats.context import Context
 from raysft.formats.sessions.codex_answers import as_chat
 from raysft.formats.sessions.codex_items import CUT_OFF, first_text, is_request, item_turns
@@ -154,7 +154,7 @@ class CodexHistory:
         """End the thread, and take back the last requests with all that followed them."""
         self._rollback_count += 1
         self._rollback_bytes += len(to_json([turn for turn in self.turns if isinstance(turn, dict)]))
-        check_paths(self._rollback_count, self._rollback_bytes, self._context)
+        check_tree_size(self._rollback_count, self._rollback_bytes, self._context)
         self.end_thread()
 
         request_count = int(number("num_turns", payload.get("num_turns")))

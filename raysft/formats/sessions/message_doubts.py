@@ -12,7 +12,7 @@ from raysft.formats.context import Context
 from raysft.formats.sessions.events import LogEvent
 from raysft.formats.values import Row
 from raysft.reading.gathering.kinds import BY_FILE, SESSION_IDS, id_text, value_under
-from raysft.reading.spellings import ROLES, spelling, squeezed
+from raysft.reading.spellings import ROLES, spellings_in, squeezed
 
 _TURN_KEYS = ("turn", "turn_id", "turn_index", "turn_idx", "turn_number", "message_index", "utterance_idx")
 _ORDER_KEYS = (*_TURN_KEYS, "index", "idx", "order", "position", "seq", "sequence", "step", "timestamp", "created_at")
@@ -50,7 +50,7 @@ def _spans_a_cut(first_lines: list[int]) -> bool:
 
 
 def _have_distinct_turn_numbers(rows: list[Row]) -> bool:
-    turn_keys = spelling(rows[0], _TURN_KEYS)
+    turn_keys = spellings_in(rows[0], _TURN_KEYS)
     if not turn_keys:
         return False
     numbers = {id_text(value_under(row, turn_keys[0])) for row in rows}
@@ -59,9 +59,9 @@ def _have_distinct_turn_numbers(rows: list[Row]) -> bool:
 
 def doubt_rows_in_file_order(turns: list[Row], context: Context) -> None:
     if _may_be_several_chats(turns):
-        context.ledger.remarks.add("several_chats")
+        context.ledger.problems.add("several_chats")
     elif _is_out_of_order(turns):
-        context.ledger.remarks.add("out_of_order")
+        context.ledger.problems.add("out_of_order")
 
 
 def _may_be_several_chats(turns: list[Row]) -> bool:
@@ -69,7 +69,7 @@ def _may_be_several_chats(turns: list[Row]) -> bool:
     roles = list(map(usual_role, turns))
     if roles[0] == "system" and ("assistant", "system") in pairwise(roles):
         return True
-    other_keys = turns[0].keys() - _MESSAGE_KEYS - set(spelling(turns[0], _ORDER_KEYS))
+    other_keys = turns[0].keys() - _MESSAGE_KEYS - set(spellings_in(turns[0], _ORDER_KEYS))
     for key in other_keys:
         roles_by_value = defaultdict(set)
         for turn, role in zip(turns, roles, strict=True):
@@ -81,7 +81,7 @@ def _may_be_several_chats(turns: list[Row]) -> bool:
 
 
 def _is_out_of_order(turns: list[Row]) -> bool:
-    order_keys = spelling(turns[0], _ORDER_KEYS)
+    order_keys = spellings_in(turns[0], _ORDER_KEYS)
     if not order_keys:
         return False
     values = [value_under(turn, order_keys[0]) for turn in turns]

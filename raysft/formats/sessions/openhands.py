@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raysft.errors import Reject
-from raysft.formats.chat.tree import check_paths
+from raysft.formats.chat.tree import check_tree_size
 from raysft.formats.context import Context
 from raysft.formats.sessions.events import LogEvent
 from raysft.formats.sessions.openhands_actions import trajectory_steps
@@ -16,7 +16,7 @@ from raysft.formats.sessions.openhands_sdk import join_as_the_sdk_does, sdk_step
 from raysft.formats.sessions.openhands_steps import OpenHandsStep
 from raysft.formats.sessions.threads import Thread, build_thread
 from raysft.formats.sessions.turns import Gap, Turn, as_history, make_turn
-from raysft.formats.values import Row, items, number
+from raysft.formats.values import Row, as_items, number
 from raysft.reading.decode import to_json
 from raysft.reading.gathering.links import depth_first
 
@@ -58,7 +58,7 @@ def _paths_through(steps: list[OpenHandsStep], context: Context) -> Iterator[lis
         path.reverse()
         if path_count > 1:  # the first path repeats nothing
             total_bytes += len(to_json([turn for step in path for turn in step.turns if isinstance(turn, dict)]))
-            check_paths(path_count, total_bytes, context)
+            check_tree_size(path_count, total_bytes, context)
         yield path
 
 
@@ -114,7 +114,7 @@ def _summary_of(condensation: Row) -> Turn | None:
 def _forgotten_ids(view: list[_ViewedTurn], condensation: Row) -> set[str]:
     """Return the ids of the events that a condensation lists, or that lie in its range."""
     if condensation.get("forgotten_events_start_id") is None:
-        return set(map(str, items("forgotten_event_ids", condensation.get("forgotten_event_ids"))))
+        return set(map(str, as_items("forgotten_event_ids", condensation.get("forgotten_event_ids"))))
     first = number("forgotten_events_start_id", condensation["forgotten_events_start_id"])
     last = number("forgotten_events_end_id", condensation.get("forgotten_events_end_id"))
     return {str(event_id) for event_id, _ in view if isinstance(event_id, int) and first <= event_id <= last}

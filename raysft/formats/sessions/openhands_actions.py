@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from raysft.formats.chat.endings import is_finished
+from raysft.formats.chat.endings import is_finished_reason
 from raysft.formats.context import Context
 from raysft.formats.sessions.events import LogEvent, note_status, object_under, objects_under, without
 from raysft.formats.sessions.known import KnownFields, field_gaps, name_set
@@ -209,8 +209,8 @@ def _read_choice(choice: Row, gaps: list[Gap], context: Context) -> Row:
         tool_calls=message.get("tool_calls"),
         reasoning_content=message.get("reasoning_content"),
     )
-    if not is_finished(choice.get("finish_reason")):
-        context.ledger.remarks.add("turn_cut_off")
+    if not is_finished_reason(choice.get("finish_reason")):
+        context.ledger.problems.add("turn_cut_off")
         answer["weight"] = 0
     return answer
 

@@ -14,7 +14,7 @@ from raysft.formats.sessions.openhands_sdk_parts import join_texts, read_observa
 from raysft.formats.sessions.openhands_steps import CONDENSATION_FIELDS, OpenHandsStep
 from raysft.formats.sessions.turns import Gap, Turn, make_turn, text_part
 from raysft.formats.sessions.unknown import unknown_kind_gaps
-from raysft.formats.values import Row, items
+from raysft.formats.values import Row, as_items
 
 _ENVELOPE = "kind id parent_id timestamp source"
 _RESULT_ENVELOPE = f"{_ENVELOPE} tool_name tool_call_id action_id"
@@ -159,7 +159,7 @@ def _reasoning_of(message: Row) -> Any:
     texts = [block["thinking"] for block in objects_under(message, "thinking_blocks") if block.get("thinking")]
     item = object_under(message, "responses_reasoning_item")
     if not texts:
-        texts = items("content", item.get("content")) or items("summary", item.get("summary"))
+        texts = as_items("content", item.get("content")) or as_items("summary", item.get("summary"))
     return message.get("reasoning_content") or "\n\n".join(map(str, texts))
 
 

@@ -11,7 +11,7 @@ from raysft.formats.sessions.known import KnownFields, field_gaps
 from raysft.formats.sessions.openhands_steps import command_result
 from raysft.formats.sessions.turns import Gap, text_part
 from raysft.formats.sessions.unknown import unknown_kind_gaps
-from raysft.formats.values import Row, items
+from raysft.formats.values import Row, as_items
 
 
 def _observation_fields(read: str = "", *, unreported: str = "") -> KnownFields:
@@ -69,7 +69,7 @@ def read_sdk_parts(content: Any, gaps: list[Gap], context: Context) -> list[Row]
         gaps += field_gaps("a part", part, _PART, context)
         if part.get("text"):
             parts.append(text_part(str(part["text"])))
-        parts += [{"type": "image", "url": url} for url in items("image_urls", part.get("image_urls"))]
+        parts += [{"type": "image", "url": url} for url in as_items("image_urls", part.get("image_urls"))]
     return parts
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raysft.errors import Reject
-from raysft.formats.chat.endings import signs_of_no_end
+from raysft.formats.chat.endings import unfinished_endings
 from raysft.formats.context import Context
 from raysft.formats.sessions.calls import ModelCall, call_thread, messages_in_prompt, provider_state_gaps
 from raysft.formats.sessions.events import LogEvent, note_status, note_unread, objects_under
@@ -147,7 +147,7 @@ def add_span_details(call: ModelCall, attributes: Row) -> None:
         else:
             call.finish_reasons.append(reasons)
     response = _as_object(attributes.get("output.value"))
-    call.finish_reasons += [sign.reason for sign in signs_of_no_end(response)]
+    call.finish_reasons += [sign.reason for sign in unfinished_endings(response)]
 
     call.gaps += provider_state_gaps(request)
     call.gaps += provider_state_gaps({"previous_response_id": attributes.get("gen_ai.request.previous_response.id")})

@@ -45,7 +45,7 @@ def build_thread(
     if gap is None or not any(map(is_trained, after_gap)):
         return Thread(start.file, start.line, row)
     if "context_not_logged" in context.allowed:
-        context.ledger.remarks.add("context_not_logged")
+        context.ledger.problems.add("context_not_logged")
         row["messages"] = [turn for turn in turns if isinstance(turn, dict)]
         return Thread(start.file, start.line, row)
     refusal = harm("context_not_logged", f"{gap.cause}, so the turns after that are left out", gap.remedy)

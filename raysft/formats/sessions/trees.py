@@ -6,7 +6,7 @@ A reader makes a node for each event, or for several that belong together, and t
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from raysft.formats.chat.tree import check_paths
+from raysft.formats.chat.tree import check_tree_size
 from raysft.formats.context import Context
 from raysft.formats.sessions.events import LogEvent
 from raysft.formats.sessions.turns import Gap, Turn
@@ -49,7 +49,7 @@ def paths_through(tree: LogTree, context: Context) -> Iterator[list[LogNode]]:
         if path_bytes:
             path_count += 1
             total_bytes += path_bytes
-            check_paths(path_count, total_bytes, context)
+            check_tree_size(path_count, total_bytes, context)
             yield [tree[index].id for index in path]
 
 

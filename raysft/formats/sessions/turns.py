@@ -52,7 +52,7 @@ def as_history(turns: Iterable[Turn]) -> list[Turn]:
 
 def as_cut_off(turns: Iterable[Turn], context: Context) -> list[Turn]:
     """Return as history the turns of an answer that was interrupted, was cut off or failed, and count it."""
-    context.ledger.remarks.add("turn_cut_off")
+    context.ledger.problems.add("turn_cut_off")
     return as_history(turns)
 
 

@@ -27,13 +27,13 @@ from raysft.inspecting.lines import file_lines_text
 from raysft.inspecting.masks import ShownTree
 from raysft.inspecting.report.charts import group_bars, histogram_buckets, record_waterfall, token_waterfall
 from raysft.inspecting.report.differences import compare_texts
-from raysft.inspecting.report.survey import FILL_BUCKETS, pick_packs, spread, survey_store
+from raysft.inspecting.report.survey import FILL_BUCKETS, evenly_spaced, pick_packs, survey_store
 from raysft.inspecting.vocabulary import load_vocabulary
 from raysft.inspecting.worst import worst_records
 from raysft.loading.mixing import epoch_packs
 from raysft.loading.plan import Plan
 from raysft.store.reader import Store
-from raysft.store.summary import advice, groups_text
+from raysft.store.summary import advice_lines, groups_text
 from raysft.types import Member, Sample
 
 _LONGEST_TEXT = 6000
@@ -54,7 +54,7 @@ class _ClippedText(NamedTuple):
     end: str
 
 
-def page(store: Store, samples: int = 48) -> str:
+def report_html(store: Store, samples: int = 48) -> str:
     """Return the HTML of a store's report, which shows up to this many samples."""
     tally = Tally.from_json(store.manifest.statistics["total"])
     template = _environment().from_string(_read_asset("page.html"))
@@ -94,7 +94,7 @@ def _overview_variables(store: Store, tally: Tally) -> dict[str, Any]:
         "recipe_text": json.dumps(recipe, indent=2, ensure_ascii=False),
         "counts": counts,
         "tally": tally,
-        "notes": advice(tally, counts["trained_tokens"], recipe, counts),
+        "notes": advice_lines(tally, counts["trained_tokens"], recipe, counts),
         "record_bars": record_waterfall(counts["records"], funnel(tally)),
         "token_bars": token_waterfall(store, tally),
         "problems": problem_findings(tally),
@@ -147,7 +147,7 @@ def _sample_variables(store: Store, most_samples: int) -> dict[str, Any]:
     scoring_model, records = worst_records(store, load_vocabulary(store.tokenizer_files()), _WORST_RECORDS)
     return {
         "shown_packs": packs,
-        "drawn_packs": spread(packs, _PACKS_DRAWN),
+        "drawn_packs": evenly_spaced(packs, _PACKS_DRAWN),
         "scoring_model": scoring_model,
         "worst_records": records,
         "thumbnails": partial(_thumbnails, store),

@@ -75,14 +75,14 @@ class _Portion(NamedTuple):
         return sum(shard.packs for shard, _ in self.shards)
 
 
-def spread(elements: Sequence[_Element], most: int) -> list[_Element]:
+def evenly_spaced(elements: Sequence[_Element], most: int) -> list[_Element]:
     """Return at most this many of the elements, evenly spaced."""
     count = min(most, len(elements))
     return [elements[index * len(elements) // count] for index in range(count)]
 
 
 def survey_store(store: Store) -> Survey:
-    shards = spread(store.manifest.shards, _SURVEYED_SHARDS)
+    shards = evenly_spaced(store.manifest.shards, _SURVEYED_SHARDS)
     width = bucket_width(store.max_length)
     packs_by_fill = Counter[int]()
     samples_by_trained_tokens = Counter[int]()
@@ -166,10 +166,10 @@ def _shown_pack(store: Store, portion: _Portion, pack_id: int, most: int, vocabu
     groups = []
     if OBJECTIVES[store.objective].has_groups:
         samples = list(pack.samples())
-        groups = [shown_group(group, samples, vocabulary) for group in spread(answers_of(samples), most)]
+        groups = [shown_group(group, samples, vocabulary) for group in evenly_spaced(answers_of(samples), most)]
     trees = []
     if not groups:
-        trees = spread(shown_trees(pack, vocabulary), most)
+        trees = evenly_spaced(shown_trees(pack, vocabulary), most)
     return ShownPack(portion.source, portion.side, pack_id, _shown_runs(pack), trees, groups)
 
 

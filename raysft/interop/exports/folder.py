@@ -10,7 +10,7 @@ import orjson
 
 from raysft import files
 from raysft.errors import UsageError
-from raysft.store.work import StoreFolder, for_each, read_json, write_json
+from raysft.store.work import StorageFolder, for_each, read_json, write_json
 
 _WORK_FOLDER = ".raysft"
 _INDEX = f"{_WORK_FOLDER}/export.json"
@@ -66,14 +66,14 @@ def _read_index(folder: str) -> _Index | None:
 
 
 def mark_finished(folder: str, name: str, counts: dict[str, int], checksum: str) -> None:
-    write_json(StoreFolder(folder), _receipt_file(name), {"counts": counts, "checksum": checksum})
+    write_json(StorageFolder(folder), _receipt_file(name), {"counts": counts, "checksum": checksum})
 
 
 def finished_files(folder: str, names: list[str], present: set[str]) -> dict[str, dict[str, int]]:
     """Return the counts of each of these files that is still as it was written. Each is read to its end."""
 
     def counts_if_intact(name: str) -> dict[str, int] | None:
-        receipt = read_json(StoreFolder(folder), _receipt_file(name))
+        receipt = read_json(StorageFolder(folder), _receipt_file(name))
         if receipt and receipt["checksum"] == files.file_checksum(files.join(folder, name)):
             return receipt["counts"]
         return None

@@ -23,7 +23,7 @@ from raysft.recipe.schema import Recipe
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH
 from raysft.store.lock import reading
 from raysft.store.manifest import digest
-from raysft.store.output_checks import check_folder, inputs_of
+from raysft.store.output_checks import check_output_folder, inputs_of
 from raysft.store.reader import Store, check_counts
 from raysft.types import Side
 
@@ -56,7 +56,7 @@ def export_for(
     # Every trainer can take a store of token trees, since the export unfolds them.
     check_carried(store, TRAINERS[trainer].title, carries=("trees", *TRAINERS[trainer].carries))
     check_counts(store)
-    check_folder(to, inputs_of(store))
+    check_output_folder(to, inputs_of(store))
     settings = _make_settings(store, context_parallel, pack_length)
 
     train = Mix(store, "train", **order)

@@ -21,7 +21,7 @@ def local_folder(export: Export) -> str:
     return "./" + posixpath.basename(path.rstrip("/"))
 
 
-def summary(export: Export) -> str:
+def export_summary(export: Export) -> str:
     lines = [_side_line(export, side) for side in export.counts]
     passes = export.job.passes_by_source()
     if any(count != 1 for count in passes.values()):

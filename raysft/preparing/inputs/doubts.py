@@ -6,8 +6,8 @@ from raysft.accounting.tally import Tally
 from raysft.errors import RaysftError
 from raysft.formats.seen import Seen
 from raysft.formats.unread import first_doubt
-from raysft.preparing.collector import without_collection
-from raysft.preparing.curating import curated
+from raysft.preparing.collector import without_garbage_collection
+from raysft.preparing.curating import curated_batches
 from raysft.preparing.plan import Job
 from raysft.preparing.sinks import to_tally
 from raysft.preparing.split import process_split
@@ -17,22 +17,22 @@ from raysft.reading.units import Unit
 _FIRST_BYTES = 1_000_000
 
 
-@without_collection()
+@without_garbage_collection()
 def check_doubts(job: Job, units: Sequence[Unit]) -> None:
     """Raise the first doubt at the start of any source that has no transform, since a transform may be slow.
 
     Any other doubt is found later, when its source is added up.
     """
-    doubt = opening_doubt(job, [unit for unit in units if not unit.source.transform], _FIRST_BYTES)
+    doubt = find_early_doubt(job, [unit for unit in units if not unit.source.transform], _FIRST_BYTES)
     if doubt:
         raise RaysftError(doubt)
 
 
-def opening_doubt(job: Job, units: Sequence[Unit], size: int) -> str | None:
+def find_early_doubt(job: Job, units: Sequence[Unit], size: int) -> str | None:
     """Return the message of the first doubt in the first `size` bytes of any source, or None if there is none."""
     for source, split in read_first_splits(units, job.recipe, size):
         seen = Seen()
-        for _ in curated(job, source, split, seen=seen):
+        for _ in curated_batches(job, source, split, seen=seen):
             pass  # parsing fills `seen`
         allowed = job.recipe.for_source(source).allow
         if not first_doubt(Tally(keys=seen.keys), allowed):

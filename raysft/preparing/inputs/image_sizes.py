@@ -6,7 +6,7 @@ Such a record is short, but costs as much to prepare as one that holds its image
 import math
 
 from raysft.formats.entries import parse_batches
-from raysft.preparing.collector import without_collection
+from raysft.preparing.collector import without_garbage_collection
 from raysft.reading.first_splits import read_first_split
 from raysft.reading.listing import InputFile
 from raysft.reading.units import Unit
@@ -19,7 +19,7 @@ _IMAGE_BYTES = 100_000
 _SAMPLE_BYTES = 64_000
 
 
-@without_collection()
+@without_garbage_collection()
 def choose_split_bytes(source: Source, first_file: InputFile, recipe: Recipe) -> int:
     """Return how many bytes of a source's own files go in a split, going by the images that its first records name."""
     split = read_first_split(Unit(source, (first_file,), first_file.size), recipe, _SAMPLE_BYTES)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from raysft.cluster.choosing import Executors
 from raysft.curation.scores import score_columns
 from raysft.curation.steps import row_edit
-from raysft.curation.where import KeyPath, parsed_where, value_at
+from raysft.curation.where import WherePath, parsed_where, value_at
 from raysft.errors import Reject, UsageError
 from raysft.preparing.plan import Job
 from raysft.reading.excerpts import edited_rows_of, rows_within
@@ -24,7 +24,7 @@ class _KeySearch(NamedTuple):
     """This is what a task needs to search a split for keys."""
 
     job: Job
-    paths: list[KeyPath]
+    paths: list[WherePath]
 
 
 def check_where_keys(job: Job, units: Sequence[Unit], executors: Executors) -> None:
@@ -66,7 +66,7 @@ def _rows_before_where(job: Job, unit: Unit, split: Split) -> Iterator[Any]:
                 yield row
 
 
-def _missing_paths(paths: list[KeyPath], rows: Iterable[Any]) -> list[KeyPath]:
+def _missing_paths(paths: list[WherePath], rows: Iterable[Any]) -> list[WherePath]:
     """Return the paths that none of the rows has."""
     for row in rows:
         paths = [path for path in paths if value_at(row, path, _ABSENT) is _ABSENT]
@@ -75,11 +75,11 @@ def _missing_paths(paths: list[KeyPath], rows: Iterable[Any]) -> list[KeyPath]:
     return paths
 
 
-def _missing_in_split(search: _KeySearch, unit: Unit, split: Split) -> list[KeyPath]:
+def _missing_in_split(search: _KeySearch, unit: Unit, split: Split) -> list[WherePath]:
     return _missing_paths(search.paths, _rows_before_where(search.job, unit, split))
 
 
-def _advice(path: KeyPath, rows: list[Any]) -> str:
+def _advice(path: WherePath, rows: list[Any]) -> str:
     """Return sentences, each after a space, that name the keys which the rows have where the path first goes wrong."""
     while len(path) > 1 and _missing_paths([path[:-1]], rows):
         path = path[:-1]

@@ -13,7 +13,7 @@ import orjson
 
 from raysft.accounting.tally import EXAMPLES
 from raysft.cluster.executor import Executor
-from raysft.curation.duplicates import Hashes
+from raysft.curation.keys import SplitKeys
 from raysft.curation.leaks import Leak, Questions
 from raysft.curation.texts import preview_of
 from raysft.preparing.plan import Job
@@ -33,7 +33,7 @@ class SplitLeaks:
     """Every question that some record has."""
     examples: list[dict[str, Any]] = field(default_factory=list)
 
-    def add(self, leaks: Sequence[Leak], first_number: int, questions: Questions, hashes: Hashes) -> None:
+    def add(self, leaks: Sequence[Leak], first_number: int, questions: Questions, hashes: SplitKeys) -> None:
         """Add the leaks of a batch, whose first record has this number. `hashes` must hold the batch already."""
         self.questions += {leak.question for leak in leaks}
         worst_by_record: dict[int, Leak] = {}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from raysft.accounting.tally import EXAMPLES
 from raysft.cluster.executor import Executor
-from raysft.curation.questions import Instructions, image_marks, later_questions, question_hash, question_of
+from raysft.curation.questions import InstructionHashes, image_marks, later_questions, question_hash, question_of
 from raysft.curation.sorted_hashes import SortedHashes, opens_group
 from raysft.preparing.searches.shares import Collision, DropFiles, FileLine, Shares
 from raysft.types import Omission, Record
@@ -38,7 +38,7 @@ class _LookUpStage(NamedTuple):
     """One row of `_EVAL_QUESTION` for each hash, in ascending order."""
 
 
-def encode_questions(records: Sequence[Record], first_number: int, instructions: Instructions) -> bytes:
+def encode_questions(records: Sequence[Record], first_number: int, instructions: InstructionHashes) -> bytes:
     """Return the rows of a split's `asked` file for a batch of its records."""
     rows = []
     for number, record in enumerate(records, first_number):

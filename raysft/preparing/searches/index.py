@@ -14,14 +14,14 @@
 
 import numpy as np
 
-from raysft.curation.duplicates import Hashes
+from raysft.curation.keys import SplitKeys
 from raysft.curation.likeness import compared_texts, likeness_of, likeness_of_questions
 from raysft.curation.questions import openings_of
 from raysft.curation.shared_text import RUN_COUNT, RunCounter, SharedText
 from raysft.errors import Reject
-from raysft.formats.columns.chats import Batch
-from raysft.preparing.collector import without_collection
-from raysft.preparing.curating import curated, hashed
+from raysft.formats.columns.chats import RecordBatch
+from raysft.preparing.collector import without_garbage_collection
+from raysft.preparing.curating import curated_batches, hash_and_drop
 from raysft.preparing.images import SplitImages
 from raysft.preparing.plan import Job
 from raysft.preparing.searches.contamination import SplitLeaks
@@ -38,14 +38,14 @@ def write_index(job: Job, source: Source, split: Split, name: str) -> None:
     benchmark_questions = None if job.recipe.is_eval(source) else job.questions
     needs_records = bool(benchmark_questions or files.keys() & {"openings", "runs", "asked"})
     images = SplitImages(job, source)
-    hashes = Hashes()
+    hashes = SplitKeys()
     openings = []
     runs = RunCounter()
     asked = []
     leaks = SplitLeaks()
 
-    with without_collection():
-        for batch in hashed(job, source, curated(job, source, split, images=images), hashes, {}):
+    with without_garbage_collection():
+        for batch in hash_and_drop(job, source, curated_batches(job, source, split, images=images), hashes, {}):
             if not needs_records:  # keys come from the columns, and making objects would cost more than they do
                 continue
             records = _records_of(batch)
@@ -62,7 +62,7 @@ def write_index(job: Job, source: Source, split: Split, name: str) -> None:
             if benchmark_questions:
                 leaks.add(benchmark_questions.leaks(records), first_number, benchmark_questions, hashes)
 
-    images.note(name)
+    images.save_stamps(name)
     if "openings" in files:
         write_sealed(job.folder, files["openings"], b"".join(openings))
     if "runs" in files:
@@ -82,8 +82,8 @@ def write_signatures(job: Job, source: Source, split: Split, name: str) -> None:
     of_records = []
     of_questions = []
 
-    with without_collection():
-        for batch in curated(job, source, split):
+    with without_garbage_collection():
+        for batch in curated_batches(job, source, split):
             records = _records_of(batch)
             if not records:
                 continue
@@ -96,6 +96,6 @@ def write_signatures(job: Job, source: Source, split: Split, name: str) -> None:
         write_sealed(job.folder, files["questions"], b"".join(of_questions))
 
 
-def _records_of(batch: Batch) -> list[Record]:
+def _records_of(batch: RecordBatch) -> list[Record]:
     """Return the batch's well-formed records as objects."""
     return [entry.record for entry in batch.all_entries() if not isinstance(entry.record, Reject)]

@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from raysft.cluster.executor import Executor
-from raysft.curation.texts import own_text, preview_of
+from raysft.curation.texts import preview_of, record_text
 from raysft.errors import Reject
-from raysft.preparing.curating import curated
+from raysft.preparing.curating import curated_batches
 from raysft.preparing.searches.near_duplicates import NearCopy, RecordInSplit
 from raysft.preparing.searches.shares import Shares
 from raysft.reading.splits import read_splits
@@ -56,7 +56,7 @@ def _describe_records(shares: Shares, wanted: _WantedRecords) -> dict[RecordInSp
     lines = shares.read_keys([wanted.split])["line"]  # the true lines, which a byte range of a file may not know
     descriptions = {}
     number = 0
-    for batch in curated(job, wanted.unit.source, split):
+    for batch in curated_batches(job, wanted.unit.source, split):
         for entry in batch.all_entries():
             if isinstance(entry.record, Reject):
                 continue
@@ -64,7 +64,7 @@ def _describe_records(shares: Shares, wanted: _WantedRecords) -> dict[RecordInSp
                 descriptions[RecordInSplit(wanted.split, number)] = {
                     "source": entry.source,
                     "line": int(lines[number]),
-                    "text": preview_of(own_text(entry.record, job.recipe.near_duplicates.by)),
+                    "text": preview_of(record_text(entry.record, job.recipe.near_duplicates.by)),
                 }
             number += 1
         if len(descriptions) == len(wanted.numbers):

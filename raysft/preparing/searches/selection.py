@@ -19,7 +19,7 @@ from raysft.reading.units import Unit
 _EXAMPLES_PER_SEARCH = 8
 
 
-def select(shares: Shares, units: Sequence[Unit], sizes: dict[str, int], executor: Executor) -> dict[str, Any]:
+def run_searches(shares: Shares, units: Sequence[Unit], sizes: dict[str, int], executor: Executor) -> dict[str, Any]:
     """Run the searches that the recipe asks for. `sizes` has the size of each work file.
 
     Return JSON with the `drops` files of each split, those that the job had already included; the `curation` that the

@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from raysft.curation.duplicates import KEY, Drops, decode_file_names, decode_keys
+from raysft.curation.keys import KEY, Drops, decode_file_names, decode_keys
 from raysft.curation.words import HashArray
 from raysft.preparing.plan import Job
 from raysft.ragged import Flags, Indices, bounds_of
@@ -28,7 +28,7 @@ DropFiles = dict[str, str]
 """What one task leaves out: by a split's name, the work file that lists its drops."""
 
 
-class Indexed(NamedTuple):
+class IndexedSplit(NamedTuple):
     """A split whose index is written. Searches refer to a split by its position in `Shares.splits`."""
 
     name: str
@@ -84,12 +84,12 @@ class Shares:
 
     job: Job
     """Its `drops` are those of the searches so far."""
-    splits: Sequence[Indexed]
+    splits: Sequence[IndexedSplit]
     bounds: Sequence[int]
     """The first split of each share, and then the number of splits."""
 
     @classmethod
-    def of(cls, job: Job, splits: Sequence[Indexed], sizes: Mapping[str, int]) -> "Shares":
+    def of(cls, job: Job, splits: Sequence[IndexedSplit], sizes: Mapping[str, int]) -> "Shares":
         """Divide the splits into shares of about `SHARE_RECORDS` records. `sizes` has the size of each work file."""
         record_counts = [sizes[work_file(split.name, "keys")] // KEY.itemsize for split in splits]
         records_before = np.cumsum([0, *record_counts])[:-1]
@@ -97,7 +97,7 @@ class Shares:
         return cls(job, splits, [*first_splits.tolist(), len(splits)])
 
     @classmethod
-    def evenly(cls, job: Job, splits: Sequence[Indexed], count: int) -> "Shares":
+    def evenly(cls, job: Job, splits: Sequence[IndexedSplit], count: int) -> "Shares":
         """Divide the splits into exactly this many shares, of which some may be empty."""
         return cls(job, splits, [len(splits) * share // count for share in range(count + 1)])
 

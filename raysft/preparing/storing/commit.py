@@ -74,7 +74,7 @@ def _raise_if_failed(account: Account, destination: Destination) -> None:
         return
     rejects_file = FAILED_REJECTS if destination.old else REJECTS
     _write_rejects(account, rejects_file)
-    if account.whole.reasons:
+    if account.total_tally.reasons:
         message += f"\nAll are listed in {files.redact(files.join(destination.store, rejects_file))}."
     raise RaysftError(message)
 
@@ -115,8 +115,8 @@ def make_manifest(account: Account, tokenizer: TokenizerInfo) -> Manifest:
         shards=account.shards,
         group_packs=group_packs(job.recipe.pack_tokens),
         counts=_counts(account),
-        weighted=bool(account.whole.counts["weighted"]),
-        fields=sorted(account.whole.sample_fields),
+        weighted=bool(account.total_tally.counts["weighted"]),
+        fields=sorted(account.total_tally.sample_fields),
         statistics=_statistics(account),
         options=job.options,
         revision=job.revision,
@@ -128,14 +128,14 @@ def make_manifest(account: Account, tokenizer: TokenizerInfo) -> Manifest:
 def _counts(account: Account) -> dict[str, Any]:
     by_source = {name: _record_counts(tally) | account.size(source=name) for name, tally in account.tallies.items()}
     counts = {
-        **_record_counts(account.whole),
+        **_record_counts(account.total_tally),
         **account.size(),
         "duplicates": account.overlap["duplicates"],
         "eval_prompts": account.overlap["eval_prompts"],
         "sides": {side: account.size(side) for side in ("train", "eval")},
         "sources": by_source,
     }
-    unlisted = sum(account.whole.reasons[f"skipped:{reason}"] for reason in UNLISTED)
+    unlisted = sum(account.total_tally.reasons[f"skipped:{reason}"] for reason in UNLISTED)
     if unlisted:
         counts["unlisted"] = unlisted
     return counts
@@ -147,7 +147,7 @@ def _record_counts(tally: Tally) -> dict[str, int]:
 
 def _statistics(account: Account) -> dict[str, Any]:
     statistics = {
-        "total": account.whole.to_json(),
+        "total": account.total_tally.to_json(),
         "sources": {name: tally.to_json() for name, tally in account.tallies.items()},
     }
     if any(account.curation.values()):

@@ -15,7 +15,6 @@ from raysft.preparing.run import run_in_memory, with_line_numbers
 from raysft.preparing.searching import selection_name
 from raysft.preparing.sinks import to_checksum
 from raysft.preparing.storing.commit import Destination, recorded_recipe, source_infos
-from raysft.preparing.storing.revisions import changes_since
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
 from raysft.samples.builder import SampleBuilder
@@ -23,6 +22,7 @@ from raysft.store.arrays import content_checksum
 from raysft.store.lost_images import intact_images, lost_images
 from raysft.store.manifest import Manifest, digest, write_manifest
 from raysft.store.older.formats import duplicate_search_key
+from raysft.store.older.revisions import changes_since
 from raysft.store.older.wrong_windows import refuse_wrong_windows
 from raysft.store.reader import read_shard
 from raysft.store.work import work_file

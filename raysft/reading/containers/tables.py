@@ -19,7 +19,7 @@ from raysft.reading.spellings import squeezed
 from raysft.reading.streams import BLOCK_BYTES
 from raysft.recipe.reading import Limits
 
-REMARK_KEY = "(raysft remark)"
+DOUBT_KEY = "(raysft remark)"
 """Under this key a row says that its quotes could be read in two ways, and which way was taken."""
 _OVERSIZED_LINE = "\udc00\n"
 """This stands for a line over the size limit. No bytes decode to it."""
@@ -107,13 +107,13 @@ def table_rows_as_json(rows: Iterable[TableRow | Reject], header: Header) -> Ite
         if isinstance(row, Reject):
             yield row
             continue
-        cells, remark = row
+        cells, doubt = row
         if is_another_header(cells, header):
             names = [cell.strip().removeprefix("\ufeff") for cell in cells]
             yield _skip_header(names, header)
             header = replace(header, names=names)
         elif any(cell.strip() for cell in cells):
-            yield _row_as_json(cells, remark, header)
+            yield _row_as_json(cells, doubt, header)
 
 
 def _skip_header(names: list[str], earlier: Header) -> Skip:
@@ -124,7 +124,7 @@ def _skip_header(names: list[str], earlier: Header) -> Skip:
     )
 
 
-def _row_as_json(cells: list[str], remark: str, header: Header) -> bytes | Reject:
+def _row_as_json(cells: list[str], doubt: str, header: Header) -> bytes | Reject:
     names = header.names
     if cells == ["```"]:
         return comment_line()
@@ -140,8 +140,8 @@ def _row_as_json(cells: list[str], remark: str, header: Header) -> bytes | Rejec
         for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
             if cell and not name:
                 row[f"column {number}"] = cell
-    if remark:
-        row[REMARK_KEY] = remark
+    if doubt:
+        row[DOUBT_KEY] = doubt
     try:
         return orjson.dumps(row)
     except orjson.JSONEncodeError:

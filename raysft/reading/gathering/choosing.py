@@ -6,14 +6,14 @@ from itertools import islice
 from raysft.objectives import OBJECTIVES
 from raysft.reading.excerpts import HEAD_ROWS, Excerpt, first_rows
 from raysft.reading.gathering import kinds
-from raysft.reading.gathering.kinds import BY_FILE, FLAT_TABLE, SESSION_IDS, Grouping, Row, id_text, value_under
+from raysft.reading.gathering.kinds import BY_FILE, FLAT_TABLE, SESSION_IDS, Grouping, RawRow, id_text, value_under
 from raysft.reading.spellings import Spellings, squeezed
 from raysft.recipe.reading import ReadOptions
 from raysft.recipe.source import Source
 
 _SPAN_IDS = ("session_id", "trace_id", "context.trace_id")
 _ROWS_TO_FIND_A_REPEAT = 256
-_LOG_GROUPINGS: dict[Callable[[Row], bool], Grouping] = {
+_LOG_GROUPINGS: dict[Callable[[RawRow], bool], Grouping] = {
     kinds.is_claude_code: Grouping("claude-code", in_sequence=False),
     kinds.is_codex: Grouping("codex"),
     kinds.is_pi: Grouping("pi"),
@@ -73,13 +73,13 @@ def _parse_group_by(group_by: str) -> Grouping:
     return Grouping("key", key.strip(), within_files=key != group_by)
 
 
-def _is_flat_table(rows: list[Row]) -> bool:
+def _is_flat_table(rows: list[RawRow]) -> bool:
     are_linked = any("message_id" in row and ("parent_id" in row or "message_tree_id" in row) for row in rows)
     are_whole = any(not row.keys().isdisjoint(("replies", "prompt", "messages", "conversations")) for row in rows)
     return are_linked and not are_whole
 
 
-def _are_messages(rows: list[Row], has_id: bool) -> bool:
+def _are_messages(rows: list[RawRow], has_id: bool) -> bool:
     """Return whether most of the rows are single messages."""
     messages = [row for row in rows if kinds.is_message(row)]
     if 2 * len(messages) <= len(rows):
@@ -88,25 +88,25 @@ def _are_messages(rows: list[Row], has_id: bool) -> bool:
     return has_id or any(kinds.role_key(message) not in ("type", "author") for message in messages)
 
 
-def _holds_history(row: Row) -> bool:
+def _holds_history(row: RawRow) -> bool:
     if any(isinstance(row.get(key), dict) for key in ("request", "body", "params", "model_input")):
         return True
     return "messages" in row or any(isinstance(row.get(key), list) for key in ("conversations", "input", "contents"))
 
 
-def _find_session_key(rows: list[Row], ignore_keys: list[str]) -> str | None:
+def _find_session_key(rows: list[RawRow], ignore_keys: list[str]) -> str | None:
     ignored = {squeezed(key) for key in ignore_keys}
     return _first_filled_key(rows, [key for key in SESSION_IDS if squeezed(key.partition(".")[0]) not in ignored])
 
 
-def _first_filled_key(rows: list[Row], keys: Iterable[str]) -> str | None:
+def _first_filled_key(rows: list[RawRow], keys: Iterable[str]) -> str | None:
     for key in keys:
         if any(id_text(value_under(row, key)) for row in rows):
             return key
     return None
 
 
-def _repeats_a_value(rows: list[Row], key: str) -> bool:
+def _repeats_a_value(rows: list[RawRow], key: str) -> bool:
     ids = [id_text(value_under(row, key)) for row in rows]
     filled_ids = [text for text in ids if text]
     return len(set(filled_ids)) < len(filled_ids)

@@ -15,7 +15,7 @@ from raysft.reading.decode import to_json
 from raysft.reading.excerpts import NumberedRow
 from raysft.reading.gathering.kinds import id_text
 from raysft.reading.gathering.links import depth_first
-from raysft.reading.gathering.table import Keyed, Stored
+from raysft.reading.gathering.table import Keyed, StoredRow
 from raysft.reading.spellings import Spellings
 
 
@@ -31,12 +31,12 @@ class _Message(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def refusal_at(file: str, line: int, refusal: Reject) -> Stored:
+def refusal_at(file: str, line: int, refusal: Reject) -> StoredRow:
     """Return a refused record as a line of an excerpt of gathered records."""
     fields: dict[str, Any] = {"reason": refusal.reason, "detail": refusal.detail}
     if isinstance(refusal, Skip):
         fields["skipped"] = True
-    return Stored(file, line, orjson.dumps([line, fields]))
+    return StoredRow(file, line, orjson.dumps([line, fields]))
 
 
 def linked_rows(file: str, rows: Iterable[NumberedRow], keys: Spellings) -> Iterator[Keyed]:
@@ -53,7 +53,7 @@ def linked_rows(file: str, rows: Iterable[NumberedRow], keys: Spellings) -> Iter
         ids = [message.id.encode()]
         if message.parent_id is not None:
             ids.insert(0, message.parent_id.encode())
-        yield Stored(file, line, orjson.dumps([message.id, message.parent_id]) + b"\n" + message.json), ids
+        yield StoredRow(file, line, orjson.dumps([message.id, message.parent_id]) + b"\n" + message.json), ids
 
 
 def _read_message(file: str, line: int, row: Any, keys: Spellings) -> _Message:
@@ -74,7 +74,7 @@ def _read_message(file: str, line: int, row: Any, keys: Spellings) -> _Message:
     return _Message(message_id, id_text(row.get("parent_id")), file, line, row_json)
 
 
-def trees_of(rows: list[Stored]) -> Iterator[Stored]:
+def trees_of(rows: list[StoredRow]) -> Iterator[StoredRow]:
     """Yield the records of a group of rows that are linked to each other."""
     is_refusal = b"\n" not in rows[0].data
     if is_refusal:
@@ -108,10 +108,10 @@ def trees_of(rows: list[Stored]) -> Iterator[Stored]:
         yield refusal_at(message.file, message.line, cycle)
 
 
-def _record_of(top: _Message, branch: list[_Message]) -> Stored:
+def _record_of(top: _Message, branch: list[_Message]) -> StoredRow:
     if top.parent_id is None:
         table = [[message.place, message.id, message.parent_id, orjson.Fragment(message.json)] for message in branch]
-        return Stored(top.file, top.line, orjson.dumps([top.line, table]))
+        return StoredRow(top.file, top.line, orjson.dumps([top.line, table]))
     detail = f"its parent {top.parent_id:.80} is in none of the source's files. Add the file that has it."
     replies = [message.place for message in branch if message is not top]
     if replies:

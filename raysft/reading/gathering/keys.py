@@ -4,7 +4,7 @@ import difflib
 from dataclasses import dataclass, field
 
 from raysft.errors import Reject, UsageError
-from raysft.reading.gathering.kinds import Grouping, Row, id_text, is_message, value_under
+from raysft.reading.gathering.kinds import Grouping, RawRow, id_text, is_message, value_under
 from raysft.reading.spellings import Spellings
 
 _ROWS_TO_FIND_THE_KEY = 1000
@@ -60,7 +60,7 @@ class KeyFinder:
             f"`group_by` names `{key}`, which the first rows lack.{suggestion} They have: {', '.join(columns):.300}."
         )
 
-    def _keys_by_value(self, file: str, row: Row) -> list[str]:
+    def _keys_by_value(self, file: str, row: RawRow) -> list[str]:
         value = id_text(value_under(row, self.grouping.key))
         if value is not None:
             self._last_keyed_file = file
@@ -74,7 +74,7 @@ class KeyFinder:
             raise Reject("missing_field", f"it is a message with no `{self.grouping.key}`. Fill that in.")
         return []
 
-    def _claude_code_keys(self, file: str, file_key: str, row: Row) -> list[str]:
+    def _claude_code_keys(self, file: str, file_key: str, row: RawRow) -> list[str]:
         ids = _claude_code_ids(row)
         if "message" in row and "parentUuid" not in row:
             self._last_streamed_file = file
@@ -87,7 +87,7 @@ class KeyFinder:
         return ids
 
 
-def _claude_code_ids(row: Row) -> list[str]:
+def _claude_code_ids(row: RawRow) -> list[str]:
     """Return an entry's session and its own links, since a resumed session repeats its entries under a new id."""
     if row.get("type") == "fork-context-ref":  # a subagent that goes on from an entry of its parent's
         return [*_ids(row, "parentLastUuid"), f"{row.get('parentSessionId')} {row.get('agentId')}"]
@@ -97,7 +97,7 @@ def _claude_code_ids(row: Row) -> list[str]:
     return [f"{sessions[0]} {row.get('agentId')}", *_ids(row, "parentUuid", "uuid")]
 
 
-def _codex_ids(row: Row) -> list[str]:
+def _codex_ids(row: RawRow) -> list[str]:
     """Return a session's id and its parent's, since a fork repeats the history of its parent, or points into it."""
     if row.get("type") != "session_meta":
         return []
@@ -106,7 +106,7 @@ def _codex_ids(row: Row) -> list[str]:
     return [text for text in ids if text]
 
 
-def _pi_ids(row: Row) -> list[str]:
+def _pi_ids(row: RawRow) -> list[str]:
     """Return a session's id and its parent's, whose history a fork repeats. A parent's file is `TIME_ID.jsonl`."""
     if row.get("type") != "session":
         return []
@@ -115,5 +115,5 @@ def _pi_ids(row: Row) -> list[str]:
     return _ids(row, "id") + parent_ids
 
 
-def _ids(row: Row, *keys: str) -> list[str]:
+def _ids(row: RawRow, *keys: str) -> list[str]:
     return [str(row[key]) for key in keys if row.get(key)]

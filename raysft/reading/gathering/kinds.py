@@ -10,7 +10,7 @@ from typing import Any, Literal
 from raysft.reading.decode import to_json
 from raysft.reading.spellings import ROLES, squeezed
 
-Row = dict[str, Any]
+RawRow = dict[str, Any]
 
 BY_FILE = "__file__"
 """This `group_by` makes each file one record. With a comma and a key after it, the key counts within each file."""
@@ -50,7 +50,7 @@ FLAT_TABLE = Grouping("parent", in_sequence=False)
 """This is the grouping of OpenAssistant's flat table, in which each row names its parent."""
 
 
-def is_claude_code(row: Row) -> bool:
+def is_claude_code(row: RawRow) -> bool:
     if row.get("type") in _CLAUDE_STATUS_TYPES:
         return not row.keys().isdisjoint(("leafUuid", "messageId", "sessionId"))
     if row.get("type") == "fork-context-ref":
@@ -63,37 +63,37 @@ def is_claude_code(row: Row) -> bool:
     return "type" in row and (is_streamed or "parentUuid" in row or ("sessionId" in row and "uuid" in row))
 
 
-def is_codex(row: Row) -> bool:
+def is_codex(row: RawRow) -> bool:
     return (row.get("type") in _CODEX_TYPES and "payload" in row) or row.get("record_type") == "state"
 
 
-def is_pi(row: Row) -> bool:
+def is_pi(row: RawRow) -> bool:
     if row.get("type") == "session":
         return "id" in row and "cwd" in row
     has_message = isinstance(row.get("message"), dict) and "role" in row["message"]
     return row.get("type") == "message" and has_message and "id" in row and "parentId" in row
 
 
-def is_openhands(row: Row) -> bool:
+def is_openhands(row: RawRow) -> bool:
     if row.get("source") not in ("user", "agent", "environment"):
         return False
     return ("action" in row and "args" in row) or ("observation" in row and "extras" in row)
 
 
-def is_openhands_sdk(row: Row) -> bool:
+def is_openhands_sdk(row: RawRow) -> bool:
     return str(row.get("kind")).endswith("Event") and row.get("source") in ("user", "agent", "environment")
 
 
-def is_span(row: Row) -> bool:
+def is_span(row: RawRow) -> bool:
     has_id = any(value_under(row, key) for key in ("span_id", "context.span_id"))
     return has_id and isinstance(row.get("attributes"), dict | list)
 
 
-def is_observation(row: Row) -> bool:
+def is_observation(row: RawRow) -> bool:
     return row.get("type") in _OBSERVATION_TYPES and ("traceId" in row or "trace_id" in row)
 
 
-def role_key(row: Row) -> str | None:
+def role_key(row: RawRow) -> str | None:
     """If a respelled row is one message, return the key that names its speaker. Otherwise return None."""
     if _TEXT_KEYS.isdisjoint(row) or not _WHOLE_RECORD_KEYS.isdisjoint(row):
         return None
@@ -102,11 +102,11 @@ def role_key(row: Row) -> str | None:
     return next((key for key in _ROLE_KEYS if squeezed(str(row.get(key))[:40]) in ROLES), None)
 
 
-def is_message(row: Row) -> bool:
+def is_message(row: RawRow) -> bool:
     return role_key(row) is not None or row.get("type") in _ITEM_TYPES
 
 
-def value_under(row: Row, key: str) -> Any:
+def value_under(row: RawRow, key: str) -> Any:
     """Return the value of a key in any spelling, or None if the row lacks it. The key may be a path: `meta.session`."""
     if key in row:
         return row[key]

@@ -15,7 +15,7 @@ from raysft.reading.excerpts import Cut, Excerpt, ExcerptKind, rows_of
 from raysft.reading.gathering.forest import linked_rows, refusal_at, trees_of
 from raysft.reading.gathering.keys import KeyFinder
 from raysft.reading.gathering.kinds import FLAT_TABLE, Grouping
-from raysft.reading.gathering.table import Group, Keyed, Stored, gather_groups, join_groups
+from raysft.reading.gathering.table import GatheredGroup, Keyed, StoredRow, gather_groups, join_groups
 from raysft.reading.refusals import too_large, unreadable_value
 from raysft.reading.spellings import Spellings
 from raysft.recipe.reading import Limits
@@ -40,10 +40,10 @@ def cut_groups(
         kind = "numbered"
         keyed_rows = _keyed_rows(excerpts, KeyFinder(grouping, spellings), limits)
 
-    def each_record() -> Iterator[Group]:
+    def each_record() -> Iterator[GatheredGroup]:
         for rows, progress in gather_groups(keyed_rows):
             for record in _records_of_group(rows, kind, limits):
-                yield Group([record], progress)
+                yield GatheredGroup([record], progress)
 
     for records, progress in join_groups(each_record(), size, within_files=True):
         data = b"\n".join(record.data for record in records)
@@ -67,7 +67,7 @@ def _keyed_rows(excerpts: Iterable[Excerpt], finder: KeyFinder, limits: Limits) 
                 yield refusal_at(file, line, refusal), []
             else:
                 tag = _AFTER_GAP_TAG if file_with_gap == file else _ROW_TAG
-                yield Stored(file, line, tag + data), keys
+                yield StoredRow(file, line, tag + data), keys
                 file_with_gap = None
     finder.check_key_was_found()
 
@@ -79,7 +79,7 @@ def _encode_row(row: object) -> bytes:
         raise unreadable_value(error) from None
 
 
-def _records_of_group(group: Iterable[Stored], kind: ExcerptKind, limits: Limits) -> Iterable[Stored]:
+def _records_of_group(group: Iterable[StoredRow], kind: ExcerptKind, limits: Limits) -> Iterable[StoredRow]:
     """Return the records that a group makes. A group over the size limit is refused before it is all in memory."""
     rows = []
     total_bytes = 0
@@ -91,7 +91,7 @@ def _records_of_group(group: Iterable[Stored], kind: ExcerptKind, limits: Limits
     return trees_of(rows) if kind == "trees" else _record_up_to_gap(rows)
 
 
-def _record_up_to_gap(rows: list[Stored]) -> Iterator[Stored]:
+def _record_up_to_gap(rows: list[StoredRow]) -> Iterator[StoredRow]:
     """Yield the record of the rows before any gap, and one refusal for all the rows after it."""
     first = rows[0]
     if not first.data.startswith((_ROW_TAG, _AFTER_GAP_TAG)):  # it is refused already

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from raysft.errors import unexpected
 from raysft.reading.excerpts import Excerpt, with_rows
-from raysft.reading.gathering.table import Keyed, Stored, gather_groups, join_groups
+from raysft.reading.gathering.table import Keyed, StoredRow, gather_groups, join_groups
 
 
 class PromptKeys(Protocol):
@@ -35,7 +35,7 @@ def cut_by_prompt(excerpts: Iterable[Excerpt], prompt_keys: PromptKeys, size: in
             file_order.setdefault(excerpt.name, len(file_order))
             for line, row, prompt_key in prompt_keys.keyed_rows(excerpt):
                 keys = [prompt_key] if prompt_key else []
-                yield Stored(excerpt.name, line, _pickle_row(row)), keys
+                yield StoredRow(excerpt.name, line, _pickle_row(row)), keys
 
     for rows, progress in join_groups(gather_groups(keyed_rows()), size):
         rows.sort(key=lambda row: (file_order[row.file], row.line))
@@ -51,6 +51,6 @@ def _pickle_row(row: Any) -> bytes:
         return pickle.dumps(unexpected(error))
 
 
-def _as_excerpt(file: str, rows: Iterable[Stored]) -> Excerpt:
+def _as_excerpt(file: str, rows: Iterable[StoredRow]) -> Excerpt:
     empty = Excerpt(file, "numbered", b"", first_line=0)
     return with_rows(empty, ((row.line, pickle.loads(row.data)) for row in rows))

@@ -34,7 +34,7 @@ _ROWS_BY_GROUP = """
 _CACHED_KEYS = 20_000
 
 
-class Stored(NamedTuple):
+class StoredRow(NamedTuple):
     """This is a row as the table keeps it. The caller decides how `data` is encoded."""
 
     file: str
@@ -42,23 +42,23 @@ class Stored(NamedTuple):
     data: bytes
 
 
-Keyed = tuple[Stored, Sequence[bytes]]
+Keyed = tuple[StoredRow, Sequence[bytes]]
 """This is a row and its keys. Rows that share any key are one group, and a row with none stands alone."""
 
 
-class Group(NamedTuple):
-    rows: Iterable[Stored]
+class GatheredGroup(NamedTuple):
+    rows: Iterable[StoredRow]
     """These must be read before the next group is."""
     progress: float
     """About this fraction of all the rows comes before the group."""
 
 
 class GroupBatch(NamedTuple):
-    rows: list[Stored]
+    rows: list[StoredRow]
     progress: float
 
 
-def gather_groups(rows: Iterable[Keyed]) -> Iterator[Group]:
+def gather_groups(rows: Iterable[Keyed]) -> Iterator[GatheredGroup]:
     """Read all the rows, and then yield their groups, in the order of each group's first row."""
     try:
         with closing(sqlite3.connect("", check_same_thread=False)) as database:
@@ -75,8 +75,8 @@ def gather_groups(rows: Iterable[Keyed]) -> Iterator[Group]:
                 pass  # until each merged group points straight at its root
             file_names = list(file_numbers)
             for group_id, results in groupby(database.execute(_ROWS_BY_GROUP), itemgetter(0)):
-                members = (Stored(file_names[file], line, data) for _, file, line, data in results)
-                yield Group(members, group_id / row_count)
+                members = (StoredRow(file_names[file], line, data) for _, file, line, data in results)
+                yield GatheredGroup(members, group_id / row_count)
     except sqlite3.OperationalError as error:
         raise RaysftError(
             f"gathering a source's rows failed: {error}. It needs temporary space of about twice the source's size; "
@@ -84,12 +84,12 @@ def gather_groups(rows: Iterable[Keyed]) -> Iterator[Group]:
         ) from None
 
 
-def join_groups(groups: Iterable[Group], size: int, within_files: bool = False) -> Iterator[GroupBatch]:
+def join_groups(groups: Iterable[GatheredGroup], size: int, within_files: bool = False) -> Iterator[GroupBatch]:
     """Join groups into batches, each of which ends with the group that takes it to `size` bytes.
 
     With `within_files`, a batch also ends before a group that starts in another file.
     """
-    batch: list[Stored] = []
+    batch: list[StoredRow] = []
     total_bytes = 0
     for group in groups:
         rows = list(group.rows)

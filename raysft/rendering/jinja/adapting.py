@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from raysft.errors import Skip
-from raysft.formats.chat.calls.tagged import TOOL_LIST, split_calls, split_results, split_thought
+from raysft.formats.chat.calls.tagged import TOOL_LIST, split_calls, split_reasoning, split_results
 from raysft.formats.chat.calls.tools import is_broken
 from raysft.rendering.branch import Branch
 from raysft.rendering.jinja.abilities import Abilities, Handling
@@ -160,7 +160,7 @@ def _fit_turn(turn: Message, abilities: Abilities, has_tools: bool, moves_reason
 
 def _move_think_block(turn: Message, abilities: Abilities, has_tools: bool) -> Message:
     """Make the think block that opens a turn's text its reasoning, if the template writes reasoning."""
-    reasoning_and_content = split_thought(turn.content)
+    reasoning_and_content = split_reasoning(turn.content)
     if not reasoning_and_content:
         return turn
     reasoning, content = reasoning_and_content

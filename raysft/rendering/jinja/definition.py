@@ -53,7 +53,7 @@ def define_turn(template: Template, branch: Branch, position: int) -> RenderedTu
     departs_from_prompt = start < len(context)
 
     if template.empty_thought:
-        answer_start = template.empty_thought.skipped(text, start)
+        answer_start = template.empty_thought.skip(text, start)
         if answer_start != start:  # The turn opens as the generation prompt does when thinking is off.
             departs_from_prompt = False
             start = answer_start

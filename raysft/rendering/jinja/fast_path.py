@@ -16,7 +16,7 @@ from raysft.rendering.call_ids import with_call_ids
 from raysft.rendering.jinja.adapting import ADAPTED_TAGS
 from raysft.rendering.jinja.layout import Layout
 from raysft.rendering.jinja.rounds import RoundRenderer
-from raysft.rendering.jinja.shapes import Parted, Parter
+from raysft.rendering.jinja.shapes import ShapeAndTexts, ShapeSplitter
 from raysft.rendering.jinja.template import Template
 from raysft.rendering.jinja.trials import Trials
 from raysft.rendering.jinja.verdicts import VerdictCache
@@ -44,11 +44,11 @@ class FastPath:
         self._dialect = template.dialect
         self._tokenizer = tokenizer
         markers = Finder([*template.markers.strings, *ADAPTED_TAGS])
-        self._parter = Parter(markers, self._dialect.arguments_as_text, keeps_tools=False)
-        self._parter_keeping_tools = Parter(markers, self._dialect.arguments_as_text, keeps_tools=True)
+        self._splitter = ShapeSplitter(markers, self._dialect.arguments_as_text, keeps_tools=False)
+        self._parter_keeping_tools = ShapeSplitter(markers, self._dialect.arguments_as_text, keeps_tools=True)
         self._caches_for = lru_cache(maxsize=64)(self._new_caches)
 
-    def take_apart(self, branch: Branch, keeps_tools: bool) -> Parted:
+    def take_apart(self, branch: Branch, keeps_tools: bool) -> ShapeAndTexts:
         if self._dialect.embeds_results and any(message.structured for message in branch.messages):
             raise Unsure  # The dialect would parse such a result, and a placeholder is no JSON.
         if keeps_tools:
@@ -58,24 +58,31 @@ class FastPath:
         # Rounds are learned anew for each set of variables, which pays off for flags, since they have few values.
         if branch.variables and not all(type(value) is bool for value in branch.variables.values()):
             raise Unsure
-        return self._parter.take_apart(branch)
+        return self._splitter.take_apart(branch)
 
-    def lay_out(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout:
+    def lay_out(self, branch: Branch, shape_and_texts: ShapeAndTexts, keeps_tools: bool) -> Layout:
         """Return the layout of a branch that `take_apart` has taken apart."""
         rounds, verdicts = self._caches_for(to_json(branch.variables or None))
         if keeps_tools:
             verdicts = VerdictCache()  # No other chat has these shapes, so their verdicts are not worth keeping.
-        elif self._dialect.needs_ids and any(shape.calls for shape in parted.messages):
+        elif self._dialect.needs_ids and any(shape.calls for shape in shape_and_texts.messages):
             raise Unsure  # A placeholder is no valid id, so the dialect would replace it.
         is_trained = list(map(bool, branch.weights))
-        if len(parted.messages) <= _MAX_SHORT_CHAT_MESSAGES:
-            return Layout(rounds, parted.tools, parted.messages, is_trained, verdicts)
+        if len(shape_and_texts.messages) <= _MAX_SHORT_CHAT_MESSAGES:
+            return Layout(rounds, shape_and_texts.tools, shape_and_texts.messages, is_trained, verdicts)
 
-        general_shapes = parted.messages
+        general_shapes = shape_and_texts.messages
         if keeps_tools:
-            general_shapes = self._parter.take_apart(branch).messages
-        trials = Trials(rounds, parted, general_shapes, is_trained, verdicts)
-        layout = Layout(rounds, parted.tools, parted.messages, is_trained, verdicts, check_length=trials.check_length)
+            general_shapes = self._splitter.take_apart(branch).messages
+        trials = Trials(rounds, shape_and_texts, general_shapes, is_trained, verdicts)
+        layout = Layout(
+            rounds,
+            shape_and_texts.tools,
+            shape_and_texts.messages,
+            is_trained,
+            verdicts,
+            check_length=trials.check_length,
+        )
         layout.guards |= trials.check_kinds_of_rounds()
         return layout
 
@@ -84,7 +91,7 @@ class FastPath:
 
 
 @runtime_checkable
-class LaysOut(Protocol):
+class FastPathRenderer(Protocol):
     """A renderer with these methods has the fast path. `JinjaRenderer` documents them."""
 
     tokenizer: HuggingFaceTokenizer
@@ -93,8 +100,8 @@ class LaysOut(Protocol):
 
     def adapt(self, branch: Branch, outcome: Outcome) -> Branch: ...
 
-    def unshown(self, branch: Branch) -> Sequence[str]: ...
+    def omission_harms(self, branch: Branch) -> Sequence[str]: ...
 
-    def parted(self, branch: Branch, keeps_tools: bool) -> tuple[Parted, Hashable]: ...
+    def take_apart(self, branch: Branch, keeps_tools: bool) -> tuple[ShapeAndTexts, Hashable]: ...
 
-    def layout(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout: ...
+    def layout(self, branch: Branch, shape_and_texts: ShapeAndTexts, keeps_tools: bool) -> Layout: ...

@@ -26,7 +26,7 @@ def keys_read_by(source: str) -> ReadKeys:
         is_method_of_message = isinstance(call.node, nodes.Getattr) and _is_message(call.node.node)
         if is_method_of_message and call.args and isinstance(call.args[0], nodes.Const):
             message_keys.add(str(call.args[0].value))
-    return ReadKeys(variables=syntax.variables, of_messages=frozenset(message_keys))
+    return ReadKeys(variables=syntax.variables, message_keys=frozenset(message_keys))
 
 
 def _is_message(node: nodes.Node) -> bool:

@@ -99,7 +99,7 @@ class Layout:
         """The runs that end with no seam. One must be put after them before they are tokenized."""
         self.starts: dict[TextRun, int] = {}
         """For each run in which a target starts, the target's offset in it."""
-        self.sealed = [0]
+        self.batch_starts = [0]
         """Where each batch of runs starts. The caller appends to this when it has tokenized the runs so far."""
         self.guards: set[TextGuard] = set()
 
@@ -248,7 +248,7 @@ class Layout:
         if run in self.starts:
             if self.starts[run] != offset:
                 raise Unsure
-        elif run in self._first_index and self._first_index[run] < self.sealed[-1]:
+        elif run in self._first_index and self._first_index[run] < self.batch_starts[-1]:
             raise Unsure
         else:
             self.starts[run] = offset
@@ -317,7 +317,7 @@ class Layout:
         return joined
 
     def _starts_batch(self, run: int) -> bool:
-        return self.sealed[bisect_right(self.sealed, run) - 1] == run
+        return self.batch_starts[bisect_right(self.batch_starts, run) - 1] == run
 
     # Checking a sample against the definition
 

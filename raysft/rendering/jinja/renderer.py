@@ -21,11 +21,11 @@ from raysft.rendering.jinja.keys import keys_read_by
 from raysft.rendering.jinja.layout import Layout
 from raysft.rendering.jinja.probes import ANSWER, USER, probe_kinds_for
 from raysft.rendering.jinja.sandbox import SUPPLIED_VARIABLES
-from raysft.rendering.jinja.shapes import Parted
+from raysft.rendering.jinja.shapes import ShapeAndTexts
 from raysft.rendering.jinja.template import Template
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import ReadKeys, Renderer, marker_warnings, unverified
-from raysft.tokenizing.finding import no_template
+from raysft.tokenizing.finding import no_template_error
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
 from raysft.tokenizing.model_files import ModelFiles
 from raysft.tokenizing.tokenizer import Draft
@@ -61,7 +61,7 @@ class JinjaRenderer(Renderer):
     def _choose_template(self, branch: Branch) -> str:
         """Return the name of the branch's template."""
         if not self.templates:
-            raise no_template(self._model.name)
+            raise no_template_error(self._model.name)
         if branch.adapted_for:  # Adapting may have taken its tools away, which must not change the choice.
             return branch.adapted_for
         if branch.tools and "tool_use" in self.templates:
@@ -88,7 +88,7 @@ class JinjaRenderer(Renderer):
     def _draft_adapted(self, name: str, branch: Branch, outcome: Outcome) -> list[Draft]:
         if not branch.messages:
             return []
-        outcome.notes += self.unshown(branch)
+        outcome.notes += self.omission_harms(branch)
         if self._recipe.train_on == "all":
             return draft_everything(self.templates[name], branch, outcome)
         return draft_turns(self.templates[name], branch, outcome)
@@ -112,20 +112,20 @@ class JinjaRenderer(Renderer):
             outcome.drop(branch, position, skip)
         return replace(adapted.branch, adapted_for=name)
 
-    def unshown(self, branch: Branch) -> Sequence[str]:
+    def omission_harms(self, branch: Branch) -> Sequence[str]:
         """Return a harm for each part of an adapted branch that the template leaves out, such as its system prompt."""
         abilities = self._abilities[self._choose_template(branch)]
         return abilities.omission_harms(probe_kinds_for(branch.messages), bool(branch.tools), to_json(branch.variables))
 
-    def parted(self, branch: Branch, keeps_tools: bool) -> tuple[Parted, Hashable]:
+    def take_apart(self, branch: Branch, keeps_tools: bool) -> tuple[ShapeAndTexts, Hashable]:
         """Return an adapted branch's shape and texts, and a key for all else that decides how it is written."""
         name = self._choose_template(branch)
-        parted = self._fast_paths[name].take_apart(branch, keeps_tools)
+        shape_and_texts = self._fast_paths[name].take_apart(branch, keeps_tools)
         variables_json = to_json(branch.variables) if branch.variables else b"null"
-        return parted, (name, variables_json)
+        return shape_and_texts, (name, variables_json)
 
-    def layout(self, branch: Branch, parted: Parted, keeps_tools: bool) -> Layout:
-        return self._fast_paths[self._choose_template(branch)].lay_out(branch, parted, keeps_tools)
+    def layout(self, branch: Branch, shape_and_texts: ShapeAndTexts, keeps_tools: bool) -> Layout:
+        return self._fast_paths[self._choose_template(branch)].lay_out(branch, shape_and_texts, keeps_tools)
 
     # Facts about the templates
 
@@ -135,7 +135,7 @@ class JinjaRenderer(Renderer):
         for template in self.templates.values():
             keys = keys_read_by(template.jinja.source)
             variables |= keys.variables
-            message_keys |= keys.of_messages
+            message_keys |= keys.message_keys
         variables -= {*SUPPLIED_VARIABLES, *self._model.variables}
         return ReadKeys(frozenset(variables), frozenset(message_keys))
 

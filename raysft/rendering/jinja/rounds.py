@@ -19,7 +19,7 @@ from raysft.rendering.jinja.guards import GuardKind, Guards, TextGuard
 from raysft.rendering.jinja.probes import ANSWER, CALL, PROBE_TOOL, make_probe
 from raysft.rendering.jinja.shapes import MessageShape, placeholder_message, placeholder_tools
 from raysft.rendering.jinja.template import Template
-from raysft.rendering.jinja.watch import FIRST_BLANK, PLACEHOLDER, Watch
+from raysft.rendering.jinja.watch import FIRST_PLACEHOLDER, PLACEHOLDER, Watch
 from raysft.rendering.outcome import Outcome
 from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.huggingface import HuggingFaceTokenizer
@@ -60,12 +60,12 @@ class TextRun(NamedTuple):
     def parse(cls, text: str) -> "TextRun":
         """Return the run of a text with placeholders."""
         parts = PLACEHOLDER.split(text)
-        return cls(tuple(parts[::2]), tuple(ord(placeholder) - FIRST_BLANK for placeholder in parts[1::2]))
+        return cls(tuple(parts[::2]), tuple(ord(placeholder) - FIRST_PLACEHOLDER for placeholder in parts[1::2]))
 
     def with_placeholders(self) -> str:
         parts = [self.literals[0]]
         for number, literal in zip(self.texts, self.literals[1:], strict=True):
-            parts += [chr(FIRST_BLANK + number), literal]
+            parts += [chr(FIRST_PLACEHOLDER + number), literal]
         return "".join(parts)
 
 

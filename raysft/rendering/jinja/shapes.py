@@ -15,12 +15,12 @@ import msgspec
 import orjson
 
 from raysft.rendering.branch import Branch
-from raysft.rendering.jinja.watch import FIRST_BLANK, PLACEHOLDER, JsonPlaceholder
+from raysft.rendering.jinja.watch import FIRST_PLACEHOLDER, PLACEHOLDER, JsonPlaceholder
 from raysft.rendering.renderer import Unsure
 from raysft.tokenizing.specials import Finder
 from raysft.types import Message
 
-TEXT = "\U0010fffe"
+TEXT_PLACEHOLDER = "\U0010fffe"
 """This stands in a shape for a text."""
 _OBJECT = "\U0010ffff"
 """This stands in a shape for an object, which the template gets as a JsonPlaceholder."""
@@ -38,7 +38,7 @@ class CallShape(NamedTuple):
 
 class MessageShape(NamedTuple):
     role: str
-    content: str = TEXT
+    content: str = TEXT_PLACEHOLDER
     reasoning: str | None = None
     calls: tuple[CallShape, ...] = ()
     extra: tuple[tuple[str, str], ...] = ()
@@ -66,7 +66,7 @@ def _cached_shape(role: str, content: str, reasoning: str | None, calls: tuple, 
     return MessageShape(_verbatim(role), content, reasoning, tuple(map(CallShape._make, calls)), extra)
 
 
-class Parted(NamedTuple):
+class ShapeAndTexts(NamedTuple):
     """This is a branch that is taken apart: the shapes of its tools and of its messages, and its texts."""
 
     tools: tuple[str, ...]
@@ -88,7 +88,7 @@ def spaced_json(value: Any) -> str:
     return msgspec.json.format(compact, indent=0).decode()
 
 
-class Parter:
+class ShapeSplitter:
     """This takes branches apart. Each method that returns a shape appends the texts that it took out to `texts`.
 
     With `keeps_tools`, the tools, calls and results stay in the shape as they are, for a template that looks into them.
@@ -98,10 +98,10 @@ class Parter:
         self.markers = markers
         self._find_marker = markers.find
         self._split_at_markers = re.compile(f"({markers.pattern.pattern})").split
-        self._arguments_placeholder = TEXT if arguments_as_text else _OBJECT
+        self._arguments_placeholder = TEXT_PLACEHOLDER if arguments_as_text else _OBJECT
         self._keeps_tools = keeps_tools
 
-    def take_apart(self, branch: Branch) -> Parted:
+    def take_apart(self, branch: Branch) -> ShapeAndTexts:
         texts: list[str] = []
         tools: tuple[str, ...] = ()
         if branch.tools:
@@ -117,7 +117,7 @@ class Parter:
                 shapes.append(_PLAIN_SHAPES[message.role])
             else:
                 shapes.append(self._shape_of_message(message, texts))
-        return Parted(tools, tuple(shapes), texts)
+        return ShapeAndTexts(tools, tuple(shapes), texts)
 
     def shape_of_text(self, text: str, texts: list[str]) -> str:
         """Return the text's markers and the white space around them, with TEXT for each text that lies between."""
@@ -128,7 +128,7 @@ class Parter:
             if stripped:
                 texts.append(stripped)
                 start = part.index(stripped[0])
-                parts[index] = part[:start] + TEXT + part[start + len(stripped) :]
+                parts[index] = part[:start] + TEXT_PLACEHOLDER + part[start + len(stripped) :]
         return "".join(parts)
 
     def _shape_of_message(self, message: Message, texts: list[str]) -> MessageShape:
@@ -158,7 +158,7 @@ class Parter:
             return _verbatim(value)
         if value and value == value.strip() and not self._find_marker(value):
             texts.append(value)
-            return TEXT
+            return TEXT_PLACEHOLDER
         return self.shape_of_text(value, texts)
 
     def _shape_of_tool(self, tool: dict[str, Any], texts: list[str]) -> str:
@@ -216,10 +216,10 @@ def _numbered_call(shape: CallShape, numbers: Iterator[int]) -> dict[str, Any]:
 def _numbered_object(shape: str, numbers: Iterator[int]) -> Any:
     if shape == _OBJECT:
         return JsonPlaceholder(_numbered_text(shape, numbers))
-    if shape == TEXT:
+    if shape == TEXT_PLACEHOLDER:
         return _numbered_text(shape, numbers)
     return json.loads(shape)
 
 
 def _numbered_text(shape: str, numbers: Iterator[int]) -> str:
-    return PLACEHOLDER.sub(lambda _: chr(FIRST_BLANK + next(numbers)), shape)
+    return PLACEHOLDER.sub(lambda _: chr(FIRST_PLACEHOLDER + next(numbers)), shape)

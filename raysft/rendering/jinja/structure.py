@@ -7,7 +7,7 @@ from the chat's shape alone, and needs no template. `layout` and `trials` use it
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from raysft.rendering.branch import head_of
+from raysft.rendering.branch import count_opening_system_messages
 from raysft.rendering.jinja.shapes import MessageShape, count_placeholders
 from raysft.rendering.renderer import Unsure
 
@@ -19,7 +19,7 @@ def round_positions(shapes: Sequence[MessageShape]) -> list[range]:
     """Return the positions of each round's messages. Raise Unsure if there is no round, or a turn has no prompt."""
     roles = [shape.role for shape in shapes]
     rounds = []
-    start = head_of(roles)
+    start = count_opening_system_messages(roles)
     for position, role in enumerate(roles):
         if role == "assistant":
             if position == start:
@@ -36,7 +36,7 @@ class ChatStructure:
 
     def __init__(self, tools: tuple[str, ...], shapes: tuple[MessageShape, ...]) -> None:
         roles = [shape.role for shape in shapes]
-        self.head_length = head_of(roles)
+        self.head_length = count_opening_system_messages(roles)
         self.rounds = round_positions(shapes)
         self.turns = [positions[-1] for positions in self.rounds]
         """The position of each round's assistant turn."""

@@ -10,12 +10,12 @@ from collections.abc import Hashable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from raysft.rendering.branch import head_of
+from raysft.rendering.branch import count_opening_system_messages
 from raysft.rendering.jinja.guards import Guards
 from raysft.rendering.jinja.layout import MAX_TRIAL_MESSAGES, Layout
 from raysft.rendering.jinja.probes import TOOL_NAME
 from raysft.rendering.jinja.rounds import RoundRenderer
-from raysft.rendering.jinja.shapes import TEXT, CallShape, MessageShape, Parted
+from raysft.rendering.jinja.shapes import TEXT_PLACEHOLDER, CallShape, MessageShape, ShapeAndTexts
 from raysft.rendering.jinja.structure import round_positions
 from raysft.rendering.jinja.verdicts import VerdictCache
 
@@ -32,8 +32,10 @@ _Messages = tuple[_TrialMessage, ...]
 
 _QUESTION = _TrialMessage(MessageShape("user"))
 _ANSWER = _TrialMessage(MessageShape("assistant"), is_trained=True)
-_REASONED_ANSWER = _TrialMessage(MessageShape("assistant", reasoning=TEXT), is_trained=True)
-_THINK_BLOCK_ANSWER = _TrialMessage(MessageShape("assistant", f"<think>\n{TEXT}\n</think>\n\n{TEXT}"), is_trained=True)
+_REASONED_ANSWER = _TrialMessage(MessageShape("assistant", reasoning=TEXT_PLACEHOLDER), is_trained=True)
+_THINK_BLOCK_ANSWER = _TrialMessage(
+    MessageShape("assistant", f"<think>\n{TEXT_PLACEHOLDER}\n</think>\n\n{TEXT_PLACEHOLDER}"), is_trained=True
+)
 # These two have no placeholders, so that a template which looks into calls and results takes them too.
 _CALL = _TrialMessage(MessageShape("assistant", "", calls=(CallShape("call00000", TOOL_NAME, '{"query": "Probe"}'),)))
 _RESULT = _TrialMessage(MessageShape("tool", "Probe", extra=(("name", TOOL_NAME), ("tool_call_id", "call00000"))))
@@ -46,24 +48,24 @@ class Trials:
     """These are the trials of one chat. Each check returns the guards of its result, or raises Unsure.
 
     `general_shapes` are the shapes of the chat's messages with placeholders for their calls and results, even where
-    `parted` keeps those. Rounds with the same general shapes are of one kind.
+    `shape_and_texts` keeps those. Rounds with the same general shapes are of one kind.
     """
 
     def __init__(
         self,
         renderer: RoundRenderer,
-        parted: Parted,
+        shape_and_texts: ShapeAndTexts,
         general_shapes: Sequence[MessageShape],
         is_trained: Sequence[bool],
         verdicts: VerdictCache,
     ) -> None:
         self._renderer = renderer
         self._verdicts = verdicts
-        self._shapes = parted.messages
+        self._shapes = shape_and_texts.messages
         self._general_shapes = general_shapes
         self._is_trained = is_trained
-        self._tools = parted.tools[:1]
-        head_length = head_of([shape.role for shape in parted.messages])
+        self._tools = shape_and_texts.tools[:1]
+        head_length = count_opening_system_messages([shape.role for shape in shape_and_texts.messages])
         self._head = _stripped(self._messages_at(range(head_length)))
         self._feature_exchanges = _feature_exchanges(general_shapes[head_length:])
 

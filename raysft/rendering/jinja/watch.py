@@ -24,7 +24,7 @@ from raysft.rendering.jinja.guards import GuardKind, TextGuard
 from raysft.rendering.jinja.sandbox import Sandbox
 from raysft.rendering.renderer import Unsure
 
-FIRST_BLANK = 0xF0000
+FIRST_PLACEHOLDER = 0xF0000
 """The placeholder of text number n is the character with this code point plus n."""
 PLACEHOLDER = re.compile("([\U000f0000-\U0010ffff])")
 

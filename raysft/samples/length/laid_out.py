@@ -124,7 +124,7 @@ class LaidOutWindows:
         for run_ids in ids_by_run:
             self._locations.append((ids, start))
             start += len(run_ids)
-        layout.sealed.append(len(layout.runs))
+        layout.batch_starts.append(len(layout.runs))
 
     def _split_into_drafts(self, runs: range) -> list[range]:
         """Return the runs of each draft. A long run gets a draft of its own."""

@@ -9,18 +9,18 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from raysft.curation.questions import is_greeting
-from raysft.rendering.branch import head_of
+from raysft.rendering.branch import count_opening_system_messages
 from raysft.types import Message
 
 _LONGEST_REQUEST = 8
 """At most this many messages at the start of an exchange count as its request."""
 
 
-class Outline:
+class ChatOutline:
     def __init__(self, messages: Sequence[Message]) -> None:
         roles = [message.role for message in messages]
         self._roles = roles
-        self.head = head_of(roles)
+        self.head = count_opening_system_messages(roles)
         """How many system messages open the chat."""
         self._exchanges = [self.head]
         """The position at which each exchange starts."""

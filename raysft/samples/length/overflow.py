@@ -17,7 +17,7 @@ import numpy as np
 from raysft.errors import Skip
 from raysft.rendering.outcome import LengthLoss, Outcome
 from raysft.samples.length.oversized import EXACT_PAST_LIMIT, LengthEstimate
-from raysft.tokenizing.tokenizer import disjoint, joined
+from raysft.tokenizing.tokenizer import merge_targets, trim_overlaps
 from raysft.types import Omission, Sample, Target
 
 
@@ -32,7 +32,7 @@ def add_within_limit(
     sample: Sample | LengthEstimate, max_length: int, overflow: str, outcome: Outcome, bos_id: int | None = None
 ) -> None:
     """Add a sample to the outcome if it trains anything, or what is kept of it if it is too long."""
-    sample.targets = disjoint(sample.targets)
+    sample.targets = trim_overlaps(sample.targets)
     if not sample.targets:
         return
     if isinstance(sample, LengthEstimate):
@@ -115,7 +115,7 @@ def _piece(sample: Sample, start: int, end: int, targets: list[Target]) -> Sampl
     """Return the tokens from `start` to `end` with their part of the targets, or None if they train nothing."""
     starts_of_cut_images = [span.start for span in sample.images if span.start < end < span.end]
     end = min([end, sample.length, *starts_of_cut_images])
-    kept_targets = disjoint(
+    kept_targets = trim_overlaps(
         (target_start - start, min(target_end, end) - start, weight) for target_start, target_end, weight in targets
     )
     if not kept_targets:
@@ -136,7 +136,7 @@ def concatenate(documents: Sequence[Sample], max_length: int) -> list[Sample]:
         for start, end, weight in document.targets:
             targets.append((length + start, length + end, weight))
         length += len(document.ids)
-    whole = Sample(np.concatenate([document.ids for document in documents]), joined(targets))
+    whole = Sample(np.concatenate([document.ids for document in documents]), merge_targets(targets))
 
     segments = []
     for start, segment in _segments(whole, max_length):

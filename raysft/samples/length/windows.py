@@ -1,7 +1,7 @@
 """Cutting a long chat into windows at turn boundaries, so that each turn is trained once and has its context.
 
-A window is a chat of its own: the tools, all that `Outline` keeps, some history, and the turns that are trained in it.
-It opens with half the history that would fit, and takes turns until a sample is full or its tree fills a pack. So a
+A window is a chat of its own: the tools, all that `ChatOutline` keeps, some history, and the turns that are trained in
+it. It opens with half the history that would fit, and takes turns until a sample is full or its tree fills a pack. So a
 message lies in about two windows. All lengths are measured: estimates only pick what to measure, and never change the
 result. A turn and a window's start are both given as positions among the branch's messages.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from raysft.rendering.branch import Branch, Window
 from raysft.rendering.outcome import LengthLoss, Outcome
-from raysft.samples.length.outline import Outline
+from raysft.samples.length.outline import ChatOutline
 from raysft.samples.length.overflow import add_within_limit, too_long
 from raysft.samples.length.oversized import LengthEstimate
 from raysft.samples.sharing import common_length
@@ -122,7 +122,7 @@ class _Cutter:
     """It finds where the windows of one branch start and end, with as few measurements as it can."""
 
     def __init__(self, branch: Branch, maker: WindowMaker, max_length: int, pack_length: int) -> None:
-        self.outline = Outline(branch.messages)
+        self.outline = ChatOutline(branch.messages)
         self._maker = maker
         self._max_length = max_length
         self._pack_length = pack_length

@@ -17,7 +17,7 @@ from raysft.types import Member, Pack, Sample, Side
 
 
 @dataclass(slots=True)
-class Scored:
+class ScoredAnswer:
     """One answer of a group."""
 
     score: float
@@ -39,25 +39,25 @@ def numbered_samples(packs: Sequence[Pack]) -> list[Sample]:
     return samples
 
 
-def answers_of(samples: Sequence[Sample | Member]) -> list[list[Scored]]:
+def answers_of(samples: Sequence[Sample | Member]) -> list[list[ScoredAnswer]]:
     """Return the groups among the samples of one pack or one builder, each as its answers in the record's order."""
-    groups: dict[int | None, dict[int, Scored]] = {}
+    groups: dict[int | None, dict[int, ScoredAnswer]] = {}
     for index, sample in enumerate(samples):
         if sample.part is None or sample.score is None:
             continue
         answers = groups.setdefault(sample.group, {})
-        answer = answers.setdefault(sample.part.answer, Scored(sample.score))
+        answer = answers.setdefault(sample.part.answer, ScoredAnswer(sample.score))
         answer.tokens += sum(end - start for start, end, _ in sample.targets)
         answer.samples.append(index)
     return [[answers[number] for number in sorted(answers)] for answers in groups.values()]
 
 
-def pairs_of(group: Sequence[Scored]) -> list[tuple[Scored, Scored]]:
+def pairs_of(group: Sequence[ScoredAnswer]) -> list[tuple[ScoredAnswer, ScoredAnswer]]:
     """Return every two answers of unequal score, the better one first."""
     return [(better, worse) for better in group for worse in group if better.score > worse.score]
 
 
-def best_answers(group: Sequence[Scored]) -> list[Scored]:
+def best_answers(group: Sequence[ScoredAnswer]) -> list[ScoredAnswer]:
     """Return the answers that an SFT term trains: those with the top score, but a lone answer only if it is good."""
     top_score = max(answer.score for answer in group)
     if len(group) == 1 and top_score <= 0:

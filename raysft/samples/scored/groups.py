@@ -20,7 +20,7 @@ from raysft.recipe.schema import Recipe
 from raysft.rendering.outcome import LengthLoss, Outcome
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.column_builder import ColumnOutcomes, PlannedChat
-from raysft.samples.length.outline import Outline
+from raysft.samples.length.outline import ChatOutline
 from raysft.samples.prefixes import Prefixes
 from raysft.samples.sharing import common_length
 from raysft.tokenizing.model_files import ModelFiles
@@ -60,7 +60,7 @@ class Group:
 
     def shorter_histories(self) -> list[list[int]]:
         """Return the shortened histories, from the longest to the shortest. Each keeps what a window would keep."""
-        outline = Outline([self.chat.messages[index] for index in self.history])
+        outline = ChatOutline([self.chat.messages[index] for index in self.history])
         latest = outline.nearest(len(self.history))
         histories = []
         for start in outline.starts[1 : latest + 1]:

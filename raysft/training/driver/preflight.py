@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from raysft.cluster.connecting import is_local
+from raysft.cluster.connecting import starts_local_ray
 from raysft.console import say
 from raysft.modeling.backends import uses_bf16
 from raysft.recipe.training import TrainOptions
@@ -26,7 +26,7 @@ def check_trainable(spec: RunSpec, address: str | None) -> None:
     model = apply_options(architecture, spec)
     if spec.options.lora_rank:
         say(adapter_summary(model, spec))
-    _forecast_memory(spec, model, on_this_machine=is_local(address))
+    _forecast_memory(spec, model, on_this_machine=starts_local_ray(address))
 
 
 def _forecast_memory(spec: RunSpec, model: Any, *, on_this_machine: bool) -> None:

@@ -24,7 +24,7 @@ _UNUSED_CALLBACKS = ("DatasetsCallback", "PlacementGroupCleanerCallback")
 
 def run_workers(function: Callable[[], None], placement: Placement, run: str) -> None:
     """Run the function on each worker. The caller removes their placement group if Ray Train's controller dies."""
-    filesystem, path = files.resolve(run, retrying=True)
+    filesystem, path = files.resolve_location(run, retrying=True)
     # Ray Train would start the workers again at the step that they began at. Its elastic scaling is no use either:
     # it ends them with no checkpoint to resize them, and it counts a draining node as one that can take a worker.
     no_restarts = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)

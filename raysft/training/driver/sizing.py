@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from raysft.cluster import output
-from raysft.cluster.capacity import Resources, lacking, most_that_fit, nodes_that_fit
+from raysft.cluster.capacity import Resources, describe_shortage, most_that_fit, nodes_that_fit
 from raysft.cluster.reserving import Reservation
 from raysft.console import counted, say
 from raysft.loading.dealing import most_packs
@@ -45,7 +45,7 @@ def reserved(options: TrainOptions) -> Iterator[Placement]:
     granted_together = options.context_parallel if len(counts) > 1 else fewest
     placement = place_workers(options)
     purpose = f"training on {counted(fewest, 'worker')}"
-    with output.waiting(lambda: lacking([placement.resources] * fewest, purpose)):
+    with output.waiting(lambda: describe_shortage([placement.resources] * fewest, purpose)):
         while True:
             reservation = Reservation(placement.resources, granted_together)
             try:

@@ -11,7 +11,7 @@ from raysft.files import write_files
 from raysft.formats.load_recipe import load_recipe
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.store.reader import Store
-from raysft.tokenizing.finding import TOKENIZER_FILES, Found
+from raysft.tokenizing.finding import TOKENIZER_FILES, ModelLocation
 from raysft.tokenizing.model_files import load_model_files
 
 _ALWAYS_COPIED = ["*processor_config.json", "LICENSE*", "NOTICE*"]
@@ -52,7 +52,9 @@ def _convert_tokenizer(model_name: str, contents: dict[str, bytes]) -> dict[str,
     """
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, contents)
-        return load_model_files(load_recipe(model=model_name), Found(model_name, Path(folder), templates={})).files
+        return load_model_files(
+            load_recipe(model=model_name), ModelLocation(model_name, Path(folder), templates={})
+        ).files
 
 
 def tokenizer_files(store: Store) -> dict[str, bytes]:

@@ -7,7 +7,7 @@ items, and `parts.py` for Gemini's and Anthropic's parts.
 from typing import Any
 
 from raysft.formats.context import Context
-from raysft.formats.values import Row, take, take_text
+from raysft.formats.values import Row, take_first, take_text
 
 BUILTIN_CALL_PARTS = ("servertooluse", "mcptooluse", "executablecode")
 """Parts of these squeezed types call a built-in tool."""
@@ -18,7 +18,7 @@ _HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call",
 def turns_of_call(item: Row, context: Context) -> list[Row]:
     """Return the turns of a call among the items of OpenAI's Responses API. A built-in tool is named after its type."""
     type_name = str(item.pop("type"))
-    key, arguments = take(item, "arguments", "input", "action", "operation")
+    key, arguments = take_first(item, "arguments", "input", "action", "operation")
     if not key:
         arguments = {name: item.pop(name) for name in ("code", "queries") if name in item}
     sources = None
@@ -47,9 +47,9 @@ def turns_of_call(item: Row, context: Context) -> list[Row]:
 
 
 def _take_hosted_result(item: Row, type_name: str, context: Context) -> Any:
-    key, result = take(item, "results", "outputs", "output", "error", "sources")
+    key, result = take_first(item, "results", "outputs", "output", "error", "sources")
     if key in ("", "sources") and type_name != "mcp_call":  # the model saw a result, and the log has its URLs at most
-        context.ledger.remarks.add("context_not_logged")
+        context.ledger.problems.add("context_not_logged")
     if not key:
         return ""
     if key == "outputs" and isinstance(result, list):
@@ -95,5 +95,5 @@ def without_ciphertext(block: Any, context: Context) -> Any:
     encrypted = {key: value for key, value in block.items() if str(key).startswith("encrypted_")}
     if encrypted:
         context.ledger.unread("part", encrypted)
-        context.ledger.remarks.add("context_not_logged")
+        context.ledger.problems.add("context_not_logged")
     return {key: value for key, value in block.items() if key not in encrypted and value is not None}

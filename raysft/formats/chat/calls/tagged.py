@@ -37,7 +37,7 @@ class TextAndCalls(NamedTuple):
     """Each has a `name` and `arguments`."""
 
 
-def split_thought(text: str) -> ReasoningAndAnswer | None:
+def split_reasoning(text: str) -> ReasoningAndAnswer | None:
     """Split a text that opens with a think block."""
     text = text.lstrip()
     block = _THINK_BLOCK.match(text)

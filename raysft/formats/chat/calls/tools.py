@@ -11,7 +11,7 @@ from raysft.errors import Reject
 from raysft.formats.chat.calls.builtin_tools import BUILTIN_CALL_PARTS
 from raysft.formats.context import Context
 from raysft.formats.nulls import may_have_null
-from raysft.formats.values import plain_json, structure, take
+from raysft.formats.values import plain_json, structure, take_first
 from raysft.reading.decode import to_json
 from raysft.reading.spellings import squeezed
 
@@ -64,12 +64,12 @@ def _take_schemas(key: str, fields: dict[str, Any], tool: Any, context: Context)
     if type_name == "namespace":
         return _schemas_of_list(key, fields.pop("tools", None), context)
 
-    declarations_key, declarations = take(fields, *_GEMINI_DECLARATIONS_KEYS)
+    declarations_key, declarations = take_first(fields, *_GEMINI_DECLARATIONS_KEYS)
     if declarations_key:
         functions = _as_list(declarations_key, declarations)
         return [_with_lower_case_types(_respell_schema(key, function)) for function in functions]
 
-    wrapper_key, wrapped = take(fields, *_WRAPPER_KEYS)
+    wrapper_key, wrapped = take_first(fields, *_WRAPPER_KEYS)
     if wrapped:
         function = _require_name(key, plain_json(key, structure(wrapper_key, wrapped)), "invalid_tool")
         if wrapper_key == "function":
@@ -159,18 +159,18 @@ def _parse_call(key: str, raw_call: Any, context: Context) -> dict[str, Any]:
         return {"id": raw_call["id"], "type": "function", "function": function}
 
     # The name and the arguments are in an object within the call, or are keys of the call itself.
-    call_fields = context.inner(raw_call) if isinstance(raw_call, dict) else {}
-    wrapper_key, wrapped = take(call_fields, "function", "custom")
+    call_fields = context.respelled_inner(raw_call) if isinstance(raw_call, dict) else {}
+    wrapper_key, wrapped = take_first(call_fields, "function", "custom")
     wrapped = structure(wrapper_key, wrapped)
     function_fields = call_fields
     if wrapped and isinstance(wrapped, dict):
-        function_fields = context.inner(wrapped)
+        function_fields = context.respelled_inner(wrapped)
     _require_name(key, function_fields, "invalid_tool_call")
     name = function_fields.pop("name")
-    _, arguments = take(function_fields, *ARGUMENT_KEYS)
+    _, arguments = take_first(function_fields, *ARGUMENT_KEYS)
     function = {"name": name, "arguments": _parse_arguments(arguments)}
 
-    _, call_id = take(call_fields, "call_id", "tool_use_id", "tool_call_id", "id")
+    _, call_id = take_first(call_fields, "call_id", "tool_use_id", "tool_call_id", "id")
     call_fields.pop("type", None)
     call_fields.pop("index", None)
     context.ledger.unread("call", call_fields | function_fields)

@@ -32,7 +32,7 @@ def pair_results_with_calls(messages: list[Message], context: Context) -> list[M
         results = list(run)
         answered_ids = {_extra(result, "tool_call_id") for result in results} - {None}
         if not answered_ids <= call_ids and not call_ids <= {None}:
-            context.ledger.remarks.add("stray_result")
+            context.ledger.problems.add("stray_result")
         start = _start_of_split_turn(paired, answered_ids)
         if start is not None:
             paired[start:] = [_merge(paired[start:])]
@@ -41,7 +41,7 @@ def pair_results_with_calls(messages: list[Message], context: Context) -> list[M
         paired += results
 
     if any(message.tool_calls and following.role != "tool" for message, following in pairwise(paired)):
-        context.ledger.remarks.add("no_result")
+        context.ledger.problems.add("no_result")
     return paired
 
 

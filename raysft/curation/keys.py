@@ -16,7 +16,7 @@ from xxhash import xxh3_128_digest
 from raysft.curation.identity import chat_hashes, record_hash
 from raysft.curation.questions import HeldOut
 from raysft.errors import Reject, Skip
-from raysft.formats.columns.chats import Batch
+from raysft.formats.columns.chats import RecordBatch
 from raysft.formats.scored.groups import TemplateKeys
 from raysft.ragged import interleaved
 from raysft.reading.decode import to_json
@@ -39,7 +39,7 @@ Drops = Mapping[int, Omission]
 
 
 @dataclass
-class Hashes:
+class SplitKeys:
     """The keys of one split while they are collected. Each list is indexed by the record's number."""
 
     hashes: list[bytes] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Hashes:
     lines: list[int] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
 
-    def add(self, batch: Batch, is_held_out: HeldOut, template_keys: TemplateKeys | None) -> None:
+    def add(self, batch: RecordBatch, is_held_out: HeldOut, template_keys: TemplateKeys | None) -> None:
         """Add the well-formed records of the split's next batch."""
         entries = [entry for entry in batch.entries if not isinstance(entry.record, Reject)]
         records = cast(list[Record], [entry.record for entry in entries])
@@ -98,7 +98,7 @@ def decode_keys(keys_files: Iterable[tuple[int, bytes]]) -> NDArray:
     return keys
 
 
-def without_drops(batch: Batch, first: int, drops: Drops) -> Batch:
+def without_drops(batch: RecordBatch, first: int, drops: Drops) -> RecordBatch:
     """Put a Skip in place of each dropped record. `first` is the number of the batch's first well-formed record."""
     positions = np.flatnonzero(batch.are_sound()).tolist()
     skips = {position: Skip(*drops[number]) for number, position in enumerate(positions, first) if number in drops}

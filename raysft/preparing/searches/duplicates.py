@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from raysft.accounting.tally import EXAMPLES
 from raysft.cluster.executor import Executor
-from raysft.curation.duplicates import KEY, decode_file_names, decode_keys
+from raysft.curation.keys import KEY, decode_file_names, decode_keys
 from raysft.curation.sorted_hashes import SortedHashes, opens_group
 from raysft.preparing.plan import Job
 from raysft.preparing.searches.shares import Collision, DropFiles, FileLine, SentRows, Shares, read_drops
@@ -44,7 +44,7 @@ def parts_for(key_bytes: int) -> int:
     return 1 + key_bytes // KEY.itemsize // PART_RECORDS
 
 
-def find_overlap(shares: Shares, executor: Executor) -> dict[str, Any]:
+def find_duplicates(shares: Shares, executor: Executor) -> dict[str, Any]:
     """Return JSON with the number of `duplicates`, their first `examples`, and the `drops` files of each split.
 
     Its `eval_prompts` are empty. The run fills them in from a later search.

@@ -14,7 +14,7 @@ from raysft.errors import RaysftError, Reject
 from raysft.formats.context import Context, context_of
 from raysft.formats.registry import FORMATS, Format
 from raysft.formats.row_parser import parse_record
-from raysft.formats.scored.groups import SIDES, context_of_one_answer, holds_whole_group, reads_sides
+from raysft.formats.scored.groups import SIDES, holds_whole_group, prompt_of_single_answer, reads_sides
 from raysft.objectives import OBJECTIVES
 from raysft.reading.arrow_rows import are_all_filled
 from raysft.reading.decode import to_json
@@ -24,7 +24,7 @@ from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 
 
-def gather_of(source: Source, recipe: Recipe) -> PromptKeys | None:
+def prompt_keys_of(source: Source, recipe: Recipe) -> PromptKeys | None:
     """Return what finds the prompts of a source's rows, or None if the objective compares no answers."""
     if not OBJECTIVES[recipe.objective].compares:
         return None
@@ -60,7 +60,7 @@ class _ParsedPromptKeys:
 def _prompt_key(row: Any, named_format: Format | None, context: Context) -> bytes | None:
     """Return a hash of the messages before a row's one answer, or None for any other row."""
     try:
-        messages = context_of_one_answer(parse_record(row, named_format, context))
+        messages = prompt_of_single_answer(parse_record(row, named_format, context))
     except RaysftError:
         raise
     except Exception:  # the row's own task parses it again, and accounts for it
