@@ -2,8 +2,10 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 import ray
 
+import raysft
 from raysft.formats.entries import parse_split
 from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.user_dataset import dataset_units
@@ -46,3 +48,23 @@ def test_a_flat_table_in_a_dataset_is_rebuilt_across_blocks(cluster, tmp_path):
     _, entries = read(ray.data.from_items(flat(ROOT, "a") + flat(ROOT, "b"), override_num_blocks=3))
     wanted = shape(parsed(tmp_path, ROOT))
     assert [(entry.line, shape(entry.record)) for entry in entries] == [(1, wanted), (9, wanted)]
+
+
+@pytest.mark.parametrize("are_pairs", [True, False], ids=["pairs", "scored answers"])
+def test_an_edit_to_a_late_row_of_a_preference_dataset_reaches_the_store(cluster, tiny_tokenizer, tmp_path, are_pairs):
+    def prepare(last_answer):
+        rows = []
+        for index in range(60):
+            answer = last_answer if index == 59 else "fox"
+            if are_pairs:
+                rows.append({"prompt": f"question {index}", "chosen": answer, "rejected": "no"})
+            else:
+                rows += [chat(f"question {index}", answer, score=2), chat(f"question {index}", "no", score=1)]
+        settings = {"model": tiny_tokenizer, "objective": "preference", "split_bytes": 2000, "out": tmp_path / "store"}
+        store = raysft.prepare(sources=[ray.data.from_items(rows)], **settings)
+        assert store.counts["kept"] == 60 and len(store.shards()) > 1
+        return {sample.ids.tobytes() for sample in store.samples()}
+
+    before = prepare("fox")
+    after = prepare("dog")
+    assert len(before - after) == len(after - before) == 1

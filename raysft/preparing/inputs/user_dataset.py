@@ -18,7 +18,7 @@ import ray
 
 from raysft.cluster.private import replaced
 from raysft.errors import Reject
-from raysft.preparing.inputs.given_rows import confirmed_grouping
+from raysft.preparing.inputs.memory_rows import confirmed_grouping
 from raysft.preparing.inputs.placed_rows import is_placed, placed_excerpts
 from raysft.preparing.inputs.row_json import encode_row
 from raysft.reading.arrow_rows import batch_rows
@@ -68,18 +68,20 @@ def dataset_units(
 
     head = ray.get(_outline_head.remote(plans[0]))
     has_placed_rows = any(is_placed(row) for row in orjson.loads(head))
+    # The answers to a prompt may lie in different splits, so those are cut anew.
+    is_cut_anew = prompt_keys is not None and len(plans) > 1
     splits = []
     for index, plan in enumerate(plans):
         if has_placed_rows:
             ref = _build_placed_split.remote(source, index, plan)
         else:
-            ref = _build_split.remote(source.name, index, plan, head)
+            ref = _build_split.remote(source.name, index, plan, head, keeps_json=is_cut_anew)
         splits.append(_RemoteSplit(ref, plan.size))
 
     # Tasks must not get the user's Datasets with the recipe.
     options = ReadOptions.model_construct(**{key: getattr(recipe, key) for key in ReadOptions.model_fields})
     grouping = ray.get(_find_grouping.remote(splits[0].ref, source, options))
-    if grouping or (prompt_keys and len(splits) > 1):
+    if grouping or is_cut_anew:
         refs = list(_gather_splits.remote(splits, source, options, grouping, prompt_keys))
         splits = [_RemoteSplit(ref, size) for ref, size in zip(refs[::2], ray.get(refs[1::2]), strict=True)]
     return [Unit(source, (), split.size, kind="dataset", fetch=partial(_fetch, split.ref)) for split in splits]
@@ -148,21 +150,26 @@ def _outline_head(plan: _SplitPlan) -> bytes:
 
 
 @ray.remote
-def _build_split(name: str, index: int, plan: _SplitPlan, head: bytes) -> Split:
-    """Return a split whose digest is that of the rows' JSON, and whose excerpts hold the rows themselves."""
+def _build_split(name: str, index: int, plan: _SplitPlan, head: bytes, keeps_json: bool) -> Split:
+    """Return a split whose digest is that of the rows' JSON, and whose excerpts hold the rows themselves.
+
+    Excerpts that will be cut into splits again must keep their JSON too, since it sizes and names those.
+    """
     json_rows, rows = zip(*_read_rows(plan), strict=True)
     excerpts = [replace(excerpt, head=head) for excerpt in cut_rows(name, json_rows, plan.size, plan.first_line)]
     split = make_split(index, excerpts, plan.size)
-    return replace(split, excerpts=tuple(_swap_json_for_rows(excerpt, rows, plan.first_line) for excerpt in excerpts))
+    excerpts = [_with_pickled_rows(excerpt, rows, plan.first_line, keeps_json) for excerpt in excerpts]
+    return replace(split, excerpts=tuple(excerpts))
 
 
-def _swap_json_for_rows(excerpt: Excerpt, split_rows: Sequence[Any], split_first_line: int) -> Excerpt:
+def _with_pickled_rows(excerpt: Excerpt, split_rows: Sequence[Any], split_first_line: int, keeps_json: bool) -> Excerpt:
     if excerpt.kind != "lines":
         return excerpt
     start = excerpt.first_line - split_first_line
     end = start + excerpt.data.count(b"\n") + 1
     # An `enumerate` is pickled as its rows and its start, so no tuple is stored for each row.
-    return replace(excerpt, data=b"", pickled=pickle.dumps(enumerate(split_rows[start:end], excerpt.first_line)))
+    pickled = pickle.dumps(enumerate(split_rows[start:end], excerpt.first_line))
+    return replace(excerpt, data=excerpt.data if keeps_json else b"", pickled=pickled)
 
 
 @ray.remote
