@@ -4,15 +4,7 @@ A row step runs before parsing, and sees the file's own JSON values: `transform`
 step runs after parsing, and sees a `Chat`, a `Document` or `Tokens`: `system` is one. Anything that compares records
 with each other, as `dedup` does, is a search instead (see `preparing/searches/`).
 
-To add a step, with `system` as the example:
-
-1. Give it a recipe key: a field of `Source` in `recipe/source.py`, whose default turns the step off. Then renew
-   `jobs/recipe.schema.json` with `raysft schema`.
-2. Write its work in a new file of this package, as a function like `Step.apply`. See `system_prompt.py`.
-3. Write a function here that returns its `Step`, or None where the key is not set, and list that in `STEPS`.
-4. If it drops records, return `Skip(reason, detail)` for each, and list the new reason in
-   `ASKED_FOR` in `accounting/table.py`, so that it does not count towards `max_lost`. The summary and the store's
-   rejects then show it with no further code.
+CONTRIBUTING.md says how to add a step.
 """
 
 from collections.abc import Callable, Iterator, Sequence
