@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 
-# Public names load on first use: prepare's workers must not pay for torch, nor `--help` for Ray.
-_HOMES = {
+# The module that defines each public name. It is imported when the name is first used, so that the workers of `prepare`
+# do not pay for torch, and `--help` does not pay for Ray.
+_MODULE_OF = {
     "Batches": "raysft.loading.batches",
     "Collator": "raysft.loading.collate",
     "RayBatches": "raysft.training.ray_batches",
@@ -32,7 +33,7 @@ _HOMES = {
     "train": "raysft.training.driver.launch",
 }
 
-if TYPE_CHECKING:  # the same names, for checkers and editors
+if TYPE_CHECKING:  # Type checkers and editors cannot follow `__getattr__`, so they get the same names here.
     from raysft.errors import RaysftError as RaysftError
     from raysft.formats.load_recipe import load_recipe as load_recipe
     from raysft.loading.batches import Batches as Batches
@@ -57,12 +58,12 @@ if TYPE_CHECKING:  # the same names, for checkers and editors
     from raysft.training.objectives.loss import loss as loss
     from raysft.training.ray_batches import RayBatches as RayBatches
 else:
-    __all__ = list(_HOMES)
+    __all__ = list(_MODULE_OF)
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'raysft' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(_MODULE_OF[name]), name)
 
     def __dir__():
         return [*__all__, "__version__"]

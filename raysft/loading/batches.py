@@ -1,12 +1,17 @@
-"""One rank's batches, as a torch iterable whose whole state is the step."""
+"""`raysft.Batches` is the loader: a torch iterable over one rank's batches, whose whole state is the step.
 
+It joins the stages of `raysft.loading`. The plan gives each step's packs, one thread reads them a fetch ahead, and
+another collates them and copies them to the device two steps ahead. A share is the packs of one rank in one step.
+"""
+
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
@@ -19,10 +24,12 @@ from raysft.loading.collate import Batch, Collator, by_length
 from raysft.loading.dealing import check_divides, most_packs
 from raysft.loading.device import start_copy, to_device
 from raysft.loading.exchange import exchanged_tables
-from raysft.loading.fetches import Fetch, Share, ahead, dealt_to, fetch_of, read_groups, shares
+from raysft.loading.fetches import Fetch, read_groups
 from raysft.loading.mixing import MixBy
 from raysft.loading.placing import images_of
 from raysft.loading.plan import Plan
+from raysft.loading.prefetch import map_ahead
+from raysft.loading.shares import Share, shares_of, tables_read_alone
 from raysft.loading.slices import slicing_of
 from raysft.objectives import OBJECTIVES
 from raysft.store.lock import reading
@@ -33,8 +40,20 @@ from raysft.types import Image, Side
 _STEPS_AHEAD = 2
 
 
+class _StepToCollate(NamedTuple):
+    share: Share
+    pixels: Iterator[dict[str, Pixels]]
+    """The steps of a fetch have this in common. Its next item is the decoded images of this step."""
+
+
+class _CollatedStep(NamedTuple):
+    step: int
+    finish_copy: Callable[[], list[Batch]]
+    """It returns the step's batches, on the device."""
+
+
 class Batches(torch.utils.data.IterableDataset[Batch]):
-    """This rank's part of each global batch, with no Ray.
+    """This iterable gives one rank's part of each global batch. It needs no Ray.
 
     Iterating goes on from the current step: up to `steps` where that is given, else to the end of the epoch. Each rank
     yields as many batches as any other, and `batch["ends_step"]` marks the last of a step. The evaluation side always
@@ -74,40 +93,56 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         context_parallel: int = 1,
         group: Any = None,
     ) -> None:
-        store = store if isinstance(store, Store) else open_store(store)
+        if not isinstance(store, Store):
+            store = open_store(store)
         check_counts(store)
         self.plan = Plan(store, global_batch, seed=seed, weights=weights, mix_by=mix_by, side=side)
+
         self._together = rank is None and world_size is None and dist.is_initialized()
+        """Whether the rank is that of a process group, whose ranks then share the reading."""
         if group is not None and not self._together:
             raise UsageError("`group` gives the rank and the world size. Leave out `rank` and `world_size`.")
-        self._group = (group or dist.group.WORLD) if self._together else None
-        self.rank, self.world_size = _place(rank, world_size, self._group)
-        self.slicing = slicing_of(self.rank, self.world_size, context_parallel, self._group)
-        self._sharing, self._holders = context_parallel, self.world_size // context_parallel
-        check_divides(global_batch, self._holders, micro_batch, uneven)
-        self.micro_batch = micro_batch or most_packs(global_batch, self._holders)
-        self.accumulation = most_packs(global_batch, self._holders * self.micro_batch)
+        if group is None and self._together:
+            group = dist.group.WORLD
+        self._group = group
+        self.rank, self.world_size = _rank_and_world_size(rank, world_size, group)
+        self.slicing = slicing_of(self.rank, self.world_size, context_parallel, group)
+        self._context_parallel = context_parallel
+        self._shares_per_step = self.world_size // context_parallel
+
+        check_divides(global_batch, self._shares_per_step, micro_batch, uneven=uneven)
+        share_packs = most_packs(global_batch, self._shares_per_step)
+        self.micro_batch = micro_batch or share_packs
+        self.accumulation = math.ceil(share_packs / self.micro_batch)
+        """The number of batches that this rank yields in each step."""
+
         self.collator = collator or Collator.for_store(store, micro_batch=self.micro_batch)
         if self.slicing:
             self.collator = replace(self.collator, slicing=self.slicing)
-        self.scores: Scores | None = None
-        """A model's scores of the store, to be read with the packs."""
         if model is not None and self.collator.attention != "padded":
             self.collator = raysft.checked_collator(model, self.collator)
         if device is None:
             device = "cpu" if model is None else next(model.parameters()).device
         self.device = torch.device(device)
-        self.step, self.last_step = 0, steps
-        self._begun: dict[range, Iterator[pa.Table]] = {}
-        self._claimed = False
+
+        self.scores: Scores | None = None
+        """Set this to a model's scores of the store, and they are read with the packs."""
+        self.step = 0
+        self._stop_step = steps
+        self._tables_read_ahead: dict[range, Iterator[pa.Table]] = {}
+        self._holds_store = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The first step that has not been yielded whole, whatever was prefetched. It is the same on every rank."""
+        """Return the state at the first step that has not been yielded whole, whatever was prefetched.
+
+        It is the same on every rank.
+        """
         return self.plan.state(self.step)
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
-        """Go on from a state that was saved on any number of ranks."""
-        if (changes := self.plan.changes(state)) and not allow_changes:
+        """Resume from a state, which may have been saved on any number of ranks."""
+        changes = self.plan.changes(state)
+        if changes and not allow_changes:
             raise RaysftError(
                 f"this state belongs to other batches: {'; '.join(changes)}. "
                 "Restore those settings, or pass allow_changes=True to go on from the same step of the new order."
@@ -115,114 +150,161 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         self.step = int(state["step"])
 
     def __len__(self) -> int:
-        return len(self._remaining()) * self.accumulation
+        return len(self._remaining_steps()) * self.accumulation
 
     def read_ahead(self) -> None:
         """Start reading for the next iteration now, while the caller loads or compiles its model."""
-        self._begun = {self._remaining(): self._tables(self._remaining())}
+        steps = self._remaining_steps()
+        self._tables_read_ahead = {steps: self._tables(steps)}
 
     def __iter__(self) -> Iterator[Batch]:
-        self._refuse_mixed_lengths(", or use `raysft train` or `by_step()`, which keep them apart")
-        for step, batches in self._steps(self._micro_batches):
+        self._refuse_mixed_lengths()
+        for step, batches in self._batches_by_step(self._collate_micro_batches):
             for batch in batches:
-                self.step = step + batch["ends_step"]
+                self.step = step + 1 if batch["ends_step"] else step
                 yield batch
 
     def by_step(self) -> Iterator[list[Batch]]:
-        """The batches of each step as a list.
+        """Yield the batches of each step as a list.
 
         Padded batches are regrouped by length here, so that none is larger than its packs were. Their number then
         differs between ranks. The samples of a group stay together.
         """
-        regroups = self.collator.attention == "padded" and not OBJECTIVES[self.plan.store.objective].has_groups
-        if not regroups:
+        if self.collator.attention == "padded" and not self._has_groups:
+            collate = self._collate_by_length
+        else:
             self._refuse_mixed_lengths()
-        for step, batches in self._steps(self._regrouped if regroups else self._micro_batches):
+            collate = self._collate_micro_batches
+        for step, batches in self._batches_by_step(collate):
             self.step = step + 1
             yield batches
 
-    def _refuse_mixed_lengths(self, other_remedy: str = "") -> None:
-        if threshold := self.collator.apart_above:
-            raise RaysftError(
-                f"this model's LongRoPE changes a whole batch that has a sample of over {threshold:,} tokens. Prepare "
-                f"the store with --max-length {threshold}"
-                f"{other_remedy * (not OBJECTIVES[self.plan.store.objective].has_groups)}."
-            )
+    @property
+    def _has_groups(self) -> bool:
+        return OBJECTIVES[self.plan.store.objective].has_groups
 
-    def _remaining(self) -> range:
-        start, epoch = self.step if self.plan.side == "train" else 0, self.plan.steps_per_epoch
-        return range(start, (start // epoch + 1) * epoch if self.last_step is None else self.last_step)
+    def _refuse_mixed_lengths(self) -> None:
+        """Refuse to collate whole packs for a model whose long and short samples must not share a batch."""
+        threshold = self.collator.apart_above
+        if not threshold:
+            return
+        remedy = f"Prepare the store with --max-length {threshold}"
+        if self.collator.attention == "padded" and not self._has_groups:
+            remedy += ", or use `raysft train` or `by_step()`, which keep them apart"
+        raise RaysftError(
+            f"this model's LongRoPE changes a whole batch that has a sample of over {threshold:,} tokens. {remedy}."
+        )
 
-    def _tables(self, steps: range) -> Iterator[pa.Table]:
-        """This rank's rows of each fetch."""
-        if self.rank == 0 and not self._claimed:  # for as long as this object lives, so also between epochs
-            self._claimed, claim = True, ExitStack()
-            claim.enter_context(reading(self.plan.store.path))
-            weakref.finalize(self, claim.close)
-        if self._together and self.world_size > 1:
-            return exchanged_tables(self.plan, steps, self._read, self._group, self._sharing, self.scores)
+    def _remaining_steps(self) -> range:
+        start = self.step if self.plan.side == "train" else 0
+        if self._stop_step is not None:
+            return range(start, self._stop_step)
+        epoch = start // self.plan.steps_per_epoch
+        return range(start, (epoch + 1) * self.plan.steps_per_epoch)
 
-        def read(stretch: range) -> pa.Table:
-            fetch = fetch_of(self.plan, stretch, self.scores)
-            return dealt_to(self.rank // self._sharing, self._holders, fetch, self._read(fetch))
-
-        return ahead(read, self.plan.fetches(steps), 1)
-
-    def _read(self, fetch: Fetch) -> pa.Table:
-        return read_groups(fetch)
-
-    def _decoded(self, decoder: Decoder, wanted: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
-        """The pixels of the images of each of some steps. The caller draws them as it collates."""
-        return map(decoder.decoded, wanted)
-
-    def _shares(self, table: pa.Table, steps: range) -> Iterator[tuple[Share, Iterator[dict[str, Pixels]]]]:
-        """Each share, with what gives the pixels of its images."""
-        every, decoder = list(shares(table, steps)), self.collator.decoder
-        pixels: Iterator[dict[str, Pixels]] = repeat({})
-        if decoder and self.collator.attention != "padded":
-            pixels = self._decoded(decoder, [images_of(share.packs) for share in every])
-        return zip(every, repeat(pixels))
-
-    def _micro_batches(self, share: Share) -> list[Batch]:
-        size = self.micro_batch
-        return [self.collator(share.packs[at * size : (at + 1) * size]) for at in range(self.accumulation)]
-
-    def _regrouped(self, share: Share) -> list[Batch]:
-        samples = [sample for pack in share.packs for sample in pack.samples()]
-        groups = by_length(samples, self.micro_batch * self.plan.store.pack_length, self.collator.apart_above)
-        return [self.collator.pad(group) for group in groups or [[]]]
-
-    def _steps(self, collate: Callable[[Share], list[Batch]]) -> Iterator[tuple[int, list[Batch]]]:
+    def _batches_by_step(self, collate: Callable[[Share], list[Batch]]) -> Iterator[tuple[int, list[Batch]]]:
+        """Yield the number and the batches of each remaining step."""
         if torch.utils.data.get_worker_info() is not None:
             raise UsageError("raysft.Batches prefetches by itself. Iterate over it directly, or set num_workers=0.")
-        steps = self._remaining()
-        stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        steps = self._remaining_steps()
+        copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
-        def make(given: tuple[Share, Iterator[dict[str, Pixels]]]) -> tuple[int, Callable[[], list[Batch]]]:
-            share, pixels = given[0], next(given[1])
-            batches = collate(
-                replace(share, packs=[replace(one, pixels=pixels) for one in share.packs]) if pixels else share
+        def collate_step(upcoming: _StepToCollate) -> _CollatedStep:
+            share = _with_pixels(upcoming.share, next(upcoming.pixels))
+            batches = collate(share)
+            self._add_step_keys(batches, share)
+            if copy_stream is not None:
+                return _CollatedStep(share.step, start_copy(batches, copy_stream))
+            if self.device.type != "cpu":
+                batches = [to_device(batch, self.device) for batch in batches]
+            return _CollatedStep(share.step, lambda: batches)
+
+        for collated in map_ahead(collate_step, self._steps_to_collate(steps), depth=_STEPS_AHEAD):
+            yield collated.step, collated.finish_copy()
+
+    def _steps_to_collate(self, steps: range) -> Iterator[_StepToCollate]:
+        tables = self._tables_read_ahead.pop(steps, None)
+        if tables is None:
+            tables = self._tables(steps)
+        for table, fetch_steps in zip(tables, self.plan.fetches(steps), strict=True):
+            shares = list(shares_of(table, fetch_steps))
+            pixels: Iterator[dict[str, Pixels]] = repeat({})
+            if self.collator.decoder and self.collator.attention != "padded":
+                pixels = self._decoded(self.collator.decoder, [images_of(share.packs) for share in shares])
+            for share in shares:
+                yield _StepToCollate(share, pixels)
+
+    def _tables(self, steps: range) -> Iterator[pa.Table]:
+        """Start reading, and return an iterator that gives this rank's packs of each fetch as a table."""
+        if self.rank == 0 and not self._holds_store:
+            self._hold_store()
+        if self._together and self.world_size > 1:
+            return exchanged_tables(
+                self.plan,
+                steps,
+                self._read,
+                group=self._group,
+                context_parallel=self._context_parallel,
+                scores=self.scores,
             )
-            # Ranks average their gradients, so each divides by its even part of the global batch's weight.
-            divisor = share.step_weight / self._holders or 1.0
-            for at, batch in enumerate(batches):
-                ends = batch is batches[-1]
-                batch.update(num_items_in_batch=divisor, step=share.step, ends_step=ends, pack_ids=share.pack_ids)
-                if "groups" in batch:
-                    batch["best_tokens_in_batch"] = share.step_best_tokens / self._holders or 1.0
-                    batch["own_pack_ids"] = share.pack_ids[at * self.micro_batch :][: self.micro_batch]
-            if stream is not None:
-                return share.step, start_copy(batches, stream)
-            moved = batches if self.device.type == "cpu" else [to_device(batch, self.device) for batch in batches]
-            return share.step, lambda: moved
+        return tables_read_alone(
+            self.plan,
+            steps,
+            self._read,
+            rank=self.rank // self._context_parallel,
+            world_size=self._shares_per_step,
+            scores=self.scores,
+        )
 
-        read = self._begun.pop(steps) if steps in self._begun else self._tables(steps)
-        tables = zip(read, self.plan.fetches(steps), strict=True)
-        for step, finish in ahead(make, (share for pair in tables for share in self._shares(*pair)), _STEPS_AHEAD):
-            yield step, finish()
+    def _hold_store(self) -> None:
+        """Mark the store as being read for as long as this object lives, and so also between epochs."""
+        self._holds_store = True
+        claim = ExitStack()
+        claim.enter_context(reading(self.plan.store.path))
+        weakref.finalize(self, claim.close)
+
+    def _read(self, fetch: Fetch) -> pa.Table:
+        """Read the row groups of a fetch. `RayBatches` has a task do this."""
+        return read_groups(fetch)
+
+    def _decoded(self, decoder: Decoder, images_by_step: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
+        """Decode the images of each step when the collating thread asks for them. `RayBatches` has tasks do this."""
+        return map(decoder.decoded, images_by_step)
+
+    def _collate_micro_batches(self, share: Share) -> list[Batch]:
+        """Return `accumulation` batches. Where the share is short, the last of them have no packs."""
+        return [self.collator(share.packs[self._micro_batch_slice(number)]) for number in range(self.accumulation)]
+
+    def _collate_by_length(self, share: Share) -> list[Batch]:
+        samples = [sample for pack in share.packs for sample in pack.samples()]
+        if not samples:
+            return [self.collator.pad([])]
+        budget = self.micro_batch * self.plan.store.pack_length
+        return [self.collator.pad(bucket) for bucket in by_length(samples, budget, self.collator.apart_above)]
+
+    def _micro_batch_slice(self, number: int) -> slice:
+        return slice(number * self.micro_batch, (number + 1) * self.micro_batch)
+
+    def _add_step_keys(self, batches: list[Batch], share: Share) -> None:
+        for number, batch in enumerate(batches):
+            # Ranks average their gradients, so each divides its loss by an even part of the global batch's weight.
+            batch["num_items_in_batch"] = (share.step_weight / self._shares_per_step) or 1.0
+            batch["step"] = share.step
+            batch["ends_step"] = number == len(batches) - 1
+            batch["pack_ids"] = share.pack_ids
+            if "groups" in batch:
+                batch["best_tokens_in_batch"] = (share.step_best_tokens / self._shares_per_step) or 1.0
+                batch["own_pack_ids"] = share.pack_ids[self._micro_batch_slice(number)]
 
 
-def _place(rank: int | None, world_size: int | None, group: Any) -> tuple[int, int]:
+def _with_pixels(share: Share, pixels: dict[str, Pixels]) -> Share:
+    if not pixels:
+        return share
+    return replace(share, packs=[replace(pack, pixels=pixels) for pack in share.packs])
+
+
+def _rank_and_world_size(rank: int | None, world_size: int | None, group: Any) -> tuple[int, int]:
+    """Return those that the user gave, or else the process group's, or else those that torchrun has set."""
     if rank is None and world_size is None:
         if dist.is_initialized():
             return dist.get_rank(group), dist.get_world_size(group)

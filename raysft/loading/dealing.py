@@ -1,8 +1,13 @@
-"""Spreading the packs of a step over the ranks, so that they finish together."""
+"""Dealing gives each pack of a step to a rank, so that all ranks finish the step at about the same time.
+
+A pack's work is an estimate of what it costs a model. Its unit is one token attending to one other.
+"""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,92 +16,147 @@ from numpy.typing import NDArray
 from raysft.errors import UsageError
 from raysft.ragged import Indices
 
-# In a model of 1B to 8B parameters, attending to this many tokens costs about as much as the rest of a token's work,
-_ATTENDED_PER_TOKEN = 8192
-# and so do the logits of this many trained tokens.
-_LOGITS_PER_TOKEN = 8
-# and this many patches of an image in the vision tower.
-_PATCHES_PER_TOKEN = 4
+# In a model of 1B to 8B parameters, a token's work outside attention is about that of attending to 8,192 tokens.
+_TOKEN_WORK = 8192
+# The logits of 8 trained tokens cost as much as one token, and so do 4 patches of an image in the vision tower.
+_LOGITS_WORK = _TOKEN_WORK // 8
+_PATCH_WORK = _TOKEN_WORK // 4
 
 
 @dataclass(frozen=True)
 class Measures:
-    """What dealing and the loss need to know of some packs, by ascending id."""
+    """What dealing and the loss need to know of some packs. Each array has an entry for each pack."""
 
     ids: Indices
+    """The packs' ids, in ascending order."""
     work: Indices
     weight: NDArray[np.float64]
-    """The sum of its loss weights, or the number of its groups."""
+    """The sum of the pack's loss weights. In a store of groups, it is the number of the pack's groups."""
     longest: Indices
+    """The length of its longest sample."""
     best_tokens: Indices
-    """The targets of its groups' best answers."""
+    """The number of targets in the best answers of its groups."""
 
-
-def check_divides(global_batch: int, world_size: int, micro_batch: int | None = None, uneven: bool = False) -> None:
-    if world_size < 1 or (micro_batch is not None and micro_batch < 1):
-        raise UsageError("the number of workers and the micro-batch must each be at least 1.")
-    unit = world_size * (micro_batch or 1)
-    if global_batch % unit and not uneven:
-        each = f" in micro-batches of {micro_batch}" if (micro_batch or 1) > 1 else ""
-        raise UsageError(
-            f"a global batch of {global_batch} packs cannot be divided among {world_size} workers{each}. "
-            f"Make it a multiple of {unit}, such as {-(-global_batch // unit) * unit}, or pass --uneven (uneven=True) "
-            "to fill the gaps with weightless padding."
+    @classmethod
+    def join(cls, parts: Sequence["Measures"]) -> "Measures":
+        return cls(
+            ids=np.concatenate([part.ids for part in parts]),
+            work=np.concatenate([part.work for part in parts]),
+            weight=np.concatenate([part.weight for part in parts]),
+            longest=np.concatenate([part.longest for part in parts]),
+            best_tokens=np.concatenate([part.best_tokens for part in parts]),
         )
 
 
+def check_divides(global_batch: int, world_size: int, micro_batch: int | None = None, uneven: bool = False) -> None:
+    """Refuse a global batch that does not give every rank the same number of full micro-batches."""
+    if world_size < 1 or (micro_batch is not None and micro_batch < 1):
+        raise UsageError("the number of workers and the micro-batch must each be at least 1.")
+    micro_batch = micro_batch or 1
+    multiple = world_size * micro_batch
+    if uneven or global_batch % multiple == 0:
+        return
+    in_micro_batches = f" in micro-batches of {micro_batch}" if micro_batch > 1 else ""
+    next_multiple = math.ceil(global_batch / multiple) * multiple
+    raise UsageError(
+        f"a global batch of {global_batch} packs cannot be divided among {world_size} workers{in_micro_batches}. "
+        f"Make it a multiple of {multiple}, such as {next_multiple}, or pass --uneven (uneven=True) "
+        "to fill the gaps with weightless padding."
+    )
+
+
 def most_packs(global_batch: int, world_size: int) -> int:
-    """The most packs that one rank takes in a step."""
-    return -(-global_batch // world_size)
+    """Return the most packs that one rank takes in a step."""
+    return math.ceil(global_batch / world_size)
 
 
 def measure(table: pa.Table, ids: Indices) -> Measures:
-    """Measure the rows of a table from their runs alone."""
+    """Measure the packs of a table, which have these ids. Only their runs are read, and not their tokens."""
     if not len(ids):
-        return Measures(ids, ids, np.empty(0), ids, ids)
-    columns = [table[name].combine_chunks() for name in ("run_length", "run_parent", "run_weight")]
-    length, parent, weight = (column.flatten().to_numpy() for column in columns)
-    length, runs = length.astype(np.int64), columns[0].value_lengths().to_numpy()
-    firsts = np.cumsum(runs) - runs
-    # The depth at which each run ends, by pointer doubling. The extra last item is the parent of every root.
-    above = np.append(np.where(parent < 0, -1, parent + np.repeat(firsts, runs)), -1)
-    depth = np.append(length, 0)
-    while (above >= 0).any():
-        depth, above = depth + depth[above], above[above]
-    depth = depth[:-1]
-    attended = length * (2 * depth - length + 1) // 2
-    work = attended + length * (_ATTENDED_PER_TOKEN + (weight > 0) * (_ATTENDED_PER_TOKEN // _LOGITS_PER_TOKEN))
-    weights, best = np.add.reduceat(weight * length, firsts), np.zeros_like(ids)
-    if "groups" in table.column_names:
-        weights, best = table["groups"].to_numpy().astype(np.float64), table["best_tokens"].to_numpy()
-    work = np.add.reduceat(work, firsts)
+        return Measures(ids, work=ids, weight=np.empty(0), longest=ids, best_tokens=ids)
+    # These arrays hold the runs of all the packs end to end.
+    length_lists = table["run_length"].combine_chunks()
+    run_lengths = length_lists.flatten().to_numpy().astype(np.int64)
+    run_parents = table["run_parent"].combine_chunks().flatten().to_numpy()
+    run_weights = table["run_weight"].combine_chunks().flatten().to_numpy()
+    runs_per_pack = length_lists.value_lengths().to_numpy()
+    first_runs = np.cumsum(runs_per_pack) - runs_per_pack
+    run_parents = np.where(run_parents < 0, -1, run_parents + np.repeat(first_runs, runs_per_pack))
+    end_depths = _end_depths(run_lengths, run_parents)
+
+    # The token at depth d attends to d tokens, counting from 1. This is the sum of that over a run.
+    attention_work = run_lengths * (2 * end_depths - run_lengths + 1) // 2
+    work_per_token = np.where(run_weights > 0, _TOKEN_WORK + _LOGITS_WORK, _TOKEN_WORK)
+    work = np.add.reduceat(attention_work + run_lengths * work_per_token, first_runs)
     if "patches" in table.column_names:
-        work += table["patches"].fill_null(0).to_numpy() * (_ATTENDED_PER_TOKEN // _PATCHES_PER_TOKEN)
-    return Measures(ids, work, weights, np.maximum.reduceat(depth, firsts), best)
+        work += table["patches"].fill_null(0).to_numpy() * _PATCH_WORK
+
+    if "groups" in table.column_names:
+        weight = table["groups"].to_numpy().astype(np.float64)
+        best_tokens = table["best_tokens"].to_numpy()
+    else:
+        weight = np.add.reduceat(run_weights * run_lengths, first_runs)
+        best_tokens = np.zeros_like(ids)
+    return Measures(ids, work, weight, longest=np.maximum.reduceat(end_depths, first_runs), best_tokens=best_tokens)
+
+
+def _end_depths(run_lengths: Indices, run_parents: Indices) -> Indices:
+    """Return the number of tokens from the root to the end of each run.
+
+    This is pointer doubling: each round adds what the ancestor has summed so far, and jumps to the ancestor's ancestor.
+    """
+    # The extra last entry, which index -1 finds, is the parent of every root.
+    ancestors = np.append(run_parents, -1)
+    depths = np.append(run_lengths, 0)
+    while (ancestors >= 0).any():
+        depths = depths + depths[ancestors]
+        ancestors = ancestors[ancestors]
+    return depths[:-1]
+
+
+class _Load(NamedTuple):
+    """What a rank has been dealt so far. The rank with the least sorts first."""
+
+    work: int
+    packs: int
+    rank: int
 
 
 def deal(work: Sequence[int], world_size: int, per_rank: int) -> list[int]:
-    """The rank of each pack: the heaviest first, each to the rank with the least work that still has room."""
-    ranks, open_ranks = [0] * len(work), [(0, 0, rank) for rank in range(world_size)]
+    """Return the rank of each pack. The heaviest goes first, each to the rank with the least work that has room."""
+    rank_of_pack = [0] * len(work)
+    with_room = [_Load(0, 0, rank) for rank in range(world_size)]
     for pack in sorted(range(len(work)), key=work.__getitem__, reverse=True):
-        load, held, ranks[pack] = heapq.heappop(open_ranks)
-        if held + 1 < per_rank:
-            heapq.heappush(open_ranks, (load + work[pack], held + 1, ranks[pack]))
-    return ranks
+        load = heapq.heappop(with_room)
+        rank_of_pack[pack] = load.rank
+        if load.packs + 1 < per_rank:
+            heapq.heappush(with_room, _Load(load.work + work[pack], load.packs + 1, load.rank))
+    return rank_of_pack
 
 
 def deal_steps(
-    first: int, steps: Sequence[Indices], measures: Measures, world_size: int, global_batch: int
+    first_step: int, ids_by_step: Sequence[Indices], measures: Measures, world_size: int, global_batch: int
 ) -> pa.Table:
-    """A row for each pack of each step, in order: `pack_id`, `step`, `rank`, and what the step's loss is divided by."""
+    """Deal the packs of consecutive steps, and return a table with a row for each pack of each step, in order.
+
+    `step_weight` and `step_best_tokens` are sums over the whole step. Its losses are divided by them.
+    """
     per_rank = most_packs(global_batch, world_size)
-    rows, sizes = [np.searchsorted(measures.ids, ids) for ids in steps], [len(ids) for ids in steps]
+    ranks = []
+    step_weights = []
+    step_best_tokens = []
+    for ids in ids_by_step:
+        measured = np.searchsorted(measures.ids, ids)
+        ranks.append(deal(measures.work[measured].tolist(), world_size, per_rank))
+        step_weights.append(measures.weight[measured].sum())
+        step_best_tokens.append(measures.best_tokens[measured].sum())
+    packs_per_step = [len(ids) for ids in ids_by_step]
     return pa.table(
         {
-            "pack_id": np.concatenate(steps),
-            "step": np.repeat(np.arange(first, first + len(steps)), sizes),
-            "rank": np.concatenate([deal(measures.work[at].tolist(), world_size, per_rank) for at in rows]),
-            "step_weight": np.repeat([measures.weight[at].sum() for at in rows], sizes),
-            "step_best_tokens": np.repeat([measures.best_tokens[at].sum() for at in rows], sizes),
+            "pack_id": np.concatenate(ids_by_step),
+            "step": np.repeat(np.arange(first_step, first_step + len(ids_by_step)), packs_per_step),
+            "rank": np.concatenate(ranks),
+            "step_weight": np.repeat(step_weights, packs_per_step),
+            "step_best_tokens": np.repeat(step_best_tokens, packs_per_step),
         }
     )

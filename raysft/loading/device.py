@@ -1,7 +1,6 @@
-"""Copying batches to a device while it is busy with earlier ones."""
+"""The loader copies batches to a device while that device is busy with earlier ones."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -10,27 +9,36 @@ from raysft.loading.collate import Batch
 
 
 def to_device(batch: Batch, device: torch.device, pinned: bool = False) -> Batch:
-    def moved(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return (value.pin_memory() if pinned else value).to(device, non_blocking=pinned)
-        return to_device(value, device, pinned) if isinstance(value, dict) else value
-
-    return {key: moved(value) for key, value in batch.items()}
+    """Return the batch with its tensors on a device. With `pinned`, the copies may still be under way."""
+    moved = {}
+    for key, content in batch.items():
+        if isinstance(content, torch.Tensor):
+            source = content.pin_memory() if pinned else content
+            moved[key] = source.to(device, non_blocking=pinned)
+        elif isinstance(content, dict):
+            moved[key] = to_device(content, device, pinned=pinned)
+        else:
+            moved[key] = content
+    return moved
 
 
 def start_copy(batches: list[Batch], stream: "torch.cuda.Stream") -> Callable[[], list[Batch]]:
-    """Copy from pinned memory on a side stream. The result is to be called by the thread that uses the batches."""
+    """Start to copy batches to a GPU, from pinned memory and on a side stream.
+
+    Return a function that gives the copied batches. The thread that will use them must be the one that calls it.
+    """
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         moved = [to_device(batch, stream.device, pinned=True) for batch in batches]
-        copied = stream.record_event()
+        copy_done = stream.record_event()
 
-    def finish() -> list[Batch]:
-        current = torch.cuda.current_stream(stream.device)
-        current.wait_event(copied)
+    def finish_copy() -> list[Batch]:
+        compute_stream = torch.cuda.current_stream(stream.device)
+        compute_stream.wait_event(copy_done)
         for batch in moved:
-            for value in tree_leaves(batch):
-                if isinstance(value, torch.Tensor):
-                    value.record_stream(current)  # or the side stream could reuse this memory while it is being read
+            for leaf in tree_leaves(batch):
+                if isinstance(leaf, torch.Tensor):
+                    # Otherwise the side stream could reuse this memory while it is being read.
+                    leaf.record_stream(compute_stream)
         return moved
 
-    return finish
+    return finish_copy

@@ -1,4 +1,8 @@
-"""Which source each place in the stream draws from. All of it is integer arithmetic on sizes and weights."""
+"""Training draws an endless stream of packs. Mixing decides which source each position of that stream draws from.
+
+A source's rate is a whole number, in proportion to how often its packs are drawn. All else is integer arithmetic on
+the rates, so any position can be worked out without those before it. `plan.py` and the reports call this.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +15,8 @@ from numpy.typing import NDArray
 from raysft.errors import UsageError
 
 MixBy = Literal["packs", "tokens"]
-_RESOLUTION = 1 << 30
+_RATE_TOTAL = 1 << 30
+"""Rates that are made from weights add up to about this."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +27,12 @@ class SourceSize:
     trained_tokens: int
     weight: float | None = None
     repeat: int = 1
-    """Its passes in an epoch, where no source has a positive weight."""
+    """How often an epoch goes through the source. This counts only where no source has a positive weight."""
 
 
 @dataclass(frozen=True)
 class Draw:
-    """What a run takes from one source. Tokens are estimated from the source's mean pack."""
+    """What a run takes from one source. The tokens are estimated from the source's mean pack."""
 
     name: str
     packs: int
@@ -37,86 +42,120 @@ class Draw:
 
 
 def reweigh(sources: Sequence[SourceSize], weights: Mapping[str, float]) -> list[SourceSize]:
-    """The sources with some weights replaced. A source goes by its name, or by the last parts of its path."""
-    changed = {}
-    for name, weight in weights.items():
-        found = [one.name for one in sources if one.name == name]
-        found = found or [one.name for one in sources if one.name.endswith(f"/{name}")]
-        if len(found) != 1:
-            known = ", ".join(source.name for source in sources)
-            raise UsageError(f"a weight is given for {name!r}, which is not one source of this store. It has: {known}.")
+    """Return the sources with some weights replaced. A key is a source's name, or the last parts of its path."""
+    names = [source.name for source in sources]
+    new_weights = {}
+    for key, weight in weights.items():
+        matches = [name for name in names if name == key]
+        if not matches:
+            matches = [name for name in names if name.endswith(f"/{key}")]
+        if len(matches) != 1:
+            known = ", ".join(names)
+            raise UsageError(f"a weight is given for {key!r}, which is not one source of this store. It has: {known}.")
         if not 0 <= weight < math.inf:
-            raise UsageError(f"the weight of {name} is {weight}. Give a positive number, or 0 to leave the source out.")
-        changed[found[0]] = float(weight)
-    return [replace(source, weight=changed.get(source.name, source.weight)) for source in sources]
+            raise UsageError(f"the weight of {key} is {weight}. Give a positive number, or 0 to leave the source out.")
+        new_weights[matches[0]] = float(weight)
+    return [replace(source, weight=new_weights.get(source.name, source.weight)) for source in sources]
 
 
 def rates(sources: Sequence[SourceSize], by: MixBy = "packs") -> list[int]:
-    """Whole numbers in the proportion in which the sources' packs are drawn."""
+    """Return the rate of each source."""
     if by not in ("packs", "tokens"):
         raise UsageError(f"mix_by is {by!r}. Weights are shares of 'packs' or of trained 'tokens'.")
     if not any(source.packs and source.weight != 0 for source in sources):
         raise UsageError("every source has weight 0 or no packs. Give a positive weight to one that has some.")
-    if not any(source.weight for source in sources):
+    if not _is_weighted(sources):
         return [source.packs * source.repeat if source.weight is None else 0 for source in sources]
-    shares = [(1.0 if source.weight is None else source.weight) if source.packs else 0.0 for source in sources]
-    shares = [share / max(shares) for share in shares]
-    if by == "tokens":
-        shares = [share * one.packs / max(one.trained_tokens, 1) for share, one in zip(shares, sources, strict=True)]
+
+    weights = [_weight_in_mix(source) for source in sources]
+    largest = max(weights)
+    shares = []
+    for source, weight in zip(sources, weights, strict=True):
+        share = weight / largest
+        if by == "tokens":
+            share = share * source.packs / max(source.trained_tokens, 1)
+        shares.append(share)
     total = math.fsum(shares)
-    return [max(1, round(share / total * _RESOLUTION)) if share else 0 for share in shares]
+    return [max(1, round(share / total * _RATE_TOTAL)) if share else 0 for share in shares]
+
+
+def _is_weighted(sources: Sequence[SourceSize]) -> bool:
+    """Return whether any source has a positive weight. A weight of 0 only leaves its source out."""
+    return any(source.weight for source in sources)
+
+
+def _weight_in_mix(source: SourceSize) -> float:
+    if not source.packs:
+        return 0.0
+    if source.weight is None:
+        return 1.0
+    return source.weight
 
 
 def epoch_packs(sources: Sequence[SourceSize]) -> int:
-    weighed = any(source.weight for source in sources)
-    return sum(source.packs * (1 if weighed else source.repeat) for source in sources if source.weight != 0)
-
-
-# The stream is dealt between two halves of the sources as a line is drawn on a grid, and so on within each half.
-# Over any stretch, a source's count is then off by less than one pack for each halving.
-
-
-def _to_first_half(rate: Sequence[int], position: int) -> tuple[int, int]:
-    total = sum(rate)
-    return divmod(position * sum(rate[: len(rate) // 2]) + total // 2, total)
-
-
-def drawn_before(rate: Sequence[int], position: int) -> list[int]:
-    """How many packs each source has given before a position of the stream."""
-    if len(rate) == 1 or not position:
-        return [position] * len(rate)
-    half, (first, _) = len(rate) // 2, _to_first_half(rate, position)
-    return drawn_before(rate[:half], first) + drawn_before(rate[half:], position - first)
-
-
-def sources_at(rate: Sequence[int], position: int, count: int) -> NDArray[np.int64]:
-    """The index of the source of each of `count` positions."""
-    sources = np.zeros(count, np.int64)
-    if len(rate) > 1 and count:
-        half, (first, remainder) = len(rate) // 2, _to_first_half(rate, position)
-        in_first = np.diff((remainder + np.arange(count + 1) * sum(rate[:half])) // sum(rate)) > 0
-        taken = int(in_first.sum())
-        sources[in_first] = sources_at(rate[:half], first, taken)
-        sources[~in_first] = half + sources_at(rate[half:], position - first, count - taken)
-    return sources
+    """Return the number of packs in an epoch."""
+    included = [source for source in sources if source.weight != 0]
+    if _is_weighted(sources):
+        return sum(source.packs for source in included)
+    return sum(source.packs * source.repeat for source in included)
 
 
 def steps_per_epoch(sources: Sequence[SourceSize], global_batch: int) -> int:
-    return -(-epoch_packs(sources) // global_batch)
+    return math.ceil(epoch_packs(sources) / global_batch)
 
 
-def position_of(step: int, epoch: int, global_batch: int) -> int:
-    """The number of packs before a step, where an epoch has `epoch` packs and its last batch may be short."""
-    epochs, within = divmod(step, -(-epoch // global_batch))
-    return epochs * epoch + within * global_batch
+def position_of(step: int, packs_per_epoch: int, global_batch: int) -> int:
+    """Return the number of packs before a step. The last step of each epoch may be short."""
+    epochs, step_in_epoch = divmod(step, math.ceil(packs_per_epoch / global_batch))
+    return epochs * packs_per_epoch + step_in_epoch * global_batch
+
+
+# The sources are cut into two halves, and the stream goes to the one or the other as evenly as Bresenham's algorithm
+# draws a line on a grid. Each half then divides its own stream in the same way. Over any stretch of the stream, a
+# source's count is off by less than one pack for each halving.
+
+
+def _first_half_count(source_rates: Sequence[int], position: int) -> tuple[int, int]:
+    """Return how many packs before a position come from the first half of the sources, and the division's remainder."""
+    total_rate = sum(source_rates)
+    first_half_rate = sum(source_rates[: len(source_rates) // 2])
+    return divmod(position * first_half_rate + total_rate // 2, total_rate)
+
+
+def drawn_before(source_rates: Sequence[int], position: int) -> list[int]:
+    """Return how many packs each source has given before a position of the stream."""
+    if position == 0:
+        return [0] * len(source_rates)
+    if len(source_rates) == 1:
+        return [position]
+    half = len(source_rates) // 2
+    from_first, _ = _first_half_count(source_rates, position)
+    return drawn_before(source_rates[:half], from_first) + drawn_before(source_rates[half:], position - from_first)
+
+
+def sources_at(source_rates: Sequence[int], position: int, count: int) -> NDArray[np.int64]:
+    """Return the index of the source of each of `count` positions, from `position` on."""
+    sources = np.zeros(count, np.int64)
+    if len(source_rates) <= 1 or count == 0:
+        return sources
+    half = len(source_rates) // 2
+    from_first, remainder = _first_half_count(source_rates, position)
+    # A position draws from the first half wherever that half's count goes up.
+    running_count = (remainder + np.arange(count + 1) * sum(source_rates[:half])) // sum(source_rates)
+    is_first_half = np.diff(running_count) > 0
+    in_first = int(is_first_half.sum())
+    sources[is_first_half] = sources_at(source_rates[:half], from_first, in_first)
+    sources[~is_first_half] = half + sources_at(source_rates[half:], position - from_first, count - in_first)
+    return sources
 
 
 def forecast(sources: Sequence[SourceSize], global_batch: int, steps: int, by: MixBy = "packs") -> list[Draw]:
-    """What the first `steps` steps take from each source."""
-    counts = drawn_before(rates(sources, by), position_of(steps, epoch_packs(sources), global_batch))
+    """Return what the first `steps` steps take from each source."""
+    packs_drawn = drawn_before(rates(sources, by), position_of(steps, epoch_packs(sources), global_batch))
     draws = []
-    for source, packs in zip(sources, counts, strict=True):
+    for source, packs in zip(sources, packs_drawn, strict=True):
         epochs = packs / max(source.packs, 1)
-        tokens, trained = round(source.tokens * epochs), round(source.trained_tokens * epochs)
-        draws.append(Draw(source.name, packs, tokens, trained, epochs))
+        tokens = round(source.tokens * epochs)
+        trained_tokens = round(source.trained_tokens * epochs)
+        draws.append(Draw(source.name, packs, tokens, trained_tokens, epochs))
     return draws

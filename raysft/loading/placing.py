@@ -1,4 +1,8 @@
-"""Where a batch's images stand among its tokens, and their pixels as tensors."""
+"""The keys that the collator adds for images: where they stand among the tokens, and their pixels as tensors.
+
+A feature is one vector of the vision tower's output. It replaces the embedding of one of the image's tokens.
+`modeling/vision.py` reads these keys.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,68 +10,101 @@ from typing import Any
 import numpy as np
 import torch
 
-from raysft.images.pixels import Decoder
-from raysft.images.processor import TOKEN_TYPE_KEYS
+from raysft.images.pixels import Decoder, Pixels
+from raysft.images.processor import TOKEN_KINDS
 from raysft.loading.unrolled import Unrolled
 from raysft.types import Image, ImageSpan, Pack, Sample
 
 
 def spans_of(pack: Pack) -> list[ImageSpan]:
-    """A pack's images, counted along the pack. One that samples share is there once."""
-    found = {}
+    """Return a pack's images in order, with spans counted along the pack. An image that samples share comes once."""
+    by_start = {}
     for member, path in pack.paths():
-        if member.images:
-            places = np.concatenate([np.arange(part.start, part.stop) for part in path])
-            for span in member.images:
-                start = int(places[span.start])
-                found[start] = span._replace(start=start, end=start + span.end - span.start)
-    return [found[start] for start in sorted(found)]
+        if not member.images:
+            continue
+        index_in_pack = np.concatenate([np.arange(run.start, run.stop) for run in path])
+        for span in member.images:
+            start = int(index_in_pack[span.start])
+            by_start[start] = span._replace(start=start, end=start + span.end - span.start)
+    return [by_start[start] for start in sorted(by_start)]
 
 
 def images_of(packs: Sequence[Pack]) -> list[Image]:
-    """The distinct images of some packs."""
-    return list(dict.fromkeys(span.image for pack in packs for member in pack.members for span in member.images))
+    """Return the distinct images of some packs."""
+    images = []
+    for pack in packs:
+        images += [span.image for member in pack.members for span in member.images]
+    return list(dict.fromkeys(images))
 
 
-def _along_row(packs: Sequence[Pack]) -> Iterator[tuple[int, int, Image]]:
-    before = 0
+def packed_image_keys(
+    decoder: Decoder, packs_by_row: Sequence[Sequence[Pack]], rows: Sequence[Unrolled], width: int
+) -> dict[str, Any]:
+    """Return the keys `images` and `image_rows` of a packed batch.
+
+    `image_rows` has the shape of `input_ids`. It holds the index of each token's feature, or -1 for a token of text.
+    `images` holds the `pixels` of the distinct images, their number of `features`, and the `places` where they stand.
+    """
+    image_rows = np.full((len(rows), width), -1)
+    places = []
+    number_of: dict[Image, int] = {}
+    first_feature_of: dict[Image, int] = {}
+    features = 0
+    for row_number, (packs, row) in enumerate(zip(packs_by_row, rows, strict=True)):
+        for start, end, image, _ in _spans_along_row(packs):
+            # A span may also hold tokens that take no feature, such as the breaks between an image's tiles.
+            feature_tokens = start + np.flatnonzero(row.ids[start:end] == row.ids[start])
+            if image not in number_of:
+                number_of[image] = len(number_of)
+                first_feature_of[image] = features
+                features += len(feature_tokens)
+            image_rows[row_number, feature_tokens] = first_feature_of[image] + np.arange(len(feature_tokens))
+            # A plain tuple, since trainers rebuild the containers of a batch as they move it to a device.
+            subtree_end = int(row.end[start])
+            places.append((row_number, start, end, subtree_end, number_of[image]))
+    if not places:
+        return _no_image_keys(decoder)
+    pixels = _joined_pixels(decoder, packs_by_row, list(number_of))
+    return {
+        "images": {"pixels": pixels, "places": places, "features": features},
+        "image_rows": torch.from_numpy(image_rows),
+    }
+
+
+def padded_image_keys(decoder: Decoder, samples: Sequence[Sample], input_ids: torch.Tensor) -> dict[str, Any]:
+    """Return the key `images` of a padded batch, made by the model's own processor. This is the slow twin."""
+    with_images = [sample for sample in samples if sample.images]
+    if not with_images:
+        return _no_image_keys(decoder)
+    processed = decoder.processed([[span.image for span in sample.images] for sample in with_images])
+    first = with_images[0]
+    image_token = int(first.ids[first.images[0].start])
+    is_image = (input_ids == image_token).long()
+    token_kinds = {key: is_image for key in TOKEN_KINDS if key in processed}
+    return {"images": {"processed": processed | token_kinds}}
+
+
+def _no_image_keys(decoder: Decoder) -> dict[str, Any]:
+    """A rank whose batch has no image may still have to run the tower, so it gets the means to make a blank one."""
+    return {"images": {"blank": decoder.blank}}
+
+
+def _spans_along_row(packs: Sequence[Pack]) -> Iterator[ImageSpan]:
+    offset = 0
     for pack in packs:
         for span in spans_of(pack):
-            yield before + span.start, before + span.end, span.image
-        before += len(pack.ids)
+            yield span._replace(start=offset + span.start, end=offset + span.end)
+        offset += len(pack.ids)
 
 
-def packed_images(
-    decoder: Decoder, held: Sequence[Sequence[Pack]], rows: Sequence[Unrolled], width: int
-) -> dict[str, Any]:
-    """The keys `images` and `image_rows` of a packed batch. `held` has the packs of each row."""
-    image_rows, places = np.full((len(rows), width), -1), []
-    firsts: dict[Image, tuple[int, int]] = {}  # each distinct image's number, and the first of its features
-    features = 0
-    for line, (packs, row) in enumerate(zip(held, rows, strict=True)):
-        for start, end, image in _along_row(packs):
-            tokens = start + np.flatnonzero(row.ids[start:end] == row.ids[start])
-            if image not in firsts:
-                firsts[image] = len(firsts), features
-                features += len(tokens)
-            number, first = firsts[image]
-            image_rows[line, tokens] = first + np.arange(len(tokens))
-            places.append((line, start, end, int(row.end[start]), number))
-    if not places:
-        return {"images": {"blank": decoder.blank}}
-    ready = {name: one for packs in held for pack in packs for name, one in (pack.pixels or {}).items()}
-    ready |= decoder.decoded([image for image in firsts if image.name not in ready])
-    pixels = {key: torch.from_numpy(one) for key, one in decoder.joined([ready[one.name] for one in firsts]).items()}
-    images = {"pixels": pixels, "places": places, "features": features}
-    return {"images": images, "image_rows": torch.from_numpy(image_rows)}
-
-
-def padded_images(decoder: Decoder, samples: Sequence[Sample], ids: torch.Tensor) -> dict[str, Any]:
-    """The key `images` of a padded batch: what the model's own processor gives. It is the slow twin."""
-    seeing = [sample for sample in samples if sample.images]
-    if not seeing:
-        return {"images": {"blank": decoder.blank}}
-    processed = decoder.processed([[span.image for span in sample.images] for sample in seeing])
-    is_image = (ids == int(seeing[0].ids[seeing[0].images[0].start])).long()
-    kinds = {key: is_image for key in TOKEN_TYPE_KEYS if key in processed}
-    return {"images": {"processed": processed | kinds}}
+def _joined_pixels(
+    decoder: Decoder, packs_by_row: Sequence[Sequence[Pack]], images: list[Image]
+) -> dict[str, torch.Tensor]:
+    """Return the tower's inputs for these images. Those that the loader has not decoded ahead are decoded here."""
+    decoded: dict[str, Pixels] = {}
+    for packs in packs_by_row:
+        for pack in packs:
+            decoded |= pack.pixels or {}
+    decoded |= decoder.decoded([image for image in images if image.name not in decoded])
+    joined = decoder.joined([decoded[image.name] for image in images])
+    return {key: torch.from_numpy(array) for key, array in joined.items()}

@@ -1,5 +1,11 @@
-"""The packs of every step, as a pure function of store, seed, weights and batch size. It needs the manifest alone."""
+"""The plan says which packs each step trains on. It is a pure function of the store, seed, weights and batch size.
 
+It needs only the manifest, so a run can resume at any step, on any number of workers. A pack's id is its number among
+all the packs of its side. A window is a range of consecutive steps whose packs are shuffled together and read at once.
+`mixing.py` picks the source of each pack, and `shuffle.py` picks the pack within that source.
+"""
+
+import math
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -16,12 +22,12 @@ from raysft.store.reader import Store
 from raysft.types import Side
 
 STATE_VERSION = 1
-"""Changes whenever the same settings would give other batches."""
+"""Raise this whenever the same settings would give other batches."""
 
 WINDOW_GROUPS = 96
-"""Row groups that are read and shuffled together: at most 25 M tokens, or 100 MB."""
+"""A window holds the packs of this many row groups: at most 25 M tokens, or 100 MB."""
 
-_STATE_NAMES = {
+_SETTING_NAMES = {
     "version": "version of raysft's order",
     "fingerprint": "store",
     "side": "side",
@@ -31,10 +37,11 @@ _STATE_NAMES = {
     "mix_by": "mix_by",
     "global_batch": "global batch",
 }
+"""The keys of a saved state that decide the order, and what a message calls each."""
 
 
 class Plan:
-    """Steps count from 0, and go on through any number of epochs. An epoch's last step may be short."""
+    """The packs of every step. Steps count from 0 through any number of epochs, and an epoch's last may be short."""
 
     def __init__(
         self,
@@ -48,83 +55,126 @@ class Plan:
     ) -> None:
         if global_batch < 1:
             raise UsageError(f"the global batch is {global_batch}. It must be at least 1 pack.")
-        self.store, self.global_batch, self.mix_by, self.side = store, global_batch, mix_by, side
-        self.seed = int(store.manifest.recipe.get("seed", 0) if seed is None else seed)
+        if seed is None:
+            seed = store.manifest.recipe.get("seed", 0)
+        self.store = store
+        self.global_batch = global_batch
+        self.mix_by = mix_by
+        self.side = side
+        self.seed = int(seed)
         self.shards = store.shards(side)
         self.first_ids = [0, *accumulate(shard.packs for shard in self.shards)]
+        """The id of each shard's first pack, and then the number of all packs."""
         if not self.first_ids[-1]:
             remedy = "Prepare it with --eval or --eval-fraction." if side == "eval" else "Lower --eval-fraction."
             raise RaysftError(f"the store has no {side} packs. {remedy}")
-        places: dict[str, list[int]] = {}
-        for at, shard in enumerate(self.shards):
-            places.setdefault(shard.source, []).append(at)
-        described = {source.name: source for source in reversed(store.manifest.sources)}
-        given = store.manifest.recipe.get("sources", ()) if side == "train" else ()
-        repeats = {source.get("name", source["path"]): source.get("repeat", 1) for source in given}
-        sources, self._orders = [], []
-        for name, held in places.items():
-            size = totals(self.shards[at] for at in held)
-            weight = described[name].weight if side == "train" else None
-            counts = size["packs"], size["tokens"], size["trained_tokens"]
-            sources.append(SourceSize(name, *counts, weight, repeats.get(name, 1)))
-            # Not keyed by name: the same files give the same order wherever they lie.
-            key = f"{self.seed}/{len(sources)}" if side == "train" and described[name].shuffle else None
-            firsts, packs = [self.first_ids[at] for at in held], [self.shards[at].packs for at in held]
-            self._orders.append(SourceOrder(firsts, packs, store.manifest.group_packs, key))
-        self.sources = mixing.reweigh(sources, weights or {})
+
+        stored_sources, self._orders = self._sizes_and_orders()
+        self.sources = mixing.reweigh(stored_sources, weights or {})
         self._rates = mixing.rates(self.sources, mix_by)
         self.epoch_packs = mixing.epoch_packs(self.sources)
         self.steps_per_epoch = mixing.steps_per_epoch(self.sources, global_batch)
+
         # Each source ends a window inside a row group, which the next reads again: many sources need a longer window.
-        window = WINDOW_GROUPS * min(4, 1 + len(sources) // 16) * store.manifest.group_packs
-        self._window_steps = -(-window // global_batch)
+        window_groups = WINDOW_GROUPS * min(4, 1 + len(self.sources) // 16)
+        self._window_steps = math.ceil(window_groups * store.manifest.group_packs / global_batch)
+
+    def _sizes_and_orders(self) -> tuple[list[SourceSize], list[SourceOrder]]:
+        """Return the size and the order of each source. Evaluation has no weights, repeats or shuffling."""
+        manifest = self.store.manifest
+        is_training = self.side == "train"
+        shard_numbers_of: dict[str, list[int]] = {}
+        for number, shard in enumerate(self.shards):
+            shard_numbers_of.setdefault(shard.source, []).append(number)
+        # A name may stand twice, for training and then for evaluation. The first one counts.
+        info_of = {source.name: source for source in reversed(manifest.sources)}
+        repeat_of = {}
+        if is_training:
+            for source in manifest.recipe.get("sources", ()):
+                repeat_of[source.get("name", source["path"])] = source.get("repeat", 1)
+
+        sizes = []
+        orders = []
+        for source_number, (name, shard_numbers) in enumerate(shard_numbers_of.items(), start=1):
+            shards = [self.shards[number] for number in shard_numbers]
+            counts = totals(shards)
+            weight = info_of[name].weight if is_training else None
+            repeat = repeat_of.get(name, 1)
+            sizes.append(SourceSize(name, counts["packs"], counts["tokens"], counts["trained_tokens"], weight, repeat))
+
+            shuffle_key = None
+            if is_training and info_of[name].shuffle:
+                # The key has no name in it, so that the same files give the same order wherever they lie.
+                shuffle_key = f"{self.seed}/{source_number}"
+            first_ids = [self.first_ids[number] for number in shard_numbers]
+            orders.append(SourceOrder(first_ids, [shard.packs for shard in shards], manifest.group_packs, shuffle_key))
+        return sizes, orders
 
     def packs(self, step: int) -> list[int]:
-        """The ids of the packs of a step."""
-        return list(self.steps(range(step, step + 1))[0].tolist())
+        """Return the pack ids of one step."""
+        [ids] = self.steps(range(step, step + 1))
+        return ids.tolist()
 
     def steps(self, steps: range) -> list[Indices]:
-        """The pack ids of each of some consecutive steps."""
-        found: list[Indices] = []
-        while (step := steps.start + len(found)) < steps.stop:
-            window = self._window(step)
-            ids, size = self._ids(window), self.global_batch
-            wanted = range(step - window.start, min(steps.stop, window.stop) - window.start)
-            found += [ids[at * size : (at + 1) * size] for at in wanted]
-        return found
+        """Return the pack ids of each of some consecutive steps."""
+        ids_by_step = []
+        next_step = steps.start
+        while next_step < steps.stop:
+            window = self._window(next_step)
+            window_ids = self._ids(window)
+            for step in range(next_step, min(steps.stop, window.stop)):
+                start = (step - window.start) * self.global_batch
+                ids_by_step.append(window_ids[start : start + self.global_batch])
+            next_step = window.stop
+        return ids_by_step
 
     def fetches(self, steps: range) -> Iterator[range]:
-        """The steps in stretches to read at once: a window, or as many epochs of a small store as fill one."""
+        """Cut the steps into ranges to read at once: a window, or as many epochs of a small store as fill one."""
+        further_epochs = max(0, self._window_steps // self.steps_per_epoch - 1)
         start = steps.start
         while start < steps.stop:
-            stop = self._window(start).stop
-            stop += max(0, self._window_steps // self.steps_per_epoch - 1) * self.steps_per_epoch
+            stop = self._window(start).stop + further_epochs * self.steps_per_epoch
             yield range(start, min(stop, steps.stop))
             start = stop
 
     def _window(self, step: int) -> range:
-        """Windows hold whole steps of one epoch. The last takes the remainder too, so that none is too small to mix."""
-        within = step % self.steps_per_epoch
-        last = max(0, self.epoch_packs // (self._window_steps * self.global_batch) - 1)
-        index = min(within // self._window_steps, last)
-        stop = self.steps_per_epoch if index == last else (index + 1) * self._window_steps
-        return range(step - within + index * self._window_steps, step - within + stop)
+        """Return the steps of the window that holds this step.
+
+        A window lies within one epoch. The epoch's last window also takes the steps that are left over, so that no
+        window is too small to mix.
+        """
+        step_in_epoch = step % self.steps_per_epoch
+        epoch_start = step - step_in_epoch
+        windows_per_epoch = max(1, self.epoch_packs // (self._window_steps * self.global_batch))
+        number = min(step_in_epoch // self._window_steps, windows_per_epoch - 1)
+        start = epoch_start + number * self._window_steps
+        if number == windows_per_epoch - 1:
+            return range(start, epoch_start + self.steps_per_epoch)
+        return range(start, start + self._window_steps)
 
     def _ids(self, window: range) -> Indices:
-        start, stop = (
-            mixing.position_of(at, self.epoch_packs, self.global_batch) for at in (window.start, window.stop)
-        )
-        before, after = mixing.drawn_before(self._rates, start), mixing.drawn_before(self._rates, stop)
-        drawn = [order.window(low, high) for order, low, high in zip(self._orders, before, after, strict=True)]
+        """Return the pack ids of all the steps of a window, end to end."""
+        start = mixing.position_of(window.start, self.epoch_packs, self.global_batch)
+        stop = mixing.position_of(window.stop, self.epoch_packs, self.global_batch)
+        source_starts = mixing.drawn_before(self._rates, start)
+        source_stops = mixing.drawn_before(self._rates, stop)
+        ids_by_source = [
+            order.window(source_start, source_stop)
+            for order, source_start, source_stop in zip(self._orders, source_starts, source_stops, strict=True)
+        ]
+        # A stable sort by source lists the window's positions in the order in which those ids lie.
+        positions = np.argsort(mixing.sources_at(self._rates, start, stop - start), kind="stable")
         ids = np.empty(stop - start, np.int64)
-        ids[np.argsort(mixing.sources_at(self._rates, start, stop - start), kind="stable")] = np.concatenate(drawn)
+        ids[positions] = np.concatenate(ids_by_source)
         return ids
 
     def state(self, step: int) -> dict[str, Any]:
-        """All that is needed to go on at `step`, as plain JSON values."""
+        """Return all that is needed to resume at `step`, as plain JSON values."""
+        state: dict[str, Any] = {}
         repeats = {source.name: source.repeat for source in self.sources if source.repeat > 1}
-        return {
-            **({"repeat": repeats} if repeats else {}),
+        if repeats:
+            state["repeat"] = repeats
+        return state | {
             "version": STATE_VERSION,
             "step": step,
             "fingerprint": self.store.fingerprint,
@@ -136,7 +186,10 @@ class Plan:
         }
 
     def changes(self, state: Mapping[str, Any]) -> list[str]:
-        """How this plan differs from the one that a state was saved with."""
-        now = self.state(0)
-        differing = [key for key in _STATE_NAMES if state.get(key) != now.get(key)]
-        return [f"the {_STATE_NAMES[key]} was {state.get(key)} and is now {now.get(key)}" for key in differing]
+        """Return a phrase for each setting in which this plan differs from the one that saved `state`."""
+        current = self.state(0)
+        return [
+            f"the {name} was {state.get(key)} and is now {current.get(key)}"
+            for key, name in _SETTING_NAMES.items()
+            if state.get(key) != current.get(key)
+        ]

@@ -1,4 +1,8 @@
-"""A collator for raw process-reward records, for a plain DataLoader or a transformers Trainer."""
+"""`raysft.VerdictCollator` collates raw process-reward records for a plain DataLoader or a transformers Trainer.
+
+A verdict is the short text that accepts or rejects the record's `text`. No other module imports this one: it is reached
+through the table of public names alone.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,16 +16,18 @@ from raysft.formats.context import context_of
 from raysft.formats.load_recipe import load_recipe
 from raysft.formats.records.verdict import parse_verdict
 from raysft.loading.collate import Collator
+from raysft.loading.sample_keys import field_tensor
+from raysft.recipe.load import load_recipe
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.memory import model_files_of
 from raysft.types import Document, Sample
 
-_TENSORS = ("input_ids", "attention_mask", "labels", "label_mask")
+_TOKEN_KEYS = ("input_ids", "attention_mask", "labels", "label_mask")
 
 
 class VerdictCollator:
-    """Makes a padded batch of records with `text`, `reward`, `I-sample` and `I-all`. Only the verdict is trained.
+    """This collator pads records with `text`, `reward`, `I-sample` and `I-all`. Only their verdicts are trained.
 
     The batch has `input_ids`, `attention_mask`, `labels`, `label_mask`, and a float32 tensor for each numeric field but
     `y`. `model` is a transformers tokenizer, a Hub name or a folder. A Trainer needs `remove_unused_columns=False`.
@@ -55,37 +61,44 @@ class VerdictCollator:
         return SampleBuilder(self._model, self._recipe, fast=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A DataLoader's worker makes its own tokenizer."""
-        return {key: value for key, value in vars(self).items() if key != "_builder"}
+        """Leave out the builder, so that each worker of a DataLoader makes its own tokenizer."""
+        state = dict(vars(self))
+        state.pop("_builder", None)
+        return state
 
     def __call__(self, records: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        documents = [self._parse(index, record) for index, record in enumerate(records)]
         samples: list[Sample] = []
-        for at, outcome in enumerate(self._builder.build([self._parsed(*one) for one in enumerate(records)])):
+        for index, outcome in enumerate(self._builder.build(documents)):
             if outcome.refusal:
-                raise _refused(at, outcome.refusal)
+                raise _record_error(index, outcome.refusal)
             samples += outcome.samples
-        batch = self._collator.pad(samples)
-        own = [sample.fields or {} for sample in samples]
-        fields = {
-            name: torch.tensor([one.get(name, np.nan) for one in own], dtype=torch.float32)
-            for name in dict.fromkeys(name for one in own for name in one)
-        }
-        return fields | {key: batch[key] for key in _TENSORS}
+        padded = self._collator.pad(samples)
 
-    def _parsed(self, at: int, record: Mapping[str, Any]) -> Document:
+        fields_by_sample = [sample.fields or {} for sample in samples]
+        field_names = dict.fromkeys(name for fields in fields_by_sample for name in fields)
+        batch = {name: field_tensor(fields_by_sample, name) for name in field_names}
+        return batch | {key: padded[key] for key in _TOKEN_KEYS}
+
+    def _parse(self, index: int, record: Mapping[str, Any]) -> Document:
         if not isinstance(record, Mapping) or not record:
             raise UsageError("VerdictCollator takes a list of records. Give a Trainer remove_unused_columns=False.")
-        plain = {key: value.item() if _is_scalar(value) else value for key, value in record.items()}
+        row = {key: _as_python(field) for key, field in record.items()}
         try:
-            return parse_verdict(self._context.keys.respelled(plain), self._context)
+            return parse_verdict(self._context.keys.respelled(row), self._context)
         except Reject as refusal:
-            raise _refused(at, refusal) from None
+            raise _record_error(index, refusal) from None
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0
+def _as_python(field: Any) -> Any:
+    """Turn a scalar of numpy or torch into one of Python, and leave all else as it is."""
+    if isinstance(field, np.generic | np.ndarray | torch.Tensor) and field.ndim == 0:
+        return field.item()
+    return field
 
 
-def _refused(at: int, refusal: Reject) -> RaysftError:
-    advice = " A Trainer needs remove_unused_columns=False." if refusal.reason == "missing_field" else ""
-    return RaysftError(f"record {at} of the batch ({refusal.reason}): {refusal.detail}{advice}")
+def _record_error(index: int, refusal: Reject) -> RaysftError:
+    message = f"record {index} of the batch ({refusal.reason}): {refusal.detail}"
+    if refusal.reason == "missing_field":
+        message += " A Trainer needs remove_unused_columns=False."
+    return RaysftError(message)

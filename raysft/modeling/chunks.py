@@ -1,185 +1,290 @@
-"""The output layer and the cross-entropy, a chunk of targets at a time."""
+"""This file runs the output layer and the loss on a chunk of targets at a time, so that few logits are held at once.
+
+`head.py` calls these functions in place of the model's output layer. They all take these arguments:
+
+- `layer` is the output layer, and `head` is what the model does to that layer's result.
+- `hidden`, of shape (targets, features), is the hidden state that predicts each target.
+- `ids` and `loss_weights`, of shape (targets,), are each target's token and loss weight.
+
+Raw logits are what the layer gives, before the head. A plain linear layer takes the fast path, on which the gradients
+are worked out by hand.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from raysft.modeling.teacher import Teacher, divergence_and_slope, token_losses
+from raysft.modeling.teacher import Teacher, divergence_and_gradient, token_losses
 
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
-"""64 MB of float32 on a CPU. A GPU needs some 2,000 rows for its matrix products to reach full speed."""
+"""The logits in a chunk: 64 MB of float32 on a CPU. A GPU needs some 2,000 rows to multiply at full speed."""
 _MOST_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Head:
-    """What a model does to the output layer's result: it scales it, and then may soft-cap it."""
+    """What a model does to its raw logits: it scales them, and then may soft-cap them."""
 
     scale: float = 1.0
     cap: float | None = None
     compiled: bool = False
+    """Whether the loss of a chunk is computed by compiled code."""
 
     def logits(self, raw: Tensor) -> Tensor:
-        scaled = raw.to(torch.promote_types(raw.dtype, torch.float32))
-        scaled = scaled if self.scale == 1 else scaled * self.scale
-        return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
+        """Return the model's logits, in float32 or wider."""
+        logits = raw.to(torch.promote_types(raw.dtype, torch.float32))
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap is not None:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        return logits
 
 
 def chunked_loss(
-    layer: Any, head: Head, hidden: Tensor, ids: Tensor, weights: Tensor, teacher: Teacher | None = None
+    layer: Any, head: Head, hidden: Tensor, ids: Tensor, loss_weights: Tensor, teacher: Teacher | None = None
 ) -> Tensor:
-    if _takes_own_gradient(layer):
-        narrowed = _narrowed(hidden, layer)
-        return _LinearLoss.apply(narrowed, layer.weight, layer.bias, ids, weights, head, _rows(layer), teacher)
-    return (_losses(layer, head, hidden, ids, teacher) * weights).sum()
+    """Return the weighted sum of the targets' losses."""
+    if not _takes_fast_path(layer):
+        return (_losses_of_any_layer(layer, head, hidden, ids, teacher) * loss_weights).sum()
+    hidden = _in_compute_type(hidden, layer)
+    return _LinearLoss.apply(hidden, layer.weight, layer.bias, ids, loss_weights, head, _rows_of(layer), teacher)
 
 
-def in_chunks(
-    layer: Any, head: Head, hidden: Tensor, ids: Tensor, weights: Tensor, describe: Callable[[Tensor, Tensor], Tensor]
+def chunked_logprobs(layer: Any, head: Head, hidden: Tensor, ids: Tensor, loss_weights: Tensor) -> Tensor:
+    """Return the log-probability of each target. The loss weights are not applied."""
+    if not _takes_fast_path(layer):
+        return -_losses_of_any_layer(layer, head, hidden, ids)
+    return _LinearLogprobs.apply(_in_compute_type(hidden, layer), layer.weight, layer.bias, ids, head, layer)
+
+
+def chunked_descriptions(
+    layer: Any,
+    head: Head,
+    hidden: Tensor,
+    ids: Tensor,
+    loss_weights: Tensor,
+    describe: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """What `describe` makes of logits and ids, for each target."""
-    chunks = zip(hidden.split(_rows(layer)), ids.split(_rows(layer)), strict=True)
-    return torch.cat([describe(head.logits(type(layer).forward(layer, part)), own) for part, own in chunks])
+    """Return `describe(logits, ids)`, which has a row for each target. The loss weights are not applied."""
+    rows = _rows_of(layer)
+    descriptions = []
+    for chunk_hidden, chunk_ids in zip(hidden.split(rows), ids.split(rows), strict=True):
+        descriptions.append(describe(_logits(layer, head, chunk_hidden), chunk_ids))
+    return torch.cat(descriptions)
 
 
-def chunked_logprobs(layer: Any, head: Head, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    if _takes_own_gradient(layer):
-        return _LinearLogprobs.apply(_narrowed(hidden, layer), layer.weight, layer.bias, ids, head, layer)
-    return -_losses(layer, head, hidden, ids)
+def chunk_rows(device: torch.device, vocabulary_size: int) -> int:
+    """Return how many targets a chunk has. It is a power of two."""
+    fitting = _CHUNK_LOGITS.get(device.type, _CHUNK_LOGITS["cuda"]) // vocabulary_size
+    power_of_two = 1 << max(0, fitting.bit_length() - 1)
+    return min(_MOST_ROWS, power_of_two)
 
 
-def chunk_rows(device: torch.device, words: int) -> int:
-    """How many targets have their logits at once."""
-    most = _CHUNK_LOGITS.get(device.type, _CHUNK_LOGITS["cuda"]) // words
-    return int(min(_MOST_ROWS, 1 << max(0, most.bit_length() - 1)))
-
-
-def _rows(layer: Any) -> int:
+def _rows_of(layer: Any) -> int:
     return chunk_rows(layer.weight.device, layer.weight.shape[0])
 
 
-def _takes_own_gradient(layer: Any) -> bool:
-    is_linear = type(layer).forward is torch.nn.Linear.forward and type(layer.weight) is torch.nn.Parameter
-    return is_linear and torch.is_grad_enabled()
+def _logits(layer: Any, head: Head, hidden: Tensor) -> Tensor:
+    # This calls the class's method, since `head.py` has replaced that of the instance.
+    return head.logits(type(layer).forward(layer, hidden))
 
 
-def _narrowed(hidden: Tensor, layer: Any) -> Tensor:
-    device = hidden.device.type
-    return hidden.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype)
+def _takes_fast_path(layer: Any) -> bool:
+    is_plain_linear = type(layer).forward is torch.nn.Linear.forward and type(layer.weight) is torch.nn.Parameter
+    return is_plain_linear and torch.is_grad_enabled()
 
 
-def _losses(layer: Any, head: Head, hidden: Tensor, ids: Tensor, teacher: Teacher | None = None) -> Tensor:
-    """For any layer, such as one with LoRA. The backward pass computes each chunk's logits again."""
-
-    def part(own: Tensor, chunk: slice) -> Tensor:
-        return token_losses(head.logits(type(layer).forward(layer, own)), ids[chunk], teacher and teacher.of(chunk))
-
-    run = partial(checkpoint, part, use_reentrant=False) if torch.is_grad_enabled() else part
-    rows = _rows(layer)
-    return torch.cat([run(own, slice(at * rows, (at + 1) * rows)) for at, own in enumerate(hidden.split(rows))])
+def _in_compute_type(hidden: Tensor, layer: Any) -> Tensor:
+    device_type = hidden.device.type
+    if torch.is_autocast_enabled(device_type):
+        return hidden.to(torch.get_autocast_dtype(device_type))
+    return hidden.to(layer.weight.dtype)
 
 
-class _LinearLogprobs(torch.autograd.Function):
-    """Its gradient is that of a loss whose weights are the outer gradient, summed into one matrix chunk by chunk."""
+def _losses_of_any_layer(layer: Any, head: Head, hidden: Tensor, ids: Tensor, teacher: Teacher | None = None) -> Tensor:
+    """Return each target's loss, through a layer such as one with LoRA. The backward pass computes the logits again."""
 
-    @staticmethod
-    def forward(ctx: Any, *given: Any) -> Tensor:
-        hidden, _, _, ids, head, layer = given
-        ctx.save_for_backward(*given[:4])
-        ctx.options = (head, _rows(layer), None, ctx.needs_input_grad[1:3])
-        return -_losses(layer, head, hidden, ids)
+    def chunk_losses(chunk_hidden: Tensor, chunk: slice) -> Tensor:
+        chunk_teacher = None if teacher is None else teacher.select(chunk)
+        return token_losses(_logits(layer, head, chunk_hidden), ids[chunk], chunk_teacher)
 
-    @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, ids = ctx.saved_tensors
-        return *_linear_loss(hidden, weight, bias, ids, -outer[0], *ctx.options)[1], None, None, None
+    rows = _rows_of(layer)
+    losses = []
+    for number, chunk_hidden in enumerate(hidden.split(rows)):
+        chunk = slice(number * rows, (number + 1) * rows)
+        if torch.is_grad_enabled():
+            losses.append(checkpoint(chunk_losses, chunk_hidden, chunk, use_reentrant=False))
+        else:
+            losses.append(chunk_losses(chunk_hidden, chunk))
+    return torch.cat(losses)
+
+
+class _Options(NamedTuple):
+    """What `_linear_loss` takes beside its tensors."""
+
+    head: Head
+    rows: int
+    """The number of targets in a chunk."""
+    teacher: Teacher | None
+    trains_weight: bool
+    trains_bias: bool
+
+
+class _Gradients(NamedTuple):
+    """The gradients of a loss. Those of a frozen or missing parameter are None."""
+
+    hidden: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
 
 
 class _LinearLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are at hand: three matrix products, where recomputing has four."""
+    """The forward pass takes each chunk's gradients while its logits are at hand.
+
+    That makes three matrix products, where computing the logits again in the backward pass would make four.
+    """
 
     @staticmethod
-    def forward(ctx: Any, *given: Any) -> Tensor:
-        ctx.save_for_backward(*given[:5])
-        ctx.options = (*given[5:], ctx.needs_input_grad[1:3])
-        total, ctx.gradients = _linear_loss(*given[:5], *ctx.options)
-        return total
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, bias, ids, loss_weights, head, rows, teacher = inputs
+        _, trains_weight, trains_bias = ctx.needs_input_grad[:3]
+        ctx.save_for_backward(hidden, weight, bias, ids, loss_weights)
+        ctx.options = _Options(head, rows, teacher, trains_weight, trains_bias)
+        loss, ctx.gradients = _linear_loss(hidden, weight, bias, ids, loss_weights, ctx.options)
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         # They are scaled in place, since one is as large as the layer. So a second backward pass makes them anew.
-        gradients, ctx.gradients = ctx.gradients or _linear_loss(*ctx.saved_tensors, *ctx.options)[1], None
-        return *(None if one is None else one.mul_(outer[0]) for one in gradients), *[None] * 5
+        gradients = ctx.gradients
+        ctx.gradients = None
+        if gradients is None:
+            hidden, weight, bias, ids, loss_weights = ctx.saved_tensors
+            _, gradients = _linear_loss(hidden, weight, bias, ids, loss_weights, ctx.options)
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(output_gradients[0])
+        return *gradients, None, None, None, None, None
+
+
+class _LinearLogprobs(torch.autograd.Function):
+    """The backward pass is that of a loss whose loss weights are the negated gradient of the log-probabilities.
+
+    So the layer's gradient is summed into one matrix, chunk by chunk.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, bias, ids, head, layer = inputs
+        _, trains_weight, trains_bias = ctx.needs_input_grad[:3]
+        ctx.save_for_backward(hidden, weight, bias, ids)
+        ctx.options = _Options(head, _rows_of(layer), None, trains_weight, trains_bias)
+        return -_losses_of_any_layer(layer, head, hidden, ids)
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, ids = ctx.saved_tensors
+        _, gradients = _linear_loss(hidden, weight, bias, ids, -output_gradients[0], ctx.options)
+        return *gradients, None, None, None
 
 
 def _linear_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    ids: Tensor,
-    weights: Tensor,
-    head: Head,
-    rows: int,
-    teacher: Teacher | None,
-    trained: tuple[bool, bool],
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The loss, and its gradients for `hidden`, `weight` and `bias`. `trained` says which of the last two need one."""
-    wide = torch.promote_types(hidden.dtype, torch.float32)
-    total, of_hidden = hidden.new_zeros((), dtype=wide), torch.empty_like(hidden, dtype=wide)
-    of_weight = torch.zeros_like(weight, dtype=wide) if trained[0] else None
-    of_bias = torch.zeros_like(bias, dtype=wide) if bias is not None and trained[1] else None
-    # Compiled, every chunk has the same shape. The spare rows of the last hold anything, and are cut off.
-    rows = rows if head.compiled else min(rows, len(ids))
-    ids, weights = (functional.pad(one, (0, -len(one) % rows)) for one in (ids, weights))
-    raw, matrix = hidden.new_empty(rows, len(weight)), weight.to(hidden.dtype)
-    teacher = teacher and teacher.padded(len(ids))
-    slopes: Any = _entropy if teacher is None else divergence_and_slope
-    slopes = _compiled(slopes) if head.compiled else slopes
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, loss_weights: Tensor, options: _Options
+) -> tuple[Tensor, _Gradients]:
+    """Return the summed loss and its gradients. `weight` is the layer's matrix, of shape (vocabulary, features)."""
+    head = options.head
+    sum_type = torch.promote_types(hidden.dtype, torch.float32)
+    loss = hidden.new_zeros((), dtype=sum_type)
+    hidden_gradient = torch.empty_like(hidden, dtype=sum_type)
+    weight_gradient = None
+    if options.trains_weight:
+        weight_gradient = torch.zeros_like(weight, dtype=sum_type)
+    bias_gradient = None
+    if bias is not None and options.trains_bias:
+        bias_gradient = torch.zeros_like(bias, dtype=sum_type)
+
+    # Compiled code gets the same shape in every chunk. The spare rows of the last hold anything, and are cut off.
+    rows = options.rows if head.compiled else min(options.rows, len(ids))
+    spare_rows = -len(ids) % rows
+    ids = functional.pad(ids, (0, spare_rows))
+    loss_weights = functional.pad(loss_weights, (0, spare_rows))
+    teacher = options.teacher
+    if teacher is not None:
+        teacher = teacher.padded(len(ids))
+    raw = hidden.new_empty(rows, len(weight))  # (rows, vocabulary): the raw logits of each chunk in turn
+    matrix = weight.to(hidden.dtype)
+
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            part = hidden[chunk]
-            made = torch.mm(part, matrix.T, out=raw[: len(part)])
+            chunk_hidden = hidden[chunk]
+            filled = len(chunk_hidden)
+            filled_raw = torch.mm(chunk_hidden, matrix.T, out=raw[:filled])
             if bias is not None:
-                made += bias
-            taught = () if teacher is None else (teacher.of(chunk),)
-            losses, slope = (one[: len(part)] for one in slopes(raw, ids[chunk], weights[chunk], head, *taught))
-            total += losses.sum()
-            of_hidden[chunk] = slope @ matrix
-            if of_weight is not None and slope.is_cuda and slope.dtype != wide:
-                torch.addmm(of_weight, slope.T, part, out_dtype=wide, out=of_weight)
-            elif of_weight is not None:
-                of_weight.addmm_(slope.T.to(wide), part.to(wide))
-            if of_bias is not None:
-                of_bias += slope.sum(0, dtype=wide)
-    return total, [of_hidden, of_weight, of_bias]
+                filled_raw += bias
+
+            chunk_teacher = None if teacher is None else teacher.select(chunk)
+            losses, raw_gradient = _losses_and_gradient(raw, ids[chunk], loss_weights[chunk], head, chunk_teacher)
+            raw_gradient = raw_gradient[:filled]
+            loss += losses[:filled].sum()
+            hidden_gradient[chunk] = raw_gradient @ matrix
+            if weight_gradient is not None:
+                _add_product(weight_gradient, raw_gradient.T, chunk_hidden)
+            if bias_gradient is not None:
+                bias_gradient += raw_gradient.sum(0, dtype=sum_type)
+    return loss, _Gradients(hidden_gradient, weight_gradient, bias_gradient)
 
 
-def _entropy(raw: Tensor, ids: Tensor, weights: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-    """Each row's weighted cross-entropy, and its gradient for `raw`."""
-    logits, ids, weights = head.logits(raw), ids[:, None], weights[:, None]
-    if head.compiled:  # all of it is fused. Uncompiled, it would pass over the logits twice as often
-        spread = logits.logsumexp(1, keepdim=True)
-        slope = (logits - spread).exp_().add_(torch.arange(raw.shape[1], device=raw.device) == ids, alpha=-1)
-        slope *= weights * head.scale
+def _add_product(accumulator: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a matrix product in place. A GPU can multiply in a narrow type and still sum in the accumulator's."""
+    sum_type = accumulator.dtype
+    if left.is_cuda and left.dtype != sum_type:
+        torch.addmm(accumulator, left, right, out_dtype=sum_type, out=accumulator)
     else:
-        top = logits.amax(1, keepdim=True)
-        slope = (logits - top).exp_()
-        total = slope.sum(1, keepdim=True)
-        spread = top + total.log()
-        slope.scatter_(1, ids, slope.gather(1, ids) - total)
-        slope *= weights * head.scale / total
+        accumulator.addmm_(left.to(sum_type), right.to(sum_type))
+
+
+def _losses_and_gradient(
+    raw: Tensor, ids: Tensor, loss_weights: Tensor, head: Head, teacher: Teacher | None
+) -> tuple[Tensor, Tensor]:
+    """Return a chunk's weighted losses, of shape (rows, 1), and the gradient of their sum for the raw logits."""
+    function: Any = _cross_entropy_and_gradient if teacher is None else divergence_and_gradient
+    if head.compiled:
+        function = _compiled(function)
+    if teacher is None:
+        return function(raw, ids, loss_weights, head)
+    return function(raw, ids, loss_weights, head, teacher)
+
+
+def _cross_entropy_and_gradient(raw: Tensor, ids: Tensor, loss_weights: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    """The gradient for the logits is the softmax, less 1 at the target. It is built in place, in one array."""
+    logits = head.logits(raw)  # (rows, vocabulary)
+    ids = ids[:, None]
+    loss_weights = loss_weights[:, None]
+    if head.compiled:  # All of this is fused. Uncompiled, it would pass over the logits twice as often.
+        log_normalizer = logits.logsumexp(1, keepdim=True)
+        gradient = (logits - log_normalizer).exp_()
+        gradient = gradient.add_(torch.arange(raw.shape[1], device=raw.device) == ids, alpha=-1)
+        gradient *= loss_weights * head.scale
+    else:
+        highest = logits.amax(1, keepdim=True)
+        gradient = (logits - highest).exp_()
+        normalizer = gradient.sum(1, keepdim=True)
+        log_normalizer = highest + normalizer.log()
+        gradient.scatter_(1, ids, gradient.gather(1, ids) - normalizer)
+        gradient *= loss_weights * head.scale / normalizer
     if head.cap is not None:
-        slope *= 1 - (logits / head.cap) ** 2
-    return (spread - head.logits(raw.gather(1, ids))) * weights, slope.to(raw.dtype)
+        gradient *= 1 - (logits / head.cap) ** 2  # the derivative of tanh
+    losses = log_normalizer - head.logits(raw.gather(1, ids))
+    return losses * loss_weights, gradient.to(raw.dtype)
 
 
 @cache
-def _compiled(slopes: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(slopes, dynamic=False)
+def _compiled(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(function, dynamic=False)

@@ -1,4 +1,8 @@
-"""Running a model on a batch with images. Each distinct image goes through the vision tower once."""
+"""This file gives a model the images of a batch, from the keys that `loading/placing.py` describes.
+
+In a packed batch, each distinct image goes through the vision tower once. A feature is one vector of the tower's
+output, and it replaces the embedding of one of the image's tokens. `base` is the model without its output layer.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -12,81 +16,102 @@ from torch.distributed.fsdp import FSDPModule
 
 from raysft.loading.collate import Batch
 from raysft.loading.slices import whole
-from raysft.modeling.anatomy import towers
+from raysft.modeling.anatomy import tower_modules
 
 
 @contextmanager
-def seeing(inner: Any, batch: Batch, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields the model's inputs with those of the batch's images. Call the model in this block.
+def image_inputs(inner: Any, batch: Batch, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the model's inputs, with those for the batch's images added. Call the model inside this context.
 
-    The tower runs in a hook, within the model's forward pass: FSDP has gathered its weights only then.
+    The tower runs in a hook, within the model's forward pass, because only then has FSDP gathered its weights.
     """
-    base, images = inner.base_model, batch.get("images")
+    base = inner.base_model
+    images = batch.get("images")
     if images is None:
         yield inputs
-    elif "processed" in images:  # a padded batch, for which the model does all by itself
-        own = {key: one for key, one in inputs.items() if key != "position_ids" or not _has_grid_positions(base)}
-        yield own | images["processed"]
-    elif "pixels" in images:
+    elif "processed" in images:  # a padded batch, for which the model does everything by itself
+        if _has_grid_positions(base):
+            inputs = {key: argument for key, argument in inputs.items() if key != "position_ids"}
+        yield inputs | images["processed"]
+    elif "pixels" in images:  # a packed batch
         if _has_grid_positions(base):
             inputs = inputs | {"position_ids": _grid_positions(base, batch)}
-
-        def with_features(module: Any, given: Any, options: dict[str, Any]) -> Any:
-            return given, options | {"mm_encoder_outputs": {"image": _placed_features(base, batch)}}
-
-        with base.register_forward_pre_hook(with_features, with_kwargs=True):
+        with _hook_features(base, batch):
             yield inputs
-    elif _waits_for_towers(inner):
-
-        def with_nothing(module: Any, given: Any, vectors: Tensor) -> Tensor:
-            found = _features(base, images["blank"](), vectors.device)
-            parts = [found.pooler_output, *(found.get("deepstack_features") or ())]
-            return vectors + sum(_rows(part)[:0].sum() for part in parts)
-
-        with inner.get_input_embeddings().register_forward_hook(with_nothing):
+    elif _other_ranks_need_tower(inner):  # a batch that happens to have no image
+        with _hook_blank_image(inner, batch):
             yield inputs
     else:
         yield inputs
 
 
-def _waits_for_towers(inner: Any) -> bool:
-    """Whether other ranks would wait for this one's tower, or for its gradient, on a batch that has no image."""
+def _hook_features(base: Any, batch: Batch) -> Any:
+    """Return a context in which the base model is handed the features of the batch's images."""
+
+    def add_features(module: Any, args: Any, options: dict[str, Any]) -> Any:
+        return args, options | {"mm_encoder_outputs": {"image": _placed_features(base, batch)}}
+
+    return base.register_forward_pre_hook(add_features, with_kwargs=True)
+
+
+def _hook_blank_image(inner: Any, batch: Batch) -> Any:
+    """Return a context in which the tower runs on a blank image, and takes part in the gradient with no effect."""
+
+    def add_zero(module: Any, args: Any, embeddings: Tensor) -> Tensor:
+        tower_output = _features(inner.base_model, batch["images"]["blank"](), embeddings.device)
+        feature_sets = [tower_output.pooler_output, *(tower_output.get("deepstack_features") or ())]
+        return embeddings + sum(_as_matrix(features)[:0].sum() for features in feature_sets)
+
+    return inner.get_input_embeddings().register_forward_hook(add_zero)
+
+
+def _other_ranks_need_tower(inner: Any) -> bool:
+    """Return whether other ranks would wait for this one to run its tower, or to send the tower's gradient."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return False
-    modules = [module for tower in towers(inner).values() for module in tower.modules()]
-    learns = any(one.requires_grad for module in modules for one in module.parameters(recurse=False))
-    return (learns and torch.is_grad_enabled()) or any(isinstance(module, FSDPModule) for module in modules)
+    for module in tower_modules(inner):
+        if isinstance(module, FSDPModule):
+            return True
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters(recurse=False)):
+            return True
+    return False
 
 
 def _features(base: Any, pixels: dict[str, Any], device: torch.device) -> Any:
-    """What the tower and the projector make of pixels. Bytes are normalised here, on the device."""
-    given = {key: torch.as_tensor(one).to(device) for key, one in pixels.items()}
-    if "scale" in given:
-        given["pixel_values"] = given["pixel_values"] * given["scale"] + given["shift"]
-    taken = inspect.signature(base.get_image_features).parameters
-    return base.get_image_features(**{key: one for key, one in given.items() if key in taken}, return_dict=True)
+    """Run the tower and the projector. Pixels that come as bytes are normalised here, on the device."""
+    tensors = {key: torch.as_tensor(array).to(device) for key, array in pixels.items()}
+    if "scale" in tensors:
+        tensors["pixel_values"] = tensors["pixel_values"] * tensors["scale"] + tensors["shift"]
+    accepted = inspect.signature(base.get_image_features).parameters
+    arguments = {key: tensor for key, tensor in tensors.items() if key in accepted}
+    return base.get_image_features(**arguments, return_dict=True)
 
 
 def _placed_features(base: Any, batch: Batch) -> Any:
-    """The tower's output as if it had run on each place at which an image stands."""
-    rows = batch["image_rows"]
-    found, wanted = _features(base, batch["images"]["pixels"], rows.device), rows[rows >= 0]
+    """Return the tower's output as if it had run once for each place at which an image stands."""
+    image_rows = batch["image_rows"]
+    feature_of_token = image_rows[image_rows >= 0]  # (image tokens,)
+    expected = batch["images"]["features"]
 
-    def placed(part: Any) -> Any:
-        every = _rows(part)
-        if len(every) != batch["images"]["features"]:
-            raise ValueError(f"the tower gave {len(every):,} features for {batch['images']['features']:,} tokens")
-        return every[wanted] if isinstance(part, Tensor) else [every[wanted]]
+    def place(features: Any) -> Any:
+        matrix = _as_matrix(features)
+        if len(matrix) != expected:
+            raise ValueError(f"the tower gave {len(matrix):,} features for {expected:,} tokens")
+        placed = matrix[feature_of_token]
+        return placed if isinstance(features, Tensor) else [placed]
 
-    found.pooler_output = placed(found.pooler_output)
-    if found.get("deepstack_features"):
-        found.deepstack_features = list(map(placed, found.deepstack_features))
-    return found
+    tower_output = _features(base, batch["images"]["pixels"], image_rows.device)
+    tower_output.pooler_output = place(tower_output.pooler_output)
+    if tower_output.get("deepstack_features"):
+        tower_output.deepstack_features = [place(features) for features in tower_output.deepstack_features]
+    return tower_output
 
 
-def _rows(part: Any) -> Tensor:
-    """Families give a tensor, or one for each image."""
-    return part.flatten(0, -2) if isinstance(part, Tensor) else torch.cat([one.flatten(0, -2) for one in part])
+def _as_matrix(features: Any) -> Tensor:
+    """Return a matrix with a row for each feature. Some families give one tensor, and others one for each image."""
+    if isinstance(features, Tensor):
+        return features.flatten(0, -2)
+    return torch.cat([of_image.flatten(0, -2) for of_image in features])
 
 
 def _has_grid_positions(base: Any) -> bool:
@@ -94,30 +119,41 @@ def _has_grid_positions(base: Any) -> bool:
 
 
 def _grid_positions(base: Any, batch: Batch) -> Tensor:
-    """Qwen's four rows: depth, time, height and width. An image takes as many positions as its longer side has."""
-    depth, merged = whole(batch)["position_ids"], base.config.vision_config.spatial_merge_size
-    grids = (batch["images"]["pixels"]["image_grid_thw"][:, 1:] // merged).tolist()
+    """Return Qwen's positions, of shape (4, rows, tokens): each token's depth, time, height and width.
+
+    For text, all four go up by one with each token. An image takes only as many positions as its longer side has.
+    """
+    depth = whole(batch)["position_ids"]
+    merge_size = base.config.vision_config.spatial_merge_size
+    grids = (batch["images"]["pixels"]["image_grid_thw"][:, 1:] // merge_size).tolist()
     positions = depth.repeat(4, 1, 1)
-    for row, start, end, subtree_end, number in batch["images"]["places"]:
-        height, width = grids[number]
+    for row, start, end, subtree_end, image_number in batch["images"]["places"]:
+        height, width = grids[image_number]
         index = torch.arange(end - start, device=depth.device)
-        positions[1:, row, start:end] += torch.stack([0 * index, index // width, index % width]) - index
+        in_grid = torch.stack([torch.zeros_like(index), index // width, index % width])
+        positions[1:, row, start:end] += in_grid - index
+        # Every token that descends from the image moves back by the positions that the image did not take.
         positions[1:, row, end:subtree_end] -= end - start - max(height, width)
     slicing = batch.get("slicing")
-    return positions if slicing is None else positions[..., slicing.rank :: slicing.size]
+    if slicing is None:
+        return positions
+    return positions[..., slicing.rank :: slicing.size]
 
 
 def two_way_layers(config: Any) -> tuple[str, ...]:
-    """The kinds of layer in which an image's tokens also see those of it that come after them."""
+    """Return the kinds of layer in which a token of an image also sees the later tokens of that image."""
     if config.model_type == "gemma3":
-        return "full_attention", "sliding_attention"
-    is_set = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
-    return ("sliding_attention",) if is_set else ()
+        return ("full_attention", "sliding_attention")
+    if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision":
+        return ("sliding_attention",)
+    return ()
 
 
 def image_reach(batch: Batch) -> Tensor:
-    """For each token, the last of its image; for a token of text, itself."""
+    """Return the index of the last token of each token's image, in the shape (rows, tokens). Text has its own index."""
     is_image = whole(batch)["image_rows"] >= 0
-    index = torch.arange(is_image.shape[1], device=is_image.device).expand_as(is_image)
-    goes_on = is_image & torch.nn.functional.pad(is_image[:, 1:], (0, 1))
-    return index.masked_fill(goes_on, is_image.shape[1]).flip(1).cummin(1).values.flip(1)
+    length = is_image.shape[1]
+    index = torch.arange(length, device=is_image.device).expand_as(is_image)
+    image_goes_on = is_image & torch.nn.functional.pad(is_image[:, 1:], (0, 1))
+    # A running minimum from the right gives each token the nearest index at which no image goes on.
+    return index.masked_fill(image_goes_on, length).flip(1).cummin(1).values.flip(1)

@@ -1,1 +1,1 @@
-"""The check before training."""
+"""The check before training tries each fast path on the real model, and drops those that fail or give other results."""

@@ -1,4 +1,9 @@
-"""Made-up packs at a store's real lengths, on which a model must give what it gives for each sample alone."""
+"""A probe finds the faults of fast paths: on a full batch, a model must give what it gives for each sample alone.
+
+The plain path is a padded batch of one sample, on eager or SDPA attention, uncompiled, and with all its logits held.
+A fault is a clause that says how a fast path differs from that. Noise is how far the plain path's own result moves when
+the embeddings change in their last bit. An error passes if it is within a tolerance plus twice that noise.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,259 +21,295 @@ from raysft.loading.collate import Batch, Collator
 from raysft.loading.device import to_device
 from raysft.loading.slices import whole
 from raysft.modeling.anatomy import blocks, is_classifier, unwrapped
-from raysft.modeling.backends import backend_of, set_attention
+from raysft.modeling.backends import attention_setting, set_attention
 from raysft.modeling.check.pictures import image_samples
+from raysft.modeling.check.samples import MadeUpSamples
 from raysft.modeling.forward import STAND_IN_LOGITS, target_logits
 from raysft.modeling.head import head_of, plain_loss, summed_loss
-from raysft.modeling.logprobs import sample_slots
-from raysft.modeling.sliced import all_targets, total
+from raysft.modeling.logprobs import sample_targets
+from raysft.modeling.sliced import all_targets, sum_over_slices
 from raysft.packing.packs import flat_pack, pack_samples
 from raysft.types import Pack, Sample
 
-_PREFIX, _TARGETS = 3, 32
-_UNKNOWN_LENGTH = 384
-"""For a collator that has no store. It outlasts the 256-token windows that some older models count by index."""
 
-# Relative errors that pass, in float32 and in a narrower type, on top of twice the model's own rounding noise.
-_LEAK, _DRIFT, _GRADIENT = (1e-4, 1e-2), (1e-3, 1e-2), (1e-3, 3e-2)
-_DRAWS = 3
-"""Rounding now and then sends a token to another expert. A gradient is wrong if it is so for this many samples."""
-_QUIET = 2e-2
-_FAINT = 1e-3
+class _Tolerance(NamedTuple):
+    """A relative error that passes, in float32 and in a narrower type."""
+
+    float32: float
+    narrower: float
+
+
+_LEAK = _Tolerance(1e-4, 1e-2)
+"""How far a sample's logits may move when the other samples of its batch change."""
+_DRIFT = _Tolerance(1e-3, 1e-2)
+"""How far its logits in a pack may lie from those that it gets alone."""
+_GRADIENT = _Tolerance(1e-3, 3e-2)
+
+_NOISE_TRIES = 3
+_LOW_NOISE = 2e-2
+"""Once the noise in the gradients' scale is below this, it is not measured again."""
+_FAINT_GRADIENT = 1e-3
 """A weight's gradient that is below this share of the median one's is all rounding, as that of a key's bias is."""
+_OFFSET_ROWS = 16
 
 
-def longest_sample(inner: Any, collator: Collator) -> int:
-    """The tokens of the longest sample that the model will get."""
-    context = getattr(inner.config.get_text_config(), "max_position_embeddings", None) or 0
-    return min(collator.longest or _pack_length(collator), context if context > 0 else _pack_length(collator))
+class _PlainGradients(NamedTuple):
+    """What `Probe._gradients` gives for a short sample on the plain path."""
 
-
-def _pack_length(collator: Collator) -> int:
-    return max(8, (collator.row_length or _UNKNOWN_LENGTH) // collator.packs)
-
-
-class _Wanted(NamedTuple):
-    """What `Probe._backward` gives for a sample alone on the plain path, and the rounding noise in each part of it."""
-
-    sample: Sample
     gradients: list[Tensor]
     noise: Tensor
+    """It has the shape that `_gradient_errors` gives."""
 
 
 class Probe:
-    """A batch as full as any of the store's: it opens with a sample as long as the longest, and ends with a short one.
+    """Each method that is named `*_fault` returns what is wrong with a fast path, or None.
 
-    Make it while the model is on its plain attention. Each `*_fault` gives what is wrong with a fast path, or None.
+    Make the probe while the model is on its plain back end. Its batches are as full as any of the store's.
+    They open with a sample as long as the store's longest, and end with a short one.
     """
 
     def __init__(self, model: Any, collator: Collator) -> None:
-        self._model, self._collator, inner = model, collator, unwrapped(model)
-        self._plain = backend_of(inner.config)[0]
+        inner = unwrapped(model)
+        self._model = model
+        self._collator = collator
+        self._plain_backend = attention_setting(inner.config).backend
         self._embeddings = inner.get_input_embeddings()
-        weight, device = self._embeddings.weight, self._embeddings.weight.device
-        self._words, self._device = weight.shape[0], device
-        if is_classifier(inner):
-            self._words = min(self._words, STAND_IN_LOGITS, inner.config.get_text_config().hidden_size)
-        self._dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
-        self._length = _pack_length(collator)
-        self._targets = min(_TARGETS, self._length // 4)
-        # Apart, so that ranks which share packs make the same ones, however often each has measured its noise.
-        self._random, self._shaking = np.random.default_rng(0), np.random.default_rng(1)
-        self._prefix = self._random.integers(2, self._words, _PREFIX)
-        self._short = self._sample(_PREFIX + self._targets, branch=1, trained=True)
-        self._drawn = [self._short, *(self._sample(len(self._short.ids), 1, True) for _ in range(_DRAWS - 1))]
-        room = self._length - (len(self._short.ids) if collator.packs == 1 else 0)
-        self._long = self._sample(max(_PREFIX + 1, min(longest_sample(inner, collator), room)), branch=0, trained=True)
+        self._device = self._embeddings.weight.device
+        self._dtype = self._embeddings.weight.dtype
+        if torch.is_autocast_enabled(self._device.type):
+            self._dtype = torch.get_autocast_dtype(self._device.type)
 
-        alone = self._alone(self._short)
-        model.train()
-        self._logits = self._forward(alone)
-        if not torch.equal(self._logits, self._forward(alone)):  # dropout
-            model.eval()
-            for block in blocks(inner):  # which may need their gradient checkpointing to fit
-                block.training = True
-            self._logits = self._forward(alone)
-        with self._rounded_otherwise():
-            self._noise = _logit_errors(self._forward(alone), self._logits)
-        self._wanted: list[_Wanted] = []
+        vocabulary_size = self._embeddings.weight.shape[0]
+        if is_classifier(inner):
+            vocabulary_size = min(vocabulary_size, STAND_IN_LOGITS, inner.config.get_text_config().hidden_size)
+        self._samples = MadeUpSamples(inner, collator, vocabulary_size)
+        self._short = self._samples.shorts[0]
+        # Noise has a generator of its own, so that ranks make the same samples however often each has measured it.
+        self._noise_generator = np.random.default_rng(1)
+
+        short_alone = self._batch_of_one(self._short)
+        self._short_logits = self._repeatable_logits(short_alone)
+        with self._with_rounding_noise():
+            self._logit_noise = _logit_errors(self._logits(short_alone), self._short_logits)
+
+        self._plain_gradients: list[_PlainGradients] = []
+        """Those of the first short samples. Where this stays empty, gradients are not checked."""
         # Reentrant checkpointing and inference mode allow no such gradient, and frozen models need none.
         with suppress(RuntimeError):
             if any(parameter.requires_grad for parameter in model.parameters()):
-                self._wanted.append(self._plain_gradients(self._short))
+                self._plain_gradients.append(self._measure_plain_gradients(self._short))
 
     def head_fault(self) -> str | None:
-        return self._gradient_fault(self._alone) if head_of(self._model, self._alone(self._short)) else None
+        """Try the loss in chunks, if the model allows it at all."""
+        if head_of(self._model, self._batch_of_one(self._short)) is None:
+            return None
+        return self._gradient_fault(self._batch_of_one)
 
     def forward_fault(self, collator: Collator) -> str | None:
-        batches = [self._batch(collator, long, self._short) for long in (self._long, self._neighbour())]
+        """Try the logits of two full batches, which have only the short sample in common."""
+        other_long = self._samples.untrained_long()
+        batch = self._full_batch(collator, self._samples.long, self._short)
+        other_batch = self._full_batch(collator, other_long, self._short)
         # Llama 4 scales queries by their index in the row. In bfloat16 that can hide in the rounding noise.
         config = unwrapped(self._model).config.get_text_config()
-        if getattr(config, "attn_temperature_tuning", False) and batches[0]["input_ids"].shape[1] > config.floor_scale:
+        if getattr(config, "attn_temperature_tuning", False) and batch["input_ids"].shape[1] > config.floor_scale:
             return f"a sample's result depends on its place in the pack, in rows of over {config.floor_scale:,} tokens"
-        first, second = map(self._forward, batches)
-        short, noise = slice(-self._targets, None), self._noise
-        if self._exceeds(_logit_errors(first[short], second[short]).mean(), _LEAK, noise.mean() / 2):
+
+        short_targets = self._samples.targets
+        logits = self._logits(batch)  # those of the long sample's targets, and then those of the short one's
+        short_logits = logits[-short_targets:]
+        other_short_logits = self._logits(other_batch)[-short_targets:]
+        noise = self._logit_noise
+        if self._exceeds(_logit_errors(short_logits, other_short_logits).mean(), _LEAK, noise.mean() / 2):
             return "one sample sees another"
-        # Medians, since rounding now and then sends a token to another expert.
-        if self._exceeds(_logit_errors(first[short], self._logits).median(), _DRIFT, noise.median()):
+        # These take medians, since rounding now and then sends a token to another expert.
+        if self._exceeds(_logit_errors(short_logits, self._short_logits).median(), _DRIFT, noise.median()):
             return "a sample's result depends on its place in the pack, or on the lengths of the others"
         if self._long_logits is not None:
-            errors = _logit_errors(first[: short.start], self._long_logits)
+            errors = _logit_errors(logits[:-short_targets], self._long_logits)
             if self._exceeds(errors.median(), _DRIFT, 2 * noise.median()):
-                return f"a sample of {len(self._long.ids):,} tokens gets another result than it does alone"
+                return f"a sample of {len(self._samples.long.ids):,} tokens gets another result than it does alone"
         return None
 
     def backward_fault(self, collator: Collator) -> str | None:
-        return self._gradient_fault(partial(self._batch, collator, self._neighbour()))
+        """Try the gradients of a full batch in which only a short sample is trained."""
+        return self._gradient_fault(partial(self._full_batch, collator, self._samples.untrained_long()))
 
     def image_fault(self, collator: Collator) -> str | None:
-        """Two images of one size have the same ids. Each must give what the model's own processor gives it alone."""
+        """Try samples with two images of one size, which therefore have the same token ids.
+
+        Each sample must give what it gives alone through the model's own processor.
+        """
         if collator.decoder is None:
             return None
-        samples = image_samples(collator.decoder, self._prefix, self._drawn)
+        samples = image_samples(collator.decoder, self._samples.prefix, self._samples.shorts)
         packs = pack_samples(samples, sys.maxsize, "tree") if collator.trees else [flat_pack(samples)]
-        batch = to_device(replace(collator, objective="sft")(packs), self._device)
-        (owners, slots), _ = sample_slots(batch)
-        logits = self._every_logit(batch).flatten(0, 1)[slots]
+        batch = self._collate(collator, packs)
+        targets = sample_targets(batch)
+        logits = self._logits_by_row(batch).flatten(0, 1)[targets.slots]
+        packed_samples = [sample for pack in packs for sample in pack.samples()]
         with self._on_plain_path():
-            wanted = torch.cat([self._forward(self._alone(one)) for pack in packs for one in pack.samples()])
-        errors = _logit_errors(logits, wanted)
+            plain_logits = torch.cat([self._logits(self._batch_of_one(sample)) for sample in packed_samples])
+        errors = _logit_errors(logits, plain_logits)
         for number in range(len(samples)):
-            if self._exceeds(errors[owners == number].median(), _DRIFT, 2 * self._noise.median()):
+            if self._exceeds(errors[targets.sample_numbers == number].median(), _DRIFT, 2 * self._logit_noise.median()):
                 return "a sample with an image gets another result than it does alone"
         return None
 
-    def _gradient_fault(self, batch_of: Callable[[Sample], Batch]) -> str | None:
-        """Each weight is held to its own gradient, so that an error in one cannot hide among the others."""
-        if not self._wanted:
-            return None
-        for draw in range(_DRAWS):
-            if draw == len(self._wanted):
-                self._wanted.append(self._plain_gradients(self._drawn[draw]))
-            sample, gradients, noise = self._wanted[draw]
-            batch = batch_of(sample)
-            errors = _gradient_errors(self._backward(summed_loss, batch), gradients)
-            wrong = ~(errors <= self._allowed(_GRADIENT, noise))
-            if not total(wrong.sum(), batch.get("slicing")):
-                return None
-        return f"its loss or gradient is off by {float(torch.where(wrong, errors, 0).max()):.1%}"
+    def _gradient_fault(self, batch_with: Callable[[Sample], Batch]) -> str | None:
+        """Try the short samples in turn, each in the batch that `batch_with` makes of it, until one passes.
 
-    def _plain_gradients(self, sample: Sample) -> "_Wanted":
-        with self._on_plain_path():
-            gradients = self._backward(plain_loss, self._alone(sample))
-            noise = torch.tensor(torch.inf)
-            for _ in range(_DRAWS):  # noise that is a token's change of expert would hide a real error
-                with self._rounded_otherwise():
-                    errors = _gradient_errors(self._backward(plain_loss, self._alone(sample)), gradients)
-                noise = errors.minimum(noise)
-                if noise[1].max() < _QUIET:
-                    break
-        return _Wanted(sample, gradients, noise)
+        Each weight is held to its own gradient, so that an error in one cannot hide among the others.
+        """
+        if not self._plain_gradients:
+            return None
+        for number, sample in enumerate(self._samples.shorts):
+            if number == len(self._plain_gradients):
+                self._plain_gradients.append(self._measure_plain_gradients(sample))
+            plain = self._plain_gradients[number]
+            batch = batch_with(sample)
+            errors = _gradient_errors(self._gradients(summed_loss, batch), plain.gradients)
+            is_wrong = ~(errors <= self._allowed_error(_GRADIENT, plain.noise))  # so NaN is wrong too
+            if not sum_over_slices(is_wrong.sum(), batch.get("slicing")):
+                return None
+        worst = float(torch.where(is_wrong, errors, 0).max())
+        return f"its loss or gradient is off by {worst:.1%}"
+
+    def _allowed_error(self, tolerance: _Tolerance, noise: Tensor) -> Tensor:
+        if self._dtype.itemsize < 4:
+            return tolerance.narrower + 2 * noise
+        return tolerance.float32 + 2 * noise
+
+    def _exceeds(self, error: Tensor, tolerance: _Tolerance, noise: Tensor) -> bool:
+        return not error <= self._allowed_error(tolerance, noise)  # so NaN exceeds every tolerance
+
+    # What the plain path gives.
+
+    def _repeatable_logits(self, batch: Batch) -> Tensor:
+        """Put the model in training mode, unless it has dropout there. Return its logits in the mode that is left."""
+        self._model.train()
+        logits = self._logits(batch)
+        if torch.equal(logits, self._logits(batch)):
+            return logits
+        self._model.eval()
+        for block in blocks(unwrapped(self._model)):  # they may need their gradient checkpointing to fit
+            block.training = True
+        return self._logits(batch)
 
     @cached_property
     def _long_logits(self) -> Tensor | None:
-        # Eager attention may not hold a sample that a fast path does.
+        """The long sample's logits on the plain path. Eager attention may lack the memory that a fast path has."""
         with suppress(torch.OutOfMemoryError), self._on_plain_path():
-            return self._forward(self._alone(self._long))
+            return self._logits(self._batch_of_one(self._samples.long))
         return None
+
+    def _measure_plain_gradients(self, sample: Sample) -> _PlainGradients:
+        with self._on_plain_path():
+            gradients = self._gradients(plain_loss, self._batch_of_one(sample))
+            # The least noise of some tries counts. Noise that is a token's change of expert would hide a real error.
+            noise = torch.tensor(torch.inf)
+            for _ in range(_NOISE_TRIES):
+                with self._with_rounding_noise():
+                    errors = _gradient_errors(self._gradients(plain_loss, self._batch_of_one(sample)), gradients)
+                noise = errors.minimum(noise)
+                _, scale_noise = noise
+                if scale_noise.max() < _LOW_NOISE:
+                    break
+        return _PlainGradients(gradients, noise)
 
     @contextmanager
     def _on_plain_path(self) -> Iterator[None]:
         inner = unwrapped(self._model)
-        backend = backend_of(inner.config)
-        set_attention(inner, self._plain)
+        setting = attention_setting(inner.config)
+        set_attention(inner, self._plain_backend)
         try:
             with torch.compiler.set_stance("force_eager"):
                 yield
         finally:
-            set_attention(inner, *backend)
+            set_attention(inner, setting.backend, sliced=setting.is_sliced)
 
-    def _allowed(self, allowed: tuple[float, float], noise: Tensor) -> Tensor:
-        return allowed[self._dtype.itemsize < 4] + 2 * noise
+    # Making batches, and running the model on them.
 
-    def _exceeds(self, error: Tensor, allowed: tuple[float, float], noise: Tensor) -> bool:
-        return not error <= self._allowed(allowed, noise)
+    def _full_batch(self, collator: Collator, long: Sample, short: Sample) -> Batch:
+        return self._collate(collator, self._samples.full_packs(collator, first=long, last=short))
 
-    def _sample(self, length: int, branch: int, trained: bool = False) -> Sample:
-        """All share a prefix. In a tree, those of branch 0 then lie before that of branch 1."""
-        ids = np.concatenate([self._prefix, [branch], self._random.integers(2, self._words, length - _PREFIX - 1)])
-        return Sample(ids.astype(np.int32), [(max(_PREFIX, length - self._targets), length, 1.0)] if trained else [])
-
-    def _neighbour(self) -> Sample:
-        return self._sample(len(self._long.ids), branch=0)
-
-    def _batch(self, collator: Collator, long: Sample, short: Sample) -> Batch:
-        contents: list[list[Sample]] = [[] for _ in range(collator.packs)]
-        contents[0].append(long)
-        packs: list[Pack] = []
-        for samples in contents:
-            last = [short] if samples is contents[-1] else []
-            while (room := self._length - sum(len(one.ids) for one in samples + last)) > _PREFIX:
-                samples.append(self._sample(min(room, len(long.ids)), branch=0))
-            samples += last
-            packs += pack_samples(samples, 2 * self._length, "tree") if collator.trees else [flat_pack(samples)]
+    def _collate(self, collator: Collator, packs: list[Pack]) -> Batch:
         return to_device(replace(collator, objective="sft")(packs), self._device)
 
-    def _alone(self, sample: Sample) -> Batch:
+    def _batch_of_one(self, sample: Sample) -> Batch:
         batch = replace(self._collator, attention="padded", pad_to_multiple_of=1).pad([sample])
         return to_device(batch, self._device)
 
-    def _forward(self, batch: Batch) -> Tensor:
-        return self._every_logit(batch)[whole(batch)["target_weights"] > 0]
+    def _logits(self, batch: Batch) -> Tensor:
+        """Return the logits of the trained targets, of shape (targets, vocabulary)."""
+        return self._logits_by_row(batch)[whole(batch)["target_weights"] > 0]
 
-    def _every_logit(self, batch: Batch) -> Tensor:
+    def _logits_by_row(self, batch: Batch) -> Tensor:
+        """Return the logits of the whole batch's `target_ids`, of shape (rows, targets, vocabulary)."""
         with torch.no_grad():
             return all_targets(target_logits(self._model, batch).float(), batch)
 
-    def _backward(self, loss: Callable[[Any, Batch], Tensor], batch: Batch) -> list[Tensor]:
-        """The loss, the gradient of the embeddings, and a projection of each weight's gradient. It sets no `.grad`."""
-        nudge = torch.zeros(16, self._embeddings.weight.shape[1], device=self._device, requires_grad=True)
+    def _gradients(self, loss_of: Callable[[Any, Batch], Tensor], batch: Batch) -> list[Tensor]:
+        """Return the loss, a gradient of the embeddings, and a projection of each weight's gradient. Set no `.grad`."""
+        # A small table of zeros is added to the embeddings. It has a gradient even where they are frozen or sharded.
+        features = self._embeddings.weight.shape[1]
+        offsets = torch.zeros(_OFFSET_ROWS, features, device=self._device, requires_grad=True)
 
-        def nudged(ids: Tensor, vectors: Tensor) -> Tensor:
-            return vectors + torch.nn.functional.embedding(ids % len(nudge), nudge).to(vectors.dtype)
+        def add_offsets(layer: Any, inputs: tuple[Tensor, ...], embeddings: Tensor) -> Tensor:
+            ids = inputs[0]
+            return embeddings + torch.nn.functional.embedding(ids % _OFFSET_ROWS, offsets).to(embeddings.dtype)
 
-        weights = [one for one in self._model.parameters() if one.requires_grad and not isinstance(one, DTensor)]
-        torch.clear_autocast_cache()  # a weight that was narrowed without gradients would get none
-        with torch.enable_grad(), self._embedding(nudged):
-            summed = loss(self._model, batch)
-        # Outside autocast, as a training step's backward pass is.
+        weights = [
+            weight for weight in self._model.parameters() if weight.requires_grad and not isinstance(weight, DTensor)
+        ]
+        torch.clear_autocast_cache()  # a weight that was cast without gradients would get none
+        with torch.enable_grad(), self._embeddings.register_forward_hook(add_offsets):
+            loss = loss_of(self._model, batch)
+        # The backward pass runs outside autocast, as that of a training step does.
         with torch.autocast(self._device.type, enabled=False):
-            first, *others = torch.autograd.grad(summed, [nudge, *weights], materialize_grads=True)
-            found = [summed.detach(), first, *map(_projected, others)]
+            offset_gradient, *weight_gradients = torch.autograd.grad(loss, [offsets, *weights], materialize_grads=True)
+            gradients = [loss.detach(), offset_gradient, *map(_project, weight_gradients)]
         slicing = batch.get("slicing")
-        return [total(one, slicing) / slicing.size for one in found] if slicing else found
+        if slicing is None:
+            return gradients
+        return [sum_over_slices(gradient, slicing) / slicing.size for gradient in gradients]
 
-    @contextmanager
-    def _rounded_otherwise(self) -> Iterator[None]:
-        """Move the embeddings in their last bit. What that changes in a result is the model's own rounding noise."""
+    def _with_rounding_noise(self) -> Any:
+        """Return a context in which the embeddings are moved at random in their last bit."""
 
-        def shaken(ids: Tensor, vectors: Tensor) -> Tensor:
-            noise = torch.from_numpy(self._shaking.standard_normal(vectors.shape, np.float32)).to(vectors.device)
-            return (vectors * (1 + noise * torch.finfo(self._dtype).eps / 4)).to(vectors.dtype)
+        def add_noise(layer: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+            normal = self._noise_generator.standard_normal(embeddings.shape, np.float32)
+            noise = torch.from_numpy(normal).to(embeddings.device)
+            return (embeddings * (1 + noise * torch.finfo(self._dtype).eps / 4)).to(embeddings.dtype)
 
-        with self._embedding(shaken):
-            yield
-
-    def _embedding(self, change: Callable[[Tensor, Tensor], Tensor]) -> Any:
-        return self._embeddings.register_forward_hook(lambda layer, given, vectors: change(given[0], vectors))
+        return self._embeddings.register_forward_hook(add_noise)
 
 
-def _projected(gradient: Tensor) -> Tensor:
+def _project(gradient: Tensor) -> Tensor:
+    """Return a fixed weighted sum of a gradient's rows, which takes far less memory to keep."""
     rows = torch.atleast_2d(gradient).flatten(0, -2).float()
     return torch.arange(len(rows), device=rows.device).cos() @ rows
 
 
-def _logit_errors(one: Tensor, other: Tensor) -> Tensor:
-    one, other = (logits - logits.mean(-1, keepdim=True) for logits in (one, other))
-    return (one - other).norm(dim=-1) / other.norm(dim=-1).clamp_min(1e-30)
+def _logit_errors(logits: Tensor, expected: Tensor) -> Tensor:
+    """Return the relative error of each target's logits. A shift of them all changes no probability, and is ignored."""
+    logits = logits - logits.mean(-1, keepdim=True)
+    expected = expected - expected.mean(-1, keepdim=True)
+    return (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
 
 
-def _gradient_errors(found: list[Tensor], wanted: list[Tensor]) -> Tensor:
-    """Two rows: the relative error of each, and the part of it that only scales it, which rounding hardly touches."""
-    sizes = torch.stack([one.norm() for one in wanted])
-    sizes = sizes.clamp_min(_FAINT * sizes[sizes > 0].median())
-    pairs = list(zip(found, wanted, strict=True))
-    whole = torch.stack([(one - other).norm() for one, other in pairs]) / sizes
-    scaling = torch.stack([((one - other) * other).sum().abs() for one, other in pairs]) / sizes**2
-    return torch.stack([whole, scaling])
+def _gradient_errors(gradients: list[Tensor], expected_gradients: list[Tensor]) -> Tensor:
+    """Return a tensor of shape (2, gradients).
+
+    Its first row is the relative error of each gradient. The second is the part of that error which only scales the
+    gradient. Rounding hardly touches that part, so a wrong factor shows there even in bfloat16.
+    """
+    norms = torch.stack([expected.norm() for expected in expected_gradients])
+    norms = norms.clamp_min(_FAINT_GRADIENT * norms[norms > 0].median())
+    distances = []
+    along_expected = []
+    for gradient, expected in zip(gradients, expected_gradients, strict=True):
+        difference = gradient - expected
+        distances.append(difference.norm())
+        along_expected.append((difference * expected).sum().abs())
+    return torch.stack([torch.stack(distances) / norms, torch.stack(along_expected) / norms**2])

@@ -1,1 +1,1 @@
-"""Hybrid models: their convolutions and recurrences, which take no mask, on packs and trees."""
+"""A hybrid model has convolutions or recurrences, which take no mask. This package runs those on packs and trees."""

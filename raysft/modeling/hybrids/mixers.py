@@ -1,4 +1,8 @@
-"""Mixers: the layers of a hybrid model that go along the row. Each is run so that a token follows its ancestors."""
+"""A mixer is a layer of a hybrid model that works along the row, such as Mamba, a gated delta net or a convolution.
+
+Left alone, it would carry its state from one packed sample into the next. This file replaces each mixer's `forward`, so
+that a token follows only its own ancestors. `forward.py` passes a `Route` through the model to say what those are.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -14,18 +18,19 @@ from torch.utils.checkpoint import checkpoint
 from raysft.loading.collate import Batch
 from raysft.loading.slices import Slicing, whole
 from raysft.modeling.hybrids.forest import Forest
-from raysft.modeling.hybrids.states import STAND_INS
+from raysft.modeling.hybrids.states import REPLACEMENTS
 from raysft.modeling.sliced import all_tokens
 
 Mixing = Literal["states", "paths"]
-"""`states` hands the state on. `paths`, its slow twin, runs every path from a root to a leaf."""
+"""`states` hands the state on at each branch point. `paths`, its slow twin, runs every path from a root to a leaf."""
+
 mixings: WeakKeyDictionary[torch.nn.Module, Mixing] = WeakKeyDictionary()
-"""By transformers model, what has passed the check before training."""
-_found: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
+"""For each transformers model, the mixing that has passed the check before training."""
+_mixers_cache: WeakKeyDictionary[torch.nn.Module, list[torch.nn.Module]] = WeakKeyDictionary()
 
 
 class Route:
-    """What a forward pass hands down to the mixers, as its keyword argument `route`.
+    """A forward pass hands this down to the mixers, as its keyword argument `route`.
 
     It is no dataclass, since FSDP copies those to cast their tensors, and `taken` must reach the caller.
     """
@@ -35,56 +40,70 @@ class Route:
         self.mixing = mixing
         self.slicing = slicing
         self.taken = False
-        """Whether it has reached any. Some families' layers pass no keyword arguments on."""
+        """Whether it has reached any mixer. The blocks of some families pass no keyword arguments on."""
 
 
 def mixers(inner: Any) -> list[torch.nn.Module]:
-    """Every known kind of mixer has a convolution of its own."""
-    if inner not in _found:
-        modules = inner.get_decoder().modules()
-        _found[inner] = [one for one in modules if any(isinstance(own, torch.nn.Conv1d) for own in one.children())]
-    return _found[inner]
+    """Return a model's mixers. Every known kind has a convolution as a direct child."""
+    if inner not in _mixers_cache:
+        _mixers_cache[inner] = [module for module in inner.get_decoder().modules() if _has_convolution(module)]
+    return _mixers_cache[inner]
+
+
+def _has_convolution(module: torch.nn.Module) -> bool:
+    return any(isinstance(child, torch.nn.Conv1d) for child in module.children())
 
 
 def route_of(inner: Any, batch: Batch) -> Route | None:
-    """None for a model that has no mixers, and for a batch with a row for each sample."""
+    """Return the route of a batch, and make the model's mixers follow routes.
+
+    Return None for a model that has no mixers, and for a padded batch, which has a row for each sample.
+    """
     if "attention_mask" in batch or not mixers(inner):
         return None
     for mixer in mixers(inner):
-        mixer.forward = partial(_forward, mixer)
+        mixer.forward = partial(_routed_forward, mixer)
     depth = whole(batch)["position_ids"].flatten().cpu().numpy()
     return Route(Forest(depth), mixings.get(inner, "paths"), batch.get("slicing"))
 
 
 @torch.compiler.disable
-def _forward(mixer: Any, hidden_states: Tensor, *given: Any, route: Route | None = None, **options: Any) -> Tensor:
+def _routed_forward(
+    mixer: Any, hidden_states: Tensor, *args: Any, route: Route | None = None, **options: Any
+) -> Tensor:
     if route is None:
-        return type(mixer).forward(mixer, hidden_states, *given, **options)
+        return type(mixer).forward(mixer, hidden_states, *args, **options)
     route.taken = True
     if route.slicing is None or not torch.is_grad_enabled():
-        return _mixed(mixer, hidden_states, route)
+        return _mix(mixer, hidden_states, route)
     # Ranks that share a pack each run all of it here. So they keep only their slice, and run it again going back.
-    return checkpoint(_mixed, mixer, hidden_states, route, use_reentrant=False)
+    return checkpoint(_mix, mixer, hidden_states, route, use_reentrant=False)
 
 
-def _mixed(mixer: Any, hidden: Tensor, route: Route) -> Tensor:
-    own, rows = partial(type(mixer).forward, mixer), all_tokens(hidden, route.slicing)
-    tokens = rows.flatten(0, 1)
+def _mix(mixer: Any, hidden: Tensor, route: Route) -> Tensor:
+    """Run a mixer along a route. Its input and its output have the shape (rows, this slice's tokens, features)."""
+    stock_forward = type(mixer).forward
+    rows = all_tokens(hidden, route.slicing)
+    tokens = rows.flatten(0, 1)  # (tokens of all rows, features)
     if route.mixing == "states":
-        with _standing_in(sys.modules[type(mixer).__module__], route.forest):
-            made = own(tokens[None])
+        with _replaced_functions(sys.modules[type(mixer).__module__], route.forest):
+            output = stock_forward(mixer, tokens[None])
     else:
-        paths, places = (torch.from_numpy(one).to(tokens.device) for one in route.forest.paths)
-        made = own(tokens[paths]).flatten(0, 1)[places]
-    made = made.reshape(*rows.shape[:2], -1)
-    return made if route.slicing is None else made[:, route.slicing.rank :: route.slicing.size]
+        paths, places = route.forest.paths
+        by_path = stock_forward(mixer, tokens[torch.from_numpy(paths).to(tokens.device)])  # (leaves, longest, features)
+        output = by_path.flatten(0, 1)[torch.from_numpy(places).to(tokens.device)]
+    output = output.reshape(*rows.shape[:2], -1)
+    if route.slicing is None:
+        return output
+    return output[:, route.slicing.rank :: route.slicing.size]
 
 
 @contextmanager
-def _standing_in(family: Any, forest: Forest) -> Iterator[None]:
+def _replaced_functions(family_module: Any, forest: Forest) -> Iterator[None]:
+    """In this context, the convolution and the scan in a family's Python module are those of `states.py`."""
     with ExitStack() as stack:
-        for name in STAND_INS.keys() & vars(family).keys():
-            own = getattr(family, name)
-            stack.callback(setattr, family, name, own)
-            setattr(family, name, partial(STAND_INS[name], own, forest))
+        for name in REPLACEMENTS.keys() & vars(family_module).keys():
+            original = getattr(family_module, name)
+            stack.callback(setattr, family_module, name, original)
+            setattr(family_module, name, partial(REPLACEMENTS[name], original, forest))
         yield

@@ -1,1 +1,1 @@
-"""Finding a model, holding it to a store, and reading its weights."""
+"""This package finds a model, checks that it fits a store, and reads its weights."""

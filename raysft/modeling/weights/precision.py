@@ -1,4 +1,4 @@
-"""bfloat16 compute on float32 weights, in the places that autocast leaves out."""
+"""A model with float32 weights computes in bfloat16 under autocast. This file covers what autocast misses."""
 
 from functools import cache
 from typing import Any
@@ -9,37 +9,43 @@ from raysft.modeling.anatomy import unwrapped
 
 
 def with_bf16_compute(model: Any) -> Any:
-    """Under autocast, the residual stream and the experts are then in bfloat16 too. No weight or name changes."""
+    """Have the residual stream and the experts be in bfloat16 too under autocast. No weight or name changes."""
     inner = unwrapped(model)
+    # The outputs of the embeddings and the norms would take the type of their weights.
     norms = [module for module in inner.modules() if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))]
-    for module in (inner.get_input_embeddings(), *norms):  # their results take the type of their weights
-        module.register_forward_hook(_narrow_result)
+    for module in (inner.get_input_embeddings(), *norms):
+        module.register_forward_hook(_cast_output)
     if getattr(inner.config.get_text_config(), "_experts_implementation", None) not in (None, "eager"):
-        for module in filter(is_experts, inner.modules()):
-            names = tuple(name for name, one in module.named_parameters(recurse=False) if one.dtype != torch.bfloat16)
-            kind: Any = type(module)
-            module.__class__ = _reading_narrowed(kind, names)
+        for experts in filter(is_experts, inner.modules()):
+            weights = experts.named_parameters(recurse=False)
+            wide_names = tuple(name for name, weight in weights if weight.dtype != torch.bfloat16)
+            experts_class: Any = type(experts)
+            experts.__class__ = _casting_subclass(experts_class, wide_names)
     return model
 
 
 def is_experts(module: torch.nn.Module) -> bool:
-    """Whether it holds the matrices of all a layer's experts, stacked."""
-    return hasattr(module, "num_experts") and any(one.ndim == 3 for one in module.parameters(recurse=False))
+    """Return whether a module holds the matrices of all a layer's experts, stacked."""
+    return hasattr(module, "num_experts") and any(weight.ndim == 3 for weight in module.parameters(recurse=False))
 
 
-def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.bfloat16() if torch.is_autocast_enabled(tensor.device.type) else tensor
+def _cast_under_autocast(tensor: torch.Tensor) -> torch.Tensor:
+    if torch.is_autocast_enabled(tensor.device.type):
+        return tensor.bfloat16()
+    return tensor
 
 
-def _narrow_result(module: torch.nn.Module, given: Any, result: Any) -> Any:
-    return _narrowed(result) if isinstance(result, torch.Tensor) else result
-
-
-def _reader(name: str) -> property:
-    return property(lambda module: _narrowed(module._parameters[name]))
+def _cast_output(module: torch.nn.Module, inputs: Any, output: Any) -> Any:
+    if isinstance(output, torch.Tensor):
+        return _cast_under_autocast(output)
+    return output
 
 
 @cache
-def _reading_narrowed(kind: type, names: tuple[str, ...]) -> type:
-    """A subclass whose own code sees these weights narrowed. `grouped_mm` computes in the type of its weights."""
-    return type(kind.__name__, (kind,), {name: _reader(name) for name in names})
+def _casting_subclass(experts_class: type, weight_names: tuple[str, ...]) -> type:
+    """Return a subclass whose own code sees these weights cast, since `grouped_mm` computes in its weights' type."""
+    return type(experts_class.__name__, (experts_class,), {name: _casting_property(name) for name in weight_names})
+
+
+def _casting_property(weight_name: str) -> property:
+    return property(lambda module: _cast_under_autocast(module._parameters[weight_name]))

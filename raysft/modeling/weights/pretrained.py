@@ -1,4 +1,7 @@
-"""The model that a run starts from: its class, its files and its weights, in a folder or at one Hub revision."""
+"""A `Pretrained` is the model that a run starts from, in a folder or at one revision on the Hub.
+
+It gives the model's config, class and files. It loads the model as a skeleton, whose weights are read later.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -31,128 +34,88 @@ from raysft.modeling.weights.skeleton import Skeleton
 from raysft.modeling.weights.weight_files import WeightFiles
 from raysft.store.manifest import digest
 
-_DEQUANTISED = ("mxfp4", "fp8")
-_READERS = 8
 PATCH_TESTED_ON = "5.27"
 """The version of transformers whose private `_load_pretrained_model` is known to allow what `_loading_by` does."""
+_DEQUANTISED_METHODS = ("mxfp4", "fp8")
+_READER_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Pretrained:
     name: str
-    """A Hub name, or an absolute folder."""
+    """A Hub name, or the absolute path of a folder."""
     revision: str | None = None
-    """The Hub's commit. None for a folder."""
+    """The commit on the Hub. A folder has none."""
     text_only: bool = False
-    """Load the language model alone, where transformers has a class for that. Runs of raysft 0.1.0 did."""
+    """Load the language model alone, where transformers has a class for that. Runs of raysft 0.1.0 did so."""
     classifier: bool = False
-    """Load it as a sequence classifier with one label: a reward model."""
+    """Load it as a reward model, which is a sequence classifier with one label."""
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Pretrained":
-        """The model of this name, pinned to `revision`, or else to the Hub's newest commit."""
-        if os.path.isdir(folder := os.path.abspath(os.path.expanduser(name))):
+        """Return the model of this name. One on the Hub is pinned to `revision`, or else to the newest commit."""
+        folder = os.path.abspath(os.path.expanduser(name))
+        if os.path.isdir(folder):
             return cls(folder)
-        return cls(name, cls(name, revision).folder().name)
+        commit = cls(name, revision).folder().name  # the Hub's cache names a snapshot's folder after its commit
+        return cls(name, commit)
 
     def folder(self, *patterns: str) -> Path:
-        """Where its files lie on this machine. Those that match `patterns` are downloaded first."""
+        """Return the folder of its files on this machine. Those that match `patterns` are downloaded first."""
         if os.path.isdir(self.name):
             return Path(self.name)
-        with self._explained():
+        with self._explaining_errors():
             if patterns:
                 snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns))
             return Path(cached_file(self.name, "config.json", revision=self.revision)).parent
 
     def config(self) -> Any:
-        with self._explained():
+        with self._explaining_errors():
             return AutoConfig.from_pretrained(self.name, revision=self.revision)
 
     @cached_property
     def quantisation(self) -> str | None:
-        """The method that its weights are quantised by. Raises for one that cannot be undone."""
+        """The method that its weights are quantised by, if any. This raises for a method that cannot be undone."""
         settings = _quantisation_settings(self.config())
         if settings is None:
             return None
         method = settings.get("quant_method", "bitsandbytes")
-        if method not in _DEQUANTISED:
+        if method not in _DEQUANTISED_METHODS:
             raise RaysftError(
-                f"{self.name} is quantised with {method}, and only {' and '.join(_DEQUANTISED)} weights are "
+                f"{self.name} is quantised with {method}, and only {' and '.join(_DEQUANTISED_METHODS)} weights are "
                 "dequantised. Give --model the unquantised model, or train an adapter on it with raysft.StoreTrainer."
             )
         if method == "fp8" and find_spec("accelerate") is None:
             raise RaysftError(f"{self.name} has fp8 weights, which need accelerate. Run: pip install accelerate.")
         return str(method)
 
+    def weight_files(self) -> list[Path]:
+        """Return its safetensors files. A model on the Hub has them only once it has been loaded on this machine."""
+        folder = self.folder()
+        single_file = folder / "model.safetensors"
+        if single_file.exists():
+            return [single_file]
+        index = folder / "model.safetensors.index.json"
+        if not index.exists():
+            return []
+        file_names = orjson.loads(index.read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(file_names))]
+
     def weights_name(self) -> str:
-        """Changes whenever its weights do."""
+        """Return a name that changes whenever its weights do: the commit, or else a digest of the files."""
         if self.revision:
             return self.revision
         paths = self.weight_files() or sorted(self.folder().glob("*.bin"))
-        with self._explained(), ThreadPoolExecutor(_READERS) as pool:
+        with self._explaining_errors(), ThreadPoolExecutor(_READER_THREADS) as pool:
             return digest(list(pool.map(file_checksum, map(str, paths))))
 
-    def architecture(self) -> Any:
-        """The model on the meta device, from its config alone: no weights are downloaded."""
-        kind, config = self._class_and_config()
-        with self._explained(), torch.device("meta"):
-            model = kind._from_config(config)
-        return _without_trained_towers(model)
-
-    def skeleton(self, dtype: torch.dtype) -> Skeleton:
-        """The model with its buffers, and with any vision or audio tower frozen. Its weights are yet to be read."""
-        kind, config = self._class_and_config()
-        opened: list[WeightFiles] = []
-
-        def open_files(model: Any, given: Any, paths: list[str], settings: Any) -> tuple[Any, None]:
-            opened.append(WeightFiles(model, paths, settings))
-            _read_what_loading_needs(model, opened[0])
-            return opened[0].report, None
-
-        with self._explained(), _loading_by(kind, open_files):
-            # Where `kernels` is installed, transformers would fetch code from the Hub at the first step on a GPU.
-            model, found = kind.from_pretrained(
-                self.name,
-                revision=self.revision,
-                config=config,
-                dtype=dtype,
-                output_loading_info=True,
-                use_kernels=False,
-            )
-        if not opened:
-            raise RaysftError(
-                f"transformers {transformers.__version__} read {self.name} in a way that raysft does not know. "
-                "Give --model a folder with a model.safetensors or its index, "
-                f"or run: pip install 'transformers~={PATCH_TESTED_ON}.0'."
-            )
-        if missing := sorted(set(found["missing_keys"]) - {"score.weight"}):
-            raise RaysftError(
-                f"{self.name} lacks {len(missing):,} weights of a {type(model).__name__}, such as {missing[0]}, so "
-                "they would be random. Download it again, or give --model one that has them."
-            )
-        every = model.named_parameters(remove_duplicate=False)
-        stored_as = {parameter: name for name, parameter in every if name in opened[0]}
-        unread = {name: stored_as[parameter] for name, parameter in model.named_parameters() if parameter.is_meta}
-        return Skeleton(_without_trained_towers(model), opened[0], unread, untied_names(model))
-
-    def load(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> Any:
-        """The whole model on a device, dequantised."""
-        return self.skeleton(dtype).filled(device)
-
-    def weight_files(self) -> list[Path]:
-        """Its safetensors files, once it has been loaded on this machine."""
-        folder = self.folder()
-        if (whole := folder / "model.safetensors").exists():
-            return [whole]
-        index = folder / "model.safetensors.index.json"
-        names = orjson.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
-        return [folder / name for name in sorted(set(names))]
-
     def model_class(self, config: Any) -> Any:
-        """The class that it was released as, which is the one that serves it."""
-        mappings = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * (not self.text_only) + [MODEL_FOR_CAUSAL_LM_MAPPING]
-        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-        if not classes or config.is_encoder_decoder:
+        """Return the class to load it as: the class it was released as, since that is the one that serves it."""
+        mappings = [MODEL_FOR_CAUSAL_LM_MAPPING]
+        if not self.text_only:
+            mappings.insert(0, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+        candidates = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+        if not candidates or config.is_encoder_decoder:
             raise RaysftError(
                 f"{self.name} is a {config.model_type} model, not a causal language model. Name another --model."
             )
@@ -163,25 +126,89 @@ class Pretrained:
                     "be a reward model. Name another --model."
                 )
             return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
-        return next((one for one in classes if one.__name__ in (config.architectures or ())), classes[0])
+        for candidate in candidates:
+            if candidate.__name__ in (config.architectures or ()):
+                return candidate
+        return candidates[0]
+
+    def architecture(self) -> Any:
+        """Return the model on the meta device, made from its config alone. No weights are downloaded."""
+        model_class, config = self._class_and_config()
+        with self._explaining_errors(), torch.device("meta"):
+            model = model_class._from_config(config)
+        _freeze_towers(model)
+        return model
+
+    def skeleton(self, dtype: torch.dtype) -> Skeleton:
+        """Return the model with its buffers, and with any tower frozen. Its weights are yet to be read."""
+        model, files = self._load_without_weights(dtype)
+        # Tied weights are one parameter with several names, of which the files may have only one.
+        all_names = model.named_parameters(remove_duplicate=False)
+        name_in_files = {parameter: name for name, parameter in all_names if name in files}
+        unread = {name: name_in_files[parameter] for name, parameter in model.named_parameters() if parameter.is_meta}
+        _freeze_towers(model)
+        return Skeleton(model, files, unread, untied_names(model))
+
+    def load(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> Any:
+        """Return the whole model on a device, dequantised."""
+        return self.skeleton(dtype).filled(device)
+
+    def _load_without_weights(self, dtype: torch.dtype) -> tuple[Any, WeightFiles]:
+        """Run `from_pretrained`, but only open the weight files where it would read them."""
+        model_class, config = self._class_and_config()
+        opened: list[WeightFiles] = []
+
+        def open_files(model: Any, state_dict: Any, paths: list[str], settings: Any) -> tuple[Any, None]:
+            opened.append(WeightFiles(model, paths, settings))
+            _read_what_loading_needs(model, opened[0])
+            return opened[0].report, None
+
+        with self._explaining_errors(), _loading_by(model_class, open_files):
+            model, loading_info = model_class.from_pretrained(
+                self.name,
+                revision=self.revision,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                # Where `kernels` is installed, transformers would fetch code from the Hub at the first step on a GPU.
+                use_kernels=False,
+            )
+        if not opened:
+            raise RaysftError(
+                f"transformers {transformers.__version__} read {self.name} in a way that raysft does not know. "
+                "Give --model a folder with a model.safetensors or its index, "
+                f"or run: pip install 'transformers~={PATCH_TESTED_ON}.0'."
+            )
+        missing = sorted(set(loading_info["missing_keys"]) - {"score.weight"})  # a new reward model has no score yet
+        if missing:
+            raise RaysftError(
+                f"{self.name} lacks {len(missing):,} weights of a {type(model).__name__}, such as {missing[0]}, so "
+                "they would be random. Download it again, or give --model one that has them."
+            )
+        return model, opened[0]
 
     def _class_and_config(self) -> tuple[Any, Any]:
-        kind = self.model_class(whole := self.config())
-        config = whole if isinstance(whole, kind.config_class) else whole.get_text_config()
-        if (settings := _quantisation_settings(whole)) is not None and self.quantisation:
+        full_config = self.config()
+        model_class = self.model_class(full_config)
+        config = full_config
+        if not isinstance(full_config, model_class.config_class):
+            config = full_config.get_text_config()
+        settings = _quantisation_settings(full_config)
+        if settings is not None and self.quantisation:
             config.quantization_config = {**settings, "dequantize": True}
         if self.classifier:
             config.num_labels = 1
-        return kind, config
+        return model_class, config
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turn the errors of transformers and of the Hub into messages with a remedy."""
         try:
             yield
         except ImportError as error:
-            cause = " ".join(str(error).split()).partition(". ")[0]
+            first_sentence = " ".join(str(error).split()).partition(". ")[0]
             raise RaysftError(
-                f"{self.name} needs a package that is not installed: {cause}. Install it on every node."
+                f"{self.name} needs a package that is not installed: {first_sentence}. Install it on every node."
             ) from None
         except (OSError, ValueError) as error:
             raise RaysftError(
@@ -191,43 +218,47 @@ class Pretrained:
 
 
 @contextmanager
-def _loading_by(kind: Any, load: Callable[..., Any]) -> Iterator[None]:
-    """In this block, `from_pretrained` calls `load` where it would read the weights, and does all else as ever.
+def _loading_by(model_class: Any, load: Callable[..., Any]) -> Iterator[None]:
+    """In this context, `from_pretrained` calls `load` where it would read the weights, and does all else as usual.
 
     transformers has no public way to do that. Its `distributed_config` shards as it reads, before an adapter or new
     tokens can be added.
     """
-    own = vars(kind).get("_load_pretrained_model")
-    kind._load_pretrained_model = staticmethod(load)
+    overriding_method = vars(model_class).get("_load_pretrained_model")  # most classes only inherit it
+    model_class._load_pretrained_model = staticmethod(load)
     try:
         yield
     finally:
-        del kind._load_pretrained_model
-        if own:
-            kind._load_pretrained_model = own
+        del model_class._load_pretrained_model
+        if overriding_method:
+            model_class._load_pretrained_model = overriding_method
 
 
 def _read_what_loading_needs(model: Any, files: WeightFiles) -> None:
-    """The buffers, and any two weights that transformers will compare before it ties them."""
+    """Read the buffers, and any two weights that transformers will compare before it ties them."""
     names = [name for name, _ in model.named_buffers() if name in files]
-    for pair in model.all_tied_weights_keys.items():
-        if all(name in files for name in pair):
-            names += pair
+    for name, tied_to in model.all_tied_weights_keys.items():
+        if name in files and tied_to in files:
+            names += [name, tied_to]
     for name in names:
         set_param_for_module(model, name, files.read(name), files.report, None)
 
 
-def _without_trained_towers(model: Any) -> Any:
+def _freeze_towers(model: Any) -> None:
     for tower in towers(model).values():
         tower.requires_grad_(False)
-    return model
+
+
+def _quantisation_settings(config: Any) -> Any:
+    settings = getattr(config, "quantization_config", None)
+    return settings or getattr(config.get_text_config(), "quantization_config", None)
 
 
 def untied_names(model: Any) -> list[str]:
-    """The names of a model's tensors, without those that are tied to others."""
-    held = model.state_dict(keep_vars=True)
-    tied = {name for name, other in model.all_tied_weights_keys.items() if held.get(name) is held.get(other)}
-    return [name for name in held if name not in tied]
+    """Return the names of a model's tensors, without those that are tied to others."""
+    tensors = model.state_dict(keep_vars=True)
+    tied = {name for name, tied_to in model.all_tied_weights_keys.items() if tensors.get(name) is tensors.get(tied_to)}
+    return [name for name in tensors if name not in tied]
 
 
 @contextmanager
@@ -238,17 +269,12 @@ def quietly() -> Iterator[None]:
         if not verbose():
             stack.callback(logging.set_verbosity, logging.get_verbosity())
             logging.set_verbosity_error()
-        if not verbose() and logging.is_progress_bar_enabled():
-            stack.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
+            if logging.is_progress_bar_enabled():
+                stack.callback(logging.enable_progress_bar)
+                logging.disable_progress_bar()
         yield
 
 
 def first_line(error: Exception) -> str:
+    """Return the first line of an error's message, ending in one full stop."""
     return str(error).strip().partition("\n")[0].rstrip(".") + "."
-
-
-def _quantisation_settings(config: Any) -> Any:
-    return getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )

@@ -1,5 +1,10 @@
-"""A model whose weights are still in its files, and reading them to where they will be used."""
+"""A skeleton is a model whose weights are still in its files, with parameters on the meta device in their place.
 
+Training adds an adapter to it and shards it first, and only then reads each weight to where it will be used. So no
+worker ever holds a whole sharded model.
+"""
+
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,67 +25,75 @@ class Skeleton:
     model: Any
     files: WeightFiles
     unread: dict[str, str]
-    """For each such parameter, by its name in `model`, its name in `files`. An adapter's wrappers lengthen names."""
+    """This maps each such parameter's name in `model` to its name in `files`. An adapter's wrappers lengthen names."""
     saved_names: list[str]
-    """The tensors of the model without any adapter, but for those that are tied to others."""
+    """The names of the tensors of the model without any adapter. Tensors that are tied to others are left out."""
 
     def read_now(self, module: torch.nn.Module) -> None:
-        """Read a module's weights whole, to the CPU."""
-        own = set(module.parameters())
+        """Read one module's weights whole, to the CPU."""
+        of_module = set(module.parameters())
         for name, parameter in self.model.named_parameters():
-            if parameter in own and parameter.is_meta:
-                become(parameter, self.files.read(self.unread[name]))
+            if parameter in of_module and parameter.is_meta:
+                _swap_in(parameter, self.files.read(self.unread[name]))
 
     def filled(self, device: torch.device | str, homes: Mapping[Any, torch.device] | None = None) -> Any:
-        """The model on a device. Of a weight that FSDP has sharded, only this rank's rows are read.
+        """Read all the weights, and return the model on a device. `homes` names other devices for some of its modules.
 
-        `homes` names other devices for some of its modules.
+        Of a weight that FSDP has sharded, only this rank's rows are read.
         """
+        device_of = {}
+        for module, home in (homes or {}).items():
+            for tensor in (*module.parameters(), *module.buffers()):
+                device_of[tensor] = home
+
         unread = {name: parameter for name, parameter in self.model.named_parameters() if parameter.is_meta}
-        away = {
-            one: home for module, home in (homes or {}).items() for one in (*module.parameters(), *module.buffers())
-        }
         for parameter in unread.values():
-            become(parameter, torch.empty_like(parameter, device=away.get(parameter, device)))
-        self.model._apply(lambda tensor: tensor.to(away.get(tensor, device)))  # FSDP takes up the new tensors here
+            _swap_in(parameter, torch.empty_like(parameter, device=device_of.get(parameter, device)))
+        self.model._apply(lambda tensor: tensor.to(device_of.get(tensor, device)))  # FSDP takes up the new tensors here
         for name in unread:
-            held, rows = _own_rows(self.model.get_parameter(name).detach())
-            held.copy_(self.files.read(self.unread[name], rows))
+            local_part, rows = _local_rows(self.model.get_parameter(name).detach())
+            local_part.copy_(self.files.read(self.unread[name], rows))
         return self.model
 
 
-def become(parameter: Tensor, tensor: Tensor) -> None:
-    """Change a parameter's storage and device in place, so that weights that are tied stay tied."""
-    torch.utils.swap_tensors(parameter, Parameter(tensor, parameter.requires_grad))
+def _swap_in(parameter: Tensor, tensor: Tensor) -> None:
+    """Give a parameter the storage and the device of a tensor, in place, so that tied weights stay tied."""
+    torch.utils.swap_tensors(parameter, Parameter(tensor, requires_grad=parameter.requires_grad))
+
+
+def _local_rows(tensor: Tensor) -> tuple[Tensor, slice]:
+    """Return this rank's part of a tensor, and which rows of the whole tensor that is."""
+    if not isinstance(tensor, DTensor):
+        return tensor, ALL_ROWS
+    mesh = tensor.device_mesh
+    local_part = tensor.to_local()
+    start = mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size())
+    return local_part, slice(start, start + len(local_part))
 
 
 @contextmanager
 def seeming_loaded(model: Any) -> Iterator[None]:
-    """In this block, unread weights are on the CPU and take no memory. peft makes an adapter where its weight is."""
+    """In this context the unread weights seem to be on the CPU, and take no memory there.
+
+    peft makes an adapter on the device of the weight that it adapts, and on the meta device it would have no values.
+    """
     unread = [parameter for parameter in model.parameters() if parameter.is_meta]
     for parameter in unread:
-        become(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
+        _swap_in(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
     yield
     for parameter in unread:
-        become(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
-
-
-def _own_rows(tensor: Tensor) -> tuple[Tensor, slice]:
-    """This rank's part of a tensor, and which rows of the whole that is."""
-    if not isinstance(tensor, DTensor):
-        return tensor, ALL_ROWS
-    mesh, local = tensor.device_mesh, tensor.to_local()
-    start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
-    return local, slice(start, start + len(local))
+        _swap_in(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
 
 
 def add_rows(model: Any, ids: list[int]) -> None:
-    """Start each new token near the mean of the others, so that it does not disturb what the model predicts."""
-    known = model.get_input_embeddings().weight.shape[0]
-    if max(ids) >= known:
+    """Give a model embeddings for new tokens. Each starts near the mean, so that the predictions hardly change."""
+    rows_before = model.get_input_embeddings().weight.shape[0]
+    if max(ids) >= rows_before:
         model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
     with torch.no_grad():
-        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
-            old = layer.weight[: min(known, *ids)].float()
-            noise = torch.randn(len(ids), old.shape[1]).to(old.device) * old.std(0) * 0.1
-            layer.weight[ids] = (old.mean(0) + noise).to(layer.weight.dtype)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if layer is None:  # a classifier has no output embeddings
+                continue
+            trained_rows = layer.weight[: min(rows_before, *ids)].float()
+            noise = torch.randn(len(ids), trained_rows.shape[1]).to(trained_rows.device) * trained_rows.std(0) * 0.1
+            layer.weight[ids] = (trained_rows.mean(0) + noise).to(layer.weight.dtype)

@@ -1,4 +1,9 @@
-"""A model's released files, read a tensor at a time: whole, or only the rows that one rank holds."""
+"""This file reads a model's weight files a tensor at a time: whole, or only the rows that one rank holds.
+
+A key names a tensor in the files, and a name names one in the model. They differ where transformers renames a tensor as
+it loads, or makes it from several with a converter, as when it stacks the matrices of experts. Such a tensor is made by
+transformers' own conversion, in a scratch copy of the model on the meta device.
+"""
 
 import copy
 from collections import defaultdict
@@ -16,99 +21,122 @@ ALL_ROWS = slice(None)
 
 @dataclass
 class _Origin:
-    """The stored tensors that one of the model's is made from, by the converter's pattern that matches them."""
+    """The stored tensors that one tensor of the model is made from."""
 
     converter: Any = None
-    """None where the stored tensor is the model's, under this or another name."""
-    keys: dict[str | None, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """It is None where a stored tensor is the model's as it is, under the same name or another."""
+    keys_by_pattern: dict[str | None, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The keys that match each of the converter's patterns. Without a converter, they are under None."""
+
+    def stored_keys(self, of_each_pattern: slice = ALL_ROWS) -> list[str]:
+        return [key for keys in self.keys_by_pattern.values() for key in keys[of_each_pattern]]
 
 
 class WeightFiles:
-    """Gives what `from_pretrained` would put in the model, under the model's own names.
+    """It gives the tensors that `from_pretrained` would put in the model, under the model's own names.
 
     `model` is on the meta device, and `settings` is the `LoadStateDictConfig` that transformers made for it.
     """
 
     def __init__(self, model: Any, paths: list[str], settings: Any) -> None:
-        self._settings, self._scratch = settings, copy.deepcopy(model)
-        self._paths: dict[str, str] = {}
-        self._shapes: dict[str, Tensor] = {}
+        self._settings = settings
+        self._scratch_model = copy.deepcopy(model)
+        self._path_of: dict[str, str] = {}
+        self._stored_shapes: dict[str, Tensor] = {}
+        """A tensor on the meta device for each key."""
         for path in paths:
-            held = load_state_dict(path, map_location="meta")
-            self._shapes |= held
-            self._paths |= dict.fromkeys(held, path)
-        self.report = self._convert(model, self._shapes, "meta")
-        """transformers' account of the tensors that are missing, or have another shape."""
-        self._wanted = {name: tensor.detach() for name, tensor in model.state_dict().items()}
+            in_file = load_state_dict(path, map_location="meta")
+            self._stored_shapes |= in_file
+            self._path_of |= dict.fromkeys(in_file, path)
+        self.report = self._convert(model, self._stored_shapes, "meta")
+        """This is transformers' account of the tensors that are missing, or have another shape."""
+        self._model_shapes = {name: tensor.detach() for name, tensor in model.state_dict().items()}
+        """A tensor with the right shape and type for each name."""
         self._origins = self._find_origins()
 
     def __contains__(self, name: str) -> bool:
         return name in self._origins
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
-        """Some rows of a tensor of the model, on the CPU."""
-        origin, wanted = self._origins[name], self._wanted[name]
-        if rows != ALL_ROWS and not len(wanted[rows]):
-            return torch.empty_like(wanted[rows], device="cpu")
+        """Return some rows of a tensor of the model, on the CPU."""
+        origin = self._origins[name]
+        shaped = self._model_shapes[name]
+        if rows != ALL_ROWS and not len(shaped[rows]):
+            return torch.empty_like(shaped[rows], device="cpu")
         if origin.converter is None:
-            return self._stored(origin.keys[None][-1], rows).to(wanted.dtype)
-        if _stacks_rows(origin, len(wanted)):
-            return self._converted(name, [key for keys in origin.keys.values() for key in keys[rows]], wanted[rows])
-        return self._converted(name, [key for keys in origin.keys.values() for key in keys], wanted)[rows]
+            return self._stored(origin.keys_by_pattern[None][-1], rows).to(shaped.dtype)
+        if _has_keys_for_each_row(origin, len(shaped)):
+            return self._converted(name, origin.stored_keys(rows), shaped[rows])
+        return self._converted(name, origin.stored_keys(), shaped)[rows]
 
     def _stored(self, key: str, rows: slice = ALL_ROWS) -> Tensor:
-        """The file is mapped anew for each tensor, since a mapping keeps every page that was read resident."""
-        path, index = self._paths[key], ... if rows == ALL_ROWS else rows
+        """Read a stored tensor. Its file is mapped anew, since a mapping keeps every page that was read resident."""
+        path = self._path_of[key]
+        index = ... if rows == ALL_ROWS else rows  # a scalar takes no slice
         if not path.endswith(".safetensors"):
             return load_state_dict(path)[key][index].clone()
         with safe_open(path, "pt") as file:
             return file.get_slice(key)[index].clone()
 
     def _converted(self, name: str, keys: list[str], shaped: Tensor) -> Tensor:
-        self._set(name, shaped)
-        report = self._convert(self._scratch, {key: self._stored(key) for key in keys}, "cpu")
-        made = self._scratch.get_parameter_or_buffer(name).detach()
-        for other in self._wanted.keys() - report.missing_keys:
-            self._set(other, self._wanted[other])
-        if made.is_meta:
-            raise ValueError(f"its {name} cannot be made from {keys[0]}: {[*report.conversion_errors.values()]}")
-        return made
+        """Return the tensor that transformers makes from these stored ones. It must have the shape of `shaped`."""
+        self._set_in_scratch(name, shaped)
+        report = self._convert(self._scratch_model, {key: self._stored(key) for key in keys}, "cpu")
+        converted = self._scratch_model.get_parameter_or_buffer(name).detach()
+        for loaded_name in self._model_shapes.keys() - report.missing_keys:  # so that the scratch model holds no memory
+            self._set_in_scratch(loaded_name, self._model_shapes[loaded_name])
+        if converted.is_meta:
+            raise ValueError(f"its {name} cannot be made from {keys[0]}: {list(report.conversion_errors.values())}")
+        return converted
 
-    def _set(self, name: str, tensor: Tensor) -> None:
-        path, _, own = name.rpartition(".")
-        module = self._scratch.get_submodule(path)
-        setattr(module, own, torch.nn.Parameter(tensor, False) if own in module._parameters else tensor)
+    def _set_in_scratch(self, name: str, tensor: Tensor) -> None:
+        module_name, _, attribute = name.rpartition(".")
+        module = self._scratch_model.get_submodule(module_name)
+        if attribute in module._parameters:
+            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+        setattr(module, attribute, tensor)
 
     def _convert(self, model: Any, stored: dict[str, Tensor], device: str) -> Any:
+        """Have transformers load stored tensors into a model, and return its report."""
         settings = replace(self._settings, device_map={"": device})
         return conversions.convert_and_load_state_dict_in_model(model, stored, settings)[0]
 
     def _find_origins(self) -> dict[str, _Origin]:
-        transforms, prefix = self._settings.weight_mapping or [], self._scratch.base_model_prefix
-        renamings = [one for one in transforms if isinstance(one, conversions.WeightRenaming)]
-        converters = [one for one in transforms if isinstance(one, conversions.WeightConverter)]
-        by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
+        """Return the origin of each tensor of the model that the files provide."""
+        transforms = self._settings.weight_mapping or []
+        renamings = [transform for transform in transforms if isinstance(transform, conversions.WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, conversions.WeightConverter)]
+        converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        prefix = self._scratch_model.base_model_prefix
+
         origins: dict[str, _Origin] = {}
-        for key in sorted(self._shapes, key=conversions.dot_natural_key):
-            name, pattern = conversions.rename_source_key(key, renamings, converters, prefix, self._wanted)
-            if name not in self._wanted and key in self._wanted:
-                name, pattern = key, None
-            if name in self._wanted:
-                origins.setdefault(name, _Origin(by_pattern.get(pattern))).keys[pattern].append(key)
+        for key in sorted(self._stored_shapes, key=conversions.dot_natural_key):
+            name, pattern = conversions.rename_source_key(key, renamings, converters, prefix, self._model_shapes)
+            if name not in self._model_shapes and key in self._model_shapes:
+                name = key
+                pattern = None
+            if name in self._model_shapes:
+                origin = origins.setdefault(name, _Origin(converter_of.get(pattern)))
+                origin.keys_by_pattern[pattern].append(key)
+
+        # A converter may make several tensors, as when it cuts a fused matrix in three. A dry run shows which.
         for origin in list(origins.values()):
-            if origin.converter and len(origin.converter.target_patterns) > 1:  # such as a fused matrix, cut in three
-                stored = {key: self._shapes[key] for keys in origin.keys.values() for key in keys}
-                missing = self._convert(self._scratch, stored, "meta").missing_keys
-                origins |= dict.fromkeys(self._wanted.keys() - missing, origin)
+            if origin.converter and len(origin.converter.target_patterns) > 1:
+                stored = {key: self._stored_shapes[key] for key in origin.stored_keys()}
+                missing = self._convert(self._scratch_model, stored, "meta").missing_keys
+                origins |= dict.fromkeys(self._model_shapes.keys() - missing, origin)
         return origins
 
 
-def _stacks_rows(origin: _Origin, rows: int) -> bool:
-    """Whether each row of the result is made from stored tensors of its own, as each expert's matrices are."""
-    stacked = False
-    for step in origin.converter.operations:
-        if isinstance(step, conversions.MergeModulelist) and step.dim == 0:
-            stacked = True
-        elif not hasattr(step, "hf_quantizer") and not (isinstance(step, conversions.Concatenate) and step.dim > 0):
+def _has_keys_for_each_row(origin: _Origin, rows: int) -> bool:
+    """Return whether each row of a tensor is made from stored tensors of its own, as each expert's matrices are."""
+    is_stacked = False
+    for operation in origin.converter.operations:
+        stacks_rows = isinstance(operation, conversions.MergeModulelist) and operation.dim == 0
+        joins_within_rows = isinstance(operation, conversions.Concatenate) and operation.dim > 0
+        dequantises = hasattr(operation, "hf_quantizer")
+        if stacks_rows:
+            is_stacked = True
+        elif not joins_within_rows and not dequantises:
             return False
-    return stacked and all(len(keys) == rows for keys in origin.keys.values())
+    return is_stacked and all(len(keys) == rows for keys in origin.keys_by_pattern.values())
