@@ -1,3 +1,5 @@
+"""The rules of docs/architecture.md: which modules may import which, and what a task may send and see."""
+
 import ast
 import inspect
 import pickle
@@ -5,6 +7,7 @@ import re
 import textwrap
 from functools import cache
 from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -18,10 +21,19 @@ from tests.support import CHATML, ROOT, chat, write_jsonl
 LAYERS = """errors types ragged objectives console accounting files recipe images reading formats curation tokenizing
 rendering samples packing store loading modeling cluster preparing scoring training interop inspecting
 cli""".split()  # noqa: SIM905
-ALLOWED = {
+LAYERS_THAT_MAY_IMPORT = {
     "ray": {"cluster", "preparing", "scoring", "training"},
     "torch": {"loading", "modeling", "scoring", "training"},
 }
+KNOWN_EXCEPTIONS = {"raysft.loading.batches": {"raysft.modeling.check.checking"}}
+
+
+def module_name(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+FILE_OF = {module_name(file): file for file in (ROOT / "raysft").rglob("*.py")}
+del FILE_OF["raysft"]  # it is only the table of public names, each of which counts as the module that defines it
 
 
 @cache
@@ -29,38 +41,130 @@ def nodes(file):
     return list(ast.walk(ast.parse(file.read_text())))
 
 
+def imported_names(syntax_nodes, package):
+    """Yield the full name of all that import statements ask for, also in functions and under TYPE_CHECKING."""
+    for node in syntax_nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield alias.name
+        elif isinstance(node, ast.ImportFrom):
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                yield f"{source}.{alias.name}"
+
+
 def imports(file):
-    for statement in nodes(file):
-        if isinstance(statement, ast.Import):
-            yield from (alias.name for alias in statement.names)
-        elif isinstance(statement, ast.ImportFrom):
-            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
+    return list(imported_names(nodes(file), package=".".join(file.parent.relative_to(ROOT).parts)))
+
+
+def module_holding(name):
+    """Return the module of raysft that a dotted name leads to, or None."""
+    parts = re.split(r"[.:]", name)
+    if parts[0] == "raysft" and len(parts) > 1 and parts[1] in raysft.__all__:
+        return raysft._MODULE_OF[parts[1]]
+    for length in range(len(parts), 0, -1):
+        module = ".".join(parts[:length])
+        if module in FILE_OF:
+            return module
+    return None
+
+
+def modules_matching(pattern, module):
+    """Return the modules that an f-string in `module` may name, where each of its variables is one part of a name."""
+    regex = ""
+    for part in pattern.values:
+        if isinstance(part, ast.Constant):
+            regex += re.escape(part.value)
+        elif ast.unparse(part.value) == "__name__":
+            regex += re.escape(module)
+        else:
+            regex += r"\w+"
+    if not regex.startswith("raysft"):
+        return []
+    return [other for other in FILE_OF if re.fullmatch(regex, other)]
+
+
+def modules_used(syntax_nodes, module, package):
+    """Return the modules of raysft that some code needs, however late it loads them.
+
+    Beside import statements, that is `raysft.name` after `import raysft`, and any string that names a module, since
+    `import_module` and `resolve_name` take those.
+    """
+    names = list(imported_names(syntax_nodes, package))
+    names_of_raysft = {"raysft"}
+    for node in syntax_nodes:
+        if isinstance(node, ast.Import):
+            names_of_raysft |= {alias.asname for alias in node.names if alias.name == "raysft"}
+    for node in syntax_nodes:
+        if isinstance(node, ast.Attribute):
+            first, _, rest = ast.unparse(node).partition(".")
+            if first in names_of_raysft:
+                names.append(f"raysft.{rest}")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if re.fullmatch(r"raysft([.:]\w+)+", node.value):
+                names.append(node.value)
+        elif isinstance(node, ast.JoinedStr):
+            names += modules_matching(node, module)
+    return {module_holding(name) for name in names} - {None, module}
+
+
+@cache
+def import_graph():
+    graph = {}
+    for module, file in FILE_OF.items():
+        package = ".".join(file.parent.relative_to(ROOT).parts)
+        graph[module] = modules_used(nodes(file), module, package) - KNOWN_EXCEPTIONS.get(module, set())
+    return graph
+
+
+def layer_of(module):
+    return module.split(".")[1]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_from_those_before_it(layer):
-    files = [*(ROOT / "raysft" / layer).rglob("*.py"), *(ROOT / "raysft").glob(f"{layer}.py")]
-    assert files
-    for file in files:
-        for name in imports(file):
-            top, second = [*name.split("."), ""][:2]
-            assert layer in ALLOWED.get(top, {layer}), f"{file} imports {name}"
-            if top == "raysft" and second not in ("", "__version__"):
-                assert second in LAYERS[: LAYERS.index(layer) + 1], f"{file} imports {name}"
+    modules = [module for module in FILE_OF if layer_of(module) == layer]
+    assert modules
+    for module in modules:
+        for used in import_graph()[module]:
+            assert layer_of(used) in LAYERS[: LAYERS.index(layer) + 1], f"{module} imports {used}"
+        for name in imports(FILE_OF[module]):
+            library = name.split(".")[0]
+            assert layer in LAYERS_THAT_MAY_IMPORT.get(library, {layer}), f"{module} imports {name}"
 
 
 def test_there_is_no_import_circle():
-    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in (ROOT / "raysft").rglob("*.py")}
-    needs = {
-        module: {one for name in imports(file) for one in (name, name.rpartition(".")[0]) if one in files}
-        for module, file in files.items()
-    }
-    assert len(list(TopologicalSorter(needs).static_order())) == len(files)
+    order = TopologicalSorter(import_graph()).static_order()  # it raises an error that lists a circle's modules
+    assert len(list(order)) == len(FILE_OF)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def late():\n    from raysft.loading.collate import Collator",
+        "if TYPE_CHECKING:\n    from raysft.loading import collate",
+        "from ..loading.collate import Collator",
+        "from raysft import Collator",
+        "import raysft\nraysft.Collator(0)",
+        "import raysft as public\npublic.Collator(0)",
+        "import_module('raysft.loading.collate')",
+        "import_module(f'raysft.loading.{name}')",
+        "resolve_name('raysft.loading.collate:Collator')",
+    ],
+)
+def test_every_kind_of_lazy_import_counts(code):
+    syntax_nodes = list(ast.walk(ast.parse(code)))
+    assert "raysft.loading.collate" in modules_used(syntax_nodes, "raysft.store.reader", package="raysft.store")
+
+
+def test_the_verdict_collator_is_reached_only_as_a_public_name():
+    assert [module for module, used in import_graph().items() if "raysft.loading.verdict" in used] == []
 
 
 def test_the_page_lists_the_packages_in_their_order():
     table = (ROOT / "docs/architecture.md").read_text().partition("| Package |")[2].partition("\n\n")[0]
-    listed = [name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])]
+    first_cells = [row.split("|")[1] for row in table.splitlines()[2:]]
+    listed = re.findall(r"`(\w+)`", " ".join(first_cells))
     packages = {
         path.stem for path in (ROOT / "raysft").iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()
     }
@@ -118,21 +222,26 @@ def test_no_record_gets_another_s_tool_schema(prepare, tmp_path):
         return chat("q", "a", tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
 
     (tmp_path / "tools.jinja").write_text("{{ tools | tojson }}" + CHATML)
-    rows, template = [with_tool("city"), with_tool("year")], str(tmp_path / "tools.jinja")
-    together = {one.line: one.ids.tolist() for one in prepare(rows, "both", chat_template=template).samples()}
-    alone = [next(prepare([row], f"alone{at}", chat_template=template).samples()) for at, row in enumerate(rows)]
-    assert [together[1], together[2]] == [one.ids.tolist() for one in alone] and together[1] != together[2]
+    rows = [with_tool("city"), with_tool("year")]
+    template = str(tmp_path / "tools.jinja")
+    together = {sample.line: sample.ids.tolist() for sample in prepare(rows, "both", chat_template=template).samples()}
+    alone = [
+        next(prepare([row], f"alone{number}", chat_template=template).samples()) for number, row in enumerate(rows)
+    ]
+    assert [together[1], together[2]] == [sample.ids.tolist() for sample in alone] and together[1] != together[2]
 
 
 def test_a_task_sends_back_no_tokens_and_may_run_twice(prepare, monkeypatch):
-    rows, sent = [chat(f"question {at}", "a long answer " * 100) for at in range(200)], []
-    once, map_splits = prepare(rows, "once", split_bytes=100_000), InProcess.map_splits
+    rows = [chat(f"question {number}", "a long answer " * 100) for number in range(200)]
+    sent = []
+    once = prepare(rows, "once", split_bytes=100_000)
+    map_splits = InProcess.map_splits
 
-    def twice(*given):
+    def twice(*args):
         with monkeypatch.context() as lost:  # the first try's receipts, as when its worker dies
             lost.setattr("raysft.preparing.tasks.write_receipt", lambda *receipt: None)
-            sent.extend(map_splits(*given))
-        return map_splits(*given)
+            sent.extend(map_splits(*args))
+        return map_splits(*args)
 
     monkeypatch.setattr(InProcess, "map_splits", twice)
     again = prepare(rows, "twice", split_bytes=100_000)

@@ -179,7 +179,7 @@ class Collator:
 
         if self.decoder:
             batch |= packed_image_keys(self.decoder, contents, rows, width)
-        elif any(map(has_images, packs)):
+        elif any(map(has_image_columns, packs)):
             _refuse_images()
         batch["tokens"] = sum(len(pack.ids) for pack in packs)
         if self.fields is None or self.fields:

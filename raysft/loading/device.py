@@ -10,7 +10,7 @@ from raysft.loading.collate import Batch
 
 def to_device(batch: Batch, device: torch.device, pinned: bool = False) -> Batch:
     """Return the batch with its tensors on a device. With `pinned`, the copies may still be under way."""
-    moved = {}
+    moved: Batch = {}
     for key, content in batch.items():
         if isinstance(content, torch.Tensor):
             source = content.pin_memory() if pinned else content

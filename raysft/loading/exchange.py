@@ -73,7 +73,7 @@ def _exchange_parts(parts: Iterator[_ReadPart], group: Any, context_parallel: in
         received = _all_to_all(outgoing, gloo_group)
         # An empty table may lack columns that the others have, so one is used only if all are empty.
         filled = [table for table in received if len(table)]
-        yield join_packs(dealt_by_rank[rank], end_to_end_tables(filled or received[:1]), ids_by_rank[rank])
+        yield join_packs(dealt_by_rank[rank], concat_pack_tables(filled or received[:1]), ids_by_rank[rank])
 
 
 @lru_cache(maxsize=4)

@@ -19,8 +19,8 @@ from raysft.loading.plan import Plan
 from raysft.ragged import Indices
 from raysft.store.manifest import Shard
 from raysft.store.reader import read_shard, wrong_manifest
-from raysft.store.scores import Scores, Wanted, with_scores
-from raysft.store.shards import SCHEMA, end_to_end_tables
+from raysft.store.scores import Scores, Wanted, with_score_columns
+from raysft.store.shards import SCHEMA, concat_pack_tables
 
 _READER_THREADS = 8
 
@@ -101,9 +101,9 @@ def read_groups(fetch: Fetch) -> pa.Table:
         raise wrong_manifest(
             fetch.store, f"{fetch.group_packs} packs in a row group, and its shards have another number"
         )
-    packs = end_to_end_tables(tables) if tables else SCHEMA.empty_table()
+    packs = concat_pack_tables(tables) if tables else SCHEMA.empty_table()
     if fetch.score_files and fetch.wanted_scores:
-        return with_scores(packs, fetch.score_files, fetch.wanted_scores)
+        return with_score_columns(packs, fetch.score_files, fetch.wanted_scores)
     return packs
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from raysft.images.pixels import Decoder, Pixels
-from raysft.images.processor import TOKEN_KINDS
+from raysft.images.processor import TOKEN_TYPE_KEYS
 from raysft.loading.unrolled import Unrolled
 from raysft.types import Image, ImageSpan, Pack, Sample
 
@@ -80,7 +80,7 @@ def padded_image_keys(decoder: Decoder, samples: Sequence[Sample], input_ids: to
     first = with_images[0]
     image_token = int(first.ids[first.images[0].start])
     is_image = (input_ids == image_token).long()
-    token_kinds = {key: is_image for key in TOKEN_KINDS if key in processed}
+    token_kinds = {key: is_image for key in TOKEN_TYPE_KEYS if key in processed}
     return {"images": {"processed": processed | token_kinds}}
 
 

@@ -17,7 +17,6 @@ from raysft.formats.load_recipe import load_recipe
 from raysft.formats.records.verdict import parse_verdict
 from raysft.loading.collate import Collator
 from raysft.loading.sample_keys import field_tensor
-from raysft.recipe.load import load_recipe
 from raysft.recipe.source import Source
 from raysft.samples.builder import SampleBuilder
 from raysft.samples.memory import model_files_of

@@ -17,8 +17,9 @@ VOCABULARY = 300
 
 
 def random_samples(count, seed=0, longest=40, source="chats.jsonl", weights=(1.0,), fields=False):
-    """Unrelated samples, whose ends are trained. A token mostly follows from the one before, so there is a lesson."""
-    random, samples = np.random.default_rng(seed), []
+    """Return unrelated samples with trained ends. A token mostly follows from the one before, so a model can learn."""
+    random = np.random.default_rng(seed)
+    samples = []
     for line in range(1, count + 1):
         length = int(random.integers(4, longest + 1))
         ids = (3 + (random.integers(40) + np.cumsum(random.choice([1, 1, 1, 2], length))) % 40).astype(np.int32)
@@ -28,8 +29,9 @@ def random_samples(count, seed=0, longest=40, source="chats.jsonl", weights=(1.0
 
 
 def tree_samples(records, seed=0, weights=(1.0,), turn=6):
-    """The paths of random trees over a few tokens, so that branches often begin alike. Some end inside others."""
-    random, samples = np.random.default_rng(seed), []
+    """Return the paths of random trees. Branches often begin alike, and some paths end inside others."""
+    random = np.random.default_rng(seed)
+    samples = []
     for line in range(1, records + 1):
         paths = [random.integers(3, VOCABULARY, random.integers(1, turn))]
         for _ in range(random.integers(1, 7)):
@@ -41,7 +43,7 @@ def tree_samples(records, seed=0, weights=(1.0,), turn=6):
 
 
 def table_of(samples, *options, **keys):
-    """Takes the arguments of `plan_packs`."""
+    """Pack samples into a table. The options are those of `plan_packs`."""
     columns = SampleColumns.of(samples)
     return to_table(lay_out(columns, plan_packs(columns, *options, **keys)))
 
@@ -50,37 +52,53 @@ def write_store(
     folder, train, held_out=None, *, model=None, length=64, layout="flat", group=4, per_shard=10, added=(), **recipe
 ):
     """`train` and `held_out` map a source's name, or its SourceInfo, to samples. The tokenizer is that of `model`."""
-    folder, shards, sources, every = str(folder), [], [], []
+    folder = str(folder)
+    shards = []
+    sources = []
+    all_samples = []
     for side, by_source in (("train", train), ("eval", held_out or {})):
         for source, samples in by_source.items():
             sources.append(source if isinstance(source, SourceInfo) else SourceInfo(source))
             packs = table_of(samples, length, layout, ordered=not sources[-1].shuffle)
-            parts = [packs.slice(at, per_shard) for at in range(0, len(packs), per_shard)]
+            parts = [packs.slice(start, per_shard) for start in range(0, len(packs), per_shard)]
             shards += [write_shard(folder, part, sources[-1].name, side, group) for part in parts]
-            every += samples
-    kept = [path for path in Path(model).iterdir() if "token" in path.name or "jinja" in path.name] if model else []
-    where, files = write_tokenizer(folder, {path.name: path.read_bytes() for path in kept})
+            all_samples += samples
+    tokenizer_paths = (
+        [path for path in Path(model).iterdir() if "token" in path.name or "jinja" in path.name] if model else []
+    )
+    tokenizer_folder, files = write_tokenizer(folder, {path.name: path.read_bytes() for path in tokenizer_paths})
     manifest = Manifest(
         fingerprint=digest([shard.checksum for shard in shards]),
         recipe={"model": model, "seed": 0, "layout": layout, "max_length": length, **recipe},
-        tokenizer=TokenizerInfo(where, files, 512 + len(added), 0, [2], list(added)),
+        tokenizer=TokenizerInfo(tokenizer_folder, files, 512 + len(added), 0, [2], list(added)),
         sources=sources,
         shards=shards,
         group_packs=group,
         counts=totals(shards),
-        weighted=any(weight != 1 for sample in every for _, _, weight in sample.targets),
-        fields=sorted({name for sample in every for name in sample.fields or ()}),
+        weighted=any(weight != 1 for sample in all_samples for _, _, weight in sample.targets),
+        fields=sorted({name for sample in all_samples for name in sample.fields or ()}),
     )
     write_manifest(folder, manifest)
     return open_store(folder)
 
 
 def paper_store(shards, group=64, weights=None, unshuffled=(), trained=None):
-    """A manifest with no files behind it. `shards` maps each source to the packs in each of its shards."""
+    """Return a store that is only a manifest. `shards` maps each source to the packs in each of its shards."""
     listed = [
-        Shard(f"{name}-{at}", name, "train", 1, 1, "", packs, packs, packs * 100, packs * (trained or {}).get(name, 50))
+        Shard(
+            f"{name}-{number}",
+            name,
+            "train",
+            1,
+            1,
+            "",
+            packs,
+            packs,
+            packs * 100,
+            packs * (trained or {}).get(name, 50),
+        )
         for name, sizes in shards.items()
-        for at, packs in enumerate(sizes)
+        for number, packs in enumerate(sizes)
     ]
     sources = [SourceInfo(name, (weights or {}).get(name), name not in unshuffled) for name in shards]
     recipe = {"seed": 0, "layout": "flat", "max_length": 100}
@@ -88,7 +106,7 @@ def paper_store(shards, group=64, weights=None, unshuffled=(), trained=None):
 
 
 def tiny(kind, attention="sdpa", vocabulary=VOCABULARY, **changes):
-    """A two-layer model with random weights that are large enough for attention to matter."""
+    """Return a two-layer model with random weights that are large enough for attention to matter."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -122,12 +140,13 @@ def tiny(kind, attention="sdpa", vocabulary=VOCABULARY, **changes):
 
 
 def slow_loss(model, samples):
-    """The definition: each sample alone through the stock model, its weighted losses summed, over all the weights."""
+    """Return the loss as it is defined: the weighted mean over the targets, with each sample run alone."""
     import torch
 
     total = weight = 0.0
     for sample in samples:
-        ids, weights = torch.tensor(sample.ids, dtype=torch.int64), torch.tensor(sample.weights())
+        ids = torch.tensor(sample.ids, dtype=torch.int64)
+        weights = torch.tensor(sample.weights())
         logits = model(input_ids=ids[None]).logits[0]
         total = total + (torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none") * weights[1:]).sum()
         weight += float(weights.sum())
@@ -135,7 +154,7 @@ def slow_loss(model, samples):
 
 
 def gradient(model, losses):
-    """The summed loss, and its gradient as one vector."""
+    """Return the summed loss, and its gradient as one vector."""
     import torch
 
     model.zero_grad()
@@ -146,6 +165,7 @@ def gradient(model, losses):
     return total, torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
 
 
-def assert_same(one, other, tolerance=1e-5):
-    assert abs(one[0] - other[0]) / other[0] < tolerance
-    assert (one[1] - other[1]).norm() / other[1].norm() < tolerance
+def assert_same(actual, expected, tolerance=1e-5):
+    """Compare two results of `gradient`."""
+    assert abs(actual[0] - expected[0]) / expected[0] < tolerance
+    assert (actual[1] - expected[1]).norm() / expected[1].norm() < tolerance

@@ -26,20 +26,23 @@ def test_each_rank_gets_the_tokens_of_the_packs_that_the_plan_prints(store, worl
     loaders = [Batches(store, 6, micro_batch=1, rank=rank, world_size=world_size) for rank in range(world_size)]
     epoch = range(loaders[0].plan.steps_per_epoch)
     assert len(packs) % 6 and len(list(loaders[0].plan.fetches(epoch))) > 1
-    planned, seen = list(fetches.rank_packs(loaders[0].plan, epoch, world_size)), []
+    planned = list(fetches.rank_packs(loaders[0].plan, epoch, world_size))
+    seen = []
     for rank, loader in enumerate(loaders):
-        promised, batches = len(loader), list(loader)
+        promised = len(loader)
+        batches = list(loader)
         assert len(batches) == promised == len(epoch) * 6 // world_size
-        wanted = [pack for step in planned for pack in step[rank]]
+        expected = [pack for step in planned for pack in step[rank]]
         filled = [batch["input_ids"][0, : batch["tokens"]].tolist() for batch in batches if batch["tokens"]]
-        assert filled == [packs[pack].ids.tolist() for pack in wanted]
-        seen += wanted
+        assert filled == [packs[pack].ids.tolist() for pack in expected]
+        seen += expected
     assert sorted(seen) == list(range(len(packs)))
 
 
 @cache
 def defined_gradient(path, step):
-    store, model = raysft.open_store(path), tiny("llama")
+    store = raysft.open_store(path)
+    model = tiny("llama")
     samples = [sample for pack in Plan(store, 6).packs(step) for sample in store.pack(pack).samples()]
     return gradient(model, [slow_loss(model, samples)])
 
@@ -49,13 +52,14 @@ def defined_gradient(path, step):
 )
 @pytest.mark.parametrize("last", [False, True])
 def test_the_gradient_is_the_same_for_any_accumulation_and_world_size(store, world_size, micro_batch, last):
-    model, batches = tiny("llama"), []
+    model = tiny("llama")
+    batches = []
     for rank in range(world_size):
         loader = Batches(store, 6, micro_batch=micro_batch, uneven=True, rank=rank, world_size=world_size)
         loader.step = step = loader.plan.steps_per_epoch - 1 if last else 0
         batches += next(loader.by_step())
-    found = gradient(model, (raysft.loss(model, batch) / world_size for batch in batches))
-    assert_same(found, defined_gradient(store.path, step))
+    actual = gradient(model, (raysft.loss(model, batch) / world_size for batch in batches))
+    assert_same(actual, defined_gradient(store.path, step))
 
 
 def test_resume_neither_skips_nor_repeats_whatever_was_prefetched(store):
@@ -70,15 +74,22 @@ def test_resume_neither_skips_nor_repeats_whatever_was_prefetched(store):
 
 
 def test_each_iteration_is_the_next_epoch_but_evaluation_starts_afresh(store):
-    train, held_out = Batches(store, 100), Batches(store, 2, side="eval")
+    train = Batches(store, 100)
+    held_out = Batches(store, 2, side="eval")
     assert [[batch["step"] for batch in train] for _ in range(2)] == [[0, 1, 2], [3, 4, 5]]
     next(iter(held_out))
     assert [pack for batch in held_out for pack in batch["pack_ids"]] == list(range(len(list(store.packs("eval")))))
 
 
 def test_step_one_million_reads_only_its_own_packs(store, monkeypatch):
-    groups, read = [], fetches.read_shard
-    monkeypatch.setattr(fetches, "read_shard", lambda *where: groups.extend(where[2]) or read(*where))
+    groups = []
+    read_shard = fetches.read_shard
+
+    def counting_read(path, shard, row_groups):
+        groups.extend(row_groups)
+        return read_shard(path, shard, row_groups)
+
+    monkeypatch.setattr(fetches, "read_shard", counting_read)
     loader = Batches(store, 4, steps=1_000_001)
     loader.load_state_dict(loader.plan.state(1_000_000))
     assert [batch["pack_ids"] for batch in loader] == [loader.plan.packs(1_000_000)]
@@ -95,7 +106,8 @@ def test_step_one_million_reads_only_its_own_packs(store, monkeypatch):
     ],
 )
 def test_a_state_of_other_batches_is_refused_unless_asked_for(store, changed, message):
-    state, loader = Batches(store, 4).plan.state(7), Batches(store, **{"global_batch": 4, **changed})
+    state = Batches(store, 4).plan.state(7)
+    loader = Batches(store, **{"global_batch": 4, **changed})
     with pytest.raises(RaysftError, match=message):
         loader.load_state_dict(state)
     loader.load_state_dict(state, allow_changes=True)

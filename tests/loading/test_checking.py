@@ -21,18 +21,21 @@ from tests.support import SMOLLM
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("trees", [False, True])
 def test_models_that_keep_samples_apart_get_packs(kind, dtype, trees):
-    model, said = tiny(kind).to(dtype).train(), []
-    assert checked_collator(model, Collator(0, trees=trees), tell=said.append).attention == "sdpa"
-    assert not said and model.training
+    model = tiny(kind).to(dtype).train()
+    notices = []
+    assert checked_collator(model, Collator(0, trees=trees), tell=notices.append).attention == "sdpa"
+    assert not notices and model.training
 
 
 @pytest.mark.parametrize(("kind", "attention"), [("mamba", "eager"), ("bloom", "eager")])
 def test_models_that_leak_fall_back_to_padding_and_cannot_have_trees(kind, attention):
-    model, said, samples = tiny(kind, attention), [], random_samples(6)
-    collator = checked_collator(model, Collator(0), tell=said.append)
-    assert collator.attention == "padded" and "Falling back to padded batches" in said[0]
-    found = gradient(model, [raysft.loss(model, collator(pack_samples(samples, 64)))])
-    assert_same(found, gradient(model, [slow_loss(model, samples)]))
+    model = tiny(kind, attention)
+    notices = []
+    samples = random_samples(6)
+    collator = checked_collator(model, Collator(0), tell=notices.append)
+    assert collator.attention == "padded" and "Falling back to padded batches" in notices[0]
+    actual = gradient(model, [raysft.loss(model, collator(pack_samples(samples, 64)))])
+    assert_same(actual, gradient(model, [slow_loss(model, samples)]))
     with pytest.raises(RaysftError, match="--layout flat"):
         checked_collator(model, Collator(0, trees=True))
 
@@ -42,16 +45,17 @@ def test_models_that_leak_fall_back_to_padding_and_cannot_have_trees(kind, atten
 def test_a_model_that_ignores_the_mask_or_the_positions_is_found_out(dropped, cause, dtype):
     model = tiny("llama").to(dtype)
     spoilt = {dropped: None, "use_cache": True}
-    model.register_forward_pre_hook(lambda module, args, given: (args, {**given, **spoilt}), with_kwargs=True)
+    model.register_forward_pre_hook(lambda module, args, options: (args, options | spoilt), with_kwargs=True)
     with pytest.raises(RaysftError, match=cause):
         checked_collator(model, Collator(0, trees=True))
 
 
 def test_a_back_end_that_cannot_run_gives_way_to_the_next():
-    model, said = tiny("llama", "eager"), []
-    collator = checked_collator(model, Collator(0, trees=True), ["flash_attention_2", "sdpa"], said.append)
+    model = tiny("llama", "eager")
+    notices = []
+    collator = checked_collator(model, Collator(0, trees=True), ["flash_attention_2", "sdpa"], notices.append)
     assert collator.attention == model.config._attn_implementation == "sdpa"
-    assert said[0].startswith("Using sdpa attention, because with flash_attention_2 it fails")
+    assert notices[0].startswith("Using sdpa attention, because with flash_attention_2 it fails")
 
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}
@@ -63,59 +67,69 @@ def longrope_model():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_longrope_is_caught_only_where_the_store_reaches_its_threshold(dtype):
-    model, said = longrope_model().to(dtype), []
+    model = longrope_model().to(dtype)
+    notices = []
     assert checked_collator(model, Collator(0, row_length=512, longest=400)).attention == "sdpa"
-    collator = checked_collator(model, Collator(0, row_length=512, longest=448), tell=said.append)
-    assert (collator.attention, collator.apart_above) == ("padded", 400) and "lengths of the others" in said[0]
+    collator = checked_collator(model, Collator(0, row_length=512, longest=448), tell=notices.append)
+    assert (collator.attention, collator.apart_above) == ("padded", 400) and "lengths of the others" in notices[0]
 
 
 def test_under_longrope_long_and_short_samples_never_share_a_padded_batch(tmp_path):
-    model, samples = longrope_model(), random_samples(3) + random_samples(12, 5, longest=500)
+    model = longrope_model()
+    samples = random_samples(3) + random_samples(12, 5, longest=500)
     assert 0 < sum(len(sample.ids) > 400 for sample in samples) < 6
     store = write_store(tmp_path, {"a": samples}, length=512)
     batches = raysft.Batches(store, store.counts["packs"], model=model)
     with pytest.raises(RaysftError, match="--max-length 400"):
         next(iter(batches))
-    found = gradient(model, (raysft.loss(model, batch) for batch in next(batches.by_step())))
-    assert_same(found, gradient(model, [slow_loss(model, samples)]))
+    actual = gradient(model, (raysft.loss(model, batch) for batch in next(batches.by_step())))
+    assert_same(actual, gradient(model, [slow_loss(model, samples)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_llama_4_is_caught_where_a_row_is_long_enough_to_scale_its_queries(dtype):
-    model, said = tiny("llama4_text", floor_scale=600).to(dtype), []
+    model = tiny("llama4_text", floor_scale=600).to(dtype)
+    notices = []
     assert checked_collator(model, Collator(0, row_length=1024, packs=2)).attention == "sdpa"
-    assert checked_collator(model, Collator(0, row_length=1024), tell=said.append).attention == "padded"
-    assert "its place in the pack" in said[0]
+    assert checked_collator(model, Collator(0, row_length=1024), tell=notices.append).attention == "padded"
+    assert "its place in the pack" in notices[0]
 
 
 def test_a_window_that_a_back_end_loses_shows_on_the_long_sample(monkeypatch):
-    right, model, said = varlen.each_sequence, tiny("mistral", sliding_window=100), []
-    monkeypatch.setattr(varlen, "each_sequence", lambda *given: right(*given[:-1], None))
-    assert checked_collator(model, Collator(0), ["varlen", "sdpa"], said.append).attention == "sdpa"
-    assert "tokens gets another result than it does alone" in said[0]
+    original = varlen.each_sequence
+    model = tiny("mistral", sliding_window=100)
+    notices = []
+    monkeypatch.setattr(varlen, "each_sequence", lambda *args: original(*args[:-1], None))
+    assert checked_collator(model, Collator(0), ["varlen", "sdpa"], notices.append).attention == "sdpa"
+    assert "tokens gets another result than it does alone" in notices[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_back_end_that_is_right_forward_and_wrong_backward_is_dropped(monkeypatch, dtype):
-    right, model, said = varlen.each_sequence, tiny("llama").to(dtype), []
-    monkeypatch.setattr(varlen, "each_sequence", lambda query, key, *rest: right(query, key.detach(), *rest))
-    assert checked_collator(model, Collator(0, trees=True), ["varlen", "sdpa"], said.append).attention == "sdpa"
-    assert "with varlen its loss or gradient is off" in said[0]
+    original = varlen.each_sequence
+    model = tiny("llama").to(dtype)
+    notices = []
+    monkeypatch.setattr(varlen, "each_sequence", lambda query, key, *rest: original(query, key.detach(), *rest))
+    assert checked_collator(model, Collator(0, trees=True), ["varlen", "sdpa"], notices.append).attention == "sdpa"
+    assert "with varlen its loss or gradient is off" in notices[0]
     assert all(parameter.grad is None for parameter in model.parameters()) and not model.training
 
 
 def test_a_chunked_loss_that_differs_is_dropped(monkeypatch):
-    right, model, said, samples = chunks._linear_loss, tiny("llama"), [], random_samples(6)
+    original = chunks._linear_loss
+    model = tiny("llama")
+    notices = []
+    samples = random_samples(6)
 
-    def wrong(*given):
-        total, (of_hidden, of_weight, of_bias) = right(*given)
-        return total, [of_hidden, of_weight / 2, of_bias]
+    def wrong(*args):
+        total, (hidden_gradient, weight_gradient, bias_gradient) = original(*args)
+        return total, [hidden_gradient, weight_gradient / 2, bias_gradient]
 
     monkeypatch.setattr(chunks, "_linear_loss", wrong)
-    collator = checked_collator(model, Collator(0), tell=said.append)
-    assert collator.attention == "sdpa" and said[0].startswith("The loss holds every target's logits")
-    found = gradient(model, [raysft.loss(model, collator(pack_samples(samples, 64)))])
-    assert_same(found, gradient(model, [slow_loss(model, samples)]))
+    collator = checked_collator(model, Collator(0), tell=notices.append)
+    assert collator.attention == "sdpa" and notices[0].startswith("The loss holds every target's logits")
+    actual = gradient(model, [raysft.loss(model, collator(pack_samples(samples, 64)))])
+    assert_same(actual, gradient(model, [slow_loss(model, samples)]))
 
 
 class Scaled(torch.autograd.Function):
@@ -127,35 +141,37 @@ class Scaled(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx, outer):
-        return outer * ctx.factor, None
+    def backward(ctx, output_gradient):
+        return output_gradient * ctx.factor, None
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", SMOLLM])
 def test_in_bf16_a_gradient_that_is_a_tenth_off_is_caught(monkeypatch, kind):
     model = AutoModelForCausalLM.from_pretrained(kind, dtype=torch.float32) if kind == SMOLLM else tiny(kind)
-    right, model = varlen.each_sequence, with_bf16_compute(model)
+    original = varlen.each_sequence
+    model = with_bf16_compute(model)
 
-    def wrong(which, factor, *given):
-        tensors = dict(zip(("query", "key", "value"), given, strict=False))
-        tensors[which] = Scaled.apply(tensors[which], factor)
-        return right(*tensors.values(), *given[3:])
+    def wrong(spoilt_input, factor, *args):
+        tensors = dict(zip(("query", "key", "value"), args, strict=False))
+        tensors[spoilt_input] = Scaled.apply(tensors[spoilt_input], factor)
+        return original(*tensors.values(), *args[3:])
 
     collator = Collator(0, row_length=128, trees=True)
     with torch.autocast("cpu", torch.bfloat16):
         assert checked_collator(model, collator, ["varlen"], pytest.fail).attention == "varlen"
         for fault in product(["query", "key", "value"], [0.9, 1.1]):
             monkeypatch.setattr(varlen, "each_sequence", partial(wrong, *fault))
-            said = []
-            assert checked_collator(model, collator, ["varlen", "sdpa"], said.append).attention == "sdpa", fault
-            assert "with varlen its loss or gradient is off" in said[0]
+            notices = []
+            assert checked_collator(model, collator, ["varlen", "sdpa"], notices.append).attention == "sdpa", fault
+            assert "with varlen its loss or gradient is off" in notices[0]
 
 
 def test_the_check_runs_one_block_of_each_kind_and_costs_less_than_one_pass():
     kinds = ["sliding_attention", "sliding_attention", "sliding_attention", "full_attention"] * 3
-    model, ran = tiny("gemma3_text", "eager", num_hidden_layers=12, layer_types=kinds), set()
-    for at, block in enumerate(model.model.layers):
-        block.mlp.register_forward_hook(lambda *given, at=at: ran.add(at))
+    model = tiny("gemma3_text", "eager", num_hidden_layers=12, layer_types=kinds)
+    ran = set()
+    for number, block in enumerate(model.model.layers):
+        block.mlp.register_forward_hook(lambda *args, number=number: ran.add(number))
     with FlopCounterMode(display=False) as check:
         collator = checked_collator(model, Collator(0, row_length=512), tell=pytest.fail)
     checked_collator(model, Collator(0, row_length=512), tell=pytest.fail)
@@ -167,7 +183,8 @@ def test_the_check_runs_one_block_of_each_kind_and_costs_less_than_one_pass():
 
 
 def test_a_model_that_cannot_leave_out_blocks_is_checked_whole():
-    model, ran = tiny("llama"), []
-    model.model.layers[1].register_forward_hook(lambda *given: ran.append(True))
-    model.model.norm.register_forward_hook(lambda *given: ran.pop() and None)
+    model = tiny("llama")
+    ran = []
+    model.model.layers[1].register_forward_hook(lambda *args: ran.append(True))
+    model.model.norm.register_forward_hook(lambda *args: ran.pop() and None)
     assert checked_collator(model, Collator(0), tell=pytest.fail).attention == "sdpa"

@@ -53,12 +53,14 @@ def test_flash_attention_gets_one_row_and_its_boundaries():
 
 @pytest.mark.parametrize(("kind", "attention"), [("llama", "sdpa"), ("llama", "eager"), ("gpt2", "sdpa")])
 def test_packed_and_padded_batches_give_the_loss_and_gradient_of_samples_alone(kind, attention):
-    model, samples = tiny(kind, attention), random_samples(12)
-    packs, wanted = pack_samples(samples, 100), gradient(model, [slow_loss(model, samples)])
+    model = tiny(kind, attention)
+    samples = random_samples(12)
+    packs = pack_samples(samples, 100)
+    expected = gradient(model, [slow_loss(model, samples)])
     for collator in (Collator(0, attention), Collator(0, "padded"), Collator(0, "padded", padding_side="left")):
         batch = collator(packs)
-        assert_same(gradient(model, [raysft.loss(model, batch)]), wanted)
-        assert_same(gradient(model, [model(**batch).loss]), wanted)
+        assert_same(gradient(model, [raysft.loss(model, batch)]), expected)
+        assert_same(gradient(model, [model(**batch).loss]), expected)
 
 
 @pytest.mark.parametrize(
@@ -68,15 +70,17 @@ def test_packed_and_padded_batches_give_the_loss_and_gradient_of_samples_alone(k
 @settings(max_examples=10)
 @given(seed=st.integers(0, 10**6), capacity=st.integers(36, 120), weights=st.sampled_from([(1.0,), (0.25, 1.0, 3.0)]))
 def test_trees_and_flat_packs_give_the_loss_and_gradient_of_samples_alone(kind, attention, seed, capacity, weights):
-    model, samples = tiny(kind, attention), tree_samples(3, seed, weights)
-    wanted = gradient(model, [slow_loss(model, samples)])
+    model = tiny(kind, attention)
+    samples = tree_samples(3, seed, weights)
+    expected = gradient(model, [slow_loss(model, samples)])
     for layout, shape in (("tree", attention), ("flat", attention), ("tree", "padded")):
         batch = Collator(0, shape)(pack_samples(samples, capacity, layout))
-        assert_same(gradient(model, [raysft.loss(model, batch)]), wanted)
+        assert_same(gradient(model, [raysft.loss(model, batch)]), expected)
 
 
 def test_logits_are_computed_only_where_they_are_trained():
-    model, seen = tiny("llama"), []
+    model = tiny("llama")
+    seen = []
     model.lm_head.register_forward_hook(lambda layer, inputs, output: seen.append(output.shape[:2]))
     raysft.loss(model, Collator(0)([flat_pack([FIRST, SECOND])]))
     assert seen == [(1, 3)]
@@ -84,7 +88,8 @@ def test_logits_are_computed_only_where_they_are_trained():
 
 @pytest.mark.parametrize("attention", ["sdpa", "padded"])
 def test_no_packs_give_a_batch_with_no_loss_and_no_gradient(attention):
-    model, batch = tiny("llama"), Collator(0, attention)([])
+    model = tiny("llama")
+    batch = Collator(0, attention)([])
     for value in (raysft.loss(model, batch), model(**batch).loss):
         total, vector = gradient(model, [value])
         assert total == 0 and not vector.any()
@@ -131,8 +136,10 @@ def long_batch(seed, packs=2):
 @given(st.integers(0, 1000), st.sampled_from([(None, None), (5, None), (300, None), (None, 300)]))
 def test_the_block_mask_is_the_dense_mask(seed, local):
     batch = long_batch(seed)
-    end, position = batch["subtree_end"], batch["position_ids"]
-    blocks, dense = block_mask(end, position, *local), dense_mask(end, position, *local)
+    end = batch["subtree_end"]
+    position = batch["position_ids"]
+    blocks = block_mask(end, position, *local)
+    dense = dense_mask(end, position, *local)
 
     def spread(counts, indices):
         listed = torch.arange(indices.shape[-1]) < counts[..., None]
@@ -154,7 +161,8 @@ def test_flex_attention_compiles_once_and_agrees_with_the_dense_mask(monkeypatch
     compiled = torch.compile(flex_attention, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
     monkeypatch.setattr(integration, "WrappedFlexAttention", lambda training: lambda: compiled)
     shape = {"sliding_window": 200, "num_attention_heads": 1}
-    flex, dense = tiny("mistral", "flex_attention", **shape), tiny("mistral", **shape)
+    flex = tiny("mistral", "flex_attention", **shape)
+    dense = tiny("mistral", **shape)
     with torch.no_grad():
         for batch in (long_batch(1), long_batch(2, packs=1), long_batch(3, packs=0)):
             torch.testing.assert_close(target_logits(flex, batch), target_logits(dense, batch), atol=1e-4, rtol=0)

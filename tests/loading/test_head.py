@@ -1,4 +1,4 @@
-"""The loss in chunks, against its twin that holds every logit."""
+"""The loss in chunks must equal its slow twin, which holds every logit."""
 
 import pytest
 import torch
@@ -7,7 +7,8 @@ from peft import LoraConfig, get_peft_model
 import raysft
 from raysft.loading.collate import Collator
 from raysft.modeling import chunks
-from raysft.modeling.head import Head, head_of, plain_loss, summed_loss
+from raysft.modeling.chunks import Head
+from raysft.modeling.head import head_of, plain_loss, summed_loss
 from raysft.packing.packs import pack_samples
 from tests.loading.stores import VOCABULARY, assert_same, gradient, slow_loss, tiny, tree_samples
 
@@ -38,10 +39,10 @@ def test_chunks_give_the_loss_and_gradient_of_samples_alone(kind, changes, scale
     if model.lm_head.bias is not None:
         torch.nn.init.normal_(model.lm_head.bias)
     assert head_of(model, BATCH) == Head(pytest.approx(scale), cap and pytest.approx(cap))
-    wanted = gradient(model, [slow_loss(model, SAMPLES)])
-    assert_same(gradient(model, [raysft.loss(model, BATCH)]), wanted)
+    expected = gradient(model, [slow_loss(model, SAMPLES)])
+    assert_same(gradient(model, [raysft.loss(model, BATCH)]), expected)
     with torch.no_grad():
-        assert raysft.loss(model, BATCH).item() == pytest.approx(wanted[0], rel=1e-5)
+        assert raysft.loss(model, BATCH).item() == pytest.approx(expected[0], rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -65,18 +66,19 @@ def test_under_autocast_it_is_as_near_to_float32_as_the_plain_loss_is():
     exact = gradient(model, [plain_loss(model, BATCH)])[1]
     with torch.autocast("cpu", torch.bfloat16):
         losses = summed_loss(model, BATCH), plain_loss(model, BATCH)
-    chunked, plain = ((gradient(model, [one])[1] - exact).norm() / exact.norm() for one in losses)
+    chunked, plain = ((gradient(model, [loss])[1] - exact).norm() / exact.norm() for loss in losses)
     assert 0 < chunked < 1.2 * plain
 
 
 def test_a_kept_graph_can_be_gone_through_twice():
     model = tiny("llama")
-    once, total = gradient(model, [summed_loss(model, BATCH)])[1], 3 * summed_loss(model, BATCH)
+    once = gradient(model, [summed_loss(model, BATCH)])[1]
+    total = 3 * summed_loss(model, BATCH)
     model.zero_grad()
     total.backward(retain_graph=True)
     total.backward()
     torch.testing.assert_close(
-        torch.cat([one.grad.flatten() for one in model.parameters()]), 6 * once, atol=1e-3, rtol=1e-4
+        torch.cat([weight.grad.flatten() for weight in model.parameters()]), 6 * once, atol=1e-3, rtol=1e-4
     )
 
 
@@ -86,6 +88,6 @@ def test_a_kept_graph_can_be_gone_through_twice():
 )
 def test_a_head_that_a_scale_and_a_cap_do_not_explain_is_left_whole(after):
     model = tiny("llama")
-    model.register_forward_hook(lambda module, given, output: type(output)(logits=after(output.logits)))
+    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=after(output.logits)))
     assert head_of(model, BATCH) is None
     assert_same(gradient(model, [raysft.loss(model, BATCH)]), gradient(model, [slow_loss(model, SAMPLES)]))

@@ -17,23 +17,25 @@ from raysft.types import Sample
 from tests.forking import run_forked
 from tests.loading.stores import gradient, tiny
 
-TRIM_THRESHOLD, MMAP_MAX = -1, -4
+TRIM_THRESHOLD = -1
+MMAP_MAX = -4
 
 
 def measure():
     # glibc would hand each chunk back to the kernel, and most of the time would go to page faults.
     for option, value in ((MMAP_MAX, 0), (TRIM_THRESHOLD, -1)):
         ctypes.CDLL(None).mallopt(option, value)
-    model, random = tiny("llama", vocabulary=150_000, hidden_size=16), np.random.default_rng(0)
+    model = tiny("llama", vocabulary=150_000, hidden_size=16)
+    random = np.random.default_rng(0)
     pack = flat_pack([Sample(random.integers(150_000, size=201).astype(np.int32), [(1, 201, 1.0)])])
     batch = raysft.Collator(0)([pack] * 20)
     ctypes.CDLL(None).malloc_trim(0)  # or the loss could hide in what earlier tests have freed
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = psutil.Process().memory_info().rss
-    value, found = gradient(model, [raysft.loss(model, batch)])
+    value, actual = gradient(model, [raysft.loss(model, batch)])
     added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    plain, wanted = gradient(model, [plain_loss(model, raysft.Collator(0)([pack])) / 200])
-    print(json.dumps([added, value / plain, float((found - wanted).norm() / wanted.norm())]))
+    plain, expected = gradient(model, [plain_loss(model, raysft.Collator(0)([pack])) / 200])
+    print(json.dumps([added, value / plain, float((actual - expected).norm() / expected.norm())]))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's count of resident memory")

@@ -27,7 +27,7 @@ def stream(plan, steps, start=0):
 
 @given(shard_sizes, st.integers(1, 3), st.integers(1, 20), st.integers(0, 5))
 def test_without_weights_every_pack_comes_once_in_each_epoch(sizes, group, batch, epoch):
-    plan = Plan(paper_store({f"s{at}": shards for at, shards in enumerate(sizes)}, group), batch)
+    plan = Plan(paper_store({f"s{number}": shards for number, shards in enumerate(sizes)}, group), batch)
     steps = plan.steps(range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch))
     assert sorted(np.concatenate(steps)) == list(range(sum(map(sum, sizes))))
     assert all(len(ids) == batch for ids in steps[:-1])
@@ -35,7 +35,7 @@ def test_without_weights_every_pack_comes_once_in_each_epoch(sizes, group, batch
 
 @given(shard_sizes, st.integers(1, 20), st.integers(0, 300))
 def test_a_step_is_the_same_however_it_is_reached(sizes, batch, step):
-    store = paper_store({f"s{at}": shards for at, shards in enumerate(sizes)}, 1, {"s0": 0.3})
+    store = paper_store({f"s{number}": shards for number, shards in enumerate(sizes)}, 1, {"s0": 0.3})
     plan = Plan(store, batch)
     in_turn = [ids for fetch in plan.fetches(range(step + 1)) for ids in plan.steps(fetch)]
     assert len(in_turn) == step + 1
@@ -57,7 +57,8 @@ def test_the_permutation_is_even():
 def test_sorted_input_is_well_mixed_and_each_epoch_and_seed_is_new():
     store = paper_store({"sorted": [1000] * 100})
     plan = Plan(store, 50)
-    first, second = stream(plan, 2000), stream(plan, 2000, 2000)
+    first = stream(plan, 2000)
+    second = stream(plan, 2000, 2000)
     for other in (np.arange(100_000), second, stream(Plan(store, 50, seed=1), 2000)):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.1
     assert abs(np.corrcoef(first[:-1], first[1:])[0, 1]) < 0.05
@@ -67,7 +68,7 @@ def test_sorted_input_is_well_mixed_and_each_epoch_and_seed_is_new():
 
 @given(st.lists(st.floats(0.001, 10), min_size=2, max_size=60), st.integers(0, 10**12))
 def test_weights_hold_within_one_percent_over_any_thousand_packs(weights, position):
-    rates = mixing.rates([mixing.SourceSize(str(at), 10, 10, 10, weight) for at, weight in enumerate(weights)])
+    rates = mixing.rates([mixing.SourceSize(str(number), 10, 10, 10, weight) for number, weight in enumerate(weights)])
     sources = mixing.sources_at(rates, position, 3000)
     for source, weight in enumerate(weights):
         before = np.concatenate([[0], np.cumsum(sources == source)])
@@ -81,7 +82,7 @@ def test_a_small_source_repeats_in_a_new_order_and_the_forecast_is_what_happens(
     ids = stream(plan, 700)
     passes = ids[ids < 20][:2000].reshape(-1, 20)
     assert (np.sort(passes) == np.arange(20)).all()
-    assert len({tuple(one) for one in passes}) == 100
+    assert len({tuple(order) for order in passes}) == 100
     small, large = mixing.forecast(plan.sources, 16, 700)
     assert (small.packs, large.packs) == ((ids < 20).sum(), (ids >= 20).sum())
     assert small.epochs == small.packs / 20 == pytest.approx(len(ids) / 80, abs=0.1)
@@ -140,9 +141,9 @@ def test_packs_are_measured_as_the_collator_sees_them():
     table = table_of(tree_samples(40, weights=(0.5, 1)), 64, "tree").slice(1)
     packs = from_table(table)
     measures = measure(table, np.arange(len(packs)))
-    for at, row in enumerate(unroll([pack]) for pack in packs):
-        assert measures.work[at] == (row.position + 1 + 8192 + 1024 * (row.weight > 0)).sum()
-        assert (measures.weight[at], measures.longest[at]) == (row.weight.sum(), row.position.max() + 1)
+    for number, row in enumerate(unroll([pack]) for pack in packs):
+        assert measures.work[number] == (row.position + 1 + 8192 + 1024 * (row.weight > 0)).sum()
+        assert (measures.weight[number], measures.longest[number]) == (row.weight.sum(), row.position.max() + 1)
 
 
 def test_dealing_evens_out_the_work():

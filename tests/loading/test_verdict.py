@@ -6,8 +6,7 @@ from tokenizers import processors
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from raysft.errors import RaysftError
-from raysft.loading.verdict import VerdictCollator
+from raysft import RaysftError, VerdictCollator
 
 RECORDS = [
     {"text": "<|im_start|>the quick brown fox jumps", "reward": 1, "I-sample": 0, "I-all": 0, "y": 1, "step": 3},
@@ -18,7 +17,7 @@ TEXTS = {"accept": " answer<|im_end|>", "reject": " question<|im_end|>"}
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_tokenizer):
-    """One that adds BOS by itself."""
+    """Return a tokenizer that adds BOS by itself."""
     loaded = AutoTokenizer.from_pretrained(tiny_tokenizer)
     bos = processors.TemplateProcessing(single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
     loaded.backend_tokenizer.post_processor = bos
@@ -31,7 +30,8 @@ def test_the_verdict_occurs_once_straight_after_the_prompt_and_is_alone_trained(
     (batch,) = DataLoader(RECORDS, batch_size=2, collate_fn=collator)
     assert set(batch) == {"input_ids", "attention_mask", "labels", "label_mask", "reward", "I-sample", "I-all", "step"}
     for row, (record, verdict) in enumerate(zip(RECORDS, TEXTS.values(), strict=True)):
-        prompt, answer = tokenizer.encode(record["text"]), tokenizer.encode(verdict, add_special_tokens=False)
+        prompt = tokenizer.encode(record["text"])
+        answer = tokenizer.encode(verdict, add_special_tokens=False)
         real = batch["attention_mask"][row] == 1
         assert prompt[0] == 0 and batch["input_ids"][row][real].tolist() == prompt + answer
         assert batch["labels"][row][real].tolist() == [-100] * len(prompt) + answer
@@ -53,7 +53,8 @@ def test_a_record_with_no_verdict_is_an_error_that_names_it(tiny_tokenizer):
 
 
 def test_a_transformers_trainer_trains_on_raw_records(tiny_model, tmp_path):
-    model, collator = AutoModelForCausalLM.from_pretrained(tiny_model), VerdictCollator(tiny_model, **TEXTS)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    collator = VerdictCollator(tiny_model, **TEXTS)
     before = model(**collator(RECORDS)).loss.item()
     arguments = TrainingArguments(
         tmp_path,

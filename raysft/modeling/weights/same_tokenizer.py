@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from raysft.errors import RaysftError
 from raysft.files import write_files
+from raysft.formats.load_recipe import load_recipe
 from raysft.modeling.weights.pretrained import Pretrained, first_line
-from raysft.recipe.load import load_recipe
 from raysft.store.manifest import checksum
 from raysft.store.reader import Store
 from raysft.tokenizing.finding import TOKENIZER_FILES, find_model
