@@ -41,6 +41,11 @@ def injected(where):
     return torch.compiler.set_stance(force_backend=fail)
 
 
+def without_code_generation():
+    """What a sound rank compiles is dropped, so it need not be fast. test_gpu_settings.py has Inductor's own code."""
+    return torch.compiler.set_stance(force_backend="aot_eager")
+
+
 def never_tried(where):
     """Go straight to the path that follows the one that would fail there."""
     if where == "head":
@@ -60,6 +65,8 @@ if __name__ == "__main__":
                 stack.enter_context(never_tried(where))
             elif dist.get_rank() in ranks:
                 stack.enter_context(injected(where))
+            elif where == "compilation":
+                stack.enter_context(without_code_generation())
             events = run_here(store, folder / name, workers=2, compile=where == "compilation", **options)
         Path(folder, name, f"{dist.get_rank()}.json").write_text(json.dumps(events))
         dist.barrier()

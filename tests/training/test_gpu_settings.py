@@ -1,6 +1,7 @@
 """What a GPU runs by default, on CPUs: bfloat16, FSDP and Inductor's compiled blocks together, on trees.
 
-Each run is held to one worker's in float32, with nothing compiled.
+Each run is held to one worker's in float32, with nothing compiled. Each new kind of block takes some 25 s to compile,
+so the options are spread over as few kinds as there are.
 """
 
 import json
@@ -18,7 +19,7 @@ from tests.training.runs import assert_same_training, model_folder, run_here
 
 AS_ON_A_GPU = {"precision": "bf16", "strategy": "fsdp", "compile": True}
 RUN = {"steps": 3, "global_batch": 2, "micro_batch": 1, "checkpoint_every": 1, "learning_rate": 1e-3}
-KINDS = ["dense with DPO", "sliding", "experts with LoRA", "hybrid", "vision"]
+KINDS = ["sliding with DPO", "experts with LoRA", "hybrid", "dense with vision"]
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +32,13 @@ def jobs(tmp_path_factory, tiny_model):
     questions = [chat(f"What is {number}?", "A river.", image=f"{number % 4}.png") for number in range(12)]
     images = stored(folder, seeing.release(seeing.FAMILIES["Qwen3-VL"], folder / "qwen"), questions)
     assert {store.layout for store in (trees, pairs, images)} == {"tree"}
+    gemma = model_folder(folder / "gemma", "gemma3_text")
+    reference = nearby_model(gemma, folder / "reference")
     return {
-        "dense with DPO": (pairs, {"model": tiny_model, "reference": nearby_model(tiny_model, folder / "reference")}),
-        "sliding": (trees, {"model": model_folder(folder / "gemma", "gemma3_text"), "gradient_checkpointing": True}),
+        "sliding with DPO": (pairs, {"model": gemma, "reference": reference, "gradient_checkpointing": True}),
         "experts with LoRA": (trees, {"model": model_folder(folder / "experts", "qwen3_moe"), "lora_rank": 4}),
         "hybrid": (trees, {"model": model_folder(folder / "hybrid", "qwen3_5_text", initializer_range=0.05)}),
-        "vision": (images, {"model": images.model}),
+        "dense with vision": (images, {"model": images.model, "attention": "varlen"}),
     }
 
 
