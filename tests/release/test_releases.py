@@ -14,7 +14,7 @@ import pytest
 import raysft
 from raysft.cli.main import main
 from tests.release import make
-from tests.training.runs import assert_same_training
+from tests.training.runs import assert_same_training, keep_worker_here
 
 RECIPES = make.RECIPES_OF
 STORES = [(release, name) for release, recipes in RECIPES.items() for name in recipes]
@@ -80,7 +80,19 @@ def test_a_store_of_a_dataset_is_left_as_it_is(cluster):
     assert contents("dataset") == before
 
 
-def test_a_checkpoint_resumes_to_the_weights_of_the_finished_run(release, cluster):
+@pytest.fixture
+def worker(release, request, monkeypatch):
+    """A start on Ray takes some 20 s, so only format-2 has one. No other test trains on preferences there."""
+    if release == "format-2":
+        request.getfixturevalue("cluster")
+    else:
+        keep_worker_here(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "release", [pytest.param(name, marks=pytest.mark.ray) if name == "format-2" else name for name in RECIPES]
+)
+def test_a_checkpoint_resumes_to_the_weights_of_the_finished_run(release, worker):
     assert_same_training(raysft.train("tree", out="stopped", **make.TRAINING_OF[release]), "finished/model", "model")
     found, wanted = (
         [sorted(sum(event["ranks"], [])) for event in map(json.loads, lines) if "step" in event]  # noqa: RUF017

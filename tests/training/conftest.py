@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import pytest
 
 from tests import support
@@ -25,29 +23,13 @@ def store(tmp_path_factory, shallow_model):
 @pytest.fixture
 def train(monkeypatch):
     """`raysft.train` with its one worker in this process. `train.during(event)` is called for each event."""
-    import torch
-
-    from raysft.training.driver import launch, restarts
-    from raysft.training.driver.attempt import AttemptEnding, Reason
-    from raysft.training.driver.placement import Placement
-    from raysft.training.loop import Worker
-
-    def attempt(spec, placement, start, lock, metrics, began):
-        worker = Worker(spec, torch.device("cpu"), lambda event: (metrics.record(event), run.during(event)))
-        worker.lock, worker.report_phase = lock, metrics.record
-        worker.run(start)
-        return AttemptEnding(Reason.FINISHED)
+    from raysft.training.driver import launch
+    from tests.training.runs import keep_worker_here
 
     def run(store, out, **options):
         settings = {"global_batch": 2, "steps": 2, "learning_rate": 3e-3, "eval_every": 0, "checkpoint_every": 1}
         return launch.train(store, out=str(out), **settings | options)
 
     run.during = lambda event: None
-    placement = Placement(1, False, {})
-    monkeypatch.setattr(launch, "connect", lambda *given: nullcontext())
-    monkeypatch.setattr(restarts, "run_attempt", attempt)
-    monkeypatch.setattr(restarts, "place_workers", lambda options: placement)
-    monkeypatch.setattr(restarts, "reserved", lambda options: nullcontext(placement))
-    monkeypatch.setattr(restarts.checks, "check_possible", lambda *given: None)
-    monkeypatch.setattr(restarts, "_check_nodes", lambda spec: None)
+    keep_worker_here(monkeypatch, on_event=lambda event: run.during(event))
     return run

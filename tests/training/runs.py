@@ -1,5 +1,7 @@
 """Running a spec in this process, with no Ray, and reading what a run leaves."""
 
+from contextlib import nullcontext
+
 import torch
 from safetensors.torch import load_file
 
@@ -60,6 +62,32 @@ def run_here(store, run, stop_at=None, **options):
         return events
     assert stop_at is None
     return events
+
+
+def keep_worker_here(monkeypatch, on_event=lambda event: None):
+    """Make `raysft.train` run its one worker in this process, and start no Ray."""
+    from raysft.training.driver import launch, restarts  # Ray Train takes a second to import
+    from raysft.training.driver.attempt import AttemptEnding, Reason
+    from raysft.training.driver.placement import Placement
+
+    def run_attempt(spec, placement, first_step, lock, metrics, began):
+        def report(event):
+            metrics.record(event)
+            on_event(event)
+
+        worker = Worker(spec, torch.device("cpu"), report)
+        worker.lock = lock
+        worker.report_phase = metrics.record
+        worker.run(first_step)
+        return AttemptEnding(Reason.FINISHED)
+
+    placement = Placement(1, False, {})
+    monkeypatch.setattr(launch, "connect", lambda *arguments: nullcontext())
+    monkeypatch.setattr(restarts, "run_attempt", run_attempt)
+    monkeypatch.setattr(restarts, "place_workers", lambda options: placement)
+    monkeypatch.setattr(restarts, "reserved", lambda options: nullcontext(placement))
+    monkeypatch.setattr(restarts.checks, "check_possible", lambda *arguments: None)
+    monkeypatch.setattr(restarts, "_check_nodes", lambda spec: None)
 
 
 def started_at(events):

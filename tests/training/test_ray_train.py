@@ -30,8 +30,8 @@ from tests.training.runs import BARE, assert_same_training, run_here, weights
 SETTINGS = {"global_batch": 6, "steps": 12, "learning_rate": 3e-3, "weights": {"b": 0.5}, "eval_every": 100}
 
 
-def kill_a_worker_once(monkeypatch, step, marker):
-    """The last rank is killed as it is about to train a step."""
+def fail_a_worker_once(monkeypatch, step, failure, marker):
+    """The last rank calls `failure` as it is about to train a step."""
 
     def work(*arguments):
         train_step = Worker.train_step
@@ -40,7 +40,7 @@ def kill_a_worker_once(monkeypatch, step, marker):
             if batches[0]["step"] == step and self.batches.rank == self.batches.world_size - 1 and not marker.exists():
                 marker.touch()
                 self.checkpointer.wait()
-                os.kill(os.getpid(), signal.SIGKILL)
+                failure()
             train_step(self, batches, asked)
 
         Worker.train_step = fatal
@@ -74,18 +74,20 @@ def printed_plan(store, world_size, capsys):
     return [json.loads(line)["ranks"] for line in capsys.readouterr().out.splitlines()]
 
 
-def test_a_run_killed_and_preempted_on_two_three_and_one_workers_ends_as_an_unbroken_one(
+def test_a_run_that_fails_is_preempted_and_is_killed_on_two_three_and_one_workers_ends_as_an_unbroken_one(
     cluster, store, tmp_path, monkeypatch, capsys
 ):
     run, unbroken = tmp_path / "run", run_here(store, tmp_path / "unbroken", **SETTINGS)
 
-    kill_a_worker_once(monkeypatch, 3, tmp_path / "mid-epoch")
-    with pytest.raises(RaysftError, match="The same command goes on from step 2"):
+    # The error that is shown is that of rank 1. Rank 0 fails too, but only because it has lost that one.
+    fail_a_worker_once(monkeypatch, 3, lambda: {}["libcuda.so.1"], tmp_path / "mid-epoch")
+    message = r"training failed: KeyError: 'libcuda\.so\.1'\. The same command goes on from step 2"
+    with pytest.raises(RaysftError, match=message):
         raysft.train(store, out=run, workers=2, checkpoint_every=2, max_failures=0, **SETTINGS)
     terminate_the_driver(monkeypatch, 4)  # the epoch's last
     with pytest.raises(SystemExit, match="143"):
         raysft.train(store, out=run, workers=3, strategy="fsdp", checkpoint_every=100, **SETTINGS)
-    kill_a_worker_once(monkeypatch, 9, tmp_path / "retried")
+    fail_a_worker_once(monkeypatch, 9, lambda: os.kill(os.getpid(), signal.SIGKILL), tmp_path / "retried")
     saved = raysft.train(store, out=run, workers=1, micro_batch=2, checkpoint_every=4, **SETTINGS)
 
     said = capsys.readouterr().err
@@ -187,16 +189,16 @@ def test_sigterm_to_every_process_of_a_local_run_leaves_a_checkpoint(store, tmp_
     assert f"goes on from step {done:,}." in output and "Traceback" not in output and "***" not in output
 
 
-@pytest.mark.parametrize("cause", ["its process died", "OSError: no libnccl"])
-def test_a_worker_that_cannot_start_ends_the_run_within_max_failures(cluster, store, tmp_path, monkeypatch, cause):
+def test_a_worker_that_cannot_start_ends_the_run_within_max_failures(cluster, store, tmp_path, monkeypatch, capsys):
+    """Its process is killed at the first start, and it raises at the second."""
     starts = tmp_path / "starts"
 
     def die():
         with starts.open("a") as file:
             file.write(".")
-        if "OSError" in cause:
-            raise OSError("no libnccl")
-        os.kill(os.getpid(), signal.SIGKILL)
+        if starts.read_text() == ".":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError("no libnccl")
 
     class Dying(Backend):
         def on_start(self, worker_group, backend_config):
@@ -206,17 +208,8 @@ def test_a_worker_that_cannot_start_ends_the_run_within_max_failures(cluster, st
         backend_cls = property(lambda self: Dying)
 
     monkeypatch.setattr(ray_train, "WorkerProcesses", Config)
-    with pytest.raises(RaysftError, match=rf"a worker could not start \({cause}\)"):
+    with pytest.raises(RaysftError, match=r"a worker could not start \(OSError: no libnccl\)"):
         raysft.train(store, out=tmp_path / "run", max_failures=1, **SETTINGS)
     assert starts.read_text() == ".."
-
-
-def test_the_error_of_the_rank_that_failed_is_the_one_that_is_shown(cluster, store, tmp_path, monkeypatch):
-    def work(*arguments):
-        start = Worker.start
-        Worker.start = lambda self, step: {}["libcuda.so.1"] if self.batches.rank else start(self, step)
-        attempt.work(*arguments)
-
-    monkeypatch.setattr(attempt, "work", work)
-    with pytest.raises(RaysftError, match=r"training failed: KeyError: 'libcuda\.so\.1'"):
-        raysft.train(store, out=tmp_path, workers=2, max_failures=0, **SETTINGS)
+    retry = "a worker could not start (its process died). Starting again from the start (retry 1 of 1,"
+    assert retry in capsys.readouterr().err
