@@ -1,4 +1,7 @@
-"""Run under torchrun by test_large_models.py. The first argument names a function, and the others are its own."""
+"""Run under torchrun by test_families.py and test_large_models.py.
+
+The first argument names a function, and the others are its own.
+"""
 
 import json
 import resource

@@ -1,4 +1,4 @@
-"""Each family as it is released, through a step, a save and a load by the class that serves it.
+"""Each family as it is released, through a step, a save and a load by the class that serves it, and in shards.
 
 `pytest -s` prints the table of docs/models.md.
 """
@@ -20,6 +20,7 @@ from raysft.training.lora import adapter_summary
 from raysft.training.model import apply_options
 from raysft.training.saving.export import check_saveable, save_model
 from raysft.training.spec import make_spec
+from tests.forking import torchrun
 from tests.support import ROOT
 from tests.training.families import FAMILIES, PROCESSOR_FILES, release
 
@@ -30,7 +31,7 @@ ROUTER = re.compile(r"\.(gate|router|router\.layer|shared_expert_gate)\.weight")
 
 def trained(store, source, run, **options):
     """The worker after a step and a save, and the logits that it gave before it saved."""
-    options = TrainOptions(steps=1, global_batch=1, learning_rate=0.02, eval_every=0, **options)
+    options = TrainOptions(steps=1, global_batch=2, learning_rate=0.02, eval_every=0, **options)
     worker = Worker(make_spec(store, str(run), Pretrained(source), [], options, 1, None), torch.device("cpu"), id)
     worker.start(0)
     worker.train_step(next(worker.batches.by_step()), 0.0)
@@ -52,14 +53,58 @@ def unchanged(source, saved):
     }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_what_is_saved_is_what_was_trained_and_it_serves(name, store, tiny_model, tmp_path):
-    family, source = FAMILIES[name], release(name, tmp_path / "source", tiny_model)
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory, tiny_model):
+    """A folder that holds each family's release under its name."""
+    folder = tmp_path_factory.mktemp("families")
+    for name in FAMILIES:
+        release(name, folder / name, tiny_model)
+    return folder
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def lone_runs(name, sources, store, tmp_path_factory):
+    """What `trained` returns for the family, by the rank of LoRA."""
+    return {
+        rank: trained(store, str(sources / name), tmp_path_factory.mktemp("run"), lora_rank=rank) for rank in (0, 2)
+    }
+
+
+@pytest.fixture(scope="module")
+def sharded(sources, store):
+    """The same folder, once two ranks have made the same runs in it, as NAME-0 and NAME-2."""
+    torchrun(2, "tests/training/large.py", "families", store.path, sources)
+    return sources
+
+
+def test_two_ranks_each_read_their_half_and_save_what_one_rank_does(sharded, name, lone_runs):
+    for rank in (0, 1):  # a quantised tensor is read whole, but for the experts of another rank
+        share = json.loads((sharded / f"{rank}.json").read_text())[name]
+        assert share < (0.9 if FAMILIES[name].quantised else 0.56)
+    source = tensors(sharded / name)
+    for lora_rank, (worker, _) in lone_runs.items():
+        by_two = tensors(sharded / f"{name}-{lora_rank}/model")
+        by_one = tensors(f"{worker.spec.run}/model")
+        assert {key: by_two[key].dtype for key in by_two} == {key: by_one[key].dtype for key in by_one}
+        assert unchanged(source, by_one) <= unchanged(source, by_two)
+        # Adam's first step is the rate times a sign, which rounding turns where a gradient is nearly zero.
+        close = torch.cat([torch.isclose(by_two[key], by_one[key], atol=1e-4).flatten() for key in by_one])
+        assert close.float().mean() > 0.99
+
+
+def test_what_is_saved_is_what_was_trained_and_it_serves(name, sources, lone_runs):
+    family = FAMILIES[name]
+    source = sources / name
     kind, before = getattr(transformers, family.served_by), tensors(source)
     names = {re.sub(r"_(blocks|scales|scale_inv)$", "", key) for key in before}
     never = {key for key in before if TOWER.search(key) or key == family.unloaded or "correction_bias" in key}
-    for rank in (0, 2):
-        worker, logits = trained(store, source, run := tmp_path / f"rank-{rank}", lora_rank=rank)
+    for rank, (worker, logits) in lone_runs.items():
+        run = Path(worker.spec.run)
         served, found = kind.from_pretrained(run / "model", output_loading_info=True)
         assert not found["missing_keys"] and set(found["unexpected_keys"]) <= {family.unloaded}
         assert served.config.architectures == [family.served_by] and not hasattr(served.config, "quantization_config")
@@ -81,11 +126,13 @@ def test_what_is_saved_is_what_was_trained_and_it_serves(name, store, tiny_model
     check_saveable(worker.spec, skeleton := worker.spec.pretrained.architecture())
     assert adapter_summary(apply_options(skeleton, worker.spec), worker.spec) == worker.summary
 
-    kept = [
-        *["vision tower"] * any(map(TOWER.search, before)),
-        *[f"float32 `{family.float32}`"] * bool(family.float32),
-        *["multi-token prediction layers"] * bool(family.unloaded),
-    ]
+    kept = []
+    if any(map(TOWER.search, before)):
+        kept.append("vision tower")
+    if family.float32:
+        kept.append(f"float32 `{family.float32}`")
+    if family.unloaded:
+        kept.append("multi-token prediction layers")
     cells = [name, f"`{family.served_by}`", family.quantised or "bf16", ", ".join(kept) or "-"]
     cells += ["padded" if worker.batches.collator.attention == "padded" else "packed"]
     print(row := f"| {' | '.join(cells)} | {'yes' if 'experts.' in worker.summary else '-'} |")

@@ -1,6 +1,8 @@
-"""No process holds a whole model: not to load it, to save it, or to convert its checkpoint."""
+"""No process holds a whole model: not to load it, to save it, or to convert its checkpoint.
 
-import json
+test_families.py loads and saves each family in shards.
+"""
+
 import re
 import shutil
 import sys
@@ -16,48 +18,16 @@ from raysft.loading.collate import Collator
 from raysft.modeling.head import summed_loss
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.packing.packs import pack_samples
-from raysft.recipe.training import TrainOptions
 from raysft.training import startup
 from raysft.training.driver import launch, preflight
-from raysft.training.loop import Worker
 from raysft.training.reporting.forecast import MemoryChoices, check_memory, estimate_memory, shapes_of
 from raysft.training.saving import checkpoint_files, safetensors_files
-from raysft.training.spec import make_spec
 from tests.forking import run_forked, torchrun
 from tests.loading.stores import random_samples, tiny
 from tests.training import large
-from tests.training.families import FAMILIES, release
 from tests.training.runs import BARE, assert_same_training, model_folder, run_here, started_at, weights
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(scope="module")
-def sharded(tmp_path_factory, store, tiny_model):
-    folder = tmp_path_factory.mktemp("families")
-    for name in FAMILIES:
-        release(name, folder / name, tiny_model)
-    torchrun(2, "tests/training/large.py", "families", store.path, folder)
-    return folder
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_two_ranks_each_read_their_half_and_save_what_one_rank_does(sharded, name, store, tmp_path):
-    for rank in (0, 1):  # a quantised tensor is read whole, but for the experts of another rank
-        share = json.loads((sharded / f"{rank}.json").read_text())[name]
-        assert share < (0.9 if FAMILIES[name].quantised else 0.56)
-    source = load_file(sharded / name / "model.safetensors")
-    for rank in (0, 2):
-        options = TrainOptions(steps=1, global_batch=2, learning_rate=0.02, lora_rank=rank, **BARE)
-        spec = make_spec(store, str(tmp_path / str(rank)), Pretrained(str(sharded / name)), [], options, 1, None)
-        Worker(spec, CPU, id).run(0)
-        found, wanted = (load_file(f"{run}/model/model.safetensors") for run in (f"{sharded}/{name}-{rank}", spec.run))
-        assert {key: one.dtype for key, one in found.items()} == {key: one.dtype for key, one in wanted.items()}
-        untrained = [key for key, one in wanted.items() if key in source and one.dtype == source[key].dtype]
-        assert all(found[key].equal(source[key]) for key in untrained if wanted[key].equal(source[key]))
-        # Adam's first step is the rate times a sign, which rounding turns where a gradient is nearly zero.
-        close = torch.cat([torch.isclose(found[key], one, atol=1e-4).flatten() for key, one in wanted.items()])
-        assert close.float().mean() > 0.99
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts memory as Linux does")
