@@ -3,6 +3,7 @@ from itertools import product
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
@@ -145,9 +146,24 @@ class Scaled(torch.autograd.Function):
         return output_gradient * ctx.factor, None
 
 
+class FastProducts(TorchDispatchMode):
+    """Large matrix products in bfloat16 are summed in float32 and rounded once, as a GPU computes them.
+
+    On a CPU that has no instructions for bfloat16, torch's own would take minutes for a real model.
+    """
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.mm.default and args[0].dtype == torch.bfloat16 and args[1].numel() > 10_000:
+            return function(args[0].float(), args[1].float()).bfloat16()
+        if function is torch.ops.aten.mm.out and args[0].dtype == torch.bfloat16 and args[1].numel() > 10_000:
+            return kwargs["out"].copy_(args[0].float() @ args[1].float())
+        return function(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", SMOLLM])
 def test_in_bf16_a_gradient_that_is_a_tenth_off_is_caught(monkeypatch, kind):
     model = AutoModelForCausalLM.from_pretrained(kind, dtype=torch.float32) if kind == SMOLLM else tiny(kind)
+    del model.model.layers[2:]  # the check runs only the first, and would fill the others' gradients with zeros
     original = varlen.each_sequence
     model = with_bf16_compute(model)
 
@@ -157,8 +173,11 @@ def test_in_bf16_a_gradient_that_is_a_tenth_off_is_caught(monkeypatch, kind):
         return original(*tensors.values(), *args[3:])
 
     collator = Collator(0, row_length=128, trees=True)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), FastProducts():
         assert checked_collator(model, collator, ["varlen"], pytest.fail).attention == "varlen"
+        if kind == SMOLLM:  # the faults are in its block, and most of the time would go to its 49,152 logits
+            model.resize_token_embeddings(2048)
+            assert checked_collator(model, collator, ["varlen"], pytest.fail).attention == "varlen"
         for fault in product(["query", "key", "value"], [0.9, 1.1]):
             monkeypatch.setattr(varlen, "each_sequence", partial(wrong, *fault))
             notices = []
