@@ -137,7 +137,7 @@ def test_the_need_is_said_before_ray_starts_and_a_run_that_cannot_fit_is_refused
     monkeypatch.setattr(startup, "device_memory", lambda device, sharing: 1000)
     with pytest.raises(RaysftError, match="each worker needs about"):  # as the workers of a cluster find it
         train(store, tmp_path / "cluster", device="cpu")
-    monkeypatch.setattr(preflight, "is_local", lambda address: True)
+    monkeypatch.setattr(preflight, "starts_local_ray", lambda address: True)
     monkeypatch.setattr(preflight, "device_memory", lambda device, sharing: 1000)
     monkeypatch.setattr(launch, "connect", lambda *given: pytest.fail("Ray was started"))
     with pytest.raises(RaysftError, match="each worker needs about"):
