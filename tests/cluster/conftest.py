@@ -42,7 +42,7 @@ def recipe(s3, tiny_tokenizer, tmp_path_factory):
         texts = ([" ".join(chance.choices(words, k=chance.randint(3, 15))) for _ in range(4)] for _ in range(count))
         return "".join(json.dumps(chat(*turns)) + ("\n" if at % 999 else "}\n") for at, turns in enumerate(texts))
 
-    files.write_bytes(s3.url("chats/a.jsonl"), lines(12_000).encode())
+    s3.put_uncompressed("chats/a.jsonl", lines(12_000).encode())
     files.write_bytes(s3.url("chats/b.jsonl.gz"), gzip.compress(lines(2_000).encode()))
     path = tmp_path_factory.mktemp("recipe") / "recipe.yaml"
     settings = {"model": tiny_tokenizer, "max_length": 512, "eval_fraction": 0.002, "split_bytes": 1 << 17}
@@ -51,11 +51,17 @@ def recipe(s3, tiny_tokenizer, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def unbroken(recipe, tmp_path_factory):
-    """The checksums of a run in one process that nothing disturbs."""
+def unbroken_store(recipe, tmp_path_factory):
+    """The store of a run in one process that nothing disturbs."""
     store = tmp_path_factory.mktemp("unbroken") / "store"
     result = run_cli("prepare", "--recipe", recipe, "--out", store)
     assert result.returncode == 0, result.stderr
-    shards, counts, rejects = checksums(str(store))
+    return str(store)
+
+
+@pytest.fixture(scope="session")
+def unbroken(unbroken_store):
+    """The checksums of that store."""
+    shards, counts, rejects = checksums(unbroken_store)
     assert len(shards) > 30 and counts["records"] == 14_000 and counts["rejected"] == 16
     return shards, counts, rejects

@@ -9,7 +9,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 
 import psutil
@@ -98,7 +100,7 @@ def checksums(store):
 def one_machine(config, gcs_address):
     """cluster.yaml with its node types, in miniature, on Ray's provider of nodes that are local processes."""
     config = config | {key: [] for key in config if key.endswith("_commands")} | {"file_mounts": {}, "auth": {}}
-    config |= {"idle_timeout_minutes": 0.25, "docker": {}, "cluster_synced_files": [], "initialization_commands": []}
+    config |= {"docker": {}, "cluster_synced_files": [], "initialization_commands": []}
     config |= {"file_mounts_sync_continuously": False, "rsync_exclude": [], "rsync_filter": []}
     config["provider"] = {
         "type": "external",
@@ -141,8 +143,8 @@ class Autoscaling:
             # With statistics off, a head still reports that they are off.
             "RAY_USAGE_STATS_REPORT_URL": "off",
         }
-        config = one_machine(yaml.safe_load((ROOT / "cluster.yaml").read_text()), self.address)
-        (self.folder / "cluster.yaml").write_text(yaml.safe_dump(config))
+        self._config = one_machine(yaml.safe_load((ROOT / "cluster.yaml").read_text()), self.address)
+        self._write_config(self._config)
         command = [RAY, "start", "--head", "--block", "--num-cpus=0", "--object-store-memory=200000000"]
         command += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}"]
         command += [
@@ -166,6 +168,31 @@ class Autoscaling:
         }
         self.head = Run(command, self.folder / "head.log", self.environment | settings)
         self._seen = set()
+
+    def _write_config(self, config):
+        """The autoscaler reads this file anew in each of its rounds, so it must never be half written."""
+        draft = self.folder / "draft.yaml"
+        draft.write_text(yaml.safe_dump(config))
+        draft.replace(self.folder / "cluster.yaml")
+
+    @contextmanager
+    def _configured(self, config):
+        self._write_config(config)
+        try:
+            yield
+        finally:
+            self._write_config(self._config)
+
+    def with_cpu_nodes(self, count):
+        """Have the autoscaler start this many CPU nodes during a block, whether or not a job asks for them."""
+        config = deepcopy(self._config)
+        config["available_node_types"]["cpu"]["min_workers"] = count
+        return self._configured(config)
+
+    def wait_until_nodes_are_given_back(self):
+        """Fail if anything still holds a node. At other times idle nodes stay, so that the next job finds them."""
+        with self._configured(self._config | {"idle_timeout_minutes": 0.02}):
+            until(lambda: not self.workers(), "the nodes to be given back", pause=0.5)
 
     def wait_until_up(self):
         self.head.until(lambda: "This command will now block" in self.head.output, "the head to start")
@@ -195,6 +222,20 @@ class Autoscaling:
         node = re.search(r"--node_id=(\w+)", " ".join(raylet.cmdline()))[1]
         command = [RAY, "drain-node", "--address", self.address, "--node-id", node, *DRAINING]
         subprocess.run(command, env=self.environment, check=True, capture_output=True)
+
+    def take_away(self, raylet):
+        """End a node that has had notice, unless it leaves by itself within 3 seconds.
+
+        It gets SIGTERM first, as when its machine shuts down. Ray would take 15 seconds to miss a node that is killed.
+        """
+        deadline = time.monotonic() + 3
+        processes = family(raylet.pid)
+        until(lambda: not living([raylet]) or time.monotonic() > deadline, "the notice to run out")
+        processes += family(raylet.pid)
+        kill([raylet], signal.SIGTERM)
+        deadline = time.monotonic() + 3
+        until(lambda: not living([raylet]) or time.monotonic() > deadline, "the node's end")
+        kill(processes)
 
     def submit(self, script, *arguments):
         options = ["--address", self.dashboard, "--working-dir", "."]

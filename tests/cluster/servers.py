@@ -82,6 +82,10 @@ class S3:
         """A location that carries its credentials and endpoint."""
         return f"s3://{KEY}:{secret}@{bucket}/{path}?endpoint_override=127.0.0.1:{self.port}&scheme=http"
 
+    def put_uncompressed(self, path, data):
+        """Store a file that is read in ranges. SeaweedFS would compress text, and unpack all of it for each range."""
+        self._client.put_object(Bucket=BUCKET, Key=path, Body=data, ContentType="application/gzip")
+
     def _run_weed(self, *arguments):
         with open(self.folder / "weed.log", "ab") as log:
             return subprocess.Popen([self.weed, *arguments], cwd=self.folder, stdout=log, stderr=log)
