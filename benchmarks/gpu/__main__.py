@@ -42,9 +42,9 @@ def train(setup: Setup, data: str, layout: str, *flags: str) -> ours.Run:
 
 def main_job(setup: Setup) -> None:
     """Trees in, a trained model out. Then the same steps with every sample on its own, and nothing compiled."""
-    workers = [] if setup.gpu else ["--workers=2", "--micro-batch=1"]
-    fast = train(setup, "trees", "tree", *workers)
-    plain = train(setup, "trees", "tree", "--attention=padded", "--micro-batch=1")
+    fast = train(setup, "trees", "tree")  # the part `trees` shares this run
+    workers = [] if setup.gpu else ["--workers=2"]
+    plain = train(setup, "trees", "tree", "--attention=padded", "--micro-batch=1", *workers)
     apart = max(abs(one / other - 1) for one, other in zip(fast.losses, plain.losses, strict=True))
     show(f"The loss goes from {fast.losses[0]:.3f} to {fast.losses[-1]:.3f}, within {apart:.2%} of the plain path's.")
     if apart > (0.02 if setup.gpu else 1e-4):

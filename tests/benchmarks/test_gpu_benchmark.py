@@ -18,7 +18,7 @@ def test_the_gpu_benchmark_runs_offline_on_a_cpu_with_a_tiny_model(tmp_path):
     empty = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HF_HOME": str(tmp_path)}
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=empty, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"--workers=2.* starting \d+ s, loading \d+ s.*\n.*\n.*within 0\.00% of the plain", done.stdout)
+    assert re.search(r"--workers=2.* starting \d+ s, loading \d+ s.*\n.*within 0\.00% of the plain", done.stdout)
     assert re.search(r"GPU tests: \d+ skipped", done.stdout)
     ours, theirs, ratio = re.search(
         r"([\d,]+) tokens/s.*\n.*: ([\d,]+) tokens/s\n.* ([\d.]+) times TRL", done.stdout
