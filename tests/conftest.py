@@ -32,12 +32,30 @@ if not (_bootstrap := Path.home() / "ray_bootstrap_config.yaml").exists():
 gc.set_threshold(100_000)  # as the command does: each collection visits all of torch and transformers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+_SLOW_WITH_RAY = (
+    "tests/cluster/test_autoscaler.py",
+    "tests/training/test_ray_train.py",
+    "tests/benchmarks/test_gpu_benchmark.py",
+    "tests/release",
+    "tests/cluster",
+    "tests/curation/test_on_a_cluster.py",
+    "tests/images",
+    "tests/scoring",
+)
 _SLOW_WITHOUT_RAY = ("tests/test_docs.py", "tests/training", "tests/samples", "tests/loading", "tests/preparing")
-"""These go early, so that both workers end together on short files."""
+"""Slow files go early, in the order of these two lists, so that both workers end together on short files."""
 
 
 def _forks(module):
     return bool({"run_forked", "torchrun"} & vars(module).keys())
+
+
+def _place_among(paths, item):
+    """Return the index of the first path that holds this test. Tests that none holds come last."""
+    for index, path in enumerate(paths):
+        if item.nodeid.startswith(path):
+            return index
+    return len(paths)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,8 +64,10 @@ def pytest_collection_modifyitems(config, items):
         if {"cluster", "scaling"} & set(item.fixturenames):
             item.add_marker(pytest.mark.ray)
     # Files that fork go first, while the process has no threads. They are also too slow to be left for last.
-    slow = _SLOW_WITHOUT_RAY if config.option.markexpr == "not ray" else ()
-    items.sort(key=lambda item: (not _forks(item.module), not item.nodeid.startswith(slow)))
+    slow = _SLOW_WITHOUT_RAY
+    if config.option.markexpr != "not ray":
+        slow = _SLOW_WITH_RAY + slow
+    items.sort(key=lambda item: (not _forks(item.module), _place_among(slow, item)))
 
 
 @pytest.fixture(scope="module", autouse=True)
