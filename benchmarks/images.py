@@ -23,7 +23,7 @@ from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 import raysft
 from benchmarks.processes import available_cores, run_python
 from raysft.loading.device import to_device
-from raysft.modeling.anatomy import seeing_parts
+from raysft.modeling.anatomy import trained_vision_modules
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 Row = dict[str, Any]
@@ -102,7 +102,7 @@ def epoch(rows: list[Row], name: str, folder: Path, images: int) -> None:
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=_DTYPE, use_kernels=False)
     model.to(device)
     for vision, learns in (("all", False), ("projector", True)):
-        for part in seeing_parts(model, vision).values():
+        for part in trained_vision_modules(model, vision).values():
             part.requires_grad_(learns)
     batches = raysft.Batches(store, 1, model=model.train())
     collate = trl_collator(store)

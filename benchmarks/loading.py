@@ -15,7 +15,6 @@ import torch
 
 from raysft.cluster.connecting import connect
 from raysft.cluster.output import RELAY, quiet
-from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch, Collator
 from raysft.modeling.attention import block_mask, dense_mask
 from raysft.packing.packs import plan_packs
@@ -25,6 +24,7 @@ from raysft.store.manifest import Manifest, SourceInfo, TokenizerInfo, totals, w
 from raysft.store.reader import Store, open_store
 from raysft.store.shards import group_packs, to_table
 from raysft.store.writer import write_shard
+from raysft.training.batches import Batches
 from raysft.types import Sample
 
 LENGTH, GLOBAL_BATCH, SHARD_TOKENS = 4096, 32, 4_000_000

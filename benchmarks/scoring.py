@@ -23,7 +23,7 @@ import raysft
 from benchmarks.trees import TOKENIZER
 from benchmarks.workloads import stock_template
 from raysft.inspecting.report.survey import evenly_spaced
-from raysft.loading.collate import by_length
+from raysft.loading.collate import bucket_by_length
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
 from raysft.scoring.packs import Scorer
@@ -51,7 +51,8 @@ def speed(tools: str, folder: Path) -> None:
     """Each side is timed on a few evenly spaced batches, and scaled by its tokens."""
     recipe = {"chat_template": str(stock_template("qwen3")), "max_length": 8192, "layout": "tree"}
     store, model = raysft.prepare(sources=[tools], model=TOKENIZER, out=folder / "tools", **recipe), small_model(2)
-    padded, batches = raysft.Collator.for_store(store, "padded"), by_length(list(store.samples()), store.max_length)
+    padded = raysft.Collator.for_store(store, "padded")
+    batches = bucket_by_length(list(store.samples()), store.max_length)
 
     def by_transformers(samples: Sequence[Any]) -> None:
         """It computes logits only at the positions where some row has a target."""

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import raysft
-from raysft.loading.collate import Batch, Collator, by_length
+from raysft.loading.collate import Batch, Collator, bucket_by_length
 from raysft.loading.device import to_device
 from raysft.preparing.prepare import prepare_store
 
@@ -41,7 +41,7 @@ def layouts(folder: str, attention: str, **recipe: Any) -> dict[str, list[Batch]
         for layout in ("flat", "tree")
     )
     padded = Collator.for_store(flat, "padded")
-    made = {"padded": [padded.pad(group) for group in by_length(list(flat.samples()), flat.max_length)]}
+    made = {"padded": [padded.pad(group) for group in bucket_by_length(list(flat.samples()), flat.max_length)]}
     for store in (flat, tree):
         made[store.layout] = list(map(Collator.for_store(store, attention), ([pack] for pack in store.packs())))
     weights = {round(sum(float(batch["target_weights"].sum()) for batch in each)) for each in made.values()}

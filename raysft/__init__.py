@@ -8,7 +8,7 @@ __version__ = "0.2.0"
 # The module that defines each public name. It is imported when the name is first used, so that the workers of `prepare`
 # do not pay for torch, and `--help` does not pay for Ray.
 _MODULE_OF = {
-    "Batches": "raysft.loading.batches",
+    "Batches": "raysft.training.batches",
     "Collator": "raysft.loading.collate",
     "RayBatches": "raysft.training.ray_batches",
     "RaysftError": "raysft.errors",
@@ -36,7 +36,6 @@ _MODULE_OF = {
 if TYPE_CHECKING:  # Type checkers and editors cannot follow `__getattr__`, so they get the same names here.
     from raysft.errors import RaysftError as RaysftError
     from raysft.formats.load_recipe import load_recipe as load_recipe
-    from raysft.loading.batches import Batches as Batches
     from raysft.loading.collate import Collator as Collator
     from raysft.loading.verdict import VerdictCollator as VerdictCollator
     from raysft.modeling.check.checking import checked_collator as checked_collator
@@ -53,6 +52,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow `__getattr__`, so t
     from raysft.samples.memory import samples_from_strings as samples_from_strings
     from raysft.store.reader import Store as Store
     from raysft.store.reader import open_store as open_store
+    from raysft.training.batches import Batches as Batches
     from raysft.training.driver.launch import train as train
     from raysft.training.hf_trainer import StoreTrainer as StoreTrainer
     from raysft.training.objectives.loss import loss as loss

@@ -25,7 +25,6 @@ LAYERS_THAT_MAY_IMPORT = {
     "ray": {"cluster", "preparing", "scoring", "training"},
     "torch": {"loading", "modeling", "scoring", "training"},
 }
-KNOWN_EXCEPTIONS = {"raysft.loading.batches": {"raysft.modeling.check.checking"}}
 
 
 def module_name(file):
@@ -113,7 +112,7 @@ def import_graph():
     graph = {}
     for module, file in FILE_OF.items():
         package = ".".join(file.parent.relative_to(ROOT).parts)
-        graph[module] = modules_used(nodes(file), module, package) - KNOWN_EXCEPTIONS.get(module, set())
+        graph[module] = modules_used(nodes(file), module, package)
     return graph
 
 

@@ -11,13 +11,14 @@ from typing import Any
 from raysft.accounting.tally import Tally, reason_in
 from raysft.console import counted
 
-_ROW_REASONS = ("transform_error", "filtered", "where_error")
+_STEP_REASONS = ("transform_error", "filtered", "where_error")
+"""The curation steps leave records out for these reasons."""
 _SEARCH_REASONS = ("duplicate", "eval_prompt", "contaminated", "near_duplicate", "not_taken")
-_CURATION_REASONS = {*_ROW_REASONS, *_SEARCH_REASONS} - {"duplicate", "eval_prompt"}
+_CURATION_REASONS = {*_STEP_REASONS, *_SEARCH_REASONS} - {"duplicate", "eval_prompt"}
 
 
 class _Stage(IntEnum):
-    ROW_STEPS = 0
+    STEPS = 0
     PARSING = 1
     SEARCHES = 2
     BUILDING_SAMPLES = 3
@@ -39,8 +40,8 @@ def funnel(tally: Tally) -> list[dict[str, Any]]:
 def _position_in_run(key: str, tally: Tally) -> tuple[_Stage, int, str]:
     """Return what a key of `Tally.reasons` sorts by: its stage, its step within that, and then its name."""
     reason = reason_in(key)
-    if reason in _ROW_REASONS:
-        return _Stage.ROW_STEPS, _ROW_REASONS.index(reason), key
+    if reason in _STEP_REASONS:
+        return _Stage.STEPS, _STEP_REASONS.index(reason), key
     if reason in _SEARCH_REASONS:
         return _Stage.SEARCHES, _SEARCH_REASONS.index(reason), key
     if tally.unbuilt[key]:

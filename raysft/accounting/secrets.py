@@ -112,7 +112,7 @@ def secret_in(text: str) -> str | None:
 def unless_secret(quoted: str, whole: str) -> str:
     """Return `quoted`, which is a piece of `whole` for a message, or a stand-in if `whole` has a secret."""
     if secret_in(whole):
-        return "(not shown, because it may hold a secret)"
+        return "text that may hold a secret"
     return quoted
 
 

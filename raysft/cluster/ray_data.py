@@ -190,12 +190,12 @@ def over_splits(
     shared: Any,
     units: Sequence[Unit],
     recipe: Recipe,
-    last: bool = False,
+    as_tables: bool = False,
     queued: bool = False,
 ) -> list[Any]:
     """Return lazy Datasets of all that `visit(shared, unit_index, unit, split)` yields for the splits of the units.
 
-    `last` says that the Datasets go to the user. `visit` must then yield Arrow tables, which become their blocks.
+    `as_tables` is for Datasets that go to the user. `visit` must then yield Arrow tables, which become their blocks.
 
     `queued` keeps tasks waiting for each core. Ray Data would send the next a fifth of a second after the last has
     ended. It is not for a cluster that can grow, whose autoscaler would rent any kind of node for the waiting tasks.
@@ -230,7 +230,7 @@ def over_splits(
         if queued and dataset.context.execution_options.resource_limits.cpu >= cpus:
             dataset.context.op_resource_reservation_enabled = False
             pool = ray.data.TaskPoolStrategy(size=min(_TASKS_PER_CPU * cpus, dataset.num_blocks()))
-        datasets.append(_flat_map(dataset, read_and_process, "prepare", as_tables=last, num_cpus=1, compute=pool))
+        datasets.append(_flat_map(dataset, read_and_process, "prepare", as_tables=as_tables, num_cpus=1, compute=pool))
     if streamed:
         dataset = dataset_of(list(streamed.items()))
         context = dataset.context
@@ -238,5 +238,5 @@ def over_splits(
         context.op_resource_reservation_ratio = 0.0  # else CPUs are set aside for the reader, and stay idle
         readers = ray.data.TaskPoolStrategy(size=min(1 + cpus // 8, dataset.num_blocks()))
         splits = _flat_map(dataset, read, "read", num_cpus=_READER_CPUS, compute=readers)
-        datasets.append(_flat_map(splits, process, "prepare", as_tables=last, num_cpus=_FED_TASK_CPUS))
+        datasets.append(_flat_map(splits, process, "prepare", as_tables=as_tables, num_cpus=_FED_TASK_CPUS))
     return datasets

@@ -49,10 +49,10 @@ class Ledger:
         """Return whether the recipe lists a key in `ignore_keys`."""
         return bool(self.ignored) and squeezed(key) in self.ignored
 
-    def doubt(self, name: str, text: str, second: str) -> None:
-        """Report a doubt. `text` names the record's own keys, and `second` is the other reading with its remedy."""
+    def doubt(self, name: str, text: str, other_reading: str) -> None:
+        """Report a doubt. `text` names the record's own keys, and `other_reading` ends with its remedy."""
         self.problems.add(name)
-        self._questions.setdefault(name, doubt_message(name, text, second))
+        self._questions.setdefault(name, doubt_message(name, text, other_reading))
 
     @contextmanager
     def collect_problems(self) -> Iterator[set[str]]:

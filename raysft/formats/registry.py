@@ -1,17 +1,19 @@
 """The formats, in the order in which they are tried. The rest of raysft reaches a format only through this file.
 
-To add a format, write a file in `records/` with two functions. `records/stepwise.py` is a short one to copy.
+To add a format, write a file in `records/` with two functions:
 
     def is_riddle(row: Row) -> bool:
         return "riddle" in row and "solved" in row
 
     def parse_riddle(row: Row, context: Context) -> Chat:
         ask = Message("user", take_text(row, "riddle"), parent=-1)
-        answer = Message("assistant", take_text(row, "solved"), parent=0)
+        answer = Message("assistant", answer_text(row, "solved"), parent=0)  # this removes a closing EOS
+        if "rules" in row:
+            row["system"] = row.pop("rules")
         return chat_of([ask, answer], row, context)
 
-Add `Format("riddle", riddle.is_riddle, riddle.parse_riddle)` to `FORMATS`, above any format that would match its rows
-too. Then add an example row to `SEEDS` in `tests/formats/seeds.py`, from which the tests make broken rows to parse.
+Add `Format("riddle", riddle.is_riddle, riddle.parse_riddle)` to `_IN_ORDER`, above any format that would match its rows
+too. CONTRIBUTING.md has the remaining steps.
 
 A row comes without nulls, and with raysft's spelling of each key that `reading/spellings.py` lists. The parser takes
 out the keys that it reads, with the functions of `values.py`, and those that it leaves are reported as unread.

@@ -3,6 +3,9 @@
 A format's own `parse` does the part that depends on its keys. This file does all that is the same for every format:
 it respells the row, looks for secrets, reads images, ratings and loss masks, and reports what is left of the row.
 It defines what a row means. `columns/parsing.py` is its fast twin, for the usual chats.
+
+Notes, harms and doubts are the three classes of problem in data, which `accounting/table.py` lists. A harm is a defect
+that would teach the model something wrong, such as an answer that is cut off. A doubt is a row with two readings.
 """
 
 from typing import Any
@@ -45,7 +48,8 @@ def parse_record(file_row: Any, file_format: Format | None, context: Context) ->
         if doubt in DOUBTS:
             context.ledger.problems.add(doubt)
 
-    if file_format and (context.format is not None or (not has_rare_key and file_format.matches(row))):
+    is_forced = context.format is not None  # by `--format`
+    if file_format and (is_forced or (not has_rare_key and file_format.matches(row))):
         row_format = file_format
     else:
         row_format = format_for_row(row, file_format, context)

@@ -1,7 +1,8 @@
 """This module turns a store's images into the input of a model's vision tower. The loader calls it for each batch.
 
 The fast path decodes and resizes an image, and leaves its pixels as bytes. The batch carries a `scale` and a `shift`
-with which they are normalised later. Its slow twin, `Decoder.processed`, leaves everything to the model's processor.
+with which they are normalised later. Its slow twin, `Decoder.processor_tensors`, leaves everything to the model's
+processor.
 """
 
 import os
@@ -89,7 +90,7 @@ class Decoder:
         rgb = PIL.Image.fromarray(convert_to_rgb(upright, return_numpy=True))
         return rgb.resize((image.width, image.height), PIL.Image.Resampling.BICUBIC)
 
-    def decoded(self, images: Sequence[Image]) -> dict[str, Pixels]:
+    def decode(self, images: Sequence[Image]) -> dict[str, Pixels]:
         """Return each image's pixels by its name. Pillow releases the interpreter's lock, so threads share the work."""
         if not images:
             return {}
@@ -119,7 +120,7 @@ class Decoder:
         options = processor._merge_kwargs(tokenizer_init_kwargs=processor.tokenizer.init_kwargs)
         return dict(options["images_kwargs"])
 
-    def joined(self, pixels: Sequence[Pixels]) -> Pixels:
+    def join_pixels(self, pixels: Sequence[Pixels]) -> Pixels:
         """Return the pixels of several images as one batch, with the `scale` and the `shift` that normalise them."""
         batch = {key: np.concatenate([of_image[key] for of_image in pixels]) for key in pixels[0]}
         scale, shift = _scale_and_shift(self.processor.image_processor)
@@ -128,12 +129,12 @@ class Decoder:
         batch["shift"] = _spread_over_pixels(shift, shape)
         return batch
 
-    def processed(self, images: Sequence[Sequence[Image]]) -> dict[str, Any]:
+    def processor_tensors(self, images: Sequence[Sequence[Image]]) -> dict[str, Any]:
         """Return the processor's own tensors for the images of each of some samples. This is the slow twin."""
         pictures = [[self.picture(image) for image in of_sample] for of_sample in images]
         return image_tensors(self.processor, pictures)
 
-    def blank(self) -> dict[str, Any]:
+    def dummy_pixels(self) -> dict[str, Any]:
         """Return the pixels of a small black image, as few as the vision tower accepts."""
         picture = PIL.Image.new("RGB", (64, 64))
         if not has_rule(family_of(self.settings)):
@@ -141,7 +142,7 @@ class Decoder:
         pixels = self._pixels(self.processor, picture)
         if pixels.keys() == {"pixel_values"}:  # with no layout to agree with, one tile is enough
             pixels = {"pixel_values": pixels["pixel_values"][:1]}
-        return self.joined([pixels])
+        return self.join_pixels([pixels])
 
 
 def _scale_and_shift(image_processor: Any) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -169,9 +170,9 @@ def _spread_over_pixels(by_channel: NDArray[Any], shape: tuple[int, ...]) -> NDA
 
 
 def decode_pickled(row: pa.Table) -> pa.Table:
-    """Run `Decoder.decoded` in a Ray Data task. A failure is returned, since Ray would wrap it in tracebacks."""
+    """Run `Decoder.decode` in a Ray Data task. A failure is returned, since Ray would wrap it in tracebacks."""
     decoder, images = pickle.loads(row["images"][0].as_py())
     try:
-        return pa.table({"pixels": pa.array([pickle.dumps(decoder.decoded(images))], pa.large_binary())})
+        return pa.table({"pixels": pa.array([pickle.dumps(decoder.decode(images))], pa.large_binary())})
     except RaysftError as error:
         return pa.table({"error": [str(error)]})

@@ -178,9 +178,9 @@ def _collate_and_decode(pack: Pack, vocabulary: Vocabulary) -> list[ShownToken]:
 
 def _describe_images(tokens: list[ShownToken], pack: Pack) -> None:
     """Give the first token of each image a description as its text, and its other tokens no text."""
-    from raysft.loading.placing import spans_of
+    from raysft.loading.image_keys import image_spans_of
 
-    for start, end, image, _ in spans_of(pack):
+    for start, end, image, _ in image_spans_of(pack):
         tokens[start:end] = [token._replace(text="") for token in tokens[start:end]]
         extent = f"{end - start:,} tokens from position {tokens[start].position:,}"
         description = f"image {image.name[:8]}, {image.width}×{image.height}, {extent}"

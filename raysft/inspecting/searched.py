@@ -52,7 +52,8 @@ def apply_searches(picks: list[PickedRecord], recipe: Recipe, job: Job) -> Searc
 
     curation = None
     with ExitStack() as stack:
-        run = run_in_memory(make_job(recipe, units), units, Executors(stack, recipe, prefer_here=True))
+        whole_job = replace(make_job(recipe, units), lists_originals=True)
+        run = run_in_memory(whole_job, units, Executors(stack, recipe, prefer_here=True))
         if recipe.curates:
             account = run.finish(to_tally, "Checking")
             searched_job = account.job

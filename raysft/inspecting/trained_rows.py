@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raysft.inspecting.lookup import read_columns
-from raysft.loading.fetches import fetch_of, pack_ids, read_groups, take
+from raysft.loading.fetches import fetch_of, pack_ids, read_groups, take_rows
 from raysft.loading.plan import Plan
 from raysft.objectives import OBJECTIVES
 from raysft.store.export import sample_rows
@@ -23,7 +23,7 @@ def trained_rows(plan: Plan, steps: int) -> Iterator[dict[str, Any]]:
         table = read_groups(fetch)
         ids_in_table = pack_ids(fetch)
         for step, ids in zip(fetched_steps, fetch.steps, strict=True):
-            packs = from_table(take(table, ids_in_table.searchsorted(ids)))
+            packs = from_table(take_rows(table, ids_in_table.searchsorted(ids)))
             for pack_id, pack in zip(ids.tolist(), packs, strict=True):
                 samples = list(pack.samples())
                 for sample in samples:

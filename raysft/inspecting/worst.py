@@ -15,7 +15,7 @@ from raysft.inspecting.vocabulary import Vocabulary
 from raysft.packing.packs import flat_pack
 from raysft.store.reader import Store, read_shard
 from raysft.store.scores import (
-    RECORDS_FILE,
+    RECORDS_STEM,
     SCORES_FOLDER,
     Scores,
     Wanted,
@@ -78,7 +78,7 @@ def _records_files(store: Store) -> list[_RecordsFile]:
     records_files = []
     for home in score_locations(store):
         for name, file in complete_score_files(files.list_files(files.join(home, SCORES_FOLDER))):
-            if name.startswith(store.fingerprint[:16]) and name.endswith(f"/{RECORDS_FILE}"):
+            if name.startswith(store.fingerprint[:16]) and name.endswith(f"/{RECORDS_STEM}"):
                 folder = files.join(home, SCORES_FOLDER, name.partition("/")[0])
                 records_files.append(_RecordsFile(file.modified_ns, file.location, folder))
     return records_files

@@ -76,7 +76,7 @@ def reference_logprobs(batch: dict[str, Any]) -> Tensor:
     return sums.index_add(0, batch["answer"][sample_numbers], logprobs)
 
 
-def mismatched(pack: Pack, as_trees: bool) -> list[Pack]:
+def mismatched_packs(pack: Pack, as_trees: bool) -> list[Pack]:
     """Return a pack in which each context is followed by the answer to another context, for the baseline of KTO.
 
     The list has that one pack, or none if no sample brings such an answer.

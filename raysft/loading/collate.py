@@ -17,9 +17,9 @@ import torch
 
 from raysft.errors import UsageError
 from raysft.images.pixels import Decoder
-from raysft.loading.answers import group_keys, mismatched, reference_logprobs
+from raysft.loading.answers import group_keys, mismatched_packs, reference_logprobs
+from raysft.loading.image_keys import packed_image_keys, padded_image_keys
 from raysft.loading.labels import GROUPS, SLICES, TREES, WEIGHTS, NoLabels
-from raysft.loading.placing import packed_image_keys, padded_image_keys
 from raysft.loading.sample_keys import RowContents, field_tensor, sample_index, scored_keys, value_keys
 from raysft.loading.slices import Slicing, slice_batch
 from raysft.loading.unrolled import Unrolled, has_branches, plain_row, root_paths, sequence_bounds, unroll
@@ -188,10 +188,10 @@ class Collator:
 
     def _mismatched_batch(self, packs: Sequence[Pack]) -> Batch:
         """Return the batch in which the packs' contexts have the answers of other contexts."""
-        mismatched_packs = []
+        mismatched = []
         for pack in packs:
-            mismatched_packs += mismatched(pack, as_trees=self.trees)
-        batch = replace(self, objective="sft", fields=(), fixed_shape=False)(mismatched_packs)
+            mismatched += mismatched_packs(pack, as_trees=self.trees)
+        batch = replace(self, objective="sft", fields=(), fixed_shape=False)(mismatched)
         if all(pack.sums for pack in packs):
             sums = [pack.sums["mismatched"] for pack in packs if pack.sums]
             batch["reference"] = torch.from_numpy(np.concatenate([np.empty(0), *sums]))
@@ -361,7 +361,7 @@ def _refuse_images() -> NoReturn:
     raise UsageError("these samples have images. Make the collator with Collator.for_store, which can read them.")
 
 
-def by_length(samples: Sequence[Sample], budget: int, apart_above: int | None = None) -> list[list[Sample]]:
+def bucket_by_length(samples: Sequence[Sample], budget: int, apart_above: int | None = None) -> list[list[Sample]]:
     """Sort samples into buckets of similar length, each of which has at most `budget` tokens once it is padded.
 
     No bucket holds both a sample that is longer than `apart_above` and one that is not.

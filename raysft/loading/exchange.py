@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from raysft.errors import RaysftError
 from raysft.loading.dealing import Measures, deal_steps, measure
-from raysft.loading.fetches import Fetch, fetch_of, pack_ids, part_of, take
+from raysft.loading.fetches import Fetch, fetch_of, pack_ids, part_of, take_rows
 from raysft.loading.network import new_gloo_group
 from raysft.loading.plan import Plan
 from raysft.loading.prefetch import map_ahead
@@ -69,7 +69,7 @@ def _exchange_parts(parts: Iterator[_ReadPart], group: Any, context_parallel: in
         ids_by_rank = [np.unique(rows["pack_id"].to_numpy()) for rows in dealt_by_rank]
 
         ids_read_here = measures_by_rank[rank].ids
-        outgoing = [_serialize(take(packs, np.flatnonzero(np.isin(ids_read_here, ids)))) for ids in ids_by_rank]
+        outgoing = [_serialize(take_rows(packs, np.flatnonzero(np.isin(ids_read_here, ids)))) for ids in ids_by_rank]
         received = _all_to_all(outgoing, gloo_group)
         # An empty table may lack columns that the others have, so one is used only if all are empty.
         filled = [table for table in received if len(table)]

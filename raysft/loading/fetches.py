@@ -128,7 +128,7 @@ def pack_ids(fetch: Fetch) -> Indices:
     return np.concatenate(ids)
 
 
-def take(table: pa.Table, rows: Indices) -> pa.Table:
+def take_rows(table: pa.Table, rows: Indices) -> pa.Table:
     """Return some rows of a table. This copies whole rows, where Arrow's `Table.take` visits every token."""
     if not len(rows):
         return table.schema.empty_table()

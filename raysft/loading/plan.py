@@ -121,7 +121,7 @@ class Plan:
         next_step = steps.start
         while next_step < steps.stop:
             window = self._window(next_step)
-            window_ids = self._ids(window)
+            window_ids = self._window_ids(window)
             for step in range(next_step, min(steps.stop, window.stop)):
                 start = (step - window.start) * self.global_batch
                 ids_by_step.append(window_ids[start : start + self.global_batch])
@@ -152,7 +152,7 @@ class Plan:
             return range(start, epoch_start + self.steps_per_epoch)
         return range(start, start + self._window_steps)
 
-    def _ids(self, window: range) -> Indices:
+    def _window_ids(self, window: range) -> Indices:
         """Return the pack ids of all the steps of a window, end to end."""
         start = mixing.position_of(window.start, self.epoch_packs, self.global_batch)
         stop = mixing.position_of(window.stop, self.epoch_packs, self.global_batch)

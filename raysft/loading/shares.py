@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from raysft.loading.dealing import deal_steps, measure
-from raysft.loading.fetches import Fetch, fetch_of, pack_ids, take
+from raysft.loading.fetches import Fetch, fetch_of, pack_ids, take_rows
 from raysft.loading.plan import Plan
 from raysft.loading.prefetch import map_ahead
 from raysft.ragged import Indices
@@ -54,12 +54,12 @@ def tables_read_alone(
 
 
 def rows_of_rank(dealt: pa.Table, rank: int) -> pa.Table:
-    return take(dealt, np.flatnonzero(dealt["rank"].to_numpy() == rank))
+    return take_rows(dealt, np.flatnonzero(dealt["rank"].to_numpy() == rank))
 
 
 def join_packs(dealt: pa.Table, packs: pa.Table, sorted_ids: Indices) -> pa.Table:
     """Return the dealt rows, each joined with its pack. `sorted_ids` has the id of each row of `packs`."""
-    chosen = take(packs, np.searchsorted(sorted_ids, dealt["pack_id"].to_numpy()))
+    chosen = take_rows(packs, np.searchsorted(sorted_ids, dealt["pack_id"].to_numpy()))
     return pa.table([*dealt.columns, *chosen.columns], [*dealt.column_names, *chosen.column_names])
 
 

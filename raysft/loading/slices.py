@@ -76,6 +76,6 @@ def slice_batch(batch: dict[str, Any], slicing: Slicing) -> dict[str, Any]:
     return sliced
 
 
-def whole(batch: dict[str, Any]) -> dict[str, Tensor]:
+def unsliced(batch: dict[str, Any]) -> dict[str, Tensor]:
     """Return the tokens and targets of the whole batch, whether or not it is a slice."""
     return batch.get("whole", batch)

@@ -94,7 +94,7 @@ def tower_modules(model: Any) -> list[torch.nn.Module]:
     return [module for tower in towers(model).values() for module in tower.modules()]
 
 
-def seeing_parts(model: Any, vision: str) -> dict[str, torch.nn.Module]:
+def trained_vision_modules(model: Any, vision: str) -> dict[str, torch.nn.Module]:
     """Return by name the modules beside the language model that are trained under this value of `train.vision`."""
     vision_towers = {name: tower for name, tower in towers(model).items() if "audio" not in name}
     if vision == "all":

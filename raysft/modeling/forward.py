@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raysft.errors import RaysftError, UsageError
 from raysft.loading.collate import FLEX_BLOCK, Batch
-from raysft.loading.slices import whole
+from raysft.loading.slices import unsliced
 from raysft.modeling.anatomy import MASKED_LAYERS, is_classifier, layer_kinds, unwrapped
 from raysft.modeling.attention import block_mask, dense_mask
 from raysft.modeling.backends import attention_setting
@@ -146,7 +146,7 @@ def _mask(batch: Batch, text_config: Any, kind: str, backend: str, dtype: torch.
     if is_two_way:
         limits["reach"] = image_reach(batch)
     end = batch["subtree_end"]
-    position = whole(batch)["position_ids"]
+    position = unsliced(batch)["position_ids"]
     if backend == "flex_attention":
         return block_mask(end, position, **limits)
     mask = dense_mask(end, position, **limits)

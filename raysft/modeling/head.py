@@ -48,7 +48,7 @@ def target_logprobs(model: Any, batch: Batch) -> Tensor:
     return all_targets(logprobs.view(batch["target_ids"].shape), batch).flatten()
 
 
-def of_each_target(model: Any, batch: Batch, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def describe_targets(model: Any, batch: Batch, describe: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Return `describe(logits, ids)` for every target, in the shape (rows, targets, ...). It has no gradient."""
     head = head_of(model, batch)
     ids = batch["target_ids"]

@@ -54,7 +54,7 @@ def teacher_of(scored: dict[str, Tensor], sft_weight: float) -> Teacher:
     )
 
 
-def described(logits: Tensor, ids: Tensor, top_k: int, words: int) -> Tensor:
+def stored_scores(logits: Tensor, ids: Tensor, top_k: int, words: int) -> Tensor:
     """Return what a store keeps of a model's logits, as a row for each target.
 
     Column 0 is the target's log-probability. With `top_k` there follow that of the rest, the k of the top, and the

@@ -1,4 +1,4 @@
-"""This file gives a model the images of a batch, from the keys that `loading/placing.py` describes.
+"""This file gives a model the images of a batch, from the keys that `loading/image_keys.py` describes.
 
 In a packed batch, each distinct image goes through the vision tower once. A feature is one vector of the tower's
 output, and it replaces the embedding of one of the image's tokens. `base` is the model without its output layer.
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from raysft.loading.collate import Batch
-from raysft.loading.slices import whole
+from raysft.loading.slices import unsliced
 from raysft.modeling.anatomy import tower_modules
 
 
@@ -58,7 +58,7 @@ def _hook_blank_image(inner: Any, batch: Batch) -> Any:
     """Return a context in which the tower runs on a blank image, and takes part in the gradient with no effect."""
 
     def add_zero(module: Any, args: Any, embeddings: Tensor) -> Tensor:
-        tower_output = _features(inner.base_model, batch["images"]["blank"](), embeddings.device)
+        tower_output = _run_tower(inner.base_model, batch["images"]["blank"](), embeddings.device)
         feature_sets = [tower_output.pooler_output, *(tower_output.get("deepstack_features") or ())]
         return embeddings + sum(_as_matrix(features)[:0].sum() for features in feature_sets)
 
@@ -77,7 +77,7 @@ def _other_ranks_need_tower(inner: Any) -> bool:
     return False
 
 
-def _features(base: Any, pixels: dict[str, Any], device: torch.device) -> Any:
+def _run_tower(base: Any, pixels: dict[str, Any], device: torch.device) -> Any:
     """Run the tower and the projector. Pixels that come as bytes are normalised here, on the device."""
     tensors = {key: torch.as_tensor(array).to(device) for key, array in pixels.items()}
     if "scale" in tensors:
@@ -100,7 +100,7 @@ def _placed_features(base: Any, batch: Batch) -> Any:
         placed = matrix[feature_of_token]
         return placed if isinstance(features, Tensor) else [placed]
 
-    tower_output = _features(base, batch["images"]["pixels"], image_rows.device)
+    tower_output = _run_tower(base, batch["images"]["pixels"], image_rows.device)
     tower_output.pooler_output = place(tower_output.pooler_output)
     if tower_output.get("deepstack_features"):
         tower_output.deepstack_features = [place(features) for features in tower_output.deepstack_features]
@@ -123,7 +123,7 @@ def _grid_positions(base: Any, batch: Batch) -> Tensor:
 
     For text, all four go up by one with each token. An image takes only as many positions as its longer side has.
     """
-    depth = whole(batch)["position_ids"]
+    depth = unsliced(batch)["position_ids"]
     merge_size = base.config.vision_config.spatial_merge_size
     grids = (batch["images"]["pixels"]["image_grid_thw"][:, 1:] // merge_size).tolist()
     positions = depth.repeat(4, 1, 1)
@@ -151,7 +151,7 @@ def two_way_layers(config: Any) -> tuple[str, ...]:
 
 def image_reach(batch: Batch) -> Tensor:
     """Return the index of the last token of each token's image, in the shape (rows, tokens). Text has its own index."""
-    is_image = whole(batch)["image_rows"] >= 0
+    is_image = unsliced(batch)["image_rows"] >= 0
     length = is_image.shape[1]
     index = torch.arange(length, device=is_image.device).expand_as(is_image)
     image_goes_on = is_image & torch.nn.functional.pad(is_image[:, 1:], (0, 1))

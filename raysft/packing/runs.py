@@ -1,4 +1,7 @@
-"""Laying planned packs out as arrays: their tokens, and their runs (see `Pack`). All packs are done at once.
+"""Laying planned packs out as arrays: their tokens, and their runs. All packs are done at once.
+
+A run is here a stretch of a pack's tokens with one loss weight and no fork inside it (see `Pack` in `types.py`). It has
+nothing to do with the runs of a chat template.
 
 Each sample stores only its new tokens: those after the prefix that it shares with the sample before it. A depth counts
 tokens along one sample, and a position counts them along the stored tokens of all the packs.

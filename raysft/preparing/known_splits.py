@@ -1,7 +1,10 @@
 """Remember the names of each unit's splits from one run to the next, in the store's `work/index.json`.
 
-A split is named by its content, which only reading it tells. A unit is named by its files' sizes and times. So this
-file lets run.py find the work files of an unchanged unit without reading the unit.
+A unit is the input of one reading task (see `reading/units.py`), and gives one or more splits. A split is named by its
+content, which only reading it tells. A unit is named by its files' sizes and times. So this file lets run.py find the
+work files of an unchanged unit without reading the unit.
+
+To *index* a split is to hash its records for the searches. Its *index files* hold those hashes.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,6 +16,8 @@ from raysft.store.work import INDEX, Folder, read_json, write_json
 
 
 class KnownSplits:
+    """The names of each unit's splits: those that earlier runs saved, and those that this run has learned."""
+
     def __init__(self, folder: Folder, earlier_files: Mapping[str, int]) -> None:
         """`earlier_files` lists the files of earlier runs that this run may rely on."""
         if INDEX not in earlier_files:
@@ -45,7 +50,10 @@ class KnownSplits:
                 self.by_unit[index] = split_names
 
     def keep_current_names(self) -> None:
-        """Keep these names too, when every split is about to be renamed. The next run will start from them."""
+        """Keep these names too, since the next run will start from them.
+
+        Call this before `Job.instructions` is set. That changes which records are held out, and so every split's name.
+        """
         self._kept = self._by_unit_name()
         self.kept_names = set(self.all_names())
 

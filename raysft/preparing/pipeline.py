@@ -77,7 +77,7 @@ def pipeline(
     if not units:
         raise UsageError(f"the recipe has no {side} data. Give it `eval` or `eval_fraction`.")
 
-    first, *others = over_splits(partial(_pack_split, side), job, units, job.recipe, last=True)
+    first, *others = over_splits(partial(_pack_split, side), job, units, job.recipe, as_tables=True)
     return first.union(*others) if others else first
 
 

@@ -90,6 +90,8 @@ class Job:
     """A first index may find these. They change which records are held out, and so the name of every split."""
     shared_text_file: str = ""
     """Under `dedup: near`, this work file holds the text that each source's records share, once that is known."""
+    lists_originals: bool = False
+    """`inspect` sets this, to learn which record each near-duplicate is like. One task holds the whole list."""
 
     @cached_property
     def key(self) -> str:

@@ -10,7 +10,7 @@ import orjson
 import pyarrow as pa
 
 from raysft.cluster.choosing import Executors
-from raysft.curation.steps import row_edit
+from raysft.curation.steps import row_edit, steps_of
 from raysft.errors import Reject, Skip, UsageError
 from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.placed_rows import UNREADABLE
@@ -22,12 +22,14 @@ from raysft.preparing.run import with_datasets, with_line_numbers
 from raysft.reading.excerpts import edited_rows_of
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
+from raysft.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     import ray.data
 
 _SCHEMA = pa.schema({"source": pa.string(), "line": pa.int64(), "record": pa.large_string()})
-_KEYS_FOR_RECORDS = ("weight", "take", "repeat", "system", "train_on", "template_variables", "role_names")
+_KEYS_FOR_RECORDS = ("weight", "take", "repeat", "train_on", "template_variables", "role_names")
+"""`read` refuses these keys, and the key of any record step."""
 
 
 def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ray.data.Dataset":
@@ -44,9 +46,7 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ra
     from raysft.cluster.ray_data import over_splits
 
     recipe = load_recipe(sources=[source], **keys)
-    for key in _KEYS_FOR_RECORDS:
-        if key in recipe.sources[0].model_fields_set:
-            raise UsageError(f"`read` gives rows, and `{key}` is for records. Give it to `prepare`, with the Dataset.")
+    _refuse_keys_for_records(recipe)
     units = file_units(recipe)
     job = make_job(recipe.model_copy(update={"model": None, "decontaminate": []}), units)
     keep_connected(recipe.address)
@@ -58,9 +58,17 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ra
         raise UsageError(f"{recipe.sources[0].name} holds no records.")
     # Each unit is read and turned into rows by one task, so that the rows keep the order of the files.
     units = [replace(unit, streamed=False) for unit in units]
-    (dataset,) = over_splits(_split_as_table, job, units, job.recipe, last=True)
+    (dataset,) = over_splits(_split_as_table, job, units, job.recipe, as_tables=True)
     dataset.context.execution_options.preserve_order = True
     return dataset
+
+
+def _refuse_keys_for_records(recipe: Recipe) -> None:
+    source = recipe.sources[0]
+    keys = [key for key in _KEYS_FOR_RECORDS if key in source.model_fields_set]
+    keys += [step.name for step in steps_of(source, recipe) if step.takes == "records"]
+    if keys:
+        raise UsageError(f"`read` gives rows, and `{keys[0]}` is for records. Give it to `prepare`, with the Dataset.")
 
 
 def _split_as_table(job: Job, unit_index: int, unit: Unit, split: Split) -> Iterator[pa.Table]:

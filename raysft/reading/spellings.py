@@ -127,9 +127,7 @@ _ROLE_SPELLINGS = {
     "tool": "tool observation function function_response tool_response tool_result ipython",
     "function_call": "function_call tool_call",
 }
-ROLES = {
-    squeezed(spellings_in): role for role, spellings in _ROLE_SPELLINGS.items() for spellings_in in spellings.split()
-}
+ROLES = {squeezed(spelling): role for role, spellings in _ROLE_SPELLINGS.items() for spelling in spellings.split()}
 """raysft's name for each squeezed spelling of a role."""
 
 

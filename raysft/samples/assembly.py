@@ -12,6 +12,9 @@ Say that a template drops the reasoning of earlier turns, so that the first answ
 A span marks a run in the draft, so that the tokenizer reports where it lies among the tokens. Only the runs at which a
 slice or a target starts or ends get one. A `ShapePlan` holds all this as small tables, and `assemble` repeats their
 rows for all the branches of a batch at once.
+
+The first step is `planning.py`. `rendering/jinja/__init__.py` defines shape, seam, run, layout and guard.
+`layout.py` beside it defines sketch and trailer, and `rendering/branch.py` defines branch.
 """
 
 from bisect import bisect_right

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from raysft.loading.answers import mismatched
+from raysft.loading.answers import mismatched_packs
 from raysft.loading.collate import Collator
 from raysft.loading.device import to_device
-from raysft.loading.slices import whole
-from raysft.modeling.head import of_each_target
+from raysft.loading.slices import unsliced
+from raysft.modeling.head import describe_targets
 from raysft.modeling.logprobs import sample_logprobs
-from raysft.modeling.teacher import described
+from raysft.modeling.teacher import stored_scores
 from raysft.objectives import OBJECTIVES
 from raysft.packing.bins import best_fit_decreasing
 from raysft.packing.packs import flat_pack
@@ -63,8 +63,8 @@ class Scorer:
     def _token_rows(self, packs: Sequence[Pack], top_k: int) -> list[np.ndarray]:
         """Call the model once, and return for each pack a matrix with a row for each of its trained tokens."""
         batch = self._collate(packs)
-        describe = partial(described, top_k=top_k, words=self.store.manifest.tokenizer.vocab_size)
-        batch_rows = of_each_target(self.model, batch, describe)[whole(batch)["target_weights"] != 0].cpu().numpy()
+        describe = partial(stored_scores, top_k=top_k, words=self.store.manifest.tokenizer.vocab_size)
+        batch_rows = describe_targets(self.model, batch, describe)[unsliced(batch)["target_weights"] != 0].cpu().numpy()
 
         rows_by_pack = []
         start = 0
@@ -94,13 +94,13 @@ class Scorer:
 
     def _mismatched_logprobs(self, packs: Sequence[Pack]) -> list[np.ndarray]:
         """Call the model once, and return for each pack the log-probability of each of its mismatched samples."""
-        mismatched_by_pack = [mismatched(pack, self.store.layout == "tree") for pack in packs]
+        mismatched_by_pack = [mismatched_packs(pack, self.store.layout == "tree") for pack in packs]
         batch = self._collate(list(chain.from_iterable(mismatched_by_pack)))
         with torch.no_grad():
             logprobs = iter(sample_logprobs(self.model, batch).tolist())
         logprobs_by_pack = []
-        for mismatched_packs in mismatched_by_pack:
-            sample_count = sum(len(pack.members) for pack in mismatched_packs)
+        for mismatched in mismatched_by_pack:
+            sample_count = sum(len(pack.members) for pack in mismatched)
             logprobs_by_pack.append(np.array(list(islice(logprobs, sample_count))))
         return logprobs_by_pack
 

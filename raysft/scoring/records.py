@@ -21,7 +21,7 @@ from raysft.recipe.source import Source
 from raysft.store.manifest import MANIFEST
 from raysft.store.reader import Store, read_shard
 from raysft.store.scores import (
-    RECORDS_FILE,
+    RECORDS_STEM,
     Scores,
     complete_score_files,
     parts_of_shards,
@@ -89,9 +89,9 @@ def save_records(scores: Scores, table: pa.Table) -> None:
     """Write the table of records beside the parts, in place of any earlier one."""
     folder = scores.folders[0]
     for stem, file in complete_score_files(files.list_files(folder)):
-        if stem == RECORDS_FILE:
+        if stem == RECORDS_STEM:
             files.delete(file.location)
-    write_score_file(folder, RECORDS_FILE, _to_parquet(table))
+    write_score_file(folder, RECORDS_STEM, _to_parquet(table))
 
 
 def records_parquet(store: Store, table: pa.Table) -> bytes:

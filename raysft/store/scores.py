@@ -27,7 +27,7 @@ from raysft.types import Pack
 SCORES_FOLDER = "scores"
 IDENTITY = "identity.json"
 """This file says which store, tokenizer and model the scores in its folder belong to."""
-RECORDS_FILE = "records"
+RECORDS_STEM = "records"
 """This is the stem of the file that has each record's loss."""
 
 SCORES_FILE = re.compile(

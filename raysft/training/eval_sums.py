@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch
-from raysft.loading.slices import whole
+from raysft.loading.slices import unsliced
 from raysft.store.reader import Store
+from raysft.training.batches import Batches
 from raysft.training.objectives.group_loss import FIGURES, GroupLoss
 from raysft.training.objectives.loss import token_loss
 
@@ -52,7 +52,7 @@ def sum_figures(
 
 def _token_sums(model: Any, batch: Batch, sft_weight: float) -> torch.Tensor:
     summed_loss = token_loss(model, batch, sft_weight)
-    weight = whole(batch)["target_weights"].sum()
+    weight = unsliced(batch)["target_weights"].sum()
     return torch.stack([summed_loss, weight])
 
 

@@ -10,7 +10,6 @@ import torch
 from raysft import files
 from raysft.console import say
 from raysft.errors import RaysftError
-from raysft.loading.batches import Batches
 from raysft.loading.collate import Collator
 from raysft.loading.plan import Plan
 from raysft.modeling.backends import uses_bf16
@@ -22,6 +21,7 @@ from raysft.scoring.packs import Scorer
 from raysft.scoring.ranks import missing_parts, score_parts
 from raysft.store.reader import Store, open_store
 from raysft.store.scores import Scores, find_scores
+from raysft.training.batches import Batches
 from raysft.training.eval_sums import add_sources, evaluation_sources, groups_summed, mean_figures, sum_figures
 from raysft.training.objectives.group_loss import GroupLoss, choose_group_loss, wanted_scores
 from raysft.training.precision import autocast, precision_name

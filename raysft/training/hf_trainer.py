@@ -15,14 +15,13 @@ from raysft.console import say
 from raysft.errors import UsageError
 from raysft.files import write_files
 from raysft.formats.load_recipe import load_recipe
-from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch, Collator
 from raysft.loading.mixing import MixBy
 from raysft.modeling.anatomy import is_classifier, unwrapped
 from raysft.modeling.backends import scoring_collator
 from raysft.modeling.check.checking import checked_collator
 from raysft.modeling.weights.pretrained import Pretrained
-from raysft.modeling.weights.skeleton import add_rows
+from raysft.modeling.weights.skeleton import add_token_embeddings
 from raysft.recipe.training import LossOptions
 from raysft.scoring.models import check_scorer, weights_identity
 from raysft.scoring.packs import Scorer
@@ -30,6 +29,7 @@ from raysft.scoring.ranks import missing_parts, score_parts, shared_scores
 from raysft.store.manifest import checksum, digest
 from raysft.store.reader import Store, open_store
 from raysft.store.scores import Wanted
+from raysft.training.batches import Batches
 from raysft.training.eval_sums import mean_figures, sum_figures
 from raysft.training.model import turn_off_dropout
 from raysft.training.objectives.group_loss import FIGURES, GroupLoss, choose_group_loss, wanted_scores
@@ -124,7 +124,7 @@ class StoreTrainer(Trainer):
                 f"the model has no rows for the store's added tokens. Before making the adapter or the optimizer, "
                 f"call model.resize_token_embeddings({max(ids) + 1}) and give LoraConfig trainable_token_indices={ids}."
             )
-        add_rows(unwrapped(self.model), ids)
+        add_token_embeddings(unwrapped(self.model), ids)
 
     def _make_batches(self, weights: Mapping[str, float] | None, mix_by: MixBy) -> _EpochBatches:
         micro_batch = self.args.per_device_train_batch_size

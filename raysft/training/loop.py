@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import torch
 
-from raysft.loading.batches import Batches
 from raysft.loading.collate import Batch
 from raysft.loading.device import to_device
 from raysft.modeling.backends import uses_bf16
 from raysft.store.lock import Lock
+from raysft.training.batches import Batches
 from raysft.training.eval_sums import evaluation_sources, sum_figures
 from raysft.training.objectives.group_loss import FIGURES
 from raysft.training.objectives.loss import token_loss

@@ -8,7 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from raysft.errors import RaysftError
-from raysft.modeling.anatomy import output_layer, seeing_parts, towers
+from raysft.modeling.anatomy import output_layer, towers, trained_vision_modules
 from raysft.modeling.weights.precision import is_experts
 from raysft.training.spec import RunSpec
 
@@ -57,7 +57,7 @@ def add_adapter(model: Any, spec: RunSpec) -> Any:
 
 def trained_projectors(model: Any, spec: RunSpec) -> dict[str, Any]:
     """Return the image projectors that the run trains, by name. They are small, so they are trained whole."""
-    return seeing_parts(model, "none" if spec.vision == "none" else "projector")
+    return trained_vision_modules(model, "none" if spec.vision == "none" else "projector")
 
 
 def _tied_embedding_names(model: Any) -> set[str]:
@@ -97,7 +97,7 @@ def _excluded_prefixes(model: Any, spec: RunSpec) -> tuple[str, ...]:
     """Return how the names begin of the modules that get no adapter: frozen towers, and projectors."""
     adapted_parts = {}
     if spec.vision == "all":
-        adapted_parts = seeing_parts(model, "all")
+        adapted_parts = trained_vision_modules(model, "all")
     frozen_towers = [name for name in towers(model) if name not in adapted_parts]
     return tuple(f"{name}." for name in [*frozen_towers, *trained_projectors(model, spec)])
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from raysft.errors import RaysftError
-from raysft.modeling.anatomy import output_layer, seeing_parts
+from raysft.modeling.anatomy import output_layer, trained_vision_modules
 from raysft.modeling.weights.pretrained import Pretrained
-from raysft.modeling.weights.skeleton import Skeleton, add_rows, seeming_loaded
+from raysft.modeling.weights.skeleton import Skeleton, add_token_embeddings, seeming_loaded
 from raysft.training.lora import add_adapter, trained_projectors
 from raysft.training.objectives.router import balancing_function
 from raysft.training.precision import compute_dtype
@@ -43,7 +43,7 @@ def build_reference(spec: RunSpec, bf16: bool) -> Skeleton:
     assert reference
     skeleton = _seeded_skeleton(spec, reference.pretrained, reference.new_ids, compute_dtype(bf16))
     if reference.new_ids:
-        add_rows(skeleton.model, reference.new_ids)
+        add_token_embeddings(skeleton.model, reference.new_ids)
     skeleton.model.requires_grad_(False)
     return skeleton
 
@@ -63,8 +63,8 @@ def apply_options(model: Any, spec: RunSpec) -> Any:
     """Return the model with the run's new tokens, gradient checkpointing and adapter. It may be on the meta device."""
     options = spec.options
     if spec.new_ids:
-        add_rows(model, spec.new_ids)
-    for part in seeing_parts(model, spec.vision).values():
+        add_token_embeddings(model, spec.new_ids)
+    for part in trained_vision_modules(model, spec.vision).values():
         part.requires_grad_(True)
     if spec.group_loss:
         turn_off_dropout(model)

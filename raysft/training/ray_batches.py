@@ -19,8 +19,8 @@ import torch.distributed as dist
 from raysft.console import verbose
 from raysft.errors import RaysftError, UsageError
 from raysft.images.pixels import Decoder, Pixels, decode_pickled
-from raysft.loading.batches import Batches
 from raysft.loading.fetches import Fetch, read_groups, read_pickled
+from raysft.training.batches import Batches
 from raysft.types import Image
 
 _DECODING_TASKS = 2
@@ -42,14 +42,14 @@ class RayBatches(Batches):
             if not (ray.is_initialized() and dist.is_initialized()):
                 raise UsageError("raysft.RayBatches works inside a TorchTrainer's loop. Elsewhere, use raysft.Batches.")
             super().__init__(*args, **{"device": ray.train.torch.get_device(), **options})
-            if not self._together:
+            if not self._in_process_group:
                 raise UsageError("raysft.RayBatches takes its rank from Ray Train. To choose one, use raysft.Batches.")
             if not verbose():
                 logging.getLogger("ray.data").setLevel(logging.ERROR)
 
-    def _tables(self, steps: range) -> Iterator[pa.Table]:
+    def _rank_tables(self, steps: range) -> Iterator[pa.Table]:
         self._first_step = steps.start
-        return super()._tables(steps)
+        return super()._rank_tables(steps)
 
     def _read(self, fetch: Fetch) -> pa.Table:
         # The loop can only wait for its first fetch, and a task's process takes seconds to start. So that is read here.
@@ -57,7 +57,7 @@ class RayBatches(Batches):
             return read_groups(fetch)
         return read_on_this_node(fetch)
 
-    def _decoded(self, decoder: Decoder, wanted: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
+    def _decode_images(self, decoder: Decoder, wanted: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
         """Decode each step's images in a task. Ray Data bounds how far the tasks run ahead."""
         rows = [pa.table({"images": [pickle.dumps((decoder, images))]}) for images in wanted if images]
         tables = _map_on_this_node(rows, decode_pickled, most_tasks=_DECODING_TASKS)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from raysft.loading.batches import Batches
 from raysft.loading.collate import Collator
 from raysft.modeling.backends import attention_backends
 from raysft.modeling.check.checking import Paths, check_paths, compile_blocks, take_paths
@@ -19,6 +18,7 @@ from raysft.scoring.models import weights_identity
 from raysft.scoring.packs import Scorer
 from raysft.scoring.ranks import missing_parts, score_parts, shared_scores
 from raysft.store.scores import Scores
+from raysft.training.batches import Batches
 from raysft.training.checked import check_key, check_once
 from raysft.training.model import build_model, build_reference
 from raysft.training.objectives.group_loss import wanted_scores

@@ -92,15 +92,15 @@ def test_packs_and_trees_have_the_processor_s_ids_and_each_sample_s_own_gradient
     assert_same(gradient(model, [loss_over(flat, model, raysft.Collator.for_store(flat, "padded"))]), wanted)
     collator = raysft.checked_collator(model, raysft.Collator.for_store(tree), tell=pytest.fail)
     seen = []
-    real = vision._features
+    real = vision._run_tower
     monkeypatch.setattr(
-        vision, "_features", lambda base, pixels, device: seen.append(pixels) or real(base, pixels, device)
+        vision, "_run_tower", lambda base, pixels, device: seen.append(pixels) or real(base, pixels, device)
     )
     for store in (flat, tree):
         assert_same(gradient(model, [loss_over(store, model, collator)]), wanted)
     once = [
         len(pixels["pixel_values"])
-        for pixels in tree.decoder().decoded(raysft.loading.placing.images_of(list(tree.packs()))).values()
+        for pixels in tree.decoder().decode(raysft.loading.image_keys.images_of(list(tree.packs()))).values()
     ]
     assert len(once) == 3 and [len(pixels["pixel_values"]) for pixels in seen] == [sum(once)] * 2
     assert seen[0]["pixel_values"].dtype == torch.uint8

@@ -62,7 +62,7 @@ def test_an_image_of_more_than_8_bits_keeps_its_contrast(name):
 def test_the_tower_gets_the_same_pixels_of_16_bits_as_of_8(prepare):
     images = [PIL.Image.fromarray(GREYS.astype("u1")), PIL.Image.fromarray((GREYS * 257).astype("u2"))]
     store = prepare(None, {"dataset": [chat("What?", "Grey.", image=image) for image in images], "name": "rows"})
-    shallow, deep = store.decoder().decoded([sample.images[0].image for sample in store.samples()]).values()
+    shallow, deep = store.decoder().decode([sample.images[0].image for sample in store.samples()]).values()
     assert np.array_equal(shallow["pixel_values"], deep["pixel_values"])
 
 

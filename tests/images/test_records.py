@@ -201,7 +201,7 @@ def test_odd_files_give_the_pixels_that_the_processor_makes_of_them(prepare, tmp
         [(start, end, image, _)] = sample.images
         upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
         wanted = decoder.processor.image_processor([upright])
-        batch = decoder.joined([*decoder.decoded([image]).values()])
+        batch = decoder.join_pixels([*decoder.decode([image]).values()])
         assert (image.width, image.height) == upright.size and end - start == np.prod(wanted["image_grid_thw"]) // 4
         assert np.allclose(batch["pixel_values"] * batch["scale"] + batch["shift"], wanted["pixel_values"], atol=1e-5)
 

@@ -9,8 +9,8 @@ import torch
 import raysft
 from raysft.errors import RaysftError, UsageError
 from raysft.loading import fetches
-from raysft.loading.batches import Batches
 from raysft.loading.plan import Plan
+from raysft.training.batches import Batches
 from tests.loading.stores import assert_same, gradient, random_samples, slow_loss, tiny, write_store
 
 

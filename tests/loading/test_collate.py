@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 
 import raysft
 from raysft.errors import RaysftError, UsageError
-from raysft.loading.collate import Collator, by_length
+from raysft.loading.collate import Collator, bucket_by_length
 from raysft.modeling.anatomy import layer_kinds
 from raysft.modeling.attention import block_mask, dense_mask
 from raysft.modeling.forward import model_inputs, target_logits
@@ -117,7 +117,7 @@ def test_a_consumer_that_would_shift_labels_is_refused(packs, cause):
 
 def test_padded_groups_stay_within_their_budget():
     samples = random_samples(50)
-    groups = by_length(samples, 64)
+    groups = bucket_by_length(samples, 64)
     assert sorted(sample.line for group in groups for sample in group) == list(range(1, 51))
     assert max(Collator(0, pad_to_multiple_of=1).pad(group)["input_ids"].numel() for group in groups) <= 64
 

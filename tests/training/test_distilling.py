@@ -11,7 +11,7 @@ import raysft
 from raysft.errors import RaysftError, UsageError
 from raysft.modeling import chunks
 from raysft.modeling.chunks import Head
-from raysft.modeling.teacher import described, teacher_of, token_losses
+from raysft.modeling.teacher import stored_scores, teacher_of, token_losses
 from raysft.recipe.training import TrainOptions
 from raysft.training import loop
 from raysft.training.evaluation import evaluate
@@ -73,7 +73,7 @@ def test_the_chunks_own_gradient_is_that_of_the_plain_loss(head, monkeypatch):
     monkeypatch.setattr(chunks, "_MOST_ROWS", 4)
     torch.manual_seed(0)
     layer, hidden, ids = torch.nn.Linear(8, 50), torch.randn(11, 8, requires_grad=True), torch.randint(50, (11,))
-    _, rest, top, top_ids = described(3 * torch.randn(11, 50), ids, 5, 50)[None].split([1, 1, 5, 5], -1)
+    _, rest, top, top_ids = stored_scores(3 * torch.randn(11, 50), ids, 5, 50)[None].split([1, 1, 5, 5], -1)
     teacher, scales = teacher_of({"top_logprobs": top, "rest": rest[..., 0], "top_ids": top_ids}, 0.3), torch.rand(11)
     fast = chunks.chunked_loss(layer, head, hidden, ids, scales, teacher)
     slow = (token_losses(head.logits(layer(hidden)), ids, teacher) * scales).sum()

@@ -1,4 +1,4 @@
-"""The driver's choices on a cluster that changes. tests/cluster/test_preemption.py has the real thing."""
+"""The driver's choices on a cluster that changes. tests/cluster/test_autoscaler.py has the real thing."""
 
 from contextlib import nullcontext
 from unittest.mock import Mock

@@ -35,7 +35,7 @@ class Mix(Plan):
 
     def steps(self, steps: range) -> list[Indices]:
         """Return the pack ids of a stretch as one step. It is a shuffle window of its own, so it has few row groups."""
-        return [self._ids(steps)]
+        return [self._window_ids(steps)]
 
     def packs_by_source(self, packs: int) -> list[int]:
         """Return how many of the first `packs` packs come from each source."""

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from raysft.loading.collate import Batch, Collator
 from raysft.loading.device import to_device
-from raysft.loading.slices import whole
+from raysft.loading.slices import unsliced
 from raysft.modeling.anatomy import blocks, is_classifier, unwrapped
 from raysft.modeling.backends import attention_setting, set_attention
 from raysft.modeling.check.pictures import image_samples
@@ -242,7 +242,7 @@ class Probe:
 
     def _logits(self, batch: Batch) -> Tensor:
         """Return the logits of the trained targets, of shape (targets, vocabulary)."""
-        return self._logits_by_row(batch)[whole(batch)["target_weights"] > 0]
+        return self._logits_by_row(batch)[unsliced(batch)["target_weights"] > 0]
 
     def _logits_by_row(self, batch: Batch) -> Tensor:
         """Return the logits of the whole batch's `target_ids`, of shape (rows, targets, vocabulary)."""

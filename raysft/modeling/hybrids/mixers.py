@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from raysft.loading.collate import Batch
-from raysft.loading.slices import Slicing, whole
+from raysft.loading.slices import Slicing, unsliced
 from raysft.modeling.hybrids.forest import Forest
 from raysft.modeling.hybrids.states import REPLACEMENTS
 from raysft.modeling.sliced import all_tokens
@@ -63,7 +63,7 @@ def route_of(inner: Any, batch: Batch) -> Route | None:
         return None
     for mixer in mixers(inner):
         mixer.forward = partial(_routed_forward, mixer)
-    depth = whole(batch)["position_ids"].flatten().cpu().numpy()
+    depth = unsliced(batch)["position_ids"].flatten().cpu().numpy()
     return Route(Forest(depth), mixings.get(inner, "paths"), batch.get("slicing"))
 
 

@@ -85,7 +85,7 @@ def seeming_loaded(model: Any) -> Iterator[None]:
         _swap_in(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
 
 
-def add_rows(model: Any, ids: list[int]) -> None:
+def add_token_embeddings(model: Any, ids: list[int]) -> None:
     """Give a model embeddings for new tokens. Each starts near the mean, so that the predictions hardly change."""
     rows_before = model.get_input_embeddings().weight.shape[0]
     if max(ids) >= rows_before:

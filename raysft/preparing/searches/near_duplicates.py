@@ -204,8 +204,7 @@ def _pick_drops(stage: _Stage, _: None) -> NearDuplicates:
     drop_files: DropFiles = {}
     examples = []
     example_counts: Counter[str] = Counter()
-    # Only `inspect` reads the originals, and it runs in memory.
-    lists_originals = stage.kind == "signatures" and not shares.job.folder.location
+    lists_originals = shares.job.lists_originals and stage.kind == "signatures"
     originals: defaultdict[int, dict[int, FileLine]] = defaultdict(dict)
     for share in shares.all:
         drops: defaultdict[int, dict[int, Omission]] = defaultdict(dict)
@@ -246,6 +245,6 @@ def _write_originals(shares: Shares, originals_by_split: dict[int, dict[int, Fil
 
 
 def read_originals(job: Job) -> dict[FileLine, FileLine]:
-    """Return the record that each near-duplicate is like. The job must have been searched in memory."""
+    """Return the record that each near-duplicate is like. The job must have been searched with `lists_originals`."""
     pairs = orjson.loads(read_sealed(job.folder, _ORIGINALS_FILE))
     return {FileLine(*copy): FileLine(*original) for copy, original in pairs}

@@ -4,6 +4,8 @@ A round is an assistant turn with the messages since the turn before it. The cha
 opening system messages, is written with the first round. To learn a round, it is rendered with placeholders in a chat
 of a few messages, and is cut out from between *stand-ins*, which are short made-up neighbours. That the rounds add up
 to a whole sample is not taken on trust: `RoundRenderer.check_sample` compares a sample with the definition.
+
+This package's `__init__.py` explains the definition, `Unsure`, and the words seam, watch and guard.
 """
 
 from collections.abc import Iterator, Sequence

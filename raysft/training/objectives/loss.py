@@ -3,7 +3,8 @@
 import torch
 
 from raysft.errors import RaysftError
-from raysft.loading.collate import GROUPS, Batch
+from raysft.loading.collate import Batch
+from raysft.loading.labels import GROUPS
 from raysft.modeling.head import summed_loss
 from raysft.modeling.teacher import teacher_of
 

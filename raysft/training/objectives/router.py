@@ -9,7 +9,7 @@ import torch
 
 from raysft.errors import RaysftError
 from raysft.loading.collate import Batch
-from raysft.loading.slices import whole
+from raysft.loading.slices import unsliced
 from raysft.modeling.anatomy import unwrapped
 from raysft.modeling.sliced import all_tokens
 
@@ -51,7 +51,7 @@ def recording_routers(model: Any, batch: Batch) -> Iterator[Callable[[], torch.T
 
 def _router_loss(inner: Any, batch: Batch, logits_by_layer: Sequence[torch.Tensor]) -> torch.Tensor:
     # Padding is at position 0, and so is only the first token of a sample, which a later position follows.
-    is_past_first = whole(batch)["position_ids"] > 0
+    is_past_first = unsliced(batch)["position_ids"] > 0
     is_real = is_past_first | torch.nn.functional.pad(is_past_first[:, 1:], (0, 1))
 
     whole_logits = []
@@ -62,5 +62,5 @@ def _router_loss(inner: Any, batch: Batch, logits_by_layer: Sequence[torch.Tenso
     experts_per_token = inner.config.get_text_config().num_experts_per_tok
     loss = balancing_function(inner)(tuple(whole_logits), experts, experts_per_token, is_real)
 
-    batch_weight = batch.get("groups", whole(batch)["target_weights"].sum())
+    batch_weight = batch.get("groups", unsliced(batch)["target_weights"].sum())
     return loss * batch_weight / batch["num_items_in_batch"]

@@ -17,16 +17,15 @@ import pyarrow as pa
 import torch
 import torch.distributed as dist
 
-import raysft
 from raysft.errors import RaysftError, UsageError
 from raysft.images.pixels import Decoder, Pixels
-from raysft.loading.collate import Batch, Collator, by_length
+from raysft.loading.collate import Batch, Collator, bucket_by_length
 from raysft.loading.dealing import check_divides, most_packs
 from raysft.loading.device import start_copy, to_device
 from raysft.loading.exchange import exchanged_tables
 from raysft.loading.fetches import Fetch, read_groups
+from raysft.loading.image_keys import images_of
 from raysft.loading.mixing import MixBy
-from raysft.loading.placing import images_of
 from raysft.loading.plan import Plan
 from raysft.loading.prefetch import map_ahead
 from raysft.loading.shares import Share, shares_of, tables_read_alone
@@ -98,11 +97,11 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         check_counts(store)
         self.plan = Plan(store, global_batch, seed=seed, weights=weights, mix_by=mix_by, side=side)
 
-        self._together = rank is None and world_size is None and dist.is_initialized()
+        self._in_process_group = rank is None and world_size is None and dist.is_initialized()
         """Whether the rank is that of a process group, whose ranks then share the reading."""
-        if group is not None and not self._together:
+        if group is not None and not self._in_process_group:
             raise UsageError("`group` gives the rank and the world size. Leave out `rank` and `world_size`.")
-        if group is None and self._together:
+        if group is None and self._in_process_group:
             group = dist.group.WORLD
         self._group = group
         self.rank, self.world_size = _rank_and_world_size(rank, world_size, group)
@@ -120,7 +119,10 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         if self.slicing:
             self.collator = replace(self.collator, slicing=self.slicing)
         if model is not None and self.collator.attention != "padded":
-            self.collator = raysft.checked_collator(model, self.collator)
+            # This is imported late, so that a loader without a model does not wait for the code that runs one.
+            from raysft.modeling.check.checking import checked_collator
+
+            self.collator = checked_collator(model, self.collator)
         if device is None:
             device = "cpu" if model is None else next(model.parameters()).device
         self.device = torch.device(device)
@@ -155,7 +157,7 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
     def read_ahead(self) -> None:
         """Start reading for the next iteration now, while the caller loads or compiles its model."""
         steps = self._remaining_steps()
-        self._tables_read_ahead = {steps: self._tables(steps)}
+        self._tables_read_ahead = {steps: self._rank_tables(steps)}
 
     def __iter__(self) -> Iterator[Batch]:
         self._refuse_mixed_lengths()
@@ -225,20 +227,20 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
     def _steps_to_collate(self, steps: range) -> Iterator[_StepToCollate]:
         tables = self._tables_read_ahead.pop(steps, None)
         if tables is None:
-            tables = self._tables(steps)
+            tables = self._rank_tables(steps)
         for table, fetch_steps in zip(tables, self.plan.fetches(steps), strict=True):
             shares = list(shares_of(table, fetch_steps))
             pixels: Iterator[dict[str, Pixels]] = repeat({})
             if self.collator.decoder and self.collator.attention != "padded":
-                pixels = self._decoded(self.collator.decoder, [images_of(share.packs) for share in shares])
+                pixels = self._decode_images(self.collator.decoder, [images_of(share.packs) for share in shares])
             for share in shares:
                 yield _StepToCollate(share, pixels)
 
-    def _tables(self, steps: range) -> Iterator[pa.Table]:
+    def _rank_tables(self, steps: range) -> Iterator[pa.Table]:
         """Start reading, and return an iterator that gives this rank's packs of each fetch as a table."""
         if self.rank == 0 and not self._holds_store:
             self._hold_store()
-        if self._together and self.world_size > 1:
+        if self._in_process_group and self.world_size > 1:
             return exchanged_tables(
                 self.plan,
                 steps,
@@ -267,9 +269,9 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         """Read the row groups of a fetch. `RayBatches` has a task do this."""
         return read_groups(fetch)
 
-    def _decoded(self, decoder: Decoder, images_by_step: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
+    def _decode_images(self, decoder: Decoder, images_by_step: list[list[Image]]) -> Iterator[dict[str, Pixels]]:
         """Decode the images of each step when the collating thread asks for them. `RayBatches` has tasks do this."""
-        return map(decoder.decoded, images_by_step)
+        return map(decoder.decode, images_by_step)
 
     def _collate_micro_batches(self, share: Share) -> list[Batch]:
         """Return `accumulation` batches. Where the share is short, the last of them have no packs."""
@@ -280,7 +282,7 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         if not samples:
             return [self.collator.pad([])]
         budget = self.micro_batch * self.plan.store.pack_length
-        return [self.collator.pad(bucket) for bucket in by_length(samples, budget, self.collator.apart_above)]
+        return [self.collator.pad(bucket) for bucket in bucket_by_length(samples, budget, self.collator.apart_above)]
 
     def _micro_batch_slice(self, number: int) -> slice:
         return slice(number * self.micro_batch, (number + 1) * self.micro_batch)

@@ -16,7 +16,7 @@ from raysft.loading.unrolled import Unrolled
 from raysft.types import Image, ImageSpan, Pack, Sample
 
 
-def spans_of(pack: Pack) -> list[ImageSpan]:
+def image_spans_of(pack: Pack) -> list[ImageSpan]:
     """Return a pack's images in order, with spans counted along the pack. An image that samples share comes once."""
     by_start = {}
     for member, path in pack.paths():
@@ -76,7 +76,7 @@ def padded_image_keys(decoder: Decoder, samples: Sequence[Sample], input_ids: to
     with_images = [sample for sample in samples if sample.images]
     if not with_images:
         return _no_image_keys(decoder)
-    processed = decoder.processed([[span.image for span in sample.images] for sample in with_images])
+    processed = decoder.processor_tensors([[span.image for span in sample.images] for sample in with_images])
     first = with_images[0]
     image_token = int(first.ids[first.images[0].start])
     is_image = (input_ids == image_token).long()
@@ -86,13 +86,13 @@ def padded_image_keys(decoder: Decoder, samples: Sequence[Sample], input_ids: to
 
 def _no_image_keys(decoder: Decoder) -> dict[str, Any]:
     """A rank whose batch has no image may still have to run the tower, so it gets the means to make a blank one."""
-    return {"images": {"blank": decoder.blank}}
+    return {"images": {"blank": decoder.dummy_pixels}}
 
 
 def _spans_along_row(packs: Sequence[Pack]) -> Iterator[ImageSpan]:
     offset = 0
     for pack in packs:
-        for span in spans_of(pack):
+        for span in image_spans_of(pack):
             yield span._replace(start=offset + span.start, end=offset + span.end)
         offset += len(pack.ids)
 
@@ -105,6 +105,6 @@ def _joined_pixels(
     for packs in packs_by_row:
         for pack in packs:
             decoded |= pack.pixels or {}
-    decoded |= decoder.decoded([image for image in images if image.name not in decoded])
-    joined = decoder.joined([decoded[image.name] for image in images])
+    decoded |= decoder.decode([image for image in images if image.name not in decoded])
+    joined = decoder.join_pixels([decoded[image.name] for image in images])
     return {key: torch.from_numpy(array) for key, array in joined.items()}
