@@ -22,7 +22,7 @@ class Account:
     receipts: list[tuple[str, Receipt]]
     """Each split's source name and receipt, in the order of the input."""
     overlap: dict[str, Any]
-    """What the searches across splits found, in the form that `find_overlap` returns."""
+    """What the searches across splits found, in the form that `find_duplicates` returns."""
     tokenized_any: bool
     """Whether any split had to be tokenized, because no earlier run had finished it."""
     work_files: set[str]

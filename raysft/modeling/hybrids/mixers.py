@@ -89,9 +89,10 @@ def _mix(mixer: Any, hidden: Tensor, route: Route) -> Tensor:
         with _replaced_functions(sys.modules[type(mixer).__module__], route.forest):
             output = stock_forward(mixer, tokens[None])
     else:
-        paths, places = route.forest.paths
-        by_path = stock_forward(mixer, tokens[torch.from_numpy(paths).to(tokens.device)])  # (leaves, longest, features)
-        output = by_path.flatten(0, 1)[torch.from_numpy(places).to(tokens.device)]
+        # A copy waits for the device, so both are made before the mixer's work is queued.
+        paths, places = (torch.from_numpy(indices).to(tokens.device) for indices in route.forest.paths)
+        by_path = stock_forward(mixer, tokens[paths])  # (leaves, longest, features)
+        output = by_path.flatten(0, 1)[places]
     output = output.reshape(*rows.shape[:2], -1)
     if route.slicing is None:
         return output

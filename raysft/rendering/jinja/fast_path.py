@@ -45,7 +45,7 @@ class FastPath:
         self._tokenizer = tokenizer
         markers = Finder([*template.markers.strings, *ADAPTED_TAGS])
         self._splitter = ShapeSplitter(markers, self._dialect.arguments_as_text, keeps_tools=False)
-        self._parter_keeping_tools = ShapeSplitter(markers, self._dialect.arguments_as_text, keeps_tools=True)
+        self._splitter_keeping_tools = ShapeSplitter(markers, self._dialect.arguments_as_text, keeps_tools=True)
         self._caches_for = lru_cache(maxsize=64)(self._new_caches)
 
     def take_apart(self, branch: Branch, keeps_tools: bool) -> ShapeAndTexts:
@@ -54,7 +54,7 @@ class FastPath:
         if keeps_tools:
             if self._dialect.needs_ids:
                 branch = replace(branch, messages=with_call_ids(branch.messages))
-            return self._parter_keeping_tools.take_apart(branch)
+            return self._splitter_keeping_tools.take_apart(branch)
         # Rounds are learned anew for each set of variables, which pays off for flags, since they have few values.
         if branch.variables and not all(type(value) is bool for value in branch.variables.values()):
             raise Unsure

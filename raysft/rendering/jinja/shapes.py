@@ -33,7 +33,7 @@ class CallShape(NamedTuple):
     id: str | None
     name: str
     arguments: str
-    """This is TEXT, _OBJECT, or the JSON of the real arguments."""
+    """This is TEXT_PLACEHOLDER, _OBJECT, or the JSON of the real arguments."""
 
 
 class MessageShape(NamedTuple):
@@ -120,7 +120,7 @@ class ShapeSplitter:
         return ShapeAndTexts(tools, tuple(shapes), texts)
 
     def shape_of_text(self, text: str, texts: list[str]) -> str:
-        """Return the text's markers and the white space around them, with TEXT for each text that lies between."""
+        """Return the text's markers and the white space around them, with a placeholder for each text between."""
         parts = self._split_at_markers(text)
         for index in range(0, len(parts), 2):  # The parts at odd indices are the markers.
             part = parts[index]
