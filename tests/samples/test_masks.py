@@ -267,3 +267,12 @@ def test_the_fast_path_equals_the_definition_on_awkward_chats(tiny_tokenizer, na
         assert plain(bench(row)) == plain(bench(row, slow=True))
 
     check()
+
+
+def test_an_answer_to_an_empty_prompt_is_not_trained_for_having_a_label_that_the_template_reads(
+    tiny_tokenizer, tmp_path
+):
+    source = CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.label }}")
+    bench = Bench(tiny_tokenizer, chat_template=template_file(tmp_path, source))
+    turns = [say("user", ""), say("assistant", "a", label="x"), say("user", "q"), say("assistant", "b", label="y")]
+    assert bench.targets({"messages": turns}) == ["by<|im_end|>"]
