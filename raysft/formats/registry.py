@@ -2,13 +2,18 @@
 
 To add a format, write a file in `records/` with two functions:
 
+    from raysft.formats.chat.chat_keys import chat_of
+    from raysft.formats.context import Context
+    from raysft.formats.values import Row, answer_text, take_text
+    from raysft.types import Chat, Message
+
     def is_riddle(row: Row) -> bool:
         return "riddle" in row and "solved" in row
 
     def parse_riddle(row: Row, context: Context) -> Chat:
         ask = Message("user", take_text(row, "riddle"), parent=-1)
         answer = Message("assistant", answer_text(row, "solved"), parent=0)  # this removes a closing EOS
-        if "rules" in row:
+        if row.get("rules") and "system" not in row:  # beside a `system`, it stays and is reported as unread
             row["system"] = row.pop("rules")
         return chat_of([ask, answer], row, context)
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from raysft.accounting.funnel import is_curated
 from raysft.accounting.tally import FATES, UNLISTED, Tally, bucket_width, length_to_keep, lost_share
 from raysft.formats.unread import key_reports_as_json
 from raysft.inspecting.curation import curation_summary
@@ -37,7 +38,7 @@ def findings_of(account: "Account", warnings: list[str]) -> dict[str, Any]:
         "counts": {fate: tally.counts[fate] for fate in FATES},
         "sources": _source_findings(account),
         "problems": problem_findings(tally),
-        "curated": recipe.curates,
+        "curated": recipe.curates or is_curated(tally),
         **curation_summary(account.tallies, account.curation),
         "unread": key_reports_as_json(tally),
         "duplicates": _overlap_findings(account, "duplicates", is_removed=bool(recipe.dedup)),

@@ -53,7 +53,7 @@ def prepare_store(recipe: Recipe, prefer_here: bool = False, accept: ManifestChe
     if not recipe.out:
         raise UsageError("no place for the store is named. Give --out, or `out:` in the recipe.")
     store = files.locate(recipe.out)
-    units = file_units(recipe)
+    units = file_units(recipe)  # a unit is what one task reads
     check_writable(store)
     old = existing_manifest(store)
     old_date = old.recipe["date"] if old else None

@@ -61,13 +61,16 @@ def _explain(model: type[BaseModel], mistake: Mapping[str, Any]) -> str:
 
 
 def _suggest_key(model: type[BaseModel], path: RecipeKeyPath) -> str:
-    """Suggest a very close key of the same block, else the same key in another block, else a fairly close key."""
+    """Suggest where an unknown key belongs, or which key was meant. A very close key of the same block comes first."""
     if path == ("data",):
         return "Did you mean `sources`?"
     block = model
     for step in path[:-1]:
         block = block_class(block, step) or block
     key = str(path[-1])
+    source_class = block_class(block, "sources")
+    if source_class and key in source_class.model_fields:
+        return "It is a key of a source, so put it beside `path` in an entry of `sources`."
     siblings = [field.alias or name for name, field in block.model_fields.items() if name != "dataset"]
     elsewhere = (dotted for dotted in _dotted_keys(model) if dotted.rpartition(".")[2] == key.replace("-", "_"))
     suggestion = _nearest(key, siblings, cutoff=0.85) or next(elsewhere, None) or _nearest(key, siblings)

@@ -162,22 +162,22 @@ def open_store(path: str | os.PathLike[str]) -> Store:
 
 
 def read_shard(
-    store: str, shard: Shard, groups: Sequence[int] | None = None, columns: Sequence[str] | None = None
+    store: str, shard: Shard, row_groups: Sequence[int] | None = None, columns: Sequence[str] | None = None
 ) -> pa.Table:
-    """Read a shard, or only the row groups in `groups`. Nothing is fetched but the footer and those groups."""
+    """Read a shard, or only some of its row groups. Nothing is fetched but the footer and those row groups."""
     location = files.join(store, shard.file)
     try:
         footer = files.read_bytes(location, shard.size - shard.footer, shard.footer)
         metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer))  # a Parquet file begins with these bytes
         if metadata.num_rows != shard.packs:
             raise wrong_manifest(store, f"{shard.packs:,} packs in {shard.file}, which has {metadata.num_rows:,}")
-        if groups is None:
-            groups = range(metadata.num_row_groups)
-        elif groups and max(groups) >= metadata.num_row_groups:
+        if row_groups is None:
+            row_groups = range(metadata.num_row_groups)
+        elif row_groups and max(row_groups) >= metadata.num_row_groups:
             raise wrong_manifest(store, f"more row groups in {shard.file} than its {metadata.num_row_groups:,}")
         with files.open_read(location) as file:
             parquet = pq.ParquetFile(file, metadata=metadata, pre_buffer=True, page_checksum_verification=True)
-            packs = parquet.read_row_groups(groups, columns)
+            packs = parquet.read_row_groups(row_groups, columns)
         return packs if columns else with_nullable_ids(packs)
     except (OSError, pa.ArrowException) as error:
         raise RaysftError(

@@ -3,6 +3,7 @@
 Each model has a folder under the store's `scores`, with one Parquet file, a part, for each row group of each shard.
 Like a shard, a file is named by its checksum, and its name also says its size and what it holds, so one listing shows
 which parts are finished. `raysft.scoring` writes them, and the loader and `inspect` read them.
+They have nothing to do with the scores that rank a group's answers.
 """
 
 import re
@@ -88,9 +89,9 @@ class Scores:
     parts: dict[tuple[str, int], str]
     """The location of each finished part, by the start of its shard's checksum and its row group."""
 
-    def location(self, shard: Shard, group: int) -> str | None:
+    def location(self, shard: Shard, row_group: int) -> str | None:
         """Return the file with the scores of this row group, or None if it is not scored yet."""
-        return self.parts.get((shard.checksum[:16], group))
+        return self.parts.get((shard.checksum[:16], row_group))
 
     def is_finished(self, part: ScorePart) -> bool:
         return self.location(part.shard, part.row_group) is not None

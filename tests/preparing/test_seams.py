@@ -67,6 +67,28 @@ def add_steps(request):
     request.addfinalizer(lambda: STEPS.__delitem__(slice(2)))
 
 
+def test_validate_shows_what_a_new_step_filters_out(recipe, request, capsys):
+    def keep_the_first_line(entries):
+        return [entry.record if entry.line == 1 else Skip("filtered", "it comes late.") for entry in entries]
+
+    STEPS.append(lambda *_: Step("first", keep_the_first_line, fingerprint=1))
+    request.addfinalizer(STEPS.pop)
+    status, output = command(capsys, recipe, "validate")
+    assert status == 0
+    assert "8 read − 7 filtered 1 kept" in " ".join(output.split())
+
+
+def test_a_failure_names_the_file_of_rejects_only_if_that_lists_a_record(recipe):
+    with pytest.raises(RaysftError, match="filtered") as failure:
+        prepare(recipe, sources=[{"path": "a.jsonl", "where": "len(messages) > 99"}])
+    assert "rejects.jsonl" not in str(failure.value)
+
+    write_jsonl(Path("a.jsonl"), [chat("unanswered")])
+    with pytest.raises(RaysftError, match=r"listed in .*rejects\.jsonl"):
+        prepare(recipe)
+    assert Path("store/rejects.jsonl").read_text().count("\n") == 1
+
+
 def test_a_step_s_results_are_accounted_for_alike_by_prepare_validate_and_inspect(recipe, request, capsys):
     add_steps(request)
     store = prepare(recipe)

@@ -36,6 +36,7 @@ def test_a_loaded_recipe_loads_again_unchanged():
         ("model: a\nmax_lenght: 3\n", r"recipe.yaml:2: unknown key `max_lenght`. Did you mean `max_length`\?"),
         ("max-length: 3\n", r"Did you mean `max_length`\?"),
         ("sources:\n- a\n- path: b\n  wieght: 2\n", r"recipe.yaml:4: .*`sources\[1\].wieght`. Did you mean `weight`"),
+        ("system: Be brief.\n", r"unknown key `system`. It is a key of a source"),
         ("languages: [en]\n", r"Did you mean `openassistant.languages`"),
         ("\nformat: alpacca\n", r"recipe.yaml:2: `format` is 'alpacca'.*Did you mean `alpaca`"),
         (

@@ -74,7 +74,7 @@ def _raise_if_failed(account: Account, destination: Destination) -> None:
         return
     rejects_file = FAILED_REJECTS if destination.old else REJECTS
     _write_rejects(account, rejects_file)
-    if account.total_tally.reasons:
+    if account.total_tally.lists_any:
         message += f"\nAll are listed in {files.redact(files.join(destination.store, rejects_file))}."
     raise RaysftError(message)
 

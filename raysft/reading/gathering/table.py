@@ -1,5 +1,6 @@
 """This module sorts rows into groups by their keys, and joins whole groups into batches. All gathering goes through it.
 
+A key is what the rows of one record have in common, such as a conversation's id. `keys.py` finds a row's keys.
 The rows pass through a temporary SQLite file, so that memory holds no more than one batch. Rows are numbered from 1 as
 they come, and a group's id is the number of its first row.
 """

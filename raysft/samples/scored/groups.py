@@ -2,6 +2,7 @@
 
 A group is one context with its answers, and always stays in one pack. Each answer is built as a chat of its own, just
 as `sft` would build it. An answer is never cut: where a group is too long, all its answers lose the same history.
+`make_builder` chooses between that builder and the plain one, for every objective.
 """
 
 from bisect import bisect_left
@@ -240,7 +241,7 @@ class GroupBuilder(SampleBuilder):
             "too_long", f"its answers need {needed:,} tokens together, and a pack has {limit:,}. Raise --pack-length."
         )
 
-    # Chats in columns
+    # The fast path, for chats in columns
 
     def build_columns(self, chats: ChatColumns) -> ColumnOutcomes:
         """Build pairs of answers. A pair that ties, has equal answers, or may not fit a pack is left to `build`."""
