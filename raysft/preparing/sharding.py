@@ -25,7 +25,7 @@ from raysft.store.shards import to_table
 from raysft.types import Sample, Side
 
 _SHARD_TOKENS = 12_000_000
-"""Samples are packed once this many tokens wait. It bounds memory where a template multiplies a split's tokens."""
+"""`is_full` is true once this many tokens wait. It bounds memory where a template multiplies a split's tokens."""
 _TREE_ESTIMATE_SAMPLES = 500
 _AFTER_ALL_RECORDS = np.iinfo(np.int64).max
 
@@ -102,7 +102,7 @@ class Sharder:
         if objective.has_groups:
             self._tally.groups.update(count_groups(samples, side))
         if objective.has_labels:
-            add_mismatches(samples, self._random)
+            add_mismatches(samples, self._random)  # other records' answers, for KTO's baseline
         for shard_samples in _divide_into_shards(samples, self._recipe.layout):
             self._pack_shard(shard_samples, side)
 

@@ -22,7 +22,7 @@ from raysft.types import Chat, Message
 class PreparedChat(NamedTuple):
     branches: list[Branch]
     characters: int
-    """The size of the whole chat. No branch is larger."""
+    """The estimated size of the whole chat. No branch is larger."""
     has_part_weights: bool
     """Whether any message may be trained in part."""
 

@@ -1,7 +1,7 @@
 """Training a message in part, where the data gives the pieces of its text weights of their own.
 
 The renderer makes a target of the whole turn. This module finds the pieces in the rendered text, and narrows the target
-to those that have a weight. All positions here count characters of a draft.
+to those that have a weight. All positions here count characters of a draft, which is a sample's text before tokenizing.
 """
 
 import re
@@ -51,7 +51,7 @@ def _narrow(targets: list[Target], text: str, message: Message, parts: PartWeigh
 def _locate_pieces(text: str, turn_start: int, turn_end: int, message: Message, parts: PartWeights) -> list[Target]:
     """Return stretches that cover the turn, with their weights: what precedes its text, each piece, and the rest."""
     weighted_length = sum(length for length, _ in parts.text)
-    content = message.content[len(message.content) - weighted_length :]
+    content = message.content[len(message.content) - weighted_length :]  # reasoning may stand before the pieces
     trimmed = content.strip()  # a template may trim the text
     trimmed_start = _find_content(text, turn_start, turn_end, message, trimmed)
     trimmed_end = trimmed_start + len(trimmed)

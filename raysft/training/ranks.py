@@ -26,6 +26,7 @@ def gather_step(
     """Return every rank's value of each of a step's numbers, and every rank's pack ids.
 
     They travel together, so that a step costs one collective call. `most_packs` is the most that any rank can have.
+    Every rank must give the same keys, in the same order.
     """
     padding = [_NO_PACK] * (most_packs - len(pack_ids))
     table = gather_rows([*numbers.values(), *pack_ids, *padding], device)

@@ -150,4 +150,4 @@ class Follower:
         if "phase" in event and "took" not in event:
             self._activity = event["phase"]
         else:
-            self._activity = "waiting for the workers"
+            self._activity = "working"
