@@ -73,3 +73,10 @@ def test_scored_rows_that_differ_in_what_the_template_reads_are_other_groups(pre
     write_jsonl(Path("a.jsonl"), rows)
     store = prepared("a.jsonl", objective="preference", chat_template="t.jinja")
     assert store.groups() == 2 and all(whole[0] == trained[0][0] for _, whole, trained in decoded(store))
+
+
+def test_chats_that_differ_only_in_a_turn_s_weight_are_no_duplicates(prepared):
+    rows = [chat("q", "a", "r", "b") for _ in range(3)]
+    rows[1]["messages"][1]["weight"] = 0
+    write_jsonl(Path("a.jsonl"), rows)
+    assert lines(prepared("a.jsonl", dedup=True)) == [1, 2]

@@ -110,3 +110,11 @@ def test_a_short_question_is_not_found_inside_code(prepared):
         ],
     )
     assert lines(prepared("a.jsonl", decontaminate=["bench.jsonl"], max_length=256)) == [1]
+
+
+def test_dedup_keeps_an_evaluation_record_that_training_has_too(prepared):
+    both = chat("Which river runs by the harbour?", "held")
+    write_jsonl(Path("a.jsonl"), [both, chat("What grows in the garden?", "clean")])
+    write_jsonl(Path("b.jsonl"), [both, chat("Who wrote the letter?", "held")])
+    store = prepared("a.jsonl", eval=["b.jsonl"], dedup=True)
+    assert (lines(store), lines(store, "eval")) == ([2], [1, 2])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from tests.accounting.decoded import answers
+from tests.accounting.decoded import answers, lines
 from tests.support import chat, write_jsonl
 
 TRANSFORM = """
@@ -102,3 +102,13 @@ def test_the_fingerprint_follows_the_packs_and_not_parquet_s_bytes(prepared, mon
     assert second.shards()[0].checksum != first.shards()[0].checksum and second.fingerprint == first.fingerprint
     write_jsonl(Path("a.jsonl"), [chat("q", "b")])
     assert prepared("a.jsonl", out="third").fingerprint != first.fingerprint
+
+
+def test_rows_that_keep_their_bytes_and_move_down_a_line_get_their_new_lines(prepared):
+    file = Path("a.jsonl")
+    write_jsonl(file, [chat(f"question {number}", "a") for number in range(40)])
+    rows = file.read_text()
+    file.write_text(" " + rows)
+    assert lines(prepared("a.jsonl", split_bytes=1024)) == list(range(1, 41))
+    file.write_text("\n" + rows)
+    assert lines(prepared("a.jsonl", split_bytes=1024, overwrite=False)) == list(range(2, 42))

@@ -166,3 +166,16 @@ def test_the_line_for_options_that_count_from_1(through, prepared):  # noqa: F81
 def test_a_judges_reasoning_is_not_trained_as_the_answers(through, row):  # noqa: F811
     store = through([row | {"rationale": "The first is kinder."}], chat_template=stock_template("qwen3"))
     assert "kinder" not in texts(store)[0]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "trained"),
+    [([-1], ["A", "Z"]), ([-2, -1], ["B", "Z"]), ([-1, -1], ["Z"]), ([0, -1], ["Z"])],
+    ids=str,
+)
+def test_answers_have_all_failed_at_a_best_reward_of_0_or_a_negative_tie(through, rewards, trained):  # noqa: F811
+    rows = [
+        {"prompt": "Q", "responses": ["A", "B"][: len(rewards)], "rewards": rewards},
+        {"prompt": "R", "responses": ["Y", "Z"], "rewards": [0, 1]},
+    ]
+    assert answers(through(rows)) == trained

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from raysft.accounting import table
+from raysft.accounting.tally import Tally, length_to_keep
 from raysft.errors import RaysftError
 from tests.accounting.decoded import answers, lines
 from tests.support import ROOT, chat, write_jsonl
@@ -72,3 +73,10 @@ def test_a_doubt_stops_the_run_with_both_readings_until_it_is_settled(prepared):
 def test_only_a_harm_or_a_doubt_can_be_allowed(prepared):
     with pytest.raises(RaysftError, match="tools_dropped"):
         prepared("a.jsonl", allow=["too_long"])
+
+
+@pytest.mark.parametrize(("trained_tokens", "length"), [(100, 1024), (900, 512), (10_000, None)])
+def test_the_advised_length_is_the_least_that_keeps_99_percent(trained_tokens, length):
+    tally = Tally()
+    tally.lost.update({"96": 40, "512": 50, "1024": 5})
+    assert length_to_keep(tally, trained_tokens) == length

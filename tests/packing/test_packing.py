@@ -122,3 +122,20 @@ def test_every_field_of_a_sample_is_carried_into_a_pack_and_back():
     assert member == Member(run=5, **carried)
     assert fields_of(member.to_sample(ids)) == carried
     assert fields_of(sample.derived(ids, sample.targets)) == carried | {"values": None}
+
+
+def test_samples_that_keep_their_order_fill_a_pack_to_its_last_token():
+    samples = [
+        Sample(np.arange(length, dtype=np.int32), [(1, length, 1.0)], "file", line)
+        for line, length in enumerate([6, 4, 6, 5])
+    ]
+    assert [len(pack.ids) for pack in pack_samples(samples, 10, ordered=True)] == [10, 6, 5]
+
+
+@pytest.mark.parametrize(("common", "tokens"), [(63, 2 * 65), (64, 64 + 2 * 2)])
+def test_records_merge_once_they_have_64_tokens_in_common(common, tokens):
+    records = [
+        Sample(np.array([*range(common), 200 + line, 1], np.int32), [(common, common + 2, 1.0)], "file", line)
+        for line in range(2)
+    ]
+    assert sum(len(pack.ids) for pack in pack_samples(records, 1000, "tree")) == tokens

@@ -130,3 +130,10 @@ def test_a_hub_data_set_is_read_by_its_path(hub, path, size):
     results = entries(path, split_bytes=size)
     assert [entry.record.messages[0].content for entry in results] == [row["prompt"] for row in ROWS] * 3
     assert (results[-1].source, results[-1].line) == ("hf://datasets/some/set/data/train-2.jsonl", len(ROWS))
+
+
+def test_a_file_that_is_named_for_training_is_read_whatever_else_its_name_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.jsonl", "train_unit_tests.jsonl", "unit_tests.jsonl"):
+        write_jsonl(tmp_path / "data" / name, [chat("a", "b")])
+    assert sorted(names("data")) == ["data/train.jsonl", "data/train_unit_tests.jsonl"]

@@ -276,3 +276,23 @@ def test_an_answer_to_an_empty_prompt_is_not_trained_for_having_a_label_that_the
     bench = Bench(tiny_tokenizer, chat_template=template_file(tmp_path, source))
     turns = [say("user", ""), say("assistant", "a", label="x"), say("user", "q"), say("assistant", "b", label="y")]
     assert bench.targets({"messages": turns}) == ["by<|im_end|>"]
+
+
+def test_a_turn_is_not_trained_if_the_template_writes_only_some_of_its_calls_to_a_tool(tiny_tokenizer, tmp_path):
+    two_calls = "{% for call in (m.tool_calls or [])[:2] %}{{ call.function | tojson }}{% endfor %}"
+    source = CHATML.replace("{{ m.content }}", "{{ m.content }}" + two_calls)
+    bench = Bench(tiny_tokenizer, chat_template=template_file(tmp_path, source), allow=UNSHOWN)
+    [target] = bench.targets({"messages": [say("user", "q"), calls("Oslo", "Rome")], "tools": TOOLS})
+    assert "Oslo" in target and "Rome" in target
+    outcome = bench({"messages": [say("user", "q"), calls("Oslo", "Rome", "Bern")], "tools": TOOLS})
+    assert outcome.samples == []
+    assert outcome.refusal.reason == "tool_call_dropped"
+
+
+def test_an_empty_user_turn_after_a_tool_s_result_does_not_cost_the_answer(tiny_tokenizer):
+    turns = [say("user", "q"), calls("Oslo"), result("Oslo", "cold"), say("user", ""), say("assistant", "Cold.")]
+    bench = stock(tiny_tokenizer, "qwen2_5")
+    for slow in (False, True):
+        outcome = bench({"messages": turns, "tools": TOOLS}, slow=slow)
+        assert outcome.dropped == []
+        assert bench.turns(outcome)[-1][1] == "Cold.<|im_end|>"

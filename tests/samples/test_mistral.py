@@ -12,7 +12,9 @@ from mistral_common.protocol.instruct.validator import ValidationMode, get_valid
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from raysft.inspecting.vocabulary import load_vocabulary
+from raysft.rendering.call_ids import with_call_ids
 from raysft.tokenizing.mistral import load_mistral
+from raysft.types import Message
 from tests.samples.building import TOOLS, Bench, calls, result, say
 
 DATA = Path(mistral_common.__file__).parent / "data"
@@ -100,3 +102,13 @@ def test_a_mistral_folder_takes_calls_without_ids_and_plain_text(tmp_path):
     [sample] = bench({"text": "Some words."}).samples
     assert sample.ids.tolist() == plain.encode("Some words.", bos=True, eos=True)
     assert sample.targets == [(1, len(sample.ids), 1.0)]
+
+
+def test_two_equal_calls_in_a_turn_get_an_id_each():
+    call = {"type": "function", "function": {"name": "roll_a_die", "arguments": {}}}
+    turn = Message(role="assistant", content="", parent=0, tool_calls=[call, call])
+    results = [Message(role="tool", content="six", parent=parent) for parent in (1, 2)]
+    turn, *results = with_call_ids([turn, *results])
+    ids = [call["id"] for call in turn.tool_calls]
+    assert len(set(ids)) == 2
+    assert [message.extra["tool_call_id"] for message in results] == ids

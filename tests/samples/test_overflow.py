@@ -2,13 +2,16 @@ import json
 import re
 from functools import cache
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from raysft.rendering.jinja.sandbox import Jinja
-from raysft.samples.length.overflow import concatenate
-from tests.samples.building import TOOLS, UNSHOWN, Bench, calls, result, say
+from raysft.rendering.outcome import Outcome
+from raysft.samples.length.overflow import add_within_limit, concatenate
+from raysft.types import Sample
+from tests.samples.building import TOOLS, UNSHOWN, Bench, calls, plain, result, say
 from tests.support import chat, stock_template
 
 
@@ -148,3 +151,28 @@ def test_concat_docs_fills_windows_and_keeps_the_tail(tiny_tokenizer):
     assert [len(window.ids) for window in windows] == [16, 16, 16, 2]
     joined_ids = [token for document in documents for token in document.ids]
     assert [token for window in windows for token in window.ids] == joined_ids
+
+
+@pytest.mark.parametrize("overflow", ["turns", "truncate", "drop", "segment"])
+def test_a_sample_of_exactly_the_limit_is_kept_whole(tiny_tokenizer, overflow):
+    row = chat("question", "answer")
+    whole = Bench(tiny_tokenizer)(row)
+    bench = Bench(tiny_tokenizer, max_length=whole.samples[0].length, overflow=overflow)
+    assert plain(bench(row)) == plain(whole)
+
+
+@pytest.mark.parametrize(("max_length", "kept"), [(5, [[1, 12, 13, 20, 21]]), (4, [[1, 13, 20, 21]]), (3, [])])
+def test_a_cut_from_the_left_keeps_bos_and_needs_a_token_of_the_prompt(max_length, kept):
+    outcome = Outcome()
+    sample = Sample(np.array([1, 11, 12, 13, 20, 21], np.int32), [(4, 6, 1.0)])
+    add_within_limit(sample, max_length, "left", outcome, bos_id=1)
+    assert [piece.ids.tolist() for piece in outcome.samples] == kept
+    assert [reason for reason, _ in outcome.dropped] == ([] if kept else ["too_long"])
+
+
+def test_a_segment_of_joined_documents_has_the_line_of_the_document_that_it_starts_in():
+    documents = [
+        Sample(np.arange(length, dtype=np.int32), [(1, length, 1.0)], "file", line)
+        for line, length in enumerate([5, 3, 4], start=1)
+    ]
+    assert [segment.line for segment in concatenate(documents, 4)] == [1, 1, 3]

@@ -2,6 +2,7 @@
 
 import re
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -66,3 +67,14 @@ def test_a_store_that_is_prepared_anew_loses_its_old_scores(prepare, tmp_path):
     assert list(tmp_path.glob("all/scores/*/*"))
     prepare("all", take=2)
     assert not list(tmp_path.glob("all/scores/*/*"))
+
+
+def test_new_scores_under_the_same_name_select_anew(prepare):
+    prepare("all")
+    main(["score", "all", "--to", "losses.parquet"])
+    table = pq.read_table("losses.parquet")
+    for best_line in (2, 5):
+        losses = pa.array([float(line != best_line) for line in table["line"].to_pylist()])
+        pq.write_table(table.set_column(table.column_names.index("loss"), "loss", losses), "losses.parquet")
+        store = prepare("best", scores="losses.parquet", where="loss < 0.5")
+        assert [sample.line for sample in store.samples()] == [best_line]
