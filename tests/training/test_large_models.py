@@ -6,6 +6,7 @@ test_families.py loads and saves each family in shards.
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ def test_a_worker_s_memory_grows_by_little_more_than_its_share_of_the_model(stor
     for layers in (2, 10):
         shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": layers, "initializer_range": 0.02}
         model, run = str(tmp_path / f"model-{layers}"), tmp_path / f"run-{layers}"
-        run_forked(lambda model=model, shape=shape: model_folder(Path(model), "llama", **shape))
+        run_forked(partial(model_folder, Path(model), "llama", **shape))
         torchrun(2, "tests/training/large.py", "peak", store.path, model, run)
         sizes.append(Path(model, "model.safetensors").stat().st_size)
         peaks.append([int(Path(f"{run}-{rank}").read_text()) for rank in (0, 1)])
