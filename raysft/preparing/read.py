@@ -10,7 +10,7 @@ import orjson
 import pyarrow as pa
 
 from raysft.cluster.choosing import Executors
-from raysft.curation.steps import row_edit, steps_of
+from raysft.curation.steps import Step, row_edit
 from raysft.errors import Reject, Skip, UsageError
 from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.placed_rows import UNREADABLE
@@ -22,7 +22,7 @@ from raysft.preparing.run import with_datasets, with_line_numbers
 from raysft.reading.excerpts import edited_rows_of
 from raysft.reading.splits import Split
 from raysft.reading.units import Unit
-from raysft.recipe.schema import Recipe
+from raysft.recipe.source import Source
 
 if TYPE_CHECKING:
     import ray.data
@@ -46,9 +46,9 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ra
     from raysft.cluster.ray_data import over_splits
 
     recipe = load_recipe(sources=[source], **keys)
-    _refuse_keys_for_records(recipe)
     units = file_units(recipe)
     job = make_job(recipe.model_copy(update={"model": None, "decontaminate": []}), units)
+    _refuse_keys_for_records(recipe.sources[0], job.steps[recipe.sources[0].name])
     keep_connected(recipe.address)
     with ExitStack() as stack:
         executors = Executors(stack, recipe)
@@ -63,10 +63,9 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], **keys: Any) -> "ra
     return dataset
 
 
-def _refuse_keys_for_records(recipe: Recipe) -> None:
-    source = recipe.sources[0]
+def _refuse_keys_for_records(source: Source, steps: list[Step]) -> None:
     keys = [key for key in _KEYS_FOR_RECORDS if key in source.model_fields_set]
-    keys += [step.name for step in steps_of(source, recipe) if step.takes == "records"]
+    keys += [step.name for step in steps if step.takes == "records"]
     if keys:
         raise UsageError(f"`read` gives rows, and `{keys[0]}` is for records. Give it to `prepare`, with the Dataset.")
 

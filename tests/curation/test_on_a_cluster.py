@@ -41,6 +41,20 @@ def test_rows_that_went_through_ray_keep_their_file_line_and_key_order(cluster, 
     assert places(prepared({"dataset": read_rows[::-1]}, out="reversed")) == places(direct)
 
 
+def test_read_runs_a_transforms_file_once_in_this_process(cluster, tmp_path, capsys):
+    (tmp_path / "edit.py").write_text("print('loading a model')\ndef edit(row):\n    return row\n")
+    write_jsonl(tmp_path / "chats.jsonl", [chat("question", "answer")])
+    package.read({"path": str(tmp_path / "chats.jsonl"), "transform": f"{tmp_path}/edit.py:edit"})
+    assert capsys.readouterr().out.splitlines().count("loading a model") == 1
+
+
+@pytest.mark.parametrize(("key", "value"), [("take", 1), ("system", "Be brief.")])
+def test_read_refuses_a_key_that_it_would_not_apply(tmp_path, key, value):
+    write_jsonl(tmp_path / "chats.jsonl", [chat("question", "answer")])
+    with pytest.raises(package.RaysftError, match=f"`{key}` is for records"):
+        package.read({"path": str(tmp_path / "chats.jsonl"), key: value})
+
+
 def test_the_classifier_example_keeps_the_records_that_score_high(cluster, tiny_tokenizer, tmp_path, monkeypatch):
     import torch
     from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
