@@ -62,21 +62,26 @@ def _explain(model: type[BaseModel], mistake: Mapping[str, Any]) -> str:
 
 def _suggest_key(model: type[BaseModel], path: RecipeKeyPath) -> str:
     """Suggest where an unknown key belongs, or which key was meant. A very close key of the same block comes first."""
-    if path == ("data",):
+    if path in (("data",), ("dataset",), ("path",)):
         return "Did you mean `sources`?"
     block = model
     for step in path[:-1]:
         block = block_class(block, step) or block
     key = str(path[-1])
     source_class = block_class(block, "sources")
-    if source_class and key in source_class.model_fields:
+    if source_class and key in _keys_in_files(source_class):
         return "It is a key of a source, so put it beside `path` in an entry of `sources`."
-    siblings = [field.alias or name for name, field in block.model_fields.items() if name != "dataset"]
+    siblings = _keys_in_files(block)
     elsewhere = (dotted for dotted in _dotted_keys(model) if dotted.rpartition(".")[2] == key.replace("-", "_"))
     suggestion = _nearest(key, siblings, cutoff=0.85) or next(elsewhere, None) or _nearest(key, siblings)
     if suggestion:
         return f"Did you mean `{suggestion}`?"
     return f"The keys here are: {', '.join(siblings)}."
+
+
+def _keys_in_files(block: type[BaseModel]) -> list[str]:
+    """Return a block's keys as a recipe file spells them. Only Python can give a `dataset`."""
+    return [field.alias or name for name, field in block.model_fields.items() if name != "dataset"]
 
 
 def _nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

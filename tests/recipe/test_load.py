@@ -37,6 +37,10 @@ def test_a_loaded_recipe_loads_again_unchanged():
         ("max-length: 3\n", r"Did you mean `max_length`\?"),
         ("sources:\n- a\n- path: b\n  wieght: 2\n", r"recipe.yaml:4: .*`sources\[1\].wieght`. Did you mean `weight`"),
         ("system: Be brief.\n", r"unknown key `system`. It is a key of a source"),
+        ("name: chats\n", r"unknown key `name`. It is a key of a source"),
+        ("label: chats\n", r"unknown key `label`. (?!It is a key of a source)"),
+        ("dataset: owner/name\n", r"unknown key `dataset`. Did you mean `sources`\?"),
+        ("path: chats.jsonl\n", r"unknown key `path`. Did you mean `sources`\?"),
         ("languages: [en]\n", r"Did you mean `openassistant.languages`"),
         ("\nformat: alpacca\n", r"recipe.yaml:2: `format` is 'alpacca'.*Did you mean `alpaca`"),
         (
