@@ -111,7 +111,11 @@ def _flat_map(
                     yield block_of(RaysftError(files.redact(str(error))))
 
     apply.__name__ = name  # Ray names the tasks after it
-    return dataset.map_batches(apply, batch_size=None, batch_format="pyarrow", zero_copy_batch=True, **options)
+    # Without `memory=0`, Ray Data asks for as much as earlier tasks put out. An autoscaler whose node types state no
+    # memory can start no node for such a task, so a job that had lost its nodes would wait for ever.
+    return dataset.map_batches(
+        apply, batch_size=None, batch_format="pyarrow", zero_copy_batch=True, memory=0, **options
+    )
 
 
 def results_of(dataset: Any) -> Iterator[Any]:

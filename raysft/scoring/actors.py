@@ -78,6 +78,7 @@ def on_actors(
         compute=pool,
         num_cpus=size.resources.get("CPU", 0),
         num_gpus=size.resources.get("GPU", 0),
+        memory=0,  # as in `cluster/ray_data.py`, so that an autoscaler can replace a lost node
     )
     return results_of(dataset)
 

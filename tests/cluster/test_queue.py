@@ -9,6 +9,7 @@ import pytest
 
 from raysft.cluster.capacity import LargestCluster
 from raysft.cluster.choosing import Executors
+from raysft.cluster.ray_data import OnRay
 from raysft.formats.load_recipe import load_recipe
 from raysft.preparing import run
 from raysft.preparing.plan import file_units
@@ -61,3 +62,12 @@ def test_tasks_count_lines_as_the_driver_does(work, monkeypatch):
     data = Path(units[0].files[0].location).read_bytes()
     assert [unit.first_line for unit in by_driver] == [1 + data.count(b"\n", 0, unit.start) for unit in units]
     assert by_tasks == by_driver
+
+
+def test_tasks_ask_for_cpus_alone_so_that_any_node_type_can_replace_a_lost_node(cluster):
+    def resources_of_task(shared, item):
+        import ray
+
+        return ray.get_runtime_context().get_assigned_resources()
+
+    assert OnRay(can_grow=True).map(resources_of_task, None, range(20), "tasks") == [{"CPU": 1}] * 20
