@@ -40,12 +40,14 @@ def command(
       raysft batches store --global-batch 64 --start-step 1234 --steps 1
     """
     from raysft.loading.fetches import rank_packs
+    from raysft.loading.mix_summary import say_weight_notes
     from raysft.loading.plan import Plan
     from raysft.store.reader import check_counts, open_store
 
     opened_store = open_store(store)
     check_counts(opened_store)
     plan = Plan(opened_store, global_batch, **given_options(order))
+    say_weight_notes(plan)
     if steps is None:
         steps = plan.steps_per_epoch
     step_range = range(start_step, start_step + steps)

@@ -25,6 +25,7 @@ COMMANDS = [
     "validate",
     "inspect",
     "report",
+    "diff",
     "verify",
     "schema",
 ]

@@ -33,8 +33,12 @@ def command(recipe: str | None, **options: Any) -> None:
       raysft prepare --recipe recipe.yaml --layout tree
     """
     from raysft.files import redact
-    from raysft.preparing.prepare import prepare
+    from raysft.formats.load_recipe import load_recipe
+    from raysft.loading.mix_summary import planned_mix_lines
+    from raysft.preparing.prepare import prepare_store
     from raysft.store.summary import store_summary
 
-    store = prepare(recipe, **options)
-    click.echo(printable(f"store    {redact(store.path)}\n{store_summary(store.manifest)}"))
+    loaded_recipe = load_recipe(recipe, **options)
+    store = prepare_store(loaded_recipe)
+    summary = store_summary(store.manifest, planned_mix_lines(store, loaded_recipe.train))
+    click.echo(printable(f"store    {redact(store.path)}\n{summary}"))

@@ -1,5 +1,5 @@
-"""Showing data to the user, for `raysft inspect`, `validate` and `report`.
+"""Showing data to the user, for `raysft inspect`, `validate`, `report` and `diff`.
 
-`inspect` starts in `source_view.py` or `store_view.py`, `validate` in `findings.py`, and `report` in `report/page.py`.
-`masks.py` works out which text is trained, for both the terminal and the report.
+`inspect` starts in `source_view.py` or `store_view.py`, `validate` in `findings.py`, `report` in `report/page.py`, and
+`diff` in `diff/findings.py`. `masks.py` works out which text is trained, for both the terminal and the pages.
 """

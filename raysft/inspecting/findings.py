@@ -1,11 +1,9 @@
 """Build the JSON that `raysft validate --json` prints, which is called its findings.
 
-`findings_text.py` puts the same JSON into words, and the report shows three of its parts: the problems, the lengths
-and the mix. Scripts read these keys, so they must not change.
+`findings_text.py` puts the same JSON into words, and the report shows two of its parts: the problems and the
+lengths. Scripts read these keys, so they must not change.
 """
 
-import math
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +12,7 @@ from raysft.accounting.tally import FATES, UNLISTED, Tally, bucket_width, length
 from raysft.formats.unread import key_reports_as_json
 from raysft.inspecting.curation import curation_summary
 from raysft.loading import mixing
+from raysft.loading.mix_summary import mix_findings, weight_notes
 from raysft.loading.mixing import SourceSize
 from raysft.store.summary import advice_lines
 
@@ -31,6 +30,8 @@ def findings_of(account: "Account", warnings: list[str]) -> dict[str, Any]:
     trained_tokens = account.size()["trained_tokens"]
     sides = {side: account.size(side) for side in ("train", "eval")}
     is_tokenized = recipe.model is not None
+    sources = _source_sizes(account)
+    notes = advice_lines(tally, trained_tokens, recipe.model_dump(), {}) + weight_notes(sources, recipe.train.mix_by)
     return {
         "ok": failure is None,
         "failure": failure,
@@ -47,9 +48,9 @@ def findings_of(account: "Account", warnings: list[str]) -> dict[str, Any]:
         "pack_length": recipe.pack_tokens,
         "groups": dict(tally.groups) or None,
         "lengths": length_findings(tally, trained_tokens, recipe.max_length) if is_tokenized else None,
-        "training": _training_findings(account),
+        "training": _training_findings(account, sources),
         "warnings": warnings,
-        "notes": advice_lines(tally, trained_tokens, recipe.model_dump(), {}),
+        "notes": notes,
     }
 
 
@@ -130,17 +131,16 @@ def _longer_limits(tally: Tally, max_length: int) -> list[dict[str, int]]:
     return limits
 
 
-def _training_findings(account: "Account") -> dict[str, Any] | None:
+def _training_findings(account: "Account", sources: list[SourceSize]) -> dict[str, Any] | None:
     """Return how long a run on this data would be and what it would draw, or None if there is nothing to train."""
     size = account.size("train")
     if not size["packs"]:
         return None
     options = account.job.recipe.train
-    sources = _source_sizes(account)
     groups_or_samples = account.total_tally.groups["train"] or size["samples"]
     global_batch = options.step_packs(1, groups_or_samples / size["packs"])
     steps_per_epoch = mixing.steps_per_epoch(sources, global_batch)
-    steps = options.steps or max(1, math.ceil(round(options.epochs * steps_per_epoch, 6)))
+    steps = options.run_steps(steps_per_epoch)
     return {
         "global_batch": global_batch,
         "steps_per_epoch": steps_per_epoch,
@@ -162,32 +162,6 @@ def _source_sizes(account: "Account") -> list[SourceSize]:
                 )
             )
     # A source that keeps nothing fails the run, and an error about its weight must not hide that.
-    weights = {} if account.failure() else recipe.train.weights
-    return mixing.reweigh(sizes, weights)
-
-
-def mix_findings(
-    sources: Sequence[SourceSize], global_batch: int, steps: int, mix_by: mixing.MixBy
-) -> list[dict[str, Any]]:
-    """Return for each source the share that its weight asks for, and what this many steps draw from it."""
-    draws = mixing.forecast(sources, global_batch, steps, mix_by)
-    rates = mixing.rates(sources, mix_by)
-    asked_weights: Sequence[float] = rates
-    if any(source.weight for source in sources):
-        asked_weights = [1.0 if source.weight is None else source.weight for source in sources]
-    drawn_packs = sum(draw.packs for draw in draws)
-    drawn_trained_tokens = sum(draw.trained_tokens for draw in draws)
-    return [
-        {
-            "name": source.name,
-            "weight": source.weight,
-            "packs": source.packs,
-            "asked_share": asked_weight / sum(asked_weights),
-            "drawn_packs": draw.packs,
-            "pack_share": draw.packs / drawn_packs,
-            "trained_token_share": draw.trained_tokens / max(1, drawn_trained_tokens),
-            "epochs": draw.epochs,
-            "steps_per_pass": source.packs * sum(rates) / rate / global_batch if rate else None,
-        }
-        for source, draw, rate, asked_weight in zip(sources, draws, rates, asked_weights, strict=True)
-    ]
+    if account.failure() or not sizes:
+        return sizes
+    return mixing.reweigh(sizes, recipe.train.weights)

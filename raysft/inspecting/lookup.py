@@ -59,9 +59,13 @@ def numbered_shards(store: Store, side: Side) -> list[NumberedShard]:
     return shards
 
 
-def find_lines(store: Store, line_ranges: Sequence[LineRange]) -> set[RecordInPack]:
-    """Return which packs hold the samples of the records on these lines."""
+def find_lines(
+    store: Store, line_ranges: Sequence[LineRange], among: Sequence[Shard] | None = None
+) -> set[RecordInPack]:
+    """Return which packs hold the samples of the records on these lines. `among` limits the shards that are read."""
     shards = numbered_shards(store, "train") + numbered_shards(store, "eval")
+    if among is not None:
+        shards = [numbered for numbered in shards if numbered.shard in among]
     columns = ["samples.list.element.source", "samples.list.element.line"]
     tables = read_columns(store, [shard for shard, _ in shards], columns)
     hits = set()

@@ -1,19 +1,20 @@
 """Turn a pack into text with loss weights, which the terminal and the report draw.
 
-The tokens and weights are read from the tensors that the training collator makes, so what is drawn is what is trained.
+A pack's tokens and weights are read from the tensors of the training collator, so what is drawn is what is trained.
 A pack is shown as trees, and a plain sample is a tree with no fork. A block is a stretch of a tree's tokens that goes
 up to the next fork, or to the end of a sample.
 """
 
 import codecs
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
 from raysft.accounting.secrets import parts_without_secrets
 from raysft.inspecting.vocabulary import Vocabulary
-from raysft.types import Member, Pack
+from raysft.types import ImageSpan, Member, Pack, Sample
 
 _ESCAPE_BAD_BYTES = "backslashreplace"
 
@@ -85,6 +86,16 @@ class ShownTree:
         return sum(token.weight > 0 for token in self.tokens)
 
 
+class _Layout(NamedTuple):
+    """These are the tokens of a pack or a sample as a model gets them."""
+
+    ids: list[int]
+    positions: list[int]
+    subtree_ends: list[int]
+    weight_of_target: dict[tuple[int, int], float]
+    """The children of a token all differ, so a target is known by the token that predicts it and by its own id."""
+
+
 class _Ancestor(NamedTuple):
     """A token that later tokens attend to."""
 
@@ -134,13 +145,21 @@ def shown_trees(pack: Pack, vocabulary: Vocabulary) -> list[ShownTree]:
 
 
 def shown_tokens(pack: Pack, vocabulary: Vocabulary) -> list[ShownToken]:
-    tokens = _collate_and_decode(pack, vocabulary)
-    _describe_images(tokens, pack)
-    _mask_secrets(tokens)
-    return tokens
+    from raysft.loading.image_keys import image_spans_of
+
+    return _decode(_collated(pack), image_spans_of(pack), vocabulary)
 
 
-def _collate_and_decode(pack: Pack, vocabulary: Vocabulary) -> list[ShownToken]:
+def sample_tokens(sample: Sample, vocabulary: Vocabulary) -> list[ShownToken]:
+    """Return the tokens of one sample with the weights of its own targets. This needs no collator, and so no torch."""
+    ids = sample.ids.tolist()
+    weights = sample.weights().tolist()
+    weight_of_target = {(index - 1, ids[index]): weight for index, weight in enumerate(weights)}
+    layout = _Layout(ids, list(range(len(ids))), [len(ids)] * len(ids), weight_of_target)
+    return _decode(layout, sample.images, vocabulary)
+
+
+def _collated(pack: Pack) -> _Layout:
     from raysft.loading.collate import Collator  # this loads torch, which `inspect` without a model does not need
 
     members_without_images = [replace(member, images=()) for member in pack.members]
@@ -150,15 +169,16 @@ def _collate_and_decode(pack: Pack, vocabulary: Vocabulary) -> list[ShownToken]:
     def column(key: str) -> list:
         return list(batch[key][0].tolist())
 
-    positions = column("position_ids")
-    subtree_ends = column("subtree_end")
-    # The children of a token all differ, so a target is known by the token that predicts it and by its own id.
     targets = zip(column("target_index"), column("target_ids"), strict=True)
     weight_of_target = dict(zip(targets, column("target_weights"), strict=True))
+    return _Layout(column("input_ids"), column("position_ids"), column("subtree_end"), weight_of_target)
 
+
+def _decode(layout: _Layout, images: Sequence[ImageSpan], vocabulary: Vocabulary) -> list[ShownToken]:
+    ids, positions, subtree_ends, weight_of_target = layout
     tokens: list[ShownToken] = []
     ancestors: list[_Ancestor] = []
-    for index, token_id in enumerate(column("input_ids")):
+    for index, token_id in enumerate(ids):
         while ancestors and subtree_ends[ancestors[-1].index_in_pack] <= index:
             ancestors.pop()
         parent, pending_bytes = ancestors[-1] if ancestors else _NO_ANCESTOR
@@ -173,14 +193,14 @@ def _collate_and_decode(pack: Pack, vocabulary: Vocabulary) -> list[ShownToken]:
         weight = weight_of_target.get((parent, token_id), 0.0)
         tokens.append(ShownToken(index, token_id, positions[index], parent, weight, text, special))
         ancestors.append(_Ancestor(index, data[used_bytes:]))
+    _describe_images(tokens, images)
+    _mask_secrets(tokens)
     return tokens
 
 
-def _describe_images(tokens: list[ShownToken], pack: Pack) -> None:
+def _describe_images(tokens: list[ShownToken], images: Sequence[ImageSpan]) -> None:
     """Give the first token of each image a description as its text, and its other tokens no text."""
-    from raysft.loading.image_keys import image_spans_of
-
-    for start, end, image, _ in image_spans_of(pack):
+    for start, end, image, _ in images:
         tokens[start:end] = [token._replace(text="") for token in tokens[start:end]]
         extent = f"{end - start:,} tokens from position {tokens[start].position:,}"
         description = f"image {image.name[:8]}, {image.width}×{image.height}, {extent}"

@@ -22,7 +22,7 @@ class StepPacks:
 
 def planned_step(store: Store, step: int, options: TrainOptions) -> StepPacks:
     global_batch = options.step_packs(1, store.samples_per_pack())
-    plan = Plan(store, global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
+    plan = Plan.of_run(store, global_batch, options)
     epoch = step // plan.steps_per_epoch + 1
     title = (
         f"step {step}, in epoch {epoch:,} ({counted(plan.steps_per_epoch, 'step')} each), "

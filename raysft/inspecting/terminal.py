@@ -1,4 +1,4 @@
-"""Print to stdout for `inspect` and `validate`.
+"""Print to stdout for `inspect`, `validate` and `diff`.
 
 Trained text is coloured on a terminal, and stands in ⟦brackets⟧ in a pipe. The user's text is never printed as it is:
 secrets are masked, and whatever could drive the terminal or pass for one of these marks is escaped.
@@ -81,6 +81,11 @@ class Terminal:
             for part in parts:
                 self._print(Text.assemble((prefix, FRAME_STYLE), part))
                 prefix = gutter.other_lines
+
+    def excerpt(self, texts: Iterable[ShownText], prefix: str) -> None:
+        """Print a little of the user's text on one line, with what is trained marked."""
+        pieces = [piece for line in _safe_lines(list(texts)) for piece in line]
+        self._print(Text.assemble((prefix, FRAME_STYLE), self._styled(pieces)))
 
     def shaded_text(self, texts: Iterable[ShadedText]) -> None:
         """Print text whose trained tokens are shaded by their loss. In a pipe, a high loss is written out instead."""

@@ -64,7 +64,7 @@ def rates(sources: Sequence[SourceSize], by: MixBy = "packs") -> list[int]:
         raise UsageError(f"mix_by is {by!r}. Weights are shares of 'packs' or of trained 'tokens'.")
     if not any(source.packs and source.weight != 0 for source in sources):
         raise UsageError("every source has weight 0 or no packs. Give a positive weight to one that has some.")
-    if not _is_weighted(sources):
+    if not is_weighted(sources):
         return [source.packs * source.repeat if source.weight is None else 0 for source in sources]
 
     weights = [_weight_in_mix(source) for source in sources]
@@ -79,7 +79,7 @@ def rates(sources: Sequence[SourceSize], by: MixBy = "packs") -> list[int]:
     return [max(1, round(share / total * _RATE_TOTAL)) if share else 0 for share in shares]
 
 
-def _is_weighted(sources: Sequence[SourceSize]) -> bool:
+def is_weighted(sources: Sequence[SourceSize]) -> bool:
     """Return whether any source has a positive weight. A weight of 0 only leaves its source out."""
     return any(source.weight for source in sources)
 
@@ -95,7 +95,7 @@ def _weight_in_mix(source: SourceSize) -> float:
 def epoch_packs(sources: Sequence[SourceSize]) -> int:
     """Return the number of packs in an epoch."""
     included = [source for source in sources if source.weight != 0]
-    if _is_weighted(sources):
+    if is_weighted(sources):
         return sum(source.packs for source in included)
     return sum(source.packs * source.repeat for source in included)
 

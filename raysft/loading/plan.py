@@ -17,6 +17,7 @@ from raysft.loading import mixing
 from raysft.loading.mixing import MixBy, SourceSize
 from raysft.loading.shuffle import SourceOrder
 from raysft.ragged import Indices
+from raysft.recipe.training import TrainOptions
 from raysft.store.manifest import totals
 from raysft.store.reader import Store
 from raysft.types import Side
@@ -78,6 +79,10 @@ class Plan:
         # Each source ends a window inside a row group, which the next reads again: many sources need a longer window.
         window_groups = WINDOW_GROUPS * min(4, 1 + len(self.sources) // 16)
         self._window_steps = math.ceil(window_groups * store.manifest.group_packs / global_batch)
+
+    @classmethod
+    def of_run(cls, store: Store, global_batch: int, options: TrainOptions) -> "Plan":
+        return cls(store, global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
 
     def _sizes_and_orders(self) -> tuple[list[SourceSize], list[SourceOrder]]:
         """Return the size and the order of each source. Evaluation has no weights, repeats or shuffling."""

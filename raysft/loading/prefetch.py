@@ -10,12 +10,14 @@ _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")
 
 
-def map_ahead(function: Callable[[_Input], _Output], inputs: Iterable[_Input], depth: int) -> Iterator[_Output]:
-    """Work like `map`, but in a thread that starts at once and stays `depth` inputs ahead.
+def map_ahead(
+    function: Callable[[_Input], _Output], inputs: Iterable[_Input], depth: int, threads: int = 1
+) -> Iterator[_Output]:
+    """Work like `map`, but in threads that start at once and stay `depth` inputs ahead.
 
-    Only `function` runs in that thread. The caller's thread takes the inputs from their iterator.
+    Only `function` runs in those threads. The caller's thread takes the inputs from their iterator.
     """
-    pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="raysft")
+    pool = ThreadPoolExecutor(max_workers=threads, thread_name_prefix="raysft")
     remaining = iter(inputs)
     pending = deque(pool.submit(function, argument) for argument in islice(remaining, depth))
 

@@ -157,6 +157,9 @@ class TrainOptions(LossOptions):
         """Return whether the workers need not divide the global batch. The sizes in a range seldom all divide it."""
         return self.uneven or isinstance(self.workers, str)
 
+    def run_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
+
     def step_packs(self, workers: int, samples_per_pack: float) -> int:
         """Return the global batch of a new run. It suits the largest count in `self.workers`, or else `workers`."""
         if self.global_batch:

@@ -3,7 +3,7 @@
 `validate`, `convert` and the report use its parts.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raysft.accounting.funnel import benchmark_lines, funnel_text, is_curated
@@ -14,7 +14,7 @@ from raysft.store.manifest import Manifest
 from raysft.store.unread import unread_lines
 
 
-def store_summary(manifest: Manifest) -> str:
+def store_summary(manifest: Manifest, mix_lines: Sequence[str] = ()) -> str:
     counts = manifest.counts
     statistics = manifest.statistics
     tally = Tally.from_json(statistics["total"])
@@ -26,6 +26,7 @@ def store_summary(manifest: Manifest) -> str:
     if tally.groups:
         lines.append(f"groups   {groups_text(tally.groups)}")
     lines += [f"source   {line}" for line in _source_lines(manifest, tally)]
+    lines += [f"mix      {line}" for line in mix_lines]
     lines += [f"answers  {line}" for line in reasoning_lines(counts_by_source)]
     lines += [f"leaks    {line}" for line in benchmark_lines(benchmarks)]
     lines += [f"left out {line}" for line in reason_lines(tally)]

@@ -68,7 +68,7 @@ class RunSpec:
 
     def plan(self) -> Plan:
         """Return the order in which the run draws its packs."""
-        return _make_plan(self.store, self.global_batch, self.options)
+        return Plan.of_run(self.store, self.global_batch, self.options)
 
     def learning_rate(self, step: int) -> float:
         options = self.options
@@ -154,8 +154,8 @@ def make_spec(
         check_sharing(store, model, options.attention)
     _check_workers(options, workers, global_batch)
 
-    plan = _make_plan(store, global_batch, options)
-    steps = options.steps or max(1, math.ceil(round(options.epochs * plan.steps_per_epoch, 6)))
+    plan = Plan.of_run(store, global_batch, options)
+    steps = options.run_steps(plan.steps_per_epoch)
     group_loss = choose_group_loss(store, options)
     model = replace(model, classifier=group_loss is not None and group_loss.name == "reward")
     spec = RunSpec(
@@ -178,10 +178,6 @@ def make_spec(
     if state and spec.reference:
         _check_same_reference(run, spec.reference, state)
     return spec
-
-
-def _make_plan(store: Store, global_batch: int, options: TrainOptions) -> Plan:
-    return Plan(store, global_batch, seed=options.seed, weights=options.weights, mix_by=options.mix_by)
 
 
 def _check_workers(options: TrainOptions, workers: int, global_batch: int) -> None:

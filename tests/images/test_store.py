@@ -10,6 +10,7 @@ import pytest
 import raysft
 from raysft.cli.main import main
 from raysft.errors import RaysftError
+from raysft.inspecting.diff.findings import diff_findings
 from raysft.inspecting.report.page import report_html
 from raysft.loading.dealing import measure
 from raysft.preparing.images import SplitImages
@@ -219,3 +220,14 @@ def test_convert_messages_embeds_images_and_an_export_for_a_trainer_refuses_them
         with pytest.raises(SystemExit, match="1"):
             main(arguments)
         assert message in capsys.readouterr().err
+
+
+def test_diff_tells_records_apart_by_their_images(prepare, tmp_path):
+    rows = [chat("What?", "A river.", image=f"{number}.png") for number in range(3)]
+    old = prepare(rows, out=tmp_path / "old")
+    picture(7).resize(picture(0).size).save(tmp_path / "0.png")
+    findings = diff_findings(old, prepare([rows[0], rows[2], rows[1]], layout="tree"))
+    assert findings["records"] == {"same": 2, "added": 0, "removed": 0, "changed": 1}
+    assert [(example["line"], example["summary"]) for example in findings["examples"]["changed"]] == [
+        (1, ["its images differ"])
+    ]

@@ -104,6 +104,8 @@ def test_the_mix_is_shown_as_asked_for_and_as_drawn(browser, store):
     asked, drawn, _ = (float(text[:-1]) for text in texts(browser, "#mix .row b")[:3])
     assert asked == 75
     assert abs(drawn - asked) <= 100 / store.counts["packs"]
+    [note] = texts(browser, "#mix .notes")
+    assert "gets weight 1" in note and ODD_NAME in note
 
 
 def test_samples_can_be_stepped_through_filtered_and_searched(browser):
@@ -157,3 +159,32 @@ def test_the_answers_of_a_group_stand_side_by_side(running, tmp_path, tiny_token
     assert waterfall(running, "groups") == {"better answer is longer": 2, "better answer is not longer": 1}
     tops = running.execute_script("return [...document.querySelectorAll('.answers h4')].map(e => e.offsetTop)")
     assert tops[0] == tops[1] and running.title != "ran"
+
+
+def test_the_page_of_a_diff_marks_what_differs_and_keeps_markup_as_text(running, raysft, tmp_path, tiny_tokenizer):
+    def store_of(name, rows, **keys):
+        keys |= {"model": tiny_tokenizer, "out": str(tmp_path / name), "max_length": 512, "max_rejects": 1}
+        recipe = load_recipe(sources=[write_jsonl(tmp_path / ODD_NAME, rows)], max_lost=1, **keys)
+        return prepare_store(recipe, prefer_here=True).path
+
+    same = chat("same", "bread")
+    old = store_of("<b>old", [same, chat("gone", "<img src=x>"), chat("edited", "by the river")])
+    template = tmp_path / "template.jinja"
+    template.write_text("{# </div><img src=x> #}" + Path(tiny_tokenizer, "chat_template.jinja").read_text())
+    new_rows = [same, {"messages": [{"role": MARKUP, "content": ""}]}, chat("edited", "by the<img src=x>")]
+    new_rows.append(chat("new", "<script>"))
+    new = store_of("new", new_rows, chat_template=str(template), template_variables={"note": MARKUP})
+    assert raysft("diff", old, new, "--to", "diff.html").status == 0
+
+    visit(running, tmp_path / "diff.html", 360)
+    assert running.title == "<b>old → new · raysft diff"
+    assert (len(texts(running, "script")), texts(running, "img")) == (1, [])
+    assert texts(running, ".figures dd") == ["1", "1", "1", "1"]
+    assert texts(running, "#changed .pair .differs") == [" river", "<img src=x>"]
+    assert texts(running, "#removed .example .target:not(.special)") == ["<img src=x>"]
+    assert texts(running, "#added .example .target:not(.special)") == ["<script>"]
+    assert f"{ODD_NAME}:2 is rejected" in texts(running, "#removed h3")[0]
+    assert "</div><img src=x>" in texts(running, "#settings .new")[1]
+    assert running.execute_script("return document.documentElement.scrollWidth") <= 360
+    assert running.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert running.get_log("browser") == []

@@ -50,6 +50,19 @@ def test_a_store_opens_whole_and_gives_the_same_order(name, pinned):
     assert set(next(iter(raysft.Batches(store, 1)))) >= set(pinned["batch_keys"])
 
 
+@pytest.mark.parametrize("release, name", STORES)
+def test_diff_reads_a_store_without_its_work_files(release, name, capsys):
+    shutil.rmtree(Path(name, "work"))
+    fresh = raysft.prepare({**make.COMMON, **RECIPES[release][name]}, out="fresh")
+    main(["diff", name, "fresh", "--json", "--to", "diff.html"])
+    findings = json.loads(capsys.readouterr().out)
+    records = findings["records"]
+    assert (records["added"], records["removed"], records["same"] + records["changed"]) == (0, 0, fresh.counts["kept"])
+    assert (records["changed"] > 0) == ("eval_fraction" in RECIPES[release][name])  # it picks other records now
+    assert [setting["key"] for setting in findings["settings"]] == ["raysft's rules"]
+    assert findings["template"] == []
+
+
 @pytest.mark.parametrize("keeps_work", [True, False])
 @pytest.mark.parametrize("release, name", STORES)
 def test_preparing_a_store_again_leaves_it_as_it_is(release, name, keeps_work):

@@ -1,1 +1,1 @@
-"""The HTML page that `raysft report` writes about a store. `page.py` fills in the template `page.html`."""
+"""The HTML pages of `raysft report` and `raysft diff`. `page.py` fills in `page.html`, the report of a store."""

@@ -1,42 +1,32 @@
-"""Render the report, which is one HTML file that loads nothing else.
+"""Gather what the report of a store shows.
 
 Each `_..._variables` function returns what some sections of the template page.html need.
 """
 
 import base64
-import hashlib
 import io
 import json
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
-from importlib import resources
 from typing import Any, NamedTuple
 
-import jinja2
-from markupsafe import Markup
-
-from raysft import __version__, files
 from raysft.accounting.funnel import funnel, is_curated
-from raysft.accounting.secrets import without_secrets
 from raysft.accounting.tally import Tally
-from raysft.console import counted, printable
 from raysft.inspecting.curation import pair_title, stored_curation_summary
-from raysft.inspecting.findings import length_findings, mix_findings, problem_findings
-from raysft.inspecting.lines import file_lines_text
-from raysft.inspecting.masks import ShownTree
+from raysft.inspecting.findings import length_findings, problem_findings
 from raysft.inspecting.report.charts import group_bars, histogram_buckets, record_waterfall, token_waterfall
 from raysft.inspecting.report.differences import compare_texts
+from raysft.inspecting.report.rendering import render_page, short_name
 from raysft.inspecting.report.survey import FILL_BUCKETS, evenly_spaced, pick_packs, survey_store
 from raysft.inspecting.vocabulary import load_vocabulary
 from raysft.inspecting.worst import worst_records
-from raysft.loading.mixing import epoch_packs
+from raysft.loading.mix_summary import epoch_findings, weight_notes
 from raysft.loading.plan import Plan
 from raysft.store.reader import Store
 from raysft.store.summary import advice_lines, groups_text
 from raysft.types import Member, Sample
 
-_LONGEST_TEXT = 6000
 _PACKS_DRAWN = 12
 _WORST_RECORDS = 12
 _MOST_THUMBNAILS = 8
@@ -48,18 +38,11 @@ class _Thumbnail(NamedTuple):
     data_uri: str
 
 
-class _ClippedText(NamedTuple):
-    start: str
-    hidden_characters: int
-    end: str
-
-
 def report_html(store: Store, samples: int = 48) -> str:
     """Return the HTML of a store's report, which shows up to this many samples."""
     tally = Tally.from_json(store.manifest.statistics["total"])
-    template = _environment().from_string(_read_asset("page.html"))
-    return template.render(
-        **_asset_variables(),
+    return render_page(
+        "page.html",
         **_overview_variables(store, tally),
         **_curation_variables(store, tally),
         **_histogram_variables(store, tally),
@@ -68,27 +51,11 @@ def report_html(store: Store, samples: int = 48) -> str:
     )
 
 
-def _read_asset(name: str) -> str:
-    return resources.files("raysft.inspecting.report").joinpath(name).read_text(encoding="utf-8")
-
-
-def _asset_variables() -> dict[str, Any]:
-    script = _read_asset("page.js")
-    return {
-        "style": Markup(_read_asset("page.css")),
-        "script": Markup(script),
-        # The page's security policy lets only the script with this hash run.
-        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "version": __version__,
-    }
-
-
 def _overview_variables(store: Store, tally: Tally) -> dict[str, Any]:
     recipe = store.manifest.recipe
     counts = store.counts
-    path_without_query = files.redact(store.path).partition("?")[0]
     return {
-        "store_name": path_without_query.rstrip("/").rpartition("/")[2],
+        "store_name": short_name(store.path),
         "store": store,
         "recipe": recipe,
         "recipe_text": json.dumps(recipe, indent=2, ensure_ascii=False),
@@ -137,7 +104,8 @@ def _histogram_variables(store: Store, tally: Tally) -> dict[str, Any]:
 def _mix_variables(store: Store) -> dict[str, Any]:
     sources = Plan(store, 1).sources
     return {
-        "mix": mix_findings(sources, global_batch=1, steps=epoch_packs(sources), mix_by="packs"),
+        "mix": epoch_findings(sources),
+        "weight_notes": weight_notes(sources),
         "formats": {source: list(tally["formats"]) for source, tally in store.manifest.statistics["sources"].items()},
     }
 
@@ -167,37 +135,3 @@ def _thumbnails(store: Store, samples: Iterable[Sample | Member]) -> Iterator[_T
         picture.save(file, "WEBP")
         encoded = base64.b64encode(file.getvalue()).decode()
         yield _Thumbnail(f"image {image.name[:8]}", f"data:image/webp;base64,{encoded}")
-
-
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        autoescape=True, finalize=_make_safe, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {
-        "commas": "{:,}".format,
-        "percent": "{:.1%}".format,
-        "css_percent": "{:.3%}".format,
-        "counted": counted,
-        "clipped": _clipped,
-        "file_lines": _file_lines,
-    }
-    return environment
-
-
-def _make_safe(output: Any) -> Any:
-    """Mask secrets and control characters in whatever the template prints. `Markup` is the page's own, and stays."""
-    if type(output) is str:
-        return printable(without_secrets(output))
-    return output
-
-
-def _file_lines(tree: ShownTree) -> str:
-    return file_lines_text((member.source, member.line) for member in tree.members)
-
-
-def _clipped(text: str) -> _ClippedText:
-    """Leave out the middle of a long text."""
-    if len(text) <= _LONGEST_TEXT:
-        return _ClippedText(text, 0, "")
-    kept = _LONGEST_TEXT // 3
-    return _ClippedText(text[:kept], len(text) - 2 * kept, text[-kept:])

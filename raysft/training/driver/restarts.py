@@ -11,13 +11,13 @@ from raysft import files
 from raysft.cluster import checks, output
 from raysft.console import counted, say
 from raysft.errors import RaysftError
+from raysft.loading.mix_summary import mix_lines
 from raysft.store.lock import Lock
 from raysft.store.manifest import MANIFEST
 from raysft.training.driver.attempt import AttemptEnding, Reason, run_attempt
 from raysft.training.driver.placement import Placement, place_workers
 from raysft.training.driver.sizing import reserved
 from raysft.training.reporting.metrics import Metrics
-from raysft.training.reporting.outline import outline_run
 from raysft.training.reporting.trackers import LogFigures
 from raysft.training.saving.checkpoints import State, sound_state, steps_done
 from raysft.training.saving.finishing import remake_spec
@@ -35,7 +35,7 @@ def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: LogFig
     # A run that took the GPUs that there were goes on with those that are left, unless its memory is spread over them.
     may_shrink = spec.options.workers is None and spec.options.strategy != "fsdp"
     spec = _settle_on_cluster(spec, state)
-    say(outline_run(spec))
+    say("\n".join(mix_lines(spec.plan(), spec.steps)))
     endings_since_checkpoint: Counter[Reason] = Counter()
     with closing(Metrics(spec.run, steps_done(state), spec.steps, spec.options.log_every, log)) as metrics:
         while True:

@@ -1,0 +1,201 @@
+"""Find what differs between the old and the new samples of a changed record: its tokens, its mask, or its numbers."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from raysft.inspecting.masks import ShownToken, sample_tokens, shown_texts
+from raysft.inspecting.vocabulary import Vocabulary
+from raysft.types import Sample, Side
+
+_COMPARED_TOKENS = 500
+"""Only so many tokens are aligned, from the first that differs on, since that takes quadratic time."""
+_MOST_DIFFERENCES = 3
+_CONTEXT_TOKENS = 6
+_SHOWN_TOKENS = 40
+_PROMPT_TOKENS = 24
+
+
+class StoredRecord(NamedTuple):
+    samples: list[Sample]
+    """Those whose first target comes early are first."""
+    side: Side
+    vocabulary: Vocabulary
+
+
+class _Difference(NamedTuple):
+    kind: str
+    """It is `tokens`, or `mask` where the tokens are the same and their loss weights are not."""
+    old: range
+    new: range
+
+
+def opening(record: StoredRecord) -> list[dict[str, Any]]:
+    """Return the text around a record's first trained token."""
+    sample = record.samples[0]
+    tokens = sample_tokens(sample, record.vocabulary)
+    first_trained = sample.targets[0][0]
+    start = max(0, first_trained - _PROMPT_TOKENS)
+    end = first_trained + _SHOWN_TOKENS
+    return [*_ellipsis(start > 0), *_pieces(tokens[start:end]), *_ellipsis(end < len(tokens))]
+
+
+def describe_change(old: StoredRecord, new: StoredRecord) -> dict[str, Any]:
+    """Return a `summary` in phrases, and the first `differences` between the two samples that are most alike."""
+    summary = []
+    if old.side != new.side:
+        summary.append(f"it went from {old.side} to {new.side}")
+    if len(old.samples) != len(new.samples):
+        summary.append(f"samples: {len(old.samples):,} → {len(new.samples):,}")
+    old_trained = sum(sample.trained_tokens for sample in old.samples)
+    new_trained = sum(sample.trained_tokens for sample in new.samples)
+    if old_trained != new_trained:
+        summary.append(f"trained tokens: {old_trained:,} → {new_trained:,}")
+
+    old_samples = _not_among(old.samples, new.samples)
+    new_samples = _not_among(new.samples, old.samples)
+    if not old_samples and not new_samples:
+        return {"summary": summary, "differences": []}
+    if old_samples:
+        old_sample = old_samples[0]
+        new_sample = _most_like(old_sample, new_samples or new.samples)
+    else:
+        new_sample = new_samples[0]
+        old_sample = _most_like(new_sample, old.samples)
+
+    old_tokens = sample_tokens(old_sample, old.vocabulary)
+    new_tokens = sample_tokens(new_sample, new.vocabulary)
+    differences = _differences(old_tokens, new_tokens, old.vocabulary, new.vocabulary)
+    summary += _other_changes(old_sample, new_sample, has_differences=bool(differences))
+    return {
+        "summary": summary,
+        "differences": [
+            {"kind": kind, "old": _excerpt(old_tokens, old_range), "new": _excerpt(new_tokens, new_range)}
+            for kind, old_range, new_range in differences[:_MOST_DIFFERENCES]
+        ],
+    }
+
+
+def _not_among(samples: list[Sample], others: list[Sample]) -> list[Sample]:
+    def content(sample: Sample) -> tuple[Any, ...]:
+        return sample.key(), sample.weights().tobytes(), sample.score, frozenset((sample.fields or {}).items())
+
+    unused = Counter(map(content, others))
+    missing = []
+    for sample in samples:
+        unused[content(sample)] -= 1
+        if unused[content(sample)] < 0:
+            missing.append(sample)
+    return missing
+
+
+def _most_like(sample: Sample, others: list[Sample]) -> Sample:
+    def likeness(other: Sample) -> tuple[int, bool]:
+        return _shared_length(sample.ids.tolist(), other.ids.tolist()), other.score == sample.score
+
+    return max(others, key=likeness)
+
+
+def _other_changes(old: Sample, new: Sample, *, has_differences: bool) -> Iterator[str]:
+    if old.score != new.score:
+        yield f"an answer's score: {old.score} → {new.score}"
+    if old.fields != new.fields:
+        yield f"fields: {old.fields or {}} → {new.fields or {}}"
+    if [span.image for span in old.images] != [span.image for span in new.images]:
+        yield "its images differ"
+    if not has_differences and old.ids.tobytes() != new.ids.tobytes():
+        yield "its tokens have other ids"
+
+
+def _differences(
+    old: list[ShownToken], new: list[ShownToken], old_vocabulary: Vocabulary, new_vocabulary: Vocabulary
+) -> list[_Difference]:
+    """Return the differences in order. Those of one kind that lie close together are one."""
+    old_spellings = [old_vocabulary(token.id) for token in old]
+    new_spellings = [new_vocabulary(token.id) for token in new]
+    differences: list[_Difference] = []
+    for is_equal, old_range, new_range in _align(old_spellings, new_spellings):
+        in_stretch = [_Difference("tokens", old_range, new_range)]
+        if is_equal:
+            in_stretch = list(_mask_differences(old, new, old_range, new_range))
+        for difference in in_stretch:
+            last = differences[-1] if differences else None
+            if last and last.kind == difference.kind and difference.old.start - last.old.stop <= _CONTEXT_TOKENS:
+                old_joined = range(last.old.start, difference.old.stop)
+                differences[-1] = _Difference(last.kind, old_joined, range(last.new.start, difference.new.stop))
+            else:
+                differences.append(difference)
+    return differences
+
+
+def _align(old: list[Any], new: list[Any]) -> Iterator[tuple[bool, range, range]]:
+    """Cut both lists into stretches, and yield whether each pair of them is equal."""
+    start = _shared_length(old, new)
+    tail = _shared_length(old[start:][::-1], new[start:][::-1])
+    old_end = len(old) - tail
+    new_end = len(new) - tail
+    limit = start + _COMPARED_TOKENS
+    matcher = SequenceMatcher(None, old[start : min(old_end, limit)], new[start : min(new_end, limit)], autojunk=False)
+    stretches = [
+        (change == "equal", range(start + old_from, start + old_to), range(start + new_from, start + new_to))
+        for change, old_from, old_to, new_from, new_to in matcher.get_opcodes()
+    ]
+
+    yield True, range(start), range(start)
+    if max(old_end, new_end) <= limit:
+        yield from stretches
+        yield True, range(old_end, len(old)), range(new_end, len(new))
+    elif len(stretches) > 1:
+        yield from stretches[:-1]  # the last may differ only because the limit cuts it off
+    else:
+        yield False, range(start, old_end), range(start, new_end)
+
+
+def _shared_length(left: Sequence[Any], right: Sequence[Any]) -> int:
+    """Return the length of the common prefix."""
+    for index, (left_item, right_item) in enumerate(zip(left, right, strict=False)):
+        if left_item != right_item:
+            return index
+    return min(len(left), len(right))
+
+
+def _mask_differences(
+    old: list[ShownToken], new: list[ShownToken], old_range: range, new_range: range
+) -> Iterator[_Difference]:
+    pairs = zip(old_range, new_range, strict=True)
+    for differs, run in groupby(pairs, lambda pair: old[pair[0]].weight != new[pair[1]].weight):
+        if differs:
+            old_indices, new_indices = zip(*run, strict=True)
+            old_run = range(old_indices[0], old_indices[-1] + 1)
+            yield _Difference("mask", old_run, range(new_indices[0], new_indices[-1] + 1))
+
+
+def _excerpt(tokens: list[ShownToken], differing: range) -> dict[str, Any]:
+    """Return where a difference lies, its first ids, and its text with a little before and after it."""
+    start = max(0, differing.start - _CONTEXT_TOKENS)
+    end = differing.stop + _CONTEXT_TOKENS
+    inside = tokens[differing.start : differing.stop]
+    text = _pieces(inside)
+    if len(inside) > _SHOWN_TOKENS:
+        half = _SHOWN_TOKENS // 2
+        text = [*_pieces(inside[:half]), *_ellipsis(True), *_pieces(inside[-half:])]
+    return {
+        "start": differing.start,
+        "end": differing.stop,
+        "ids": [token.id for token in inside[:_SHOWN_TOKENS] if not token.is_secret],
+        "before": [*_ellipsis(start > 0), *_pieces(tokens[start : differing.start])],
+        "text": text,
+        "after": [*_pieces(tokens[differing.stop : end]), *_ellipsis(end < len(tokens))],
+    }
+
+
+def _pieces(tokens: list[ShownToken]) -> list[dict[str, Any]]:
+    return [piece._asdict() for piece in shown_texts(tokens)]
+
+
+def _ellipsis(is_needed: bool) -> list[dict[str, Any]]:
+    if is_needed:
+        return [{"text": "…", "weight": 0, "special": False}]
+    return []
