@@ -97,6 +97,17 @@ def test_a_mask_that_differs_is_shown_at_its_tokens(store_of):
     assert [{piece["weight"] for piece in difference[store]["text"]} for store in ("old", "new")] == [{1}, {0}]
 
 
+def test_a_branch_that_was_cut_from_a_tree_is_shown_as_gone(store_of):
+    def tree(*answers):
+        replies = [{"role": "assistant", "text": answer} for answer in answers]
+        return [{"prompt": {"role": "prompter", "text": "which?", "replies": replies}}]
+
+    [example] = diff_findings(store_of(tree("bread", "music")), store_of(tree("bread")))["examples"]["changed"]
+    [difference] = example["differences"]
+    assert example["summary"][0] == "samples: 2 → 1"
+    assert (text_of(difference["old"]["text"]), difference["new"]["text"]) == ("music<|im_end|>\n", [])
+
+
 def test_under_another_template_and_tokenizer_the_right_records_are_paired(store_of):
     model = write_tokenizer(Path("other"), specials=("</s>", "<a>", "<b>", "<c>"))
     findings = diff_findings(store_of(CHATS[:10]), store_of(CHATS[2:10], model=model, chat_template="plain"))
@@ -146,7 +157,7 @@ def test_a_removed_record_gets_the_reject_of_its_own_line_after_lines_have_shift
     findings = diff_findings(store_of(old_rows), store_of(new_rows))
     deleted = ["not_in_input"]
     assert reasons(findings) == {2: deleted, 3: deleted, 7: ["wrong_type"], 11: deleted, 21: ["wrong_type"]}
-    assert findings["examples"]["removed"][2]["why"].startswith("data.jsonl:5 is rejected as wrong_type")
+    assert findings["examples"]["removed"][2]["why"].startswith("it is rejected as wrong_type, now at data.jsonl:5")
 
 
 def test_a_removed_record_names_the_step_that_left_it_out(store_of):

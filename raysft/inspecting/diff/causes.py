@@ -123,9 +123,7 @@ class Causes:
         if not is_place_sure:
             return _one_of([_DELETED, *grown_reasons])
         if reject:
-            detail = without_secrets(" ".join(reject["detail"].split()))
-            text = f"{reject['source']}:{reject['line']} is {reject['kind']} as {reject['reason']}: {detail}"
-            return Cause([reject["reason"]], text)
+            return _rejected(record, reject)
         # Its line is there, and has no reject. So it is left out unlisted, or another record has replaced it.
         grown_unlisted = [reason for reason in UNLISTED if reason in grown_reasons]
         return _one_of(grown_unlisted or [_DELETED, *(reason for reason in UNLISTED if reason in reasons)])
@@ -151,6 +149,14 @@ def _take_nearer_neighbours(record: _Surroundings, moves: np.ndarray) -> None:
     if len(later):
         nearest = _Neighbour(*moves[later[lines[later].argmin()]].tolist()[1:])
         record.after = min(record.after or nearest, nearest)
+
+
+def _rejected(record: _Surroundings, reject: dict[str, Any]) -> Cause:
+    text = f"it is {reject['kind']} as {reject['reason']}"
+    if record.new_place != (record.row["file"], record.row["line"]):
+        text += f", now at {reject['source']}:{reject['line']}"
+    detail = without_secrets(" ".join(reject["detail"].split()))
+    return Cause([reject["reason"]], f"{text}: {detail}")
 
 
 def _one_of(reasons: list[str]) -> Cause:

@@ -56,26 +56,35 @@ def describe_change(old: StoredRecord, new: StoredRecord) -> dict[str, Any]:
 
     old_samples = _not_among(old.samples, new.samples)
     new_samples = _not_among(new.samples, old.samples)
-    if not old_samples and not new_samples:
-        return {"summary": summary, "differences": []}
-    if old_samples:
-        old_sample = old_samples[0]
-        new_sample = _most_like(old_sample, new_samples or new.samples)
-    else:
-        new_sample = new_samples[0]
-        old_sample = _most_like(new_sample, old.samples)
+    differences = []
+    if old_samples and new_samples:
+        old_sample, new_sample = _closest_pair(old_samples, new_samples)
+        differences = _compare(old_sample, new_sample, old.vocabulary, new.vocabulary)
+        summary += _other_changes(old_sample, new_sample, has_differences=bool(differences))
+    elif old_samples:
+        own_part, nothing = _branch(old_samples[0], new.samples, old.vocabulary)
+        differences = [{"kind": "tokens", "old": own_part, "new": nothing}]
+    elif new_samples:
+        own_part, nothing = _branch(new_samples[0], old.samples, new.vocabulary)
+        differences = [{"kind": "tokens", "old": nothing, "new": own_part}]
+    return {"summary": summary, "differences": differences}
 
-    old_tokens = sample_tokens(old_sample, old.vocabulary)
-    new_tokens = sample_tokens(new_sample, new.vocabulary)
-    differences = _differences(old_tokens, new_tokens, old.vocabulary, new.vocabulary)
-    summary += _other_changes(old_sample, new_sample, has_differences=bool(differences))
-    return {
-        "summary": summary,
-        "differences": [
-            {"kind": kind, "old": _excerpt(old_tokens, old_range), "new": _excerpt(new_tokens, new_range)}
-            for kind, old_range, new_range in differences[:_MOST_DIFFERENCES]
-        ],
-    }
+
+def _compare(old: Sample, new: Sample, old_vocabulary: Vocabulary, new_vocabulary: Vocabulary) -> list[dict[str, Any]]:
+    old_tokens = sample_tokens(old, old_vocabulary)
+    new_tokens = sample_tokens(new, new_vocabulary)
+    differences = _differences(old_tokens, new_tokens, old_vocabulary, new_vocabulary)
+    return [
+        {"kind": kind, "old": _excerpt(old_tokens, old_range), "new": _excerpt(new_tokens, new_range)}
+        for kind, old_range, new_range in differences[:_MOST_DIFFERENCES]
+    ]
+
+
+def _branch(sample: Sample, others: list[Sample], vocabulary: Vocabulary) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return two excerpts for a sample that only one store has: from where it leaves the others, and without that."""
+    tokens = sample_tokens(sample, vocabulary)
+    fork = min(_shared_tokens(sample, _most_like(sample, others)), sample.targets[-1][0])
+    return _excerpt(tokens, range(fork, len(tokens))), _excerpt(tokens[:fork], range(fork, fork))
 
 
 def _not_among(samples: list[Sample], others: list[Sample]) -> list[Sample]:
@@ -91,11 +100,19 @@ def _not_among(samples: list[Sample], others: list[Sample]) -> list[Sample]:
     return missing
 
 
-def _most_like(sample: Sample, others: list[Sample]) -> Sample:
-    def likeness(other: Sample) -> tuple[int, bool]:
-        return _shared_length(sample.ids.tolist(), other.ids.tolist()), other.score == sample.score
+def _closest_pair(old: list[Sample], new: list[Sample]) -> tuple[Sample, Sample]:
+    """Return an old and a new sample. Each sample of the shorter list is likely to have its like in the longer."""
+    if len(old) <= len(new):
+        return old[0], _most_like(old[0], new)
+    return _most_like(new[0], old), new[0]
 
-    return max(others, key=likeness)
+
+def _most_like(sample: Sample, others: list[Sample]) -> Sample:
+    return max(others, key=lambda other: (_shared_tokens(sample, other), other.score == sample.score))
+
+
+def _shared_tokens(sample: Sample, other: Sample) -> int:
+    return _shared_length(sample.ids.tolist(), other.ids.tolist())
 
 
 def _other_changes(old: Sample, new: Sample, *, has_differences: bool) -> Iterator[str]:

@@ -33,6 +33,8 @@ def show_diff(terminal: Terminal, findings: dict[str, Any]) -> None:
         not_shown = findings["records"][kind] - len(examples)
         if not_shown:
             terminal.line(str(indented(f"and {not_shown:,} more")))
+    for line in _closing_lines(findings):
+        terminal.line(str(line))
 
 
 def _overview_lines(findings: dict[str, Any]) -> Iterator[LabelledLine]:
@@ -59,6 +61,9 @@ def _overview_lines(findings: dict[str, Any]) -> Iterator[LabelledLine]:
         if left_out_text(source):
             yield indented(left_out_text(source))
 
+
+def _closing_lines(findings: dict[str, Any]) -> Iterator[LabelledLine]:
+    """The counts are last, so that they stay on the screen."""
     yield BLANK_LINE
     moved = f"; {findings['moved']:,} of the same only moved" if findings["moved"] else ""
     yield LabelledLine("records", ", ".join(f"{count:,} {kind}" for kind, count in findings["records"].items()) + moved)
