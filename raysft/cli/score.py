@@ -26,7 +26,12 @@ _RECORDS_LISTED = 10
     help="Also compute each record's instruction-following difficulty: its loss with its prompt, divided by its loss "
     "without.",
 )
-@click.option("--to", type=PATH_OR_URL, metavar="FILE", help="Write each record's scores to this Parquet file.")
+@click.option(
+    "--to",
+    type=PATH_OR_URL,
+    metavar="FILE",
+    help="Write each record's scores to this .parquet, .jsonl, .jsonl.gz or .jsonl.zst file.",
+)
 @click.option(
     "--workers", type=click.IntRange(1), help="Run this many copies of the model.  [default: as many as the GPUs allow]"
 )
@@ -58,8 +63,8 @@ def command(
     """Score a store with a model, and list the worst records.
 
     It runs the model over the store once, and saves the log-probability of each trained token in the store's folder.
-    `raysft train` reuses these scores when the model is its teacher or its reference. If the command stops, run it
-    again to resume.
+    `raysft train` reuses these scores when the model is its teacher or its reference. Run it again to resume, or
+    after the mix has changed: it computes only the shards that have no scores yet.
 
     \b
     Examples:
@@ -67,11 +72,10 @@ def command(
       raysft score store --model Qwen/Qwen3-32B --top-k 32
     """
     from raysft import files
-    from raysft.cluster.checks import check_writable
     from raysft.formats.load_recipe import load_recipe
     from raysft.modeling.weights.pretrained import quietly
-    from raysft.scoring.records import records_parquet
     from raysft.scoring.score import Pool, score
+    from raysft.scoring.user_table import check_table_file, write_table
     from raysft.store.reader import open_store
     from raysft.store.scores import Wanted, worst_rows
 
@@ -79,12 +83,12 @@ def command(
         keep_in = files.locate(keep_in)
     opened_store = open_store(store)
     if to:
-        check_writable(files.locate(to).rpartition("/")[0])
+        check_table_file(to, opened_store)
     with quietly():
         train_options = load_recipe(train=options).train
         records = score(opened_store, train_options, Wanted(top_k=top_k, ifd=ifd), Pool(address, model_gpus, keep_in))
     if to:
-        files.write_bytes(files.locate(to), records_parquet(opened_store, records))
+        write_table(to, opened_store, records)
     _print_table(worst_rows(records, _RECORDS_LISTED), ["loss", "ifd"] if ifd else ["loss"])
 
 

@@ -33,7 +33,8 @@ def check_scored(table: str, inputs: Sequence[InputFile]) -> None:
         else:
             continue
         raise RaysftError(
-            f"{file.name} {cause} for {files.redact(table)}. Prepare and score it again, or remove `scores`."
+            f"{file.name} {cause} for {files.redact(table)}. Prepare it without `scores` and `where`, and score that "
+            "store again with --to."
         )
 
 
@@ -45,7 +46,8 @@ def _read_schema(table: str) -> pa.Schema:
         schema = pa.schema([])
     if CHECKSUMS not in (schema.metadata or {}):
         raise RaysftError(
-            f"{files.redact(table)} is not a table of scores. Write one with `raysft score STORE --to FILE`."
+            f"{files.redact(table)} is not a Parquet table of scores, and only those record which data was scored. "
+            "Write one with `raysft score STORE --to FILE.parquet`, which reuses the store's scores."
         )
     return schema
 

@@ -18,7 +18,7 @@ from raysft.inspecting.sample_view import show_pack, show_samples
 from raysft.inspecting.steps import StepPacks
 from raysft.inspecting.terminal import Terminal
 from raysft.inspecting.vocabulary import load_vocabulary
-from raysft.inspecting.worst import worst_records
+from raysft.inspecting.worst import describe_missing_scores, worst_records
 from raysft.objectives import OBJECTIVES
 from raysft.samples.scored.group_counts import numbered_samples
 from raysft.store.manifest import MANIFEST
@@ -114,7 +114,7 @@ def _tree_capacity(store: Store, layout: str | None) -> int | None:
 def show_worst(terminal: Terminal, store: Store, count: int) -> None:
     model, records = worst_records(store, load_vocabulary(store.tokenizer_files()), count)
     if not records:
-        raise RaysftError(f"no model has scored this store. Run: raysft score {files.redact(store.path)} --ifd")
+        raise RaysftError(describe_missing_scores(store))
     terminal.line(f"These are the records that {model} finds worst. Each trained token is marked by its loss.")
     for record in records:
         terminal.write()

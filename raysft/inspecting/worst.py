@@ -3,6 +3,7 @@
 `inspect --worst` and the report draw them.
 """
 
+import shlex
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,16 +15,14 @@ from raysft.inspecting.masks import shown_tokens
 from raysft.inspecting.vocabulary import Vocabulary
 from raysft.packing.packs import flat_pack
 from raysft.store.reader import Store, read_shard
+from raysft.store.score_files import UNNAMED_MODEL, PartName, list_score_folders, read_score_file
 from raysft.store.scores import (
-    RECORDS_STEM,
-    SCORES_FOLDER,
     Scores,
     Wanted,
     add_scores,
-    complete_score_files,
-    read_identity,
-    read_score_file,
-    score_locations,
+    find_scores,
+    records_files,
+    score_homes,
     with_score_columns,
     worst_rows,
 )
@@ -53,35 +52,35 @@ class WorstRecord:
     """The text of the record's sample with the highest loss, among those in one of its packs."""
 
 
-class _RecordsFile(NamedTuple):
-    """The table of records that one `raysft score` wrote. These sort by age."""
-
-    modified_ns: int
-    location: str
-    folder: str
-
-
 def worst_records(store: Store, vocabulary: Vocabulary, count: int) -> tuple[str, list[WorstRecord]]:
-    """Return the model of the store's newest `raysft score`, and its worst records. An unscored store has none."""
-    records_files = _records_files(store)
-    if not records_files:
-        return "", []
-    newest = max(records_files)
-    identity = read_identity(newest.folder)
-    scores = Scores(store, identity, folders=[newest.folder], wanted=Wanted(), parts={})
-    scores.refresh()
-    rows = worst_rows(read_score_file(newest.location), count)
-    return identity["model"], [_worst_record(scores, row, vocabulary) for row in rows]
+    """Return the model of the store's newest `raysft score`, and its worst records.
+
+    There are none if the store has changed since, or was never scored.
+    """
+    for file, identity in records_files(store, score_homes(store)):
+        scores = find_scores(store, identity["model"], identity["weights"], Wanted())
+        if not scores.unfinished():
+            rows = worst_rows(read_score_file(file.location), count)
+            return scores.model, [_worst_record(scores, row, vocabulary) for row in rows]
+    return "", []
 
 
-def _records_files(store: Store) -> list[_RecordsFile]:
-    records_files = []
-    for home in score_locations(store):
-        for name, file in complete_score_files(files.list_files(files.join(home, SCORES_FOLDER))):
-            if name.startswith(store.fingerprint[:16]) and name.endswith(f"/{RECORDS_STEM}"):
-                folder = files.join(home, SCORES_FOLDER, name.partition("/")[0])
-                records_files.append(_RecordsFile(file.modified_ns, file.location, folder))
-    return records_files
+def describe_missing_scores(store: Store) -> str:
+    """Return why a store has no worst records, and the command that finds them."""
+    command = ["raysft", "score", files.redact(store.path)]
+    folders = [folder for folder in list_score_folders(store.path) if folder.identity]
+    if not folders:
+        return f"no model has scored this store. Run: {shlex.join(command)} --ifd"
+    newest = max(folders, key=lambda folder: max(file.modified_ns for file in folder.listing.values()))
+    if newest.identity["model"] not in (store.model, UNNAMED_MODEL):
+        command += ["--model", newest.identity["model"]]
+    parts = [PartName.parse(name) for name in newest.listing]
+    if any(part.ifd for part in parts if part):  # asking for more than is saved would score every shard again
+        command.append("--ifd")
+    return (
+        "the store's records have not been scored as it is now. This computes only the shards that have no scores. "
+        f"Run: {shlex.join(command)}"
+    )
 
 
 def _worst_record(scores: Scores, row: dict[str, Any], vocabulary: Vocabulary) -> WorstRecord:
@@ -115,7 +114,6 @@ def _read_scored_pack(scores: Scores, side: Side, pack_id: int) -> Pack:
     shards_so_far = [shard for shard in numbered_shards(store, side) if shard.first_pack_id <= pack_id]
     shard, first_pack_id = shards_so_far[-1]
     row_group, row = divmod(pack_id - first_pack_id, store.manifest.group_packs)
-    # If the part is missing, reading it raises an error that calls it by these words.
-    part = scores.location(shard, row_group) or "a part of the scores"
+    part = str(scores.location(shard, row_group))
     table = with_score_columns(read_shard(store.path, shard, [row_group]), [part], scores.wanted)
     return add_scores(from_table(table), table)[row]

@@ -6,9 +6,9 @@ a hash of everything that bears on the split's result, which is how a later run 
 
 import datetime
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -157,11 +157,28 @@ class Job:
         """
         if not unit.files or unit.source.transform:
             return None
-        inputs = [(ascii(file.name), file.size, file.modified_ns, ctime_of(file)) for file in unit.files]
-        return self.name(unit.source, [inputs, unit.kind, unit.start, unit.end])
+        return self.name(unit.source, [_file_facts(unit.files), unit.kind, unit.start, unit.end])
 
 
-def ctime_of(file: InputFile) -> int:
+def stamps_of(inputs: Sequence[InputFile]) -> list[str]:
+    """Return for each file a hash that changes when it does, or when its name leads to another file. None is read."""
+    return [digest(facts) for facts in _file_facts(inputs)]
+
+
+def _file_facts(inputs: Sequence[InputFile]) -> list[list[str | int]]:
+    """Return each file's name, size and times, and where any link leads, since two files can have the same times."""
+    real_path = cache(os.path.realpath)  # it is slow, and most files share their folder
+    all_facts = []
+    for file in inputs:
+        facts: list[str | int] = [ascii(file.name), file.size, file.modified_ns, _ctime_of(file)]
+        folder = os.path.dirname(file.location)
+        if not files.is_url(file.location) and (os.path.islink(file.location) or real_path(folder) != folder):
+            facts.append(ascii(real_path(file.location)))
+        all_facts.append(facts)
+    return all_facts
+
+
+def _ctime_of(file: InputFile) -> int:
     """Return a local file's ctime, which no copy or `touch` can set back. For a remote file, return 0."""
     if files.is_url(file.location):
         return 0

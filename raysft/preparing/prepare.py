@@ -16,7 +16,7 @@ from raysft.console import counted, say
 from raysft.errors import UsageError
 from raysft.formats.load_recipe import load_recipe
 from raysft.preparing.inputs.checks import refuse_changed_input
-from raysft.preparing.plan import Job, builder_of, file_units, make_job
+from raysft.preparing.plan import Job, builder_of, file_units, make_job, stamps_of
 from raysft.preparing.run import Run, with_datasets
 from raysft.preparing.sinks import to_store
 from raysft.preparing.storing.commit import Destination, ManifestCheck, commit
@@ -25,6 +25,7 @@ from raysft.preparing.storing.older_stores import keep_older_store
 from raysft.reading.units import Unit
 from raysft.recipe.schema import Recipe
 from raysft.samples.builder import SampleBuilder
+from raysft.store.input_stamps import write_input_stamps
 from raysft.store.lock import writer_lock
 from raysft.store.lost_images import forget_lost_images
 from raysft.store.manifest import Manifest
@@ -54,6 +55,7 @@ def prepare_store(recipe: Recipe, prefer_here: bool = False, accept: ManifestChe
         raise UsageError("no place for the store is named. Give --out, or `out:` in the recipe.")
     store = files.locate(recipe.out)
     units = file_units(recipe)  # a unit is what one task reads
+    stamps = set(stamps_of([file for unit in units for file in unit.files]))
     check_writable(store)
     old = existing_manifest(store)
     old_date = old.recipe["date"] if old else None
@@ -74,6 +76,7 @@ def prepare_store(recipe: Recipe, prefer_here: bool = False, accept: ManifestChe
             manifest = keep_older_store(job, units, executors, builder, destination)
         else:
             manifest = _bring_up_to_date(job, units, executors, builder, destination)
+        write_input_stamps(job.folder, manifest, stamps)
         return Store(store, manifest)
 
 

@@ -30,6 +30,15 @@ def weights_identity(model: Pretrained, weights: str, *made_up: Any) -> str:
     return digest([weights, config, *made_up])
 
 
+def check_unchanged(model: Pretrained, weights: str) -> None:
+    """Raise if the model's files no longer have these weights. Call this between loading it and saving its scores."""
+    if model.weights_name() != weights:
+        raise RaysftError(
+            f"the weights in {model.name} have changed since this command started, or differ between nodes. "
+            "Run it again with a folder that stays as it is."
+        )
+
+
 def check_scorer(store: Store, model: Pretrained) -> None:
     """Raise if the model cannot score this store."""
     lacks_added_tokens = check_model(store, model)

@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_NOTICES = 30
 
 def shared_scores(store: Store, model: str, weights: str, wanted: Wanted, elsewhere: str | None) -> Scores:
     """Call `find_scores` on the first rank, and return its result on every rank."""
-    return _on_first_rank(partial(find_scores, store, model, weights, wanted, elsewhere))
+    return on_first_rank(partial(find_scores, store, model, weights, wanted, elsewhere))
 
 
 def missing_parts(scores: Scores, plan: Plan, steps: range, with_eval: bool = True) -> list[ScorePart]:
@@ -49,20 +49,39 @@ def missing_parts(scores: Scores, plan: Plan, steps: range, with_eval: bool = Tr
     return missing
 
 
+def describe_work(scores: Scores, missing: Sequence[ScorePart]) -> str:
+    """Return a sentence on how much is to be scored, and how much is reused."""
+    store = scores.store
+    finished = [part for part in parts_of_shards(store, store.manifest.shards) if scores.is_finished(part)]
+    reused = f"the scores of {_describe_parts(store, finished)}"
+    if not missing:
+        return f"Reusing {reused}, by {scores.model}."
+    scoring = f"Scoring {_describe_parts(store, missing)} with {scores.model}"
+    if not finished:
+        return f"{scoring}."
+    return f"{scoring}, and reusing {reused}."
+
+
+def _describe_parts(store: Store, parts: Sequence[ScorePart]) -> str:
+    group_packs = store.manifest.group_packs
+    packs = sum(min(group_packs, shard.packs - row_group * group_packs) for shard, row_group in parts)
+    return f"{counted(packs, 'pack')} in {counted(len({part.shard for part in parts}), 'shard')}"
+
+
 def score_parts(
     scores: Scores, scorer: Scorer, parts: Sequence[ScorePart], precision: str, tell: Callable[[str], None]
 ) -> Iterator[int]:
     """Score and save each part, and then yield its number of packs. Every rank must iterate over this to its end."""
-    tell(f"Scoring {counted(len(parts), 'part')} of the store with {scores.identity['model']}.")
-    _on_first_rank(scores.make_writable)
+    tell(describe_work(scores, parts))
+    on_first_rank(scores.make_writable)
     last_notice = time.monotonic()
     for done, part in enumerate(parts, 1):
         packs = _score_on_all_ranks(scorer, part)
-        yield _on_first_rank(partial(_save_part, scores, part, packs, precision))
+        yield on_first_rank(partial(_save_part, scores, part, packs, precision))
         if done < len(parts) and time.monotonic() - last_notice > _SECONDS_BETWEEN_NOTICES:
             last_notice = time.monotonic()
             tell(f"scoring: {done:,} of {len(parts):,} parts")
-    scores.parts = _on_first_rank(scores.refresh)
+    scores.parts = on_first_rank(scores.refresh)
 
 
 def score_part(scorer: Scorer, part: ScorePart, reader: int = 0, readers: int = 1) -> list[PackScores]:
@@ -100,7 +119,7 @@ def _save_part(scores: Scores, part: ScorePart, packs: list[PackScores], precisi
     return len(packs)
 
 
-def _on_first_rank(function: Callable[[], Any]) -> Any:
+def on_first_rank(function: Callable[[], Any]) -> Any:
     """Call a function on the first rank, and return its result on all. All raise its error, or they would hang."""
     if not dist.is_initialized():
         return function()

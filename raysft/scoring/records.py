@@ -1,34 +1,17 @@
 """Sum a store's scores into the table of records, which has each record's mean loss under the model.
 
-`raysft score` saves the table with the scores, for the report and `inspect`, and writes a copy for the user.
+`raysft score` saves the table with the scores, for the report and `inspect`. user_table.py writes a copy for the user.
 """
 
-from contextlib import suppress
-
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raysft import files
-from raysft.console import say
-from raysft.curation.scores import CHECKSUMS
-from raysft.errors import RaysftError
-from raysft.preparing.plan import ctime_of
-from raysft.reading.hub import find_files
-from raysft.recipe.source import Source
-from raysft.store.manifest import MANIFEST
-from raysft.store.reader import Store, read_shard
-from raysft.store.scores import (
-    RECORDS_STEM,
-    Scores,
-    complete_score_files,
-    parts_of_shards,
-    read_score_file,
-    write_score_file,
-)
-from raysft.store.work import INDEX
+from raysft.store.reader import read_shard
+from raysft.store.score_files import matches_its_name, read_score_file, records_stem, write_score_file
+from raysft.store.scores import Scores, parts_of_shards, records_files
 
 _AGGREGATIONS = {"trained_tokens": "sum", "weight": "sum", "loss": "sum", "alone": "sum", "pack": "min"}
 
@@ -86,44 +69,25 @@ def _sum_by_record(table: pa.Table) -> pa.Table:
 
 
 def save_records(scores: Scores, table: pa.Table) -> None:
-    """Write the table of records beside the parts, in place of any earlier one."""
-    folder = scores.folders[0]
-    for stem, file in complete_score_files(files.list_files(folder)):
-        if stem == RECORDS_STEM:
-            files.delete(file.location)
-    write_score_file(folder, RECORDS_STEM, _to_parquet(table))
-
-
-def records_parquet(store: Store, table: pa.Table) -> bytes:
-    """Return the table of records as the Parquet file that a source's `scores` can name.
-
-    Its metadata has the checksum of each data file, so that the scores are never applied to a file that has changed.
-    """
-    scored_files = set(table["source"].unique().to_pylist())
-    checksums = _checksums_of_unchanged_files(store, scored_files)
-    unknown_files = scored_files - checksums.keys()
-    if unknown_files:
-        say(f"{min(unknown_files)} is not here as it was prepared, so its scores cannot be a source's `scores`.")
-    table = table.drop_columns(["side", "pack"]).replace_schema_metadata({CHECKSUMS: orjson.dumps(checksums)})
-    return _to_parquet(table)
-
-
-def _checksums_of_unchanged_files(store: Store, names: set[str]) -> dict[str, str]:
-    """Return the checksum of each of these data files that has not changed since the store was last prepared."""
-    infos = [files.info(files.join(store.path, name)) for name in (MANIFEST, INDEX)]
-    prepared_ns = max(info.modified_ns for info in infos if info)
-    checksums = {}
-    for key in ("sources", "eval"):
-        for source in store.manifest.recipe.get(key, ()):
-            with suppress(RaysftError):  # it is a Dataset, or lies elsewhere by now
-                data_files, _ = find_files(Source.model_validate(source), held_out=key == "eval")
-                for file in data_files:
-                    if file.name in names and max(file.modified_ns, ctime_of(file)) <= prepared_ns:
-                        checksums[file.name] = files.file_checksum(file.location)
-    return checksums
-
-
-def _to_parquet(table: pa.Table) -> bytes:
+    """Make this the store's newest table of records, in place of any earlier one of the same model."""
     buffer = pa.BufferOutputStream()
     pq.write_table(table, buffer, compression="zstd")
-    return bytes(buffer.getvalue())
+    data = bytes(buffer.getvalue())
+    if _is_newest(scores, data):
+        return
+    scores.make_writable()
+    stem = records_stem(scores.store)
+    for name, file in files.list_files(scores.folder).items():
+        if name.startswith(stem):
+            files.delete(file.location)
+    write_score_file(scores.folder, stem, data)
+
+
+def _is_newest(scores: Scores, data: bytes) -> bool:
+    """Return whether the newest saved table is this one, undamaged and under the model's present name."""
+    saved = records_files(scores.store, scores.homes)
+    if not saved:
+        return False
+    file, identity = saved[0]
+    is_same_model = identity.get("weights") == scores.weights and identity.get("model") == scores.model
+    return is_same_model and matches_its_name(file.location, data) and files.read_bytes(file.location) == data

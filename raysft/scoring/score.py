@@ -15,13 +15,14 @@ from raysft.modeling.backends import uses_bf16
 from raysft.modeling.weights.compatibility import check_shards, starting_model
 from raysft.modeling.weights.pretrained import Pretrained, quietly
 from raysft.recipe.training import TrainOptions
-from raysft.scoring.models import check_scorer, load_scoring_model, weights_identity
+from raysft.scoring.models import check_scorer, check_unchanged, load_scoring_model, weights_identity
 from raysft.scoring.packs import Scorer
-from raysft.scoring.ranks import score_part
+from raysft.scoring.ranks import describe_work, score_part
 from raysft.scoring.records import record_table, save_records
 from raysft.store.lock import reading
 from raysft.store.reader import Store
-from raysft.store.scores import ScorePart, Scores, Wanted, find_scores, matches_its_name, parts_of_shards
+from raysft.store.score_files import matches_its_name
+from raysft.store.scores import ScorePart, Scores, Wanted, find_scores, parts_of_shards
 
 _MEMORY_FOR_WEIGHTS = 0.8
 """This is the share of a GPU's memory that a model's weights may take."""
@@ -43,27 +44,33 @@ def score(store: Store, options: TrainOptions, wanted: Wanted, pool: Pool) -> pa
     check_shards(store)
     model = starting_model(store, options.model)
     check_scorer(store, model)
+    if options.precision != "auto":
+        wanted = wanted._replace(precision=options.precision)
     with reading(store.path):
-        scores = find_scores(store, model.name, weights_identity(model, model.weights_name()), wanted, pool.elsewhere)
-        scores.make_writable()
+        weights = model.weights_name()
+        scores = find_scores(store, model.name, weights_identity(model, weights), wanted, pool.elsewhere)
         _delete_damaged_parts(scores)
-        missing = [part for part in parts_of_shards(store, store.manifest.shards) if not scores.is_finished(part)]
+        missing = scores.unfinished()
+        say(describe_work(scores, missing))
         if missing:
+            scores.make_writable()
             part_bytes = [part.shard.size // len(parts_of_shards(store, [part.shard])) for part in missing]
-            task = _Task(scores, model, options, gpus=pool.model_gpus or _gpus_needed(model, options))
+            task = _Task(scores, model, weights, options, gpus=pool.model_gpus or _gpus_needed(model, options))
             with progress("Scoring", sum(part_bytes)) as advance:
                 for index in _run_on_each_part(task, missing, pool.address):
                     advance(part_bytes[index])
             scores.refresh()
-        say(f"{counted(len(missing), 'part')} scored. The scores are in {files.redact(scores.folders[0])}.")
+        folders = sorted({files.redact(location).rpartition("/")[0] for location in scores.parts.values()})
+        say(f"{counted(len(missing), 'part')} scored. The scores are in {' and '.join(folders)}.")
         table = record_table(scores)
         save_records(scores, table)
     return table
 
 
 def _delete_damaged_parts(scores: Scores) -> None:
-    for location in scores.parts.values():
+    for location in set(scores.parts.values()):
         if not matches_its_name(location, files.read_bytes(location)):
+            say(f"Deleting {files.redact(location)}, which is damaged.")
             files.delete(location)
     scores.refresh()
 
@@ -83,6 +90,8 @@ class _Task:
 
     scores: Scores
     model: Pretrained
+    weights: str
+    """The name that the model's weights had when the command started."""
     options: TrainOptions
     gpus: int
 
@@ -110,6 +119,7 @@ class _Task:
         store = self.scores.store
         bf16 = uses_bf16(self.options, self._devices[0])
         module, collator = load_scoring_model(store, self.model, self.options, self._devices, bf16=bf16, tell=say)
+        check_unchanged(self.model, self.weights)
         return Scorer(store, module, collator, self.scores.wanted)
 
 
@@ -131,7 +141,7 @@ def _run_on_each_part(task: _Task, parts: Sequence[ScorePart], address: str | No
         readable.append(os.path.join(task.model.name, "config.json"))
     with connect(address):
         yield from on_actors(
-            task, parts, task.options, gpus_each=task.gpus, readable=readable, writable=task.scores.folders[0]
+            task, parts, task.options, gpus_each=task.gpus, readable=readable, writable=task.scores.folder
         )
 
 

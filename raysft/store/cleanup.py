@@ -12,11 +12,13 @@ from contextlib import suppress
 from raysft import files
 from raysft.console import say
 from raysft.images.places import IMAGE_FILE, image_file
+from raysft.store.input_stamps import INPUT_STAMPS
 from raysft.store.lock import is_lock_file, living_reader
 from raysft.store.manifest import MANIFEST, REJECTS, Manifest, checksum
 from raysft.store.reader import images_in
 from raysft.store.runs import unfinished_runs, unpin
-from raysft.store.scores import SCORES_FILE
+from raysft.store.score_files import SCORES_FILE
+from raysft.store.unused_scores import settle_unused_scores
 from raysft.store.work import INDEX, WORK_FILE, WORK_FOLDER, for_each
 
 FAILED_REJECTS = f"{WORK_FOLDER}/rejects.jsonl"
@@ -31,6 +33,7 @@ _STORE_FILE_PATTERNS = [
     r"tokenizer-[0-9a-f]{12}/.*",
     r"runs/[0-9a-f]{32}/.*",
     INDEX,
+    INPUT_STAMPS,
     FAILED_REJECTS,
     REJECTS,
     MANIFEST,
@@ -75,7 +78,7 @@ def delete_unused(
     unneeded = [name for name in files.list_files(store) if name not in needed and name not in work_in_use]
     unneeded = [name for name in unneeded if not is_lock_file(name)]
 
-    replaced = _files_of(released) | _unused_images(store, unneeded, kept) | _unused_scores(unneeded, kept)
+    replaced = _files_of(released) | _unused_images(store, unneeded, kept)
     if old:
         replaced |= _files_of([old])
     unneeded = _spare_for_readers(store, unneeded, replaced)
@@ -88,6 +91,7 @@ def delete_unused(
         pass
     if old and old.tokenizer.folder != new.tokenizer.folder:
         _remove_empty_tokenizer_folder(store, old.tokenizer.folder)
+    settle_unused_scores(store, kept, old, force=force)
 
 
 def _files_of(manifests: list[Manifest]) -> set[str]:
@@ -126,16 +130,6 @@ def _unused_images(store: str, names: list[str], kept: list[Manifest]) -> set[st
         return images
     shards = {shard for manifest in kept for shard in manifest.shards}
     return images - {image_file(name) for name in images_in(store, shards)}
-
-
-def _unused_scores(names: list[str], kept: list[Manifest]) -> set[str]:
-    fingerprints = {manifest.fingerprint[:16] for manifest in kept}
-    unused = set()
-    for name in names:
-        match = SCORES_FILE.fullmatch(name)
-        if match and match["fingerprint"] not in fingerprints:
-            unused.add(name)
-    return unused
 
 
 def _spare_for_readers(store: str, unneeded: list[str], replaced: set[str]) -> list[str]:

@@ -1,7 +1,8 @@
-"""Write rows as Parquet or JSON lines, for `raysft export` and `raysft convert`."""
+"""Write rows as Parquet or JSON lines, for `raysft export`, `raysft convert` and `raysft score`."""
 
 import gzip
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ import zstandard
 from raysft import files
 
 _ROW_GROUP_ROWS = 2_000
+_JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.(gz|gzip|zst|zstd))?$", re.IGNORECASE)
 
 
 def write_rows(to: str, rows: Iterable[dict[str, Any]], schema: pa.Schema) -> int:
@@ -67,6 +69,14 @@ def is_parquet(to: str) -> bool:
     return extension_of(to) in (".parquet", ".pq")
 
 
+def is_json_lines(to: str) -> bool:
+    """Return whether the name says JSON lines, plain or compressed."""
+    return _JSON_LINES_NAME.search(_without_query(to)) is not None
+
+
 def extension_of(to: str) -> str:
-    path = to.partition("?")[0] if files.is_url(to) else to
-    return os.path.splitext(path)[1].lower()
+    return os.path.splitext(_without_query(to))[1].lower()
+
+
+def _without_query(to: str) -> str:
+    return to.partition("?")[0] if files.is_url(to) else to

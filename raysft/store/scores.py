@@ -1,18 +1,15 @@
 """Find, write and read a store's scores: what a model computed for its targets, such as their log-probabilities.
 
-Each model has a folder under the store's `scores`, with one Parquet file, a part, for each row group of each shard.
-Like a shard, a file is named by its checksum, and its name also says its size and what it holds, so one listing shows
-which parts are finished. `raysft.scoring` writes them, and the loader and `inspect` read them.
+`raysft.scoring` writes them, and the loader and `inspect` read them. score_files.py describes their files.
 They have nothing to do with the scores that rank a group's answers.
 """
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -20,24 +17,20 @@ from raysft import files
 from raysft.errors import RaysftError
 from raysft.ragged import in_arrow
 from raysft.store.arrays import list_array
-from raysft.store.manifest import Shard, checksum, digest
+from raysft.store.manifest import Shard
 from raysft.store.reader import Store
+from raysft.store.score_files import (
+    PartName,
+    ScoreFolder,
+    folder_of,
+    list_score_folders,
+    read_score_file,
+    shard_keys,
+    write_identity,
+    write_score_file,
+)
 from raysft.store.shards import join_columns
 from raysft.types import Pack
-
-SCORES_FOLDER = "scores"
-IDENTITY = "identity.json"
-"""This file says which store, tokenizer and model the scores in its folder belong to."""
-RECORDS_STEM = "records"
-"""This is the stem of the file that has each record's loss."""
-
-SCORES_FILE = re.compile(
-    rf"{SCORES_FOLDER}/(?P<fingerprint>[0-9a-f]{{16}})-[0-9a-f]{{16}}/(?:{IDENTITY}|[\w-]+-[0-9a-f]{{32}}\.parquet)"
-)
-_FILE_NAME = re.compile(r"(?P<stem>.+)-(?P<size>\d+)-[0-9a-f]{32}\.parquet")
-_PART_STEM = re.compile(
-    r"(?P<shard>[0-9a-f]{16})-(?P<row_group>\d+)-(?P<precision>bf16|fp32)-top(?P<top_k>\d+)(?P<ifd>-ifd)?"
-)
 
 # A part has a row for each pack. These columns have a value for each trained token, or `top_k` values for each.
 _TOKEN_COLUMNS = ["logprobs"]
@@ -63,8 +56,8 @@ class Wanted(NamedTuple):
     precision: str | None = None
     """It is None if any precision will do."""
 
-    def is_served_by(self, stored: "Wanted") -> bool:
-        """Return whether a part that was computed with `stored` holds all that is wanted."""
+    def is_served_by(self, stored: PartName) -> bool:
+        """Return whether a stored part holds all that is wanted."""
         if self.top_k and self.top_k != stored.top_k:
             return False
         if self.ifd and not stored.ifd:
@@ -80,66 +73,89 @@ class Wanted(NamedTuple):
 
 @dataclass
 class Scores:
-    """These are one model's scores of a store. Parts are read from any of `folders`, and written to the first."""
+    """These are one model's scores of a store. Parts are read from any of `homes`, and written to the first."""
 
     store: Store
-    identity: dict[str, str]
-    folders: list[str]
+    model: str
+    """The model's name, which is only for messages."""
+    weights: str
+    """The digest that identifies the model."""
+    homes: list[str]
+    """The places that may have a `scores` folder."""
     wanted: Wanted
-    parts: dict[tuple[str, int], str]
-    """The location of each finished part, by the start of its shard's checksum and its row group."""
+    parts: dict[tuple[str, int], str] = field(default_factory=dict)
+    """The location of each finished part, by its shard's checksum and its row group."""
+
+    @property
+    def folder(self) -> str:
+        """The folder that new files go to."""
+        return folder_of(self.homes[0], self.weights)
 
     def location(self, shard: Shard, row_group: int) -> str | None:
         """Return the file with the scores of this row group, or None if it is not scored yet."""
-        return self.parts.get((shard.checksum[:16], row_group))
+        return self.parts.get((shard.checksum, row_group))
 
     def is_finished(self, part: ScorePart) -> bool:
         return self.location(part.shard, part.row_group) is not None
 
+    def unfinished(self) -> list[ScorePart]:
+        """Return every part of the store that is not scored yet."""
+        return [part for part in parts_of_shards(self.store, self.store.manifest.shards) if not self.is_finished(part)]
+
     def refresh(self) -> dict[tuple[str, int], str]:
-        """List the folders again for the parts that hold what is wanted, and return `parts`."""
+        """List the folders again for the store's parts that hold what is wanted, and return `parts`."""
         self.parts = {}
-        for folder in self.folders:
-            listing = files.list_files(folder)
-            if IDENTITY in listing:
-                self._check_identity(folder)
-            for stem, file in complete_score_files(listing):
-                match = _PART_STEM.fullmatch(stem)
-                if not match:
-                    continue
-                stored = Wanted(top_k=int(match["top_k"]), ifd=bool(match["ifd"]), precision=match["precision"])
-                if self.wanted.is_served_by(stored):
-                    self.parts.setdefault((match["shard"], int(match["row_group"])), file.location)
+        for home in self.homes:
+            for folder in list_score_folders(home):
+                if self._is_of_this_model(folder, home):
+                    self.parts = self._parts_in(folder) | self.parts
         return self.parts
 
-    def _check_identity(self, folder: str) -> None:
-        saved = read_identity(folder)
-        words = {"store": "store", "tokenizer": "tokenizer", "weights": "model"}
-        differing = [word for key, word in words.items() if saved.get(key) != self.identity[key]]
-        if differing:
+    def _is_of_this_model(self, folder: ScoreFolder, home: str) -> bool:
+        saved_weights = folder.identity.get("weights")
+        if folder.location != folder_of(home, self.weights):
+            return saved_weights == self.weights
+        if saved_weights not in (None, self.weights):
             raise RaysftError(
-                f"the scores in {files.redact(folder)} are not of this {' and '.join(differing)}. "
-                "Delete that folder to have them computed again."
+                f"the scores in {files.redact(folder.location)} are not of this model. "
+                "Move that folder away to have them computed again."
             )
+        return True
+
+    def _parts_in(self, folder: ScoreFolder) -> dict[tuple[str, int], str]:
+        locations: dict[tuple[str, int], str] = {}
+        for stem, file in folder.complete_files():
+            name = PartName.parse(stem)
+            if name and self.wanted.is_served_by(name):
+                locations.setdefault((name.key, name.row_group), file.location)
+        keys = folder.keys_of(self.store)
+        parts = {}
+        for shard, row_group in parts_of_shards(self.store, self.store.manifest.shards):
+            location = locations.get((keys.get(shard.checksum, ""), row_group))
+            if location:
+                parts[shard.checksum, row_group] = location
+        return parts
 
     def make_writable(self) -> None:
-        """Write the identity in the first folder that allows it, and move that folder to the front."""
-        for folder in self.folders:
+        """Write the identity in the first home that allows it, and move that home to the front."""
+        for home in self.homes:
             try:
-                files.write_bytes(files.join(folder, IDENTITY), orjson.dumps(self.identity))
+                write_identity(folder_of(home, self.weights), {"weights": self.weights, "model": self.model})
             except files.StorageError:
-                if folder == self.folders[-1]:
+                if home == self.homes[-1]:
                     raise
             else:
-                self.folders.remove(folder)
-                self.folders.insert(0, folder)
+                self.homes.remove(home)
+                self.homes.insert(0, home)
                 return
 
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        return shard_keys(self.store)
+
     def write(self, part: ScorePart, packs: Sequence[PackScores], precision: str) -> None:
-        stem = f"{part.shard.checksum[:16]}-{part.row_group}-{precision}-top{self.wanted.top_k}"
-        if self.wanted.ifd:
-            stem += "-ifd"
-        write_score_file(self.folders[0], stem, _part_to_parquet(packs))
+        name = PartName(self._keys[part.shard.checksum], part.row_group, precision, self.wanted.top_k, self.wanted.ifd)
+        write_score_file(self.folder, name.stem, _part_to_parquet(packs))
 
 
 def _part_to_parquet(packs: Sequence[PackScores]) -> bytes:
@@ -161,15 +177,12 @@ def _part_to_parquet(packs: Sequence[PackScores]) -> bytes:
 
 def find_scores(store: Store, model: str, weights: str, wanted: Wanted, elsewhere: str | None = None) -> Scores:
     """Return the scores that a model has so far. `weights` identifies the model, and `model` only names it."""
-    identity = {"store": store.fingerprint, "tokenizer": digest(store.manifest.tokenizer.files), "weights": weights}
-    name = f"{store.fingerprint[:16]}-{digest(identity)[:16]}"
-    folders = [files.join(home, SCORES_FOLDER, name) for home in score_locations(store, elsewhere)]
-    scores = Scores(store, identity | {"model": model}, folders, wanted, parts={})
+    scores = Scores(store, model, weights, score_homes(store, elsewhere), wanted)
     scores.refresh()
     return scores
 
 
-def score_locations(store: Store, elsewhere: str | None = None) -> list[str]:
+def score_homes(store: Store, elsewhere: str | None = None) -> list[str]:
     """Return the places that may have a `scores` folder. New scores go to the first that can be written."""
     cache = str(files.cache_folder())
     if elsewhere:
@@ -177,12 +190,21 @@ def score_locations(store: Store, elsewhere: str | None = None) -> list[str]:
     return [store.path, cache]
 
 
-def read_identity(folder: str) -> dict[str, str]:
-    """Return the folder's identity, which is empty if its file is damaged."""
-    try:
-        return dict(orjson.loads(files.read_bytes(files.join(folder, IDENTITY))))
-    except (ValueError, TypeError):
-        return {}
+class RecordsFile(NamedTuple):
+    """This is a table of records that `raysft score` saved, with the identity of its folder."""
+
+    file: files.FileInfo
+    identity: dict[str, Any]
+
+
+def records_files(store: Store, homes: list[str]) -> list[RecordsFile]:
+    """Return each model's table of records for the store as it is now, newest first."""
+    tables = []
+    for home in homes:
+        for folder in list_score_folders(home):
+            if folder.identity:
+                tables += [RecordsFile(file, folder.identity) for file in folder.tables_of(store)]
+    return sorted(tables, key=lambda table: table.file.modified_ns, reverse=True)
 
 
 def parts_of_shards(store: Store, shards: Sequence[Shard]) -> list[ScorePart]:
@@ -191,38 +213,6 @@ def parts_of_shards(store: Store, shards: Sequence[Shard]) -> list[ScorePart]:
         row_groups = -(-shard.packs // store.manifest.group_packs)
         parts.extend(ScorePart(shard, row_group) for row_group in range(row_groups))
     return parts
-
-
-def _name_suffix(data: bytes) -> str:
-    return f"-{len(data)}-{checksum(data)}.parquet"
-
-
-def write_score_file(folder: str, stem: str, data: bytes) -> None:
-    files.write_bytes(files.join(folder, stem + _name_suffix(data)), data)
-
-
-def matches_its_name(location: str, data: bytes) -> bool:
-    """Return whether a file's data has the size and the checksum that its name says."""
-    return _name_suffix(data) in location  # a URL's query may follow the name
-
-
-def complete_score_files(listing: dict[str, files.FileInfo]) -> Iterator[tuple[str, files.FileInfo]]:
-    """Yield each listed file that has the size that its name says, with its stem. A truncated file is left out."""
-    for name, file in listing.items():
-        match = _FILE_NAME.fullmatch(name)
-        if match and int(match["size"]) == file.size:
-            yield match["stem"], file
-
-
-def read_score_file(location: str, columns: list[str] | None = None) -> pa.Table:
-    """Read a part or the table of records. Raise if it is missing, or does not match its name."""
-    try:
-        data = files.read_bytes(location)
-    except FileNotFoundError:
-        data = b""
-    if not matches_its_name(location, data):
-        raise RaysftError(f"{files.redact(location)} is damaged or gone. Delete it, and run the command again.")
-    return pq.ParquetFile(pa.BufferReader(data)).read(columns)
 
 
 def with_score_columns(packs: pa.Table, locations: Sequence[str], wanted: Wanted) -> pa.Table:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from raysft import files
 from raysft.errors import RaysftError
 from raysft.images.places import image_file
-from raysft.store import scores
+from raysft.store import score_files
 from raysft.store.checks import PackLimits, fault_in
 from raysft.store.manifest import MANIFEST, REJECTS, Shard, checksum, totals
 from raysft.store.reader import Store, images_in
@@ -107,10 +107,10 @@ def _checksum_fault(store: Store, file: str, expected: str, *, according_to: str
 
 
 def _score_faults(store: Store) -> Iterator[str]:
-    for name, info in files.list_files(files.join(store.path, scores.SCORES_FOLDER)).items():
-        file = f"{scores.SCORES_FOLDER}/{name}"
-        has_checksum = file.endswith(".parquet") and scores.SCORES_FILE.fullmatch(file)
-        if has_checksum and not scores.matches_its_name(file, files.read_bytes(info.location)):
+    for name, info in files.list_files(files.join(store.path, score_files.SCORES_FOLDER)).items():
+        file = f"{score_files.SCORES_FOLDER}/{name}"
+        has_checksum = file.endswith(".parquet") and score_files.SCORES_FILE.fullmatch(file)
+        if has_checksum and not score_files.matches_its_name(file, files.read_bytes(info.location)):
             yield f"{file}: does not have the size and checksum in its name"
 
 

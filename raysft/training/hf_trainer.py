@@ -28,6 +28,7 @@ from raysft.scoring.packs import Scorer
 from raysft.scoring.ranks import missing_parts, score_parts, shared_scores
 from raysft.store.manifest import checksum, digest
 from raysft.store.reader import Store, open_store
+from raysft.store.score_files import UNNAMED_MODEL
 from raysft.store.scores import Wanted
 from raysft.training.batches import Batches
 from raysft.training.eval_sums import mean_figures, sum_figures
@@ -171,7 +172,7 @@ class StoreTrainer(Trainer):
             identity = weights_identity(reference, reference.weights_name())
         else:
             reference = None
-            name = "the model"
+            name = UNNAMED_MODEL
             identity = _weights_checksum(self.model)
         scores = shared_scores(self.store, name, identity, wanted, files.locate(self.args.output_dir))
 
@@ -277,10 +278,14 @@ def _check_model_fits_loss(model: Any, loss: GroupLoss) -> None:
 
 
 def _weights_checksum(model: Any) -> str:
+    # A new adapter's first matrix is random, and has no effect while its second is zero.
+    has_trained_adapter = any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
     checksums = []
     for name, parameter in model.named_parameters():
-        if "lora_A" in name:  # a new adapter's first matrix is random, and has no effect while its second is zero
+        if "lora_A" in name and not has_trained_adapter:
             continue
         as_bytes = parameter.detach().cpu().ravel().view(torch.uint8)
         checksums.append(checksum(as_bytes.numpy().data))
+    if has_trained_adapter:
+        checksums.append(digest([module.scaling for module in model.modules() if hasattr(module, "lora_B")]))
     return digest([checksums, unwrapped(model).config.to_json_string()])

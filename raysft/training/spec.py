@@ -18,7 +18,7 @@ from raysft.modeling.weights.pretrained import Pretrained
 from raysft.recipe.training import TrainOptions
 from raysft.scoring.models import check_scorer
 from raysft.store.reader import Store
-from raysft.store.scores import IDENTITY, read_identity
+from raysft.store.score_files import IDENTITY, read_identity
 from raysft.training.objectives.group_loss import GroupLoss, choose_group_loss
 from raysft.training.saving.checkpoints import State, steps_done
 

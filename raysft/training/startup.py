@@ -7,6 +7,7 @@ the steps read its saved scores. `Worker.start` calls these methods in order, on
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ import torch
 from raysft.loading.collate import Collator
 from raysft.modeling.backends import attention_backends
 from raysft.modeling.check.checking import Paths, check_paths, compile_blocks, take_paths
-from raysft.scoring.models import weights_identity
+from raysft.scoring.models import check_unchanged, weights_identity
 from raysft.scoring.packs import Scorer
-from raysft.scoring.ranks import missing_parts, score_parts, shared_scores
+from raysft.scoring.ranks import missing_parts, on_first_rank, score_parts, shared_scores
 from raysft.store.scores import Scores
 from raysft.training.batches import Batches
 from raysft.training.checked import check_key, check_once
@@ -70,6 +71,9 @@ class Startup:
             return
 
         model, collator = get_model()
+        reference = self.spec.reference
+        assert reference
+        on_first_rank(partial(check_unchanged, reference.pretrained, reference.weights))
         scorer = Scorer(scores.store, model, collator, scores.wanted)
         began = time.perf_counter()
         scored_packs = 0

@@ -110,6 +110,19 @@ def test_scores_are_read_and_not_computed_again(capsys):
     assert pq.read_table("again.parquet") == pq.read_table("records.parquet")
 
 
+@pytest.mark.parametrize("release", ["format-3"])
+def test_scores_outlive_a_change_of_the_mix(capsys):
+    main(["inspect", "tree", "--worst", "1"])
+    recipe = {**make.COMMON, **RECIPES["format-3"]["tree"], "out": "tree", "overwrite": True}
+    raysft.prepare(recipe, sources=["held.jsonl"])
+    assert "of scores by" in capsys.readouterr().err
+    raysft.prepare(recipe, sources=["held.jsonl", "questions.jsonl"])
+    main([*make.SCORING, "--to", "again.parquet"])
+    assert "1 part scored" in capsys.readouterr().err
+    rows = [row for row in pq.read_table("again.parquet").to_pylist() if row["source"] == "questions.jsonl"]
+    assert rows == pq.read_table("records.parquet").to_pylist()
+
+
 def test_a_finished_run_is_finished(release, capsys):
     before = contents("finished")
     raysft.train("tree", out="finished", address="127.0.0.1:1", **make.TRAINING_OF[release])

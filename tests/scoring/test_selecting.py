@@ -1,6 +1,10 @@
 """The losses from `raysft score` show the worst records, and let `where` make a store without them."""
 
+import json
+import os
 import re
+import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -60,13 +64,64 @@ def test_inspect_and_the_report_shade_the_worst_records_tokens(prepare, capsys):
     assert section.count('<span class="surprise') == store.counts["trained_tokens"] and "<b>" not in section
 
 
-def test_a_store_that_is_prepared_anew_loses_its_old_scores(prepare, tmp_path):
+@pytest.mark.parametrize("name", ["x.jsonl", "x.jsonl.gz", "x.JSONL.zst"])
+def test_json_lines_have_the_rows_of_the_parquet_table_and_are_refused_as_scores_with_a_remedy(prepare, name):
     prepare("all")
-    main(["score", "all"])
+    main(["score", "all", "--ifd", "--to", name])
+    with pytest.raises(RaysftError, match=r"raysft score STORE --to FILE\.parquet"):
+        prepare("best", scores=name, where="loss > 0")
+    main(["score", "all", "--ifd", "--to", "x.parquet"])
+    assert prepare("best", scores="x.parquet", where="loss > 0").counts["kept"] == len(WORDS)
+    lines = pa.input_stream(name).read().splitlines()  # it decompresses by the name
+    assert [json.loads(line) for line in lines] == pq.read_table("x.parquet").to_pylist()
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.json", "x", "x.parquet.gz", "x.csv.gz", "x.jsonl.bz2", "-", "a.jsonl"])
+def test_another_type_or_an_input_is_refused_before_any_scoring(prepare, tmp_path, name, capsys):
     prepare("all")
-    assert list(tmp_path.glob("all/scores/*/*"))
-    prepare("all", take=2)
-    assert not list(tmp_path.glob("all/scores/*/*"))
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(SystemExit) as exited:
+        main(["score", "all", "--model", "no/such/folder", "--to", name])
+    assert exited.value.code == 2 and "ive --to a" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("swap", ["link to the file", "link to its folder", "moved folder"])
+def test_scores_are_not_applied_to_an_older_file_that_took_the_name(prepare, tmp_path, monkeypatch, swap, capsys):
+    monkeypatch.setattr("raysft.preparing.plan._ctime_of", lambda file: 0)  # as if both were written in one tick
+    for folder, words in (("one", WORDS), ("two", WORDS[::-1])):
+        Path(folder).mkdir()
+        write_jsonl(Path(folder, "a.jsonl"), [chat("What?", word) for word in words])
+        modified = 10**9 + (swap == "moved folder" and folder == "two")
+        os.utime(Path(folder, "a.jsonl"), (modified, modified))
+
+    def name_data(folder):
+        if swap == "moved folder":
+            shutil.rmtree("data", ignore_errors=True)
+            Path(folder).rename("data")
+            return
+        link = Path("data/a.jsonl" if swap == "link to the file" else "data")
+        link.parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(tmp_path.joinpath(folder, *link.parts[1:]))
+
+    keys = {"path": "data/a.jsonl", "scores": "losses.parquet", "where": "trained_tokens > 10"}
+    name_data("one")
+    prepare("all", path="data/a.jsonl")
+    main(["score", "all", "--to", "losses.parquet"])
+    assert [sample.line for sample in prepare("best", **keys).samples()] == [2]
+
+    name_data("two")
+    with pytest.raises(RaysftError, match="has changed since it was scored"):
+        prepare("best", **keys)
+    main(["score", "all", "--to", "losses.parquet"])
+    assert "run the store's `raysft prepare` again" in capsys.readouterr().err
+    with pytest.raises(RaysftError, match="is not among the files that were scored"):
+        prepare("best", **keys)
+
+    prepare("all", path="data/a.jsonl")
+    main(["score", "all", "--to", "losses.parquet"])
+    assert [sample.line for sample in prepare("best", **keys).samples()] == [5]
 
 
 def test_new_scores_under_the_same_name_select_anew(prepare):

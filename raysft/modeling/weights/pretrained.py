@@ -92,12 +92,15 @@ class Pretrained:
     def weight_files(self) -> list[Path]:
         """Return its safetensors files. A model on the Hub has them only once it has been loaded on this machine."""
         folder = self.folder()
-        single_file = folder / "model.safetensors"
-        if single_file.exists():
-            return [single_file]
-        index = folder / "model.safetensors.index.json"
-        if not index.exists():
-            return []
+        names = ["model.safetensors", "model.safetensors.index.json"]
+        with self._explaining_errors():
+            named_in_config = orjson.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+        if named_in_config:
+            names = [named_in_config]
+        paths = [folder / name for name in names if (folder / name).exists()]
+        if not paths or paths[0].suffix != ".json":
+            return paths[:1]
+        index = paths[0]
         file_names = orjson.loads(index.read_bytes())["weight_map"].values()
         return [folder / name for name in sorted(set(file_names))]
 
@@ -105,6 +108,11 @@ class Pretrained:
         """Return a name that changes whenever its weights do: the commit, or else a digest of the files."""
         if self.revision:
             return self.revision
+        if (self.folder() / "adapter_config.json").exists():  # transformers would add it to the weights
+            raise RaysftError(
+                f"{self.name} holds an adapter beside its weights. Merge the two with peft's `merge_and_unload`, "
+                "or move the adapter's files away."
+            )
         paths = self.weight_files() or sorted(self.folder().glob("*.bin"))
         with self._explaining_errors(), ThreadPoolExecutor(_READER_THREADS) as pool:
             return digest(list(pool.map(file_checksum, map(str, paths))))

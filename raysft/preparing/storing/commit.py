@@ -20,6 +20,8 @@ from raysft.store.cleanup import FAILED_REJECTS, delete_unused
 from raysft.store.lock import Lock
 from raysft.store.manifest import REJECTS, Manifest, SourceInfo, TokenizerInfo, digest, write_manifest
 from raysft.store.older.formats import FORMAT_VERSION, TEXT_FORMAT_VERSION
+from raysft.store.reader import Store
+from raysft.store.score_files import record_older_keys
 from raysft.store.shards import group_packs
 from raysft.store.work import for_each, read_sealed
 from raysft.store.writer import write_tokenizer
@@ -60,6 +62,8 @@ def commit(account: Account, builder: SampleBuilder, destination: Destination) -
     if manifest != old or account.tokenized_any or job.folder.size(REJECTS) is None:
         _write_rejects(account, REJECTS)
         destination.lock.check()
+        if old:
+            record_older_keys(Store(store, old))
         write_manifest(store, manifest)
     else:
         say("The store is up to date.")
