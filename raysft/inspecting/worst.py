@@ -55,11 +55,11 @@ class WorstRecord:
 def worst_records(store: Store, vocabulary: Vocabulary, count: int) -> tuple[str, list[WorstRecord]]:
     """Return the model of the store's newest `raysft score`, and its worst records.
 
-    There are none if the store has changed since, or was never scored.
+    There are none if the store or that model's folder has changed since, or if the store was never scored.
     """
     for file, identity in records_files(store, score_homes(store)):
         scores = find_scores(store, identity["model"], identity["weights"], Wanted())
-        if not scores.unfinished():
+        if scores.has_model_of(identity) and not scores.unfinished():
             rows = worst_rows(read_score_file(file.location), count)
             return scores.model, [_worst_record(scores, row, vocabulary) for row in rows]
     return "", []
@@ -78,7 +78,7 @@ def describe_missing_scores(store: Store) -> str:
     if any(part.ifd for part in parts if part):  # asking for more than is saved would score every shard again
         command.append("--ifd")
     return (
-        "the store's records have not been scored as it is now. This computes only the shards that have no scores. "
+        "this store's records are not scored, or it or the model has changed since. Scores that still hold are reused. "
         f"Run: {shlex.join(command)}"
     )
 

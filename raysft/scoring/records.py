@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from raysft import files
 from raysft.store.reader import read_shard
-from raysft.store.score_files import matches_its_name, read_score_file, records_stem, write_score_file
+from raysft.store.score_files import read_score_file, records_stem, write_score_file
 from raysft.store.scores import Scores, parts_of_shards, records_files
 
 _AGGREGATIONS = {"trained_tokens": "sum", "weight": "sum", "loss": "sum", "alone": "sum", "pack": "min"}
@@ -89,5 +89,4 @@ def _is_newest(scores: Scores, data: bytes) -> bool:
     if not saved:
         return False
     file, identity = saved[0]
-    is_same_model = identity.get("weights") == scores.weights and identity.get("model") == scores.model
-    return is_same_model and matches_its_name(file.location, data) and files.read_bytes(file.location) == data
+    return scores.has_model_of(identity) and files.read_bytes(file.location) == data

@@ -4,9 +4,11 @@
 They have nothing to do with the scores that rank a group's answers.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from raysft import files
 from raysft.errors import RaysftError
 from raysft.ragged import in_arrow
 from raysft.store.arrays import list_array
-from raysft.store.manifest import Shard
+from raysft.store.manifest import Shard, digest
 from raysft.store.reader import Store
 from raysft.store.score_files import (
     PartName,
@@ -80,6 +82,8 @@ class Scores:
     """The model's name, which is only for messages."""
     weights: str
     """The digest that identifies the model."""
+    stamp: str | None
+    """A hash of the sizes and times of the model's files, if it is a folder on this machine."""
     homes: list[str]
     """The places that may have a `scores` folder."""
     wanted: Wanted
@@ -136,11 +140,18 @@ class Scores:
                 parts[shard.checksum, row_group] = location
         return parts
 
+    def has_model_of(self, identity: dict[str, Any]) -> bool:
+        """Return whether a saved identity is of this model under this name, with no sign of changed files."""
+        if identity.get("weights") != self.weights or identity.get("model") != self.model:
+            return False
+        return self.stamp is None or identity.get("stamp") in (None, self.stamp)
+
     def make_writable(self) -> None:
         """Write the identity in the first home that allows it, and move that home to the front."""
+        identity = {"weights": self.weights, "model": self.model, "stamp": self.stamp}
         for home in self.homes:
             try:
-                write_identity(folder_of(home, self.weights), {"weights": self.weights, "model": self.model})
+                write_identity(folder_of(home, self.weights), identity)
             except files.StorageError:
                 if home == self.homes[-1]:
                     raise
@@ -177,9 +188,21 @@ def _part_to_parquet(packs: Sequence[PackScores]) -> bytes:
 
 def find_scores(store: Store, model: str, weights: str, wanted: Wanted, elsewhere: str | None = None) -> Scores:
     """Return the scores that a model has so far. `weights` identifies the model, and `model` only names it."""
-    scores = Scores(store, model, weights, score_homes(store, elsewhere), wanted)
+    scores = Scores(store, model, weights, _model_stamp(model), score_homes(store, elsewhere), wanted)
     scores.refresh()
     return scores
+
+
+def _model_stamp(model: str) -> str | None:
+    """With this, `inspect` can tell that a name may stand for other weights by now, without reading them."""
+    if not (os.path.isabs(model) and os.path.isdir(model)):
+        return None
+    facts = []
+    for path in sorted(Path(model).iterdir()):
+        if path.is_file() and (path.name == "config.json" or path.suffix in (".safetensors", ".bin")):
+            stat = path.stat()
+            facts.append([ascii(str(path.resolve())), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    return digest(facts)
 
 
 def score_homes(store: Store, elsewhere: str | None = None) -> list[str]:

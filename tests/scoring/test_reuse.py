@@ -157,6 +157,24 @@ def test_the_worst_records_are_never_those_of_another_mix(prepare, computed, sha
         assert f"{worst}  loss" in capsys.readouterr().out
 
 
+def test_the_worst_records_are_never_those_of_a_link_s_earlier_model(prepare, computed, shallow_model, capsys):
+    store = prepare("a.jsonl")
+    other = nearby_model(shallow_model, Path("other"))
+    Path("latest").symlink_to(shallow_model)
+    main(["score", "store", "--model", "latest"])
+    for target, packs in ((other, store.counts["packs"]), (shutil.copytree(other, "copy"), 0)):
+        Path("latest").unlink()
+        Path("latest").symlink_to(target)
+        with pytest.raises(SystemExit):
+            main(["inspect", "store", "--worst", "1"])
+        computed.clear()
+        main(shlex.split(capsys.readouterr().err.partition("Run: raysft")[2]))
+        assert computed.total() == packs
+        loss = float(capsys.readouterr().out.splitlines()[1].split()[0])
+        main(["inspect", "store", "--worst", "1"])
+        assert float(capsys.readouterr().out.partition("  loss ")[2].split()[0]) == pytest.approx(loss, abs=0.006)
+
+
 @pytest.mark.parametrize("keep_in", [None, "kept"])
 def test_read_only_stores_share_the_scores_of_their_common_shards(prepare, computed, tmp_path, monkeypatch, keep_in):
     small = prepare("a.jsonl", out="stores/small")
