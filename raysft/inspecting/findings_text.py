@@ -145,13 +145,14 @@ def _side_lines(sides: dict[str, Any], pack_length: int) -> Iterator[LabelledLin
 def _training_lines(training: dict[str, Any]) -> Iterator[LabelledLine]:
     epoch = f"an epoch is {counted(training['steps_per_epoch'], 'step')} of {counted(training['global_batch'], 'pack')}"
     yield LabelledLine("steps", f"{epoch}; a run of {counted(training['steps'], 'step')} draws:")
-    yield indented(
-        f"{'packs':>10} {'asked':>7} {'drawn':>7} {'trained tokens':>15} {'epochs':>8} {'steps a pass':>13}  source"
-    )
+    share_titles = f"{'asked':>7} {'drawn':>7} {'trained tokens':>15}"
+    yield indented(f"{'packs':>10} {share_titles} {'times seen':>11} {'steps a pass':>13}  source")
     for source in training["sources"]:
         shares = f"{source['asked_share']:>7.1%} {source['pack_share']:>7.1%} {source['trained_token_share']:>15.1%}"
         steps = "-" if source["steps_per_pass"] is None else f"{source['steps_per_pass']:,.1f}"
-        yield indented(f"{source['drawn_packs']:>10,} {shares} {source['epochs']:>8,.2f} {steps:>13}  {source['name']}")
+        yield indented(
+            f"{source['drawn_packs']:>10,} {shares} {source['epochs']:>11,.2f} {steps:>13}  {source['name']}"
+        )
 
 
 def _closing_lines(findings: dict[str, Any]) -> Iterator[LabelledLine]:

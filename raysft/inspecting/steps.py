@@ -8,6 +8,7 @@ import orjson
 from raysft import files
 from raysft.console import counted, say
 from raysft.errors import RaysftError, UsageError
+from raysft.loading.mix_summary import say_weight_notes
 from raysft.loading.plan import Plan
 from raysft.recipe.training import TrainOptions
 from raysft.store.reader import Store
@@ -23,6 +24,7 @@ class StepPacks:
 def planned_step(store: Store, step: int, options: TrainOptions) -> StepPacks:
     global_batch = options.step_packs(1, store.samples_per_pack())
     plan = Plan.of_run(store, global_batch, options)
+    say_weight_notes(plan)
     epoch = step // plan.steps_per_epoch + 1
     title = (
         f"step {step}, in epoch {epoch:,} ({counted(plan.steps_per_epoch, 'step')} each), "

@@ -54,7 +54,10 @@ def mix_lines(plan: Plan, steps: int) -> list[str]:
     ]
     for source in mix_findings(plan.sources, plan.global_batch, steps, plan.mix_by):
         packs = f"{source['drawn_packs']:>10,} {source['pack_share']:>6.1%}"
-        tokens = f"{source['drawn_trained_tokens']:>15,} {source['trained_token_share']:>6.1%}"
+        token_count = f"{source['drawn_trained_tokens']:,}"
+        if source["drawn_packs"] % source["packs"]:  # a part of a pass is estimated from the source's mean pack
+            token_count = f"~{token_count}"
+        tokens = f"{token_count:>15} {source['trained_token_share']:>6.1%}"
         lines.append(f"{packs} {tokens} {source['epochs']:>11,.2f}  {source['name']}")
     return lines + weight_notes(plan.sources, plan.mix_by)
 
@@ -78,7 +81,7 @@ def weight_notes(sources: Sequence[SourceSize], mix_by: MixBy = "packs") -> list
         return []
     changes = []
     for source, drawn in zip(sources, epoch_findings(sources, mix_by), strict=True):
-        if source.weight is None:
+        if source.weight is None and drawn["epochs"] != source.repeat:
             changes.append(f"{source.name} {drawn['epochs']:,.2f} times (without weights, {source.repeat})")
     if not changes:
         return []

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, cast
 
 import orjson
@@ -11,7 +13,7 @@ import pyarrow.parquet as pq
 
 from raysft import files
 from raysft.errors import RaysftError
-from raysft.store.manifest import REJECTS, Manifest, Shard, read_manifest, totals
+from raysft.store.manifest import REJECTS, Manifest, Shard, checksum, read_manifest, totals
 from raysft.store.older.wrong_windows import refuse_wrong_windows
 from raysft.store.shards import from_table, image_names, with_nullable_ids
 from raysft.types import ObjectiveName, Pack, Sample, Side
@@ -97,11 +99,21 @@ class Store:
 
     def pack(self, pack_id: int, side: Side = "train") -> Pack:
         """Return one pack. Only its row group is read."""
+        return next(self.packs_by_id([pack_id], side))
+
+    def packs_by_id(self, pack_ids: Iterable[int], side: Side = "train") -> Iterator[Pack]:
+        """Yield these packs. A row group is read once for all consecutive ids that lie in it."""
+        places = (self._place_of(pack_id, side) for pack_id in pack_ids)
+        for (shard, row_group), places_in_group in groupby(places, lambda place: place[:2]):
+            packs = from_table(read_shard(self.path, shard, [row_group]))
+            yield from (packs[row] for _, _, row in places_in_group)
+
+    def _place_of(self, pack_id: int, side: Side) -> tuple[Shard, int, int]:
+        """Return a pack's shard, its row group, and its row in that."""
         first_id = 0
         for shard in self.shards(side):
             if first_id <= pack_id < first_id + shard.packs:
-                row_group, row = divmod(pack_id - first_id, self.manifest.group_packs)
-                return from_table(read_shard(self.path, shard, [row_group]))[row]
+                return shard, *divmod(pack_id - first_id, self.manifest.group_packs)
             first_id += shard.packs
         total = totals(self.shards(side))["packs"]
         raise RaysftError(f"there is no {side} pack {pack_id}: the store has {total}, numbered from 0.")
@@ -135,15 +147,30 @@ class Store:
     def rejects(self) -> Iterator[dict[str, Any]]:
         """Yield each skipped or rejected record and each dropped turn: `source`, `line`, `reason`, `detail`, `kind`."""
         partial_line = b""
-        with files.open_read(files.join(self.path, REJECTS)) as file:
-            while block := file.read(_REJECTS_BLOCK_BYTES):
-                *lines, partial_line = (partial_line + block).split(b"\n")
-                yield from map(orjson.loads, lines)
+        try:
+            with files.open_read(files.join(self.path, REJECTS)) as file:
+                while block := file.read(_REJECTS_BLOCK_BYTES):
+                    *lines, partial_line = (partial_line + block).split(b"\n")
+                    yield from map(orjson.loads, lines)
+        except (FileNotFoundError, orjson.JSONDecodeError):
+            raise self._damaged(REJECTS) from None
 
     def tokenizer_files(self) -> dict[str, bytes]:
         """Return the tokenizer and template by file name. Written to a folder, they load with `from_pretrained`."""
         tokenizer = self.manifest.tokenizer
-        return {name: files.read_bytes(files.join(self.path, tokenizer.folder, name)) for name in tokenizer.files}
+        contents = {}
+        for name, expected in tokenizer.files.items():
+            with suppress(FileNotFoundError):
+                contents[name] = files.read_bytes(files.join(self.path, tokenizer.folder, name))
+            if name not in contents or checksum(contents[name]) != expected:
+                raise self._damaged(f"{tokenizer.folder}/{name}")
+        return contents
+
+    def _damaged(self, file: str) -> RaysftError:
+        return RaysftError(
+            f"{file} in {files.redact(self.path)} is missing or has been changed. "
+            "Restore it, or repeat the store's `raysft prepare` command with --overwrite."
+        )
 
     def _statistics(self, section: str) -> dict[str, Any]:
         return self.manifest.statistics.get(section, {})

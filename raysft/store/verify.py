@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -128,10 +127,9 @@ def _rejects_faults(store: Store) -> Iterator[str]:
     counts = store.counts
     try:
         lines = sum(1 for _ in store.rejects())
-    except FileNotFoundError:
-        yield f"{REJECTS}: is missing"
-    except orjson.JSONDecodeError:
-        yield f"{REJECTS}: has a line that is not JSON"
+    except RaysftError:
+        is_there = files.info(files.join(store.path, REJECTS))
+        yield f"{REJECTS}: has a line that is not JSON" if is_there else f"{REJECTS}: is missing"
     else:
         left_out = counts.get("skipped", 0) + counts.get("rejected", 0) - counts.get("unlisted", 0)
         if lines < left_out:  # there may be more, since dropped turns have lines too

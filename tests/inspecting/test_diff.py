@@ -56,7 +56,7 @@ def test_records_that_only_moved_are_the_same_in_any_file_layout_and_packing(pre
     assert findings["records"] == counts(same=20)
     assert findings["moved"] == 20
     assert findings["examples"]["same"][0] == {"source": "b.jsonl", "line": 1, "old": {"source": "a.jsonl", "line": 7}}
-    assert {setting["key"] for setting in findings["settings"]} == {"layout", "pack_length", "seed"}
+    assert {setting["key"] for setting in findings["settings"]} == {"layout", "pack_length", "seed", "path"}
 
 
 def test_an_edited_answer_or_prompt_is_a_change_wherever_the_record_went(store_of):
@@ -122,6 +122,76 @@ def test_records_with_nothing_in_common_pair_by_line_once_a_setting_explains_it(
     assert findings["records"] == counts(changed=20)
 
 
+def test_lines_pair_nothing_once_they_have_moved_or_where_prompts_would_have_survived(store_of):
+    rows = [chat(f"is it {number}?", "yes") for number in range(12)]
+    old = store_of(rows[:6])
+    assert diff_findings(old, store_of(rows[6:], max_length=90))["records"] == counts(added=6, removed=6)
+
+    findings = diff_findings(old, store_of(rows[1:6], chat_template="plain"))
+    assert findings["records"] == counts(added=5, removed=6)
+    assert set(map(tuple, reasons(findings).values())) == {("not_in_input", "unrecognized")}
+
+    findings = diff_findings(old, store_of(rows[:6], chat_template="plain"))
+    assert findings["records"] == counts(changed=6)
+    assert "6 are paired only by their lines" in findings["notes"][0]
+
+
+def test_a_document_is_known_by_its_start_or_by_its_end(store_of):
+    texts = [f"{word} " * 30 for word in ("bread", "gardens", "music")]
+    edited = [texts[2] + "The end.", "A title. " + texts[1]]
+    findings = diff_findings(*(store_of([{"text": text} for text in rows], max_length=256) for rows in (texts, edited)))
+    assert findings["records"] == counts(removed=1, changed=2)
+    assert old_and_new_lines(findings) == [(3, 1), (2, 2)]
+
+
+def test_the_order_of_a_tree_s_replies_changes_nothing(store_of):
+    def reversed_replies(message):
+        return message | {"replies": [reversed_replies(reply) for reply in message["replies"][::-1]]}
+
+    dice = random.Random(0)
+    trees = [random_tree(dice) for _ in range(20)]
+    for train_on in ("assistant", "all"):
+        old = store_of([{"prompt": tree} for tree in trees], max_length=256, train_on=train_on)
+        new = store_of([{"prompt": reversed_replies(tree)} for tree in trees], max_length=256, train_on=train_on)
+        assert diff_findings(old, new)["records"] == counts(same=20)
+
+
+def test_edits_far_apart_are_each_shown(store_of):
+    paragraphs = [f"{number} " + "the river " * 200 for number in range(5)]
+    edited = ["bread " + paragraphs[0], paragraphs[1], "music " * 700, *paragraphs[2:4], paragraphs[4] + "gardens"]
+    stores = [store_of([chat("q", "\n".join(lines))], max_length=8192) for lines in (paragraphs, edited)]
+    differences = diff_findings(*stores)["examples"]["changed"][0]["differences"]
+    assert [text_of(difference["new"]["text"]).split()[0] for difference in differences] == [
+        "bread",
+        "music",
+        "gardens",
+    ]
+
+
+def test_a_renamed_source_is_compared_with_what_it_was(prepared):
+    old = prepared(write_jsonl(Path("v1.jsonl"), CHATS), out="old")
+    new = prepared({"path": write_jsonl(Path("v2.jsonl"), CHATS[:19]), "system": "Be brief."}, out="new")
+    findings = diff_findings(old, new)
+    assert [(setting["key"], setting["new"]) for setting in findings["settings"]] == [
+        ("path", "v2.jsonl"),
+        ("system", "Be brief."),
+    ]
+    [source] = findings["sources"]
+    assert (source["old"]["name"], source["records"]) == ("v1.jsonl", counts(removed=1, changed=19))
+    assert reasons(findings) == {20: ["not_in_input"]}
+
+
+@pytest.mark.parametrize("file", ["rejects.jsonl", "tokenizer-*/chat_template.jinja"])
+def test_a_damaged_file_is_named(store_of, raysft, file):
+    old = store_of(CHATS)
+    new = store_of(CHATS[1:])
+    [path] = Path(new.path).glob(file)
+    path.write_bytes(b"{oops\xff\n")
+    done = raysft("diff", old.path, new.path)
+    assert done.status == 1
+    assert f"{path.name} in {new.path} is missing or has been changed" in done.err
+
+
 def test_a_record_that_is_now_held_out_has_changed(store_of):
     new = store_of(CHATS, eval_fraction=0.3)
     findings = diff_findings(store_of(CHATS), new)
@@ -134,7 +204,7 @@ def test_a_swapped_pair_has_changed_and_other_mismatches_have_not(store_of):
     swapped = [*pairs[:5], {"prompt": "ask 5", "chosen": "bad", "rejected": "good 5"}]
     findings = diff_findings(store_of(pairs, objective="preference"), store_of(swapped, objective="preference"))
     assert findings["records"] == counts(same=5, changed=1)
-    assert findings["examples"]["changed"][0]["summary"] == ["an answer's score: 1.0 → 0.0"]
+    assert findings["examples"]["changed"][0]["summary"] == ["the answers' scores: [0.0, 1.0] → [1.0, 0.0]"]
 
     rated = [{"prompt": f"ask {number}", "completion": f"say {number}", "label": number < 4} for number in range(8)]
     findings = diff_findings(store_of(rated, objective="binary"), store_of(rated[::-1], objective="binary"))
@@ -157,7 +227,9 @@ def test_a_removed_record_gets_the_reject_of_its_own_line_after_lines_have_shift
     findings = diff_findings(store_of(old_rows), store_of(new_rows))
     deleted = ["not_in_input"]
     assert reasons(findings) == {2: deleted, 3: deleted, 7: ["wrong_type"], 11: deleted, 21: ["wrong_type"]}
-    assert findings["examples"]["removed"][2]["why"].startswith("it is rejected as wrong_type, now at data.jsonl:5")
+    assert findings["examples"]["removed"][2]["why"].startswith(
+        "its line is rejected as wrong_type, now at data.jsonl:5"
+    )
 
 
 def test_a_removed_record_names_the_step_that_left_it_out(store_of):
@@ -174,6 +246,11 @@ def test_every_possible_reason_is_given_where_the_stores_do_not_tell(store_of):
     new_rows = [*CHATS[:3], {"messages": 7}, *CHATS[5:]]
     either = ["not_in_input", "wrong_type"]
     assert reasons(diff_findings(store_of(CHATS), store_of(new_rows))) == {4: either, 5: either}
+
+    rows = [row | {"rank": number} for number, row in enumerate(CHATS)]
+    old = store_of(rows, source={"where": "rank > 5"})
+    findings = diff_findings(old, store_of(rows, source={"where": "rank < 17", "take": 15}))
+    assert {"filtered", "not_taken"} <= set(reasons(findings)[20])
 
 
 def test_sources_have_their_counts_and_their_shares_as_trained(prepared):
@@ -201,14 +278,14 @@ def test_a_note_says_when_the_counts_are_not_of_single_records(store_of):
 
 def contents(store):
     """The slow twin: how often each record's content is in a store, from its samples as objects."""
-    by_record = defaultdict(list)
+    by_record = defaultdict(Counter)
     for side in ("train", "eval"):
         for sample in store.samples(side):
-            images = tuple(span.image for span in sample.images)
-            fields = tuple(sorted((sample.fields or {}).items()))
-            content = (side, sample.ids.tobytes(), sample.weights().tobytes(), sample.score, images, fields)
-            by_record[side, sample.source, sample.line].append(content)
-    return Counter(frozenset(Counter(samples).items()) for samples in by_record.values())
+            content = by_record[side, sample.source, sample.line]
+            ids = tuple(sample.ids.tolist())
+            content[side, ids] += 1
+            content.update((ids[: index + 1], weight) for index, weight in enumerate(sample.weights()) if weight)
+    return Counter(frozenset(content.items()) for content in by_record.values())
 
 
 def assert_agrees_with_the_slow_twin(old, new):

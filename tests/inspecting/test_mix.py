@@ -57,6 +57,7 @@ def test_prepare_prints_the_shares_and_the_times_seen_of_an_epoch(prepare, short
     plan = Plan(open_store("store"), 8)
     assert printed_mix(printed) == trained_mix(plan, plan.steps_per_epoch)
     assert (NOTE in printed) == has_note
+    assert ("~" in printed) == has_note  # only the weights make a part of a pass, whose tokens are estimated
 
 
 def test_prepare_prints_the_mix_of_the_recipe_s_own_run(prepare):
@@ -72,7 +73,8 @@ def test_a_weight_says_what_it_does_to_the_other_sources(prepare, raysft):
     prepare("long.jsonl", {"path": "short.jsonl", "repeat": 4})
     assert raysft("batches", "store").err == ""
     assert raysft("batches", "store", "--weight", "long.jsonl:0").err == ""
-    said = raysft("batches", "store", "--weight", "long.jsonl:4").err
-    assert NOTE in said and "short.jsonl 1.00 times (without weights, 4)" in said
-    prepare("long.jsonl:4", "short.jsonl")
+    said = raysft("batches", "store", "--weight", "long.jsonl:9").err
+    assert NOTE in said and "short.jsonl 0.40 times (without weights, 4)" in said
+    assert raysft("inspect", "store", "--step", 0, "--weight", "long.jsonl:9", "--brief").err == said
+    prepare("long.jsonl:9", "short.jsonl")
     assert NOTE in raysft("validate", "--recipe", "recipe.yaml").out

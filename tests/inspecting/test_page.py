@@ -183,7 +183,7 @@ def test_the_page_of_a_diff_marks_what_differs_and_keeps_markup_as_text(running,
     assert texts(running, "#changed .pair .differs") == [" river", "<img src=x>"]
     assert texts(running, "#removed .example .target:not(.special)") == ["<img src=x>"]
     assert texts(running, "#added .example .target:not(.special)") == ["<script>"]
-    assert f"{ODD_NAME}:2: it is rejected" in texts(running, "#removed h3")[0]
+    assert f"{ODD_NAME}:2: its line is rejected" in texts(running, "#removed h3")[0]
     assert "</div><img src=x>" in texts(running, "#settings .new")[1]
     assert running.execute_script("return document.documentElement.scrollWidth") <= 360
     assert running.execute_script("return performance.getEntriesByType('resource').length") == 0

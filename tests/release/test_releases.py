@@ -59,7 +59,7 @@ def test_diff_reads_a_store_without_its_work_files(release, name, capsys):
     records = findings["records"]
     assert (records["added"], records["removed"], records["same"] + records["changed"]) == (0, 0, fresh.counts["kept"])
     assert (records["changed"] > 0) == ("eval_fraction" in RECIPES[release][name])  # it picks other records now
-    assert [setting["key"] for setting in findings["settings"]] == ["raysft's rules"]
+    assert [setting["key"] for setting in findings["settings"]] == ["revision of raysft's rules"]
     assert findings["template"] == []
 
 

@@ -5,7 +5,7 @@ record's nearest neighbours that are in both stores tell at which line it would 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,16 +16,19 @@ from raysft.accounting.tally import UNLISTED, reason_in
 from raysft.inspecting.diff.buckets import Buckets
 from raysft.inspecting.diff.hashes import name_hash
 from raysft.inspecting.diff.matching import Matches
+from raysft.inspecting.diff.settings import source_keys
 from raysft.store.reader import Store
 
-_MOVE = np.dtype([("file", "<u8"), ("line", "<i8"), ("new_file", "<u8"), ("new_line", "<i8"), ("new_shard", "<i8")])
-_DELETED = "not_in_input"
+_MOVE = np.dtype([("file", "<u8"), ("line", "<i8"), ("new_file", "<u8"), ("new_line", "<i8")])
+DELETED = "not_in_input"
 _SOURCE_REMOVED = "source_removed"
+UNRECOGNIZED = "unrecognized"
 _WORDS_OF_REASON = {
-    _DELETED: "it is no longer in the input",
+    DELETED: "it is no longer in the input",
     _SOURCE_REMOVED: "its source is no longer in the mix",
-    "filtered": "`where` or a transform filters it out",
-    "not_taken": "`take` does not pick it",
+    UNRECOGNIZED: "it has changed so much that it counts as added",
+    "filtered": "`where` or a transform filters out its line",
+    "not_taken": "`take` does not pick its line",
 }
 
 
@@ -39,7 +42,6 @@ class _Neighbour(NamedTuple):
     line: int
     new_file: int
     new_line: int
-    new_shard: int
 
     @property
     def shift(self) -> int:
@@ -66,6 +68,10 @@ class _Surroundings:
         return file, int(self.row["line"]) + self.shift
 
     @property
+    def is_place_sure(self) -> bool:
+        return self.after is not None and self.after.shift == self.shift
+
+    @property
     def has_no_line_left(self) -> bool:
         """Whether its two neighbours now stand side by side."""
         line_before = self.before.new_line if self.before else 0
@@ -81,12 +87,16 @@ class Causes:
         self._moves = Buckets(folder, _MOVE, most_rows)
 
     def add(self, matches: Matches) -> None:
-        kind, old, new = matches
-        if kind in ("same", "changed"):
-            columns = [old["file"], old["line"], new["file"], new["line"], new["first_shard"]]
+        old = matches.old
+        new = matches.new
+        if len(old) and len(new):
+            columns = [old["file"], old["line"], new["file"], new["line"]]
             self._moves.add(np.rec.fromarrays(columns, dtype=_MOVE).view(np.ndarray), old["content"])
 
-    def of(self, removed_rows: Sequence[np.void]) -> list[Cause]:
+    def of(
+        self, removed_rows: Sequence[np.void], new_names: Mapping[str, str], doubts: Mapping[str, list[str]]
+    ) -> list[Cause]:
+        """`new_names` has each source's name in the new store, and `doubts` further reasons that it may have."""
         if not removed_rows:
             return []
         records = [_Surroundings(row) for row in removed_rows]
@@ -99,34 +109,39 @@ class Causes:
         for reject in self._new.rejects():
             if reject["line"] in lines and reject["kind"] != "turn":
                 rejects[name_hash(reject["source"]), reject["line"]] = reject
-        return [self._cause(record, rejects.get(record.new_place)) for record in records]
 
-    def _cause(self, record: _Surroundings, reject: dict[str, Any] | None) -> Cause:
-        """`reject` is the one at the record's `new_place`, if there is any."""
-        old_source = self._old.manifest.shards[record.row["first_shard"]].source
-        source = old_source
-        neighbour = record.before or record.after
-        if source not in self._new.counts["sources"]:
-            if not neighbour:
-                return _one_of([_SOURCE_REMOVED])
-            source = self._new.manifest.shards[neighbour.new_shard].source  # it has another name now
-        if record.has_no_line_left:
-            return _one_of([_DELETED])
+        causes = []
+        for record in records:
+            old_source = self._old.manifest.shards[record.row["first_shard"]].source
+            source = new_names.get(old_source)
+            if source is None:
+                causes.append(_one_of([_SOURCE_REMOVED]))
+                continue
+            record.after = record.after or self._end_of_file(record, old_source, source)
+            reasons = left_out(self._new, source)
+            causes.append(_cause(record, rejects.get(record.new_place), reasons, doubts.get(source, [])))
+        return causes
 
-        reasons = left_out(self._new, source)
-        grown_reasons = reasons - left_out(self._old, old_source)
-        if record.after:
-            is_place_sure = record.after.shift == record.shift
-        else:  # the end of the source stands for the record after it
-            growth = self._new.counts["sources"][source]["records"] - self._old.counts["sources"][old_source]["records"]
-            is_place_sure = growth == record.shift or bool(reject and reject["reason"] in grown_reasons)
-        if not is_place_sure:
-            return _one_of([_DELETED, *grown_reasons])
-        if reject:
-            return _rejected(record, reject)
-        # Its line is there, and has no reject. So it is left out unlisted, or another record has replaced it.
-        grown_unlisted = [reason for reason in UNLISTED if reason in grown_reasons]
-        return _one_of(grown_unlisted or [_DELETED, *(reason for reason in UNLISTED if reason in reasons)])
+    def _end_of_file(self, record: _Surroundings, old_source: str, source: str) -> _Neighbour | None:
+        """Return the line after a file's last as a neighbour. It is known where the file is a whole source."""
+        if name_hash(source_keys(self._old)[old_source]["path"]) != record.row["file"]:
+            return None
+        old_records = self._old.counts["sources"][old_source]["records"]
+        new_records = self._new.counts["sources"][source]["records"]
+        new_file = name_hash(source_keys(self._new)[source]["path"])
+        return _Neighbour(old_records + 1, new_file, new_records + 1)
+
+
+def _cause(record: _Surroundings, reject: dict[str, Any] | None, reasons: Counter[str], doubts: list[str]) -> Cause:
+    """`reject` is the one at the record's `new_place`, and `reasons` are all those of its source in the new store."""
+    if record.has_no_line_left:
+        return _one_of([DELETED])
+    if record.is_place_sure and reject:
+        return _rejected(record, reject)
+    possible = [DELETED, *(reason for reason, _ in reasons.most_common())]
+    if record.is_place_sure:  # its line is there and has no reject, so it is left out unlisted, or holds another record
+        possible = [reason for reason in UNLISTED if reason in reasons] or [DELETED]
+    return _one_of(list(dict.fromkeys(possible + doubts)))
 
 
 def left_out(store: Store, source: str) -> Counter[str]:
@@ -152,7 +167,7 @@ def _take_nearer_neighbours(record: _Surroundings, moves: np.ndarray) -> None:
 
 
 def _rejected(record: _Surroundings, reject: dict[str, Any]) -> Cause:
-    text = f"it is {reject['kind']} as {reject['reason']}"
+    text = f"its line is {reject['kind']} as {reject['reason']}"
     if record.new_place != (record.row["file"], record.row["line"]):
         text += f", now at {reject['source']}:{reject['line']}"
     detail = without_secrets(" ".join(reject["detail"].split()))

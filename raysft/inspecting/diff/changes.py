@@ -1,17 +1,20 @@
 """Find what differs between the old and the new samples of a changed record: its tokens, its mask, or its numbers."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from raysft.curation.sorted_hashes import opens_group
+from raysft.inspecting.diff.aligning import align, shared_length
+from raysft.inspecting.diff.hashes import mixed
 from raysft.inspecting.masks import ShownToken, sample_tokens, shown_texts
 from raysft.inspecting.vocabulary import Vocabulary
+from raysft.ragged import bounds_of, lengths_of
 from raysft.types import Sample, Side
 
-_COMPARED_TOKENS = 500
-"""Only so many tokens are aligned, from the first that differs on, since that takes quadratic time."""
 _MOST_DIFFERENCES = 3
 _CONTEXT_TOKENS = 6
 _SHOWN_TOKENS = 40
@@ -54,20 +57,47 @@ def describe_change(old: StoredRecord, new: StoredRecord) -> dict[str, Any]:
     if old_trained != new_trained:
         summary.append(f"trained tokens: {old_trained:,} → {new_trained:,}")
 
-    old_samples = _not_among(old.samples, new.samples)
-    new_samples = _not_among(new.samples, old.samples)
+    if _scores_by_answer(old) != _scores_by_answer(new):
+        summary.append(f"the answers' scores: {_scores_by_answer(old)} → {_scores_by_answer(new)}")
+
+    all_old = _trained_as_a_tree(old.samples)
+    all_new = _trained_as_a_tree(new.samples)
+    old_samples = _not_among(all_old, all_new)
+    new_samples = _not_among(all_new, all_old)
     differences = []
     if old_samples and new_samples:
         old_sample, new_sample = _closest_pair(old_samples, new_samples)
         differences = _compare(old_sample, new_sample, old.vocabulary, new.vocabulary)
         summary += _other_changes(old_sample, new_sample, has_differences=bool(differences))
+        if len(differences) > _MOST_DIFFERENCES:
+            summary.append(f"the first {_MOST_DIFFERENCES} of {len(differences):,} differences")
     elif old_samples:
-        own_part, nothing = _branch(old_samples[0], new.samples, old.vocabulary)
+        own_part, nothing = _branch(old_samples[0], all_new, old.vocabulary)
         differences = [{"kind": "tokens", "old": own_part, "new": nothing}]
     elif new_samples:
-        own_part, nothing = _branch(new_samples[0], old.samples, new.vocabulary)
+        own_part, nothing = _branch(new_samples[0], all_old, new.vocabulary)
         differences = [{"kind": "tokens", "old": nothing, "new": own_part}]
-    return {"summary": summary, "differences": differences}
+    return {"summary": summary, "differences": differences[:_MOST_DIFFERENCES]}
+
+
+def _scores_by_answer(record: StoredRecord) -> list[float]:
+    """Return the scores in an order that depends on the answers' tokens alone."""
+    return [sample.score for sample in sorted(record.samples, key=Sample.key) if sample.score is not None]
+
+
+def _trained_as_a_tree(samples: list[Sample]) -> list[Sample]:
+    """Give a token that several samples share its greatest weight in all of them, since any one may train it."""
+    paths = [np.cumsum(mixed(sample.ids, np.arange(sample.length))) for sample in samples]
+    _, node_of_token = np.unique(np.concatenate(paths), return_inverse=True)
+    weights = np.zeros(node_of_token.max() + 1, np.float32)
+    np.maximum.at(weights, node_of_token, np.concatenate([sample.weights() for sample in samples]))
+
+    shared = []
+    for sample, nodes in zip(samples, np.split(node_of_token, bounds_of(lengths_of(paths))[1:-1]), strict=True):
+        bounds = [*np.flatnonzero(opens_group(weights[nodes])).tolist(), sample.length]
+        runs = [(start, end, float(weights[nodes[start]])) for start, end in pairwise(bounds)]
+        shared.append(sample.derived(sample.ids, [run for run in runs if run[2]]))
+    return shared
 
 
 def _compare(old: Sample, new: Sample, old_vocabulary: Vocabulary, new_vocabulary: Vocabulary) -> list[dict[str, Any]]:
@@ -76,7 +106,7 @@ def _compare(old: Sample, new: Sample, old_vocabulary: Vocabulary, new_vocabular
     differences = _differences(old_tokens, new_tokens, old_vocabulary, new_vocabulary)
     return [
         {"kind": kind, "old": _excerpt(old_tokens, old_range), "new": _excerpt(new_tokens, new_range)}
-        for kind, old_range, new_range in differences[:_MOST_DIFFERENCES]
+        for kind, old_range, new_range in differences
     ]
 
 
@@ -112,12 +142,10 @@ def _most_like(sample: Sample, others: list[Sample]) -> Sample:
 
 
 def _shared_tokens(sample: Sample, other: Sample) -> int:
-    return _shared_length(sample.ids.tolist(), other.ids.tolist())
+    return shared_length(sample.ids.tolist(), other.ids.tolist())
 
 
 def _other_changes(old: Sample, new: Sample, *, has_differences: bool) -> Iterator[str]:
-    if old.score != new.score:
-        yield f"an answer's score: {old.score} → {new.score}"
     if old.fields != new.fields:
         yield f"fields: {old.fields or {}} → {new.fields or {}}"
     if [span.image for span in old.images] != [span.image for span in new.images]:
@@ -133,7 +161,7 @@ def _differences(
     old_spellings = [old_vocabulary(token.id) for token in old]
     new_spellings = [new_vocabulary(token.id) for token in new]
     differences: list[_Difference] = []
-    for is_equal, old_range, new_range in _align(old_spellings, new_spellings):
+    for is_equal, old_range, new_range in align(old_spellings, new_spellings):
         in_stretch = [_Difference("tokens", old_range, new_range)]
         if is_equal:
             in_stretch = list(_mask_differences(old, new, old_range, new_range))
@@ -145,37 +173,6 @@ def _differences(
             else:
                 differences.append(difference)
     return differences
-
-
-def _align(old: list[Any], new: list[Any]) -> Iterator[tuple[bool, range, range]]:
-    """Cut both lists into stretches, and yield whether each pair of them is equal."""
-    start = _shared_length(old, new)
-    tail = _shared_length(old[start:][::-1], new[start:][::-1])
-    old_end = len(old) - tail
-    new_end = len(new) - tail
-    limit = start + _COMPARED_TOKENS
-    matcher = SequenceMatcher(None, old[start : min(old_end, limit)], new[start : min(new_end, limit)], autojunk=False)
-    stretches = [
-        (change == "equal", range(start + old_from, start + old_to), range(start + new_from, start + new_to))
-        for change, old_from, old_to, new_from, new_to in matcher.get_opcodes()
-    ]
-
-    yield True, range(start), range(start)
-    if max(old_end, new_end) <= limit:
-        yield from stretches
-        yield True, range(old_end, len(old)), range(new_end, len(new))
-    elif len(stretches) > 1:
-        yield from stretches[:-1]  # the last may differ only because the limit cuts it off
-    else:
-        yield False, range(start, old_end), range(start, new_end)
-
-
-def _shared_length(left: Sequence[Any], right: Sequence[Any]) -> int:
-    """Return the length of the common prefix."""
-    for index, (left_item, right_item) in enumerate(zip(left, right, strict=False)):
-        if left_item != right_item:
-            return index
-    return min(len(left), len(right))
 
 
 def _mask_differences(

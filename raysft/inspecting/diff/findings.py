@@ -5,63 +5,94 @@ Scripts read these keys, so they must not change.
 
 import tempfile
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from raysft import files
 from raysft.console import counted
-from raysft.inspecting.diff.causes import Cause, Causes, left_out
-from raysft.inspecting.diff.changes import StoredRecord, describe_change, opening
+from raysft.inspecting.diff.causes import DELETED, UNRECOGNIZED, Causes, left_out
 from raysft.inspecting.diff.counting import MatchCounts
+from raysft.inspecting.diff.examples import read_examples
 from raysft.inspecting.diff.hashes import name_hash, record_rows, token_texts
-from raysft.inspecting.diff.matching import KINDS, Kind, match
-from raysft.inspecting.diff.settings import bears_on_tokens, changed_settings, changed_template, changed_tokenizer
-from raysft.inspecting.lines import LineRange
-from raysft.inspecting.lookup import find_lines
-from raysft.inspecting.vocabulary import load_vocabulary
+from raysft.inspecting.diff.matching import KINDS, match
+from raysft.inspecting.diff.settings import (
+    can_change_prompts,
+    changed_settings,
+    changed_template,
+    changed_tokenizer,
+    source_keys,
+)
 from raysft.loading.mix_summary import epoch_findings, weight_notes
 from raysft.loading.mixing import SourceSize
 from raysft.loading.plan import Plan
 from raysft.store.manifest import totals
 from raysft.store.reader import Store, check_counts
 
-_EXAMPLES_OF_THE_SAME = 3
-
 
 def diff_findings(old: Store, new: Store) -> dict[str, Any]:
     check_counts(old)
     check_counts(new)
-    settings = changed_settings(old, new)
+    old_sources = old.counts["sources"]
+    new_sources = new.counts["sources"]
     tokenizer = changed_tokenizer(old, new)
     template = changed_template(old.tokenizer_files(), new.tokenizer_files())
-    # Other settings can change every token of a record, and then only its line tells that it is the same one.
-    by_place = bool(tokenizer or template) or any(map(bears_on_tokens, settings))
+    renders_otherwise = bool(tokenizer or template)
+
+    # Other settings can leave a record nothing but its line. That counts only if the source has kept its length.
+    kept_names = {name: name for name in old_sources if name in new_sources}
+    sources_by_line = [
+        name_hash(name)
+        for name in _with_other_prompts(old, new, kept_names, renders_otherwise)
+        if old_sources[name]["records"] == new_sources[name]["records"]
+    ]
 
     counts = MatchCounts()
     most_rows = old.counts["samples"] + new.counts["samples"]
     with tempfile.TemporaryDirectory(prefix="raysft-diff-") as folder:
         causes = Causes(old, new, folder, most_rows)
-        for matches in match(_rows_of_both(old, new), most_rows, folder, by_place=by_place):
+        for matches in match(_rows_of_both(old, new), most_rows, folder, sources_by_line):
             counts.add(matches)
             causes.add(matches)
+        new_names = counts.new_names(old_sources, new_sources)
+        reshaped = _with_other_prompts(old, new, new_names, renders_otherwise) + _with_hidden_changes(new)
+        # An added record may have replaced a removed one on its line, or may be that record under other settings.
+        doubts = {
+            name: [DELETED, UNRECOGNIZED] if name in reshaped else [DELETED]
+            for name in new_sources
+            if counts.by_source["added"][name_hash(name)]
+        }
         removed_rows = [example.old for example in counts.examples("removed") if example.old is not None]
-        removed_causes = causes.of(removed_rows)
+        removed_causes = causes.of(removed_rows, new_names, doubts)
 
     return {
         "old": _store_findings(old),
         "new": _store_findings(new),
-        "settings": settings,
+        "settings": changed_settings(old, new, new_names),
         "tokenizer": tokenizer,
         "template": template,
-        "sources": _source_findings(old, new, counts),
+        "sources": _source_findings(old, new, counts, new_names),
         "records": {kind: counts.total(kind) for kind in KINDS},
         "moved": counts.moved,
-        "examples": _examples(_RecordReader(old), _RecordReader(new), counts, removed_causes),
+        "examples": read_examples(old, new, counts, removed_causes),
         "notes": _notes(old, new, counts),
     }
+
+
+def _with_other_prompts(old: Store, new: Store, new_names: dict[str, str], renders_otherwise: bool) -> list[str]:
+    """Return the sources in which the same record may have another prompt now."""
+    settings = changed_settings(old, new, new_names)
+    return [
+        name
+        for name in new_names.values()
+        if renders_otherwise or any(can_change_prompts(setting, name) for setting in settings)
+    ]
+
+
+def _with_hidden_changes(store: Store) -> list[str]:
+    """Return the sources whose samples may differ although their records and settings do not."""
+    joins_documents = store.manifest.recipe["concat_docs"]
+    return [name for name, keys in source_keys(store).items() if keys["transform"] or joins_documents]
 
 
 def _rows_of_both(old: Store, new: Store) -> Iterator[NDArray]:
@@ -81,18 +112,17 @@ def _store_findings(store: Store) -> dict[str, Any]:
     }
 
 
-def _source_findings(old: Store, new: Store, counts: MatchCounts) -> list[dict[str, Any]]:
-    old_sources = _source_figures(old)
-    new_sources = _source_figures(new)
-    return [
-        {
-            "name": name,
-            "old": old_sources.get(name),
-            "new": new_sources.get(name),
-            "records": {kind: counts.by_source[kind][name_hash(name)] for kind in KINDS},
-        }
-        for name in old_sources | new_sources
-    ]
+def _source_findings(old: Store, new: Store, counts: MatchCounts, new_names: dict[str, str]) -> list[dict[str, Any]]:
+    old_figures = _source_figures(old)
+    new_figures = _source_figures(new)
+    old_names = {new_names.get(name, name): name for name in old_figures}
+    sources = []
+    for name in old_names | new_figures:
+        old_name = old_names.get(name, name)
+        records = {kind: counts.by_source[kind][name_hash(old_name if kind == "removed" else name)] for kind in KINDS}
+        figures = {"old": old_figures.get(old_name), "new": new_figures.get(name)}
+        sources.append({"name": name, **figures, "records": records})
+    return sources
 
 
 def _source_figures(store: Store) -> dict[str, dict[str, Any]]:
@@ -102,6 +132,7 @@ def _source_figures(store: Store) -> dict[str, dict[str, Any]]:
     figures = {}
     for name, counts in store.counts["sources"].items():
         figures[name] = {
+            "name": name,
             "records": counts["kept"],
             "trained_tokens": totals(shard for shard in store.shards() if shard.source == name)["trained_tokens"],
             "share": drawn.get(name, {}).get("trained_token_share", 0.0),
@@ -113,51 +144,6 @@ def _source_figures(store: Store) -> dict[str, dict[str, Any]]:
 
 def _training_sources(store: Store) -> list[SourceSize]:
     return Plan(store, 1).sources if store.shards() else []
-
-
-class _RecordReader:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._vocabulary = load_vocabulary(store.tokenizer_files())
-        self._read_pack = lru_cache(64)(store.pack)
-
-    def read(self, row: np.void | None) -> StoredRecord:
-        assert row is not None
-        line = int(row["line"])
-        shards = self._store.manifest.shards[row["first_shard"] : row["last_shard"] + 1]
-        samples = []
-        for hit in sorted(find_lines(self._store, [LineRange(None, line, line)], among=shards)):
-            if name_hash(hit.source) == row["file"]:
-                in_pack = self._read_pack(hit.pack_id, hit.side).samples()
-                samples += [sample for sample in in_pack if (sample.source, sample.line) == (hit.source, line)]
-        samples.sort(key=lambda sample: (sample.targets[0][0], -(sample.score or 0), sample.key()))
-        return StoredRecord(samples, shards[0].side, self._vocabulary)
-
-
-def _examples(
-    old: _RecordReader, new: _RecordReader, counts: MatchCounts, removed_causes: list[Cause]
-) -> dict[Kind, list[dict[str, Any]]]:
-    examples: dict[Kind, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
-    for example in counts.examples("same", _EXAMPLES_OF_THE_SAME):
-        examples["same"].append(_place(new.read(example.new)) | {"old": _place(old.read(example.old))})
-    for example in counts.examples("added"):
-        record = new.read(example.new)
-        examples["added"].append(_place(record) | {"text": opening(record)})
-    for example, cause in zip(counts.examples("removed"), removed_causes, strict=True):
-        record = old.read(example.old)
-        examples["removed"].append(
-            _place(record) | {"reasons": cause.reasons, "why": cause.text, "text": opening(record)}
-        )
-    for example in counts.examples("changed"):
-        old_record = old.read(example.old)
-        new_record = new.read(example.new)
-        change = describe_change(old_record, new_record)
-        examples["changed"].append(_place(new_record) | {"old": _place(old_record)} | change)
-    return examples
-
-
-def _place(record: StoredRecord) -> dict[str, Any]:
-    return {"source": record.samples[0].source, "line": record.samples[0].line}
 
 
 def _notes(old: Store, new: Store, counts: MatchCounts) -> list[str]:
@@ -174,4 +160,14 @@ def _notes(old: Store, new: Store, counts: MatchCounts) -> list[str]:
                 "To compare documents, prepare both stores without it."
             )
         notes.append(f"The {name} store's {counted(store.counts['kept'], 'record')} count as {compared:,}. {cause}")
+    if counts.by_line_alone:
+        notes.append(
+            f"Of the changed records, {counts.by_line_alone:,} are paired only by their lines, since the new settings "
+            "left them no prompt or answer of their own. If lines have moved, those pairs are wrong."
+        )
+    has_transform = any(keys["transform"] for keys in source_keys(new).values())
+    if has_transform and counts.total("same") < max(old.counts["kept"], new.counts["kept"]):
+        notes.append(
+            "A store records a transform's name and not its code, so an edit of that is not among the settings."
+        )
     return notes + [f"In the new store: {note}" for note in weight_notes(_training_sources(new))]

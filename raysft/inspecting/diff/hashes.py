@@ -6,6 +6,7 @@ A record is all the samples that come from one line of a file, in one source and
 import os
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from raysft.curation.sorted_hashes import opens_group
 from raysft.curation.words import HashArray
 from raysft.inspecting.vocabulary import load_vocabulary
 from raysft.loading.prefetch import map_ahead
-from raysft.ragged import Indices, bounds_of, in_arrow, lengths_of, owners_of, slices_of, starts_of, sums_of
+from raysft.ragged import Flags, Indices, bounds_of, in_arrow, lengths_of, owners_of, slices_of, starts_of
 from raysft.store.arrays import as_numpy, list_lengths
 from raysft.store.checks import path_lengths
 from raysft.store.reader import Store, read_shard
@@ -26,8 +27,9 @@ RECORD = np.dtype(
     [
         ("content", "<u8"),  # all that training sees: tokens, images, loss weights, scores, fields and the side
         ("tokens", "<u8"),  # the tokens and images alone
-        ("prompt", "<u8"),  # the tokens and images before the first target, in the sample where they are fewest
+        ("prompt", "<u8"),  # the tokens before the first target, in the sample where they are fewest
         ("answer", "<u8"),  # the text of the longest target, which is alike under any template and tokenizer
+        ("ending", "<u8"),  # the last bytes of that text
         ("source", "<u8"),  # the source's name
         ("file", "<u8"),  # the file's name
         ("line", "<i8"),
@@ -41,14 +43,31 @@ RECORD = np.dtype(
 
 _OPENING_TOKENS = 16
 """A sample that is trained from its start has no prompt, so its first tokens stand for one."""
+_ENDING_BYTES = 48
 _LENGTH_SHIFT = 44
-"""`prompt` and `answer` have a length in their top bits, so that a record can take the least or the greatest."""
+"""`prompt`, `answer` and `ending` have a length in their top bits, so that a record can take the least or greatest."""
 _PORTION_TOKENS = 1 << 20
 _MOST_THREADS = 8
 
 
+class _Targets(NamedTuple):
+    """These are the targets of some samples, end to end."""
+
+    firsts: Indices
+    """The index of each sample's first target."""
+    starts: Indices
+    sizes: Indices
+    weights: NDArray[np.float32]
+    ids: Ids
+
+
 def name_hash(name: str) -> int:
     return xxh3_64_intdigest(name.encode())
+
+
+def has_prompt(rows: NDArray) -> Flags:
+    """Return whether each record has more than one token before its first target."""
+    return rows["prompt"] >> _LENGTH_SHIFT > 1
 
 
 def mixed(*columns: NDArray) -> HashArray:
@@ -75,12 +94,13 @@ def token_texts(store: Store) -> pa.Array:
 def record_rows(store: Store, texts: pa.Array, is_new: bool) -> Iterator[NDArray]:
     """Yield the rows of all records of a store, about a shard's worth at a time. `texts` is its `token_texts`."""
     shards = store.manifest.shards
+    positions = mixed(np.arange(store.max_length)).astype(np.uint32) | 1
 
     def rows_of_shard(number: int) -> NDArray:
         shard = shards[number]
         batches = read_shard(store.path, shard).to_batches(max_chunksize=4 * store.manifest.group_packs)
-        rows = np.concatenate([_sample_rows(packs, texts) for packs in batches])
-        rows["content"] = mixed(rows["content"], np.full(len(rows), shard.side == "eval"))
+        rows = np.concatenate([_sample_rows(packs, texts, positions) for packs in batches])
+        rows["content"] += shard.side == "eval"
         rows["source"] = name_hash(shard.source)
         rows["first_shard"] = number
         rows["last_shard"] = number
@@ -98,10 +118,16 @@ def record_rows(store: Store, texts: pa.Array, is_new: bool) -> Iterator[NDArray
             if goes_on.any():
                 rows = _by_record(np.concatenate([waiting[goes_on], rows]))
                 waiting = waiting[~goes_on]
-        yield waiting
+        yield _finished(waiting)
         waiting = rows
         previous = (shard.source, shard.side)
-    yield waiting
+    yield _finished(waiting)
+
+
+def _finished(records: NDArray) -> NDArray:
+    """Drop the length from each `ending`, which is to be equal also in answers of different lengths."""
+    records["ending"] &= np.uint64((1 << _LENGTH_SHIFT) - 1)
+    return records
 
 
 def _by_record(rows: NDArray) -> NDArray:
@@ -113,27 +139,29 @@ def _by_record(rows: NDArray) -> NDArray:
         records[field] = np.add.reduceat(rows[field], firsts)
     for field in ("prompt", "first_shard"):
         records[field] = np.minimum.reduceat(rows[field], firsts)
-    for field in ("answer", "last_shard"):
+    for field in ("answer", "ending", "last_shard"):
         records[field] = np.maximum.reduceat(rows[field], firsts)
     return records
 
 
-def _sample_rows(packs: pa.RecordBatch, texts: pa.Array) -> NDArray:
-    """Return a row for each sample, with the fields that the packs decide."""
+def _sample_rows(packs: pa.RecordBatch, texts: pa.Array, positions: NDArray) -> NDArray:
+    """Return a row for each sample, with the fields that the packs decide. `positions` has a hash of each position."""
     samples = packs["samples"].flatten()
     rows = np.zeros(len(samples), RECORD)
     rows["file"] = _text_hashes(samples.field("source"))
     rows["line"] = as_numpy(samples.field("line"))
-    images = _image_hashes(packs, len(samples))
+    masks = np.zeros(len(samples), np.uint64)
     for chosen, ids, lengths in _unfolded(packs):
-        targets = samples[chosen].field("targets")
-        _hash_tokens(rows[chosen], ids, lengths, targets, images[chosen])
-        rows["answer"][chosen] = _answer_hashes(ids, lengths, targets, texts)
+        targets = _targets_of(samples[chosen], ids, lengths)
+        _hash_inputs(rows[chosen], ids, lengths, targets)
+        _hash_answers(rows[chosen], targets, texts)
+        masks[chosen] = _mask_hashes(targets, positions)
 
     scores = np.zeros(len(samples))
     if "parts" in packs.column_names:
         scores = as_numpy(packs["parts"].flatten().field("score"))
-    rows["content"] = mixed(rows["tokens"], _mask_hashes(samples), _field_hashes(samples), scores.view(np.uint64))
+    rows["tokens"] = mixed(rows["tokens"], _image_hashes(packs, len(samples)))
+    rows["content"] = mixed(rows["tokens"], _field_hashes(samples), scores.view(np.uint64)) + masks
     return rows
 
 
@@ -168,35 +196,45 @@ def _unfolded(packs: pa.RecordBatch) -> Iterator[tuple[slice, Ids, Indices]]:
         yield slice(first, stop), slices_of(stored_ids, starts[order], (ends - starts)[order]), lengths[first:stop]
 
 
-def _hash_tokens(rows: NDArray, ids: Ids, lengths: Indices, targets: pa.Array, images: HashArray) -> None:
+def _targets_of(samples: pa.Array, ids: Ids, lengths: Indices) -> _Targets:
+    counts = list_lengths(samples.field("targets"))
+    targets = samples.field("targets").flatten()
+    starts = as_numpy(targets.field("start")).astype(np.int64)
+    sizes = as_numpy(targets.field("end")) - starts
+    trained_ids = slices_of(ids, starts + np.repeat(starts_of(lengths), counts), sizes)
+    return _Targets(starts_of(counts), starts, sizes, as_numpy(targets.field("weight")), trained_ids)
+
+
+def _hash_inputs(rows: NDArray, ids: Ids, lengths: Indices, targets: _Targets) -> None:
     """Fill in the rows' `tokens` and `prompt`."""
     starts = starts_of(lengths)
-    rows["tokens"] = mixed(_slice_hashes(ids.data, starts, starts + lengths), images)
-
-    prompt_lengths = as_numpy(targets.flatten().field("start"))[starts_of(list_lengths(targets))]
-    prompt_lengths = np.where(prompt_lengths > 1, prompt_lengths, np.minimum(lengths, _OPENING_TOKENS))
-    prompts = mixed(_slice_hashes(ids.data, starts, starts + prompt_lengths), images)
-    rows["prompt"] = _after_length(prompt_lengths, prompts)
+    rows["tokens"] = _slice_hashes(ids.data, starts, starts + lengths)
+    prompt_lengths = targets.starts[targets.firsts]
+    hashed_lengths = np.where(prompt_lengths > 1, prompt_lengths, np.minimum(lengths, _OPENING_TOKENS))
+    rows["prompt"] = _after_length(prompt_lengths, _slice_hashes(ids.data, starts, starts + hashed_lengths))
 
 
-def _answer_hashes(ids: Ids, lengths: Indices, targets: pa.Array, texts: pa.Array) -> HashArray:
-    target_counts = list_lengths(targets)
-    starts = as_numpy(targets.flatten().field("start")).astype(np.int64)
-    token_counts = as_numpy(targets.flatten().field("end")) - starts
-    trained_ids = slices_of(ids, starts + np.repeat(starts_of(lengths), target_counts), token_counts)
+def _hash_answers(rows: NDArray, targets: _Targets, texts: pa.Array) -> None:
+    """Fill in the rows' `answer` and `ending`."""
+    _, offsets, text = texts.take(in_arrow(targets.ids)).buffers()
+    bounds = np.frombuffer(offsets, np.int32)[bounds_of(targets.sizes)].astype(np.int64)
+    sizes = np.diff(bounds)
+    longest = np.maximum.reduceat(sizes * len(sizes) + np.arange(len(sizes)), targets.firsts) % len(sizes)
+    ends = bounds[longest + 1]
+    sizes = sizes[longest]
+    data = memoryview(text)
+    rows["answer"] = _after_length(sizes, _slice_hashes(data, ends - sizes, ends))
+    rows["ending"] = _after_length(sizes, _slice_hashes(data, ends - np.minimum(sizes, _ENDING_BYTES), ends))
 
-    _, offsets, text = texts.take(in_arrow(trained_ids)).buffers()
-    bounds = np.frombuffer(offsets, np.int32)[bounds_of(token_counts)]
-    hashes = _after_length(np.diff(bounds), _slice_hashes(memoryview(text), bounds[:-1], bounds[1:]))
-    return np.maximum.reduceat(hashes, starts_of(target_counts))
 
+def _mask_hashes(targets: _Targets, positions: NDArray) -> HashArray:
+    """Return for each sample a sum over its trained tokens, of a hash of the token's id, position and loss weight.
 
-def _mask_hashes(samples: pa.Array) -> HashArray:
-    """Hash where each sample's loss weight changes. Two adjacent targets of one weight give the same as one."""
-    targets = samples.field("targets").flatten()
-    weights = as_numpy(targets.field("weight")).view(np.uint32)
-    hashes = mixed(as_numpy(targets.field("end")), weights) - mixed(as_numpy(targets.field("start")), weights)
-    return sums_of(hashes.view(np.int64), list_lengths(samples.field("targets"))).view(np.uint64)
+    A record's sum is then the same whichever of its samples trains a token that they share.
+    """
+    token_hashes = slices_of(positions, targets.starts, targets.sizes) * (targets.ids.view(np.uint32) + 1)
+    target_hashes = np.add.reduceat(token_hashes, starts_of(targets.sizes), dtype=np.uint64)
+    return np.add.reduceat(target_hashes * (mixed(targets.weights.view(np.uint32)) | 1), targets.firsts)
 
 
 def _field_hashes(samples: pa.Array) -> HashArray:

@@ -4,7 +4,7 @@ A rule pairs rows that are equal in some fields, and that no earlier rule has pa
 removed or added.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from raysft.curation.sorted_hashes import opens_group
 from raysft.curation.words import HashArray
 from raysft.inspecting.diff.buckets import Buckets
-from raysft.inspecting.diff.hashes import RECORD, mixed
+from raysft.inspecting.diff.hashes import RECORD, has_prompt, mixed
 from raysft.ragged import Flags, Indices, sizes_of, starts_of
 
 Kind = Literal["same", "added", "removed", "changed"]
@@ -28,11 +28,13 @@ class Matches(NamedTuple):
     kind: Kind
     old: NDArray
     new: NDArray
+    is_by_line_alone: bool = False
 
 
 class _Rule(NamedTuple):
     kind: Kind
     fields: tuple[str, ...]
+    applies_to: Callable[[NDArray], Flags] | None = None
 
 
 class _Round(NamedTuple):
@@ -58,17 +60,18 @@ _ROUNDS = (
     ),
     _Round(("prompt",), (_Rule("changed", ("prompt",)),), needs_unique=True),
     _Round(("answer",), (_Rule("changed", ("answer",)),), needs_unique=True),
+    _Round(("ending",), (_Rule("changed", ("ending",)),), needs_unique=True),
 )
-_RULES_ON_ONE_LINE = (_Rule("changed", ("prompt", *_PLACE)), _Rule("changed", ("answer", *_PLACE)))
 
 
-def match(rows: Iterable[NDArray], most_rows: int, folder: str, *, by_place: bool) -> Iterator[Matches]:
-    """Yield each row of two stores once. With `by_place`, records on one line pair even with nothing in common."""
-    last_rules: tuple[_Rule, ...] = _RULES_ON_ONE_LINE
-    if by_place:
-        last_rules += (_Rule("changed", _PLACE),)
-
-    for current in (*_ROUNDS, _Round(_PLACE, last_rules)):
+def match(rows: Iterable[NDArray], most_rows: int, folder: str, sources_by_line: Sequence[int]) -> Iterator[Matches]:
+    """Yield each row of two stores once. In `sources_by_line`, records on one line pair with nothing in common."""
+    hashes = np.array(sources_by_line, np.uint64)
+    rules_on_one_line = (
+        _Rule("changed", ("prompt", *_PLACE), applies_to=has_prompt),
+        _Rule("changed", _PLACE, applies_to=lambda batch: np.isin(batch["source"], hashes)),
+    )
+    for current in (*_ROUNDS, _Round(_PLACE, rules_on_one_line)):
         buckets = Buckets(folder, RECORD, most_rows)
         passed_on = Buckets(folder, RECORD, most_rows)
         stores_left: set[bool] = set()  # the values of `is_new` among the rows that stay unpaired
@@ -116,6 +119,8 @@ def _pair(rows: NDArray, rule: _Rule, needs_unique: bool) -> Matches:
             candidates = candidates[~rows["is_paired"][candidates]]
         else:
             candidates = np.flatnonzero(in_store & ~rows["is_paired"])
+            if rule.applies_to:
+                candidates = candidates[rule.applies_to(rows[candidates])]
             in_input_order = np.lexsort([rows[field][candidates] for field in ("line", "file", "first_shard")])
             candidates = candidates[in_input_order]
         values = _keys(rows[candidates], rule.fields)
@@ -127,7 +132,7 @@ def _pair(rows: NDArray, rule: _Rule, needs_unique: bool) -> Matches:
     new = indices[1][in_new]
     rows["is_paired"][old] = True
     rows["is_paired"][new] = True
-    return Matches(rule.kind, rows[old], rows[new])
+    return Matches(rule.kind, rows[old], rows[new], is_by_line_alone=rule.fields == _PLACE)
 
 
 def _keys(rows: NDArray, fields: tuple[str, ...]) -> HashArray:

@@ -1,6 +1,6 @@
 """Compare what two stores were made with: their recipes, tokenizers and chat templates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from difflib import unified_diff
 from typing import Any
@@ -14,25 +14,28 @@ from raysft.store.reader import Store
 Setting = dict[str, Any]
 """This has the `key` of a setting that differs, the `source` that has it or None, and its `old` and `new` values."""
 
-_NO_BEARING_ON_TOKENS = {
-    *("model", "path", "config", "split", "revision", "split_bytes", "max_rejects", "max_lost"),
+_RULES = "revision of raysft's rules"
+_KEYS_THAT_KEEP_PROMPTS = {
+    *("model", "path", "config", "split", "revision", "split_bytes", "max_rejects", "max_lost", "limits", "allow"),
     *("side", "weight", "repeat", "shuffle", "seed", "layout", "merge_records", "pack_length", "pack_samples"),
     *("where", "scores", "take", "dedup", "near_duplicates", "decontaminate", "eval_fraction", "keep_eval_prompts"),
+    *("max_length", "overflow", "shared_turns", _RULES),
 }
-"""These keys name, pick and arrange records. A record that is kept has the same tokens with any value of them."""
+"""A record that is kept has the same first prompt with any value of these keys, and so can be known by that."""
 
 
-def changed_settings(old: Store, new: Store) -> list[Setting]:
+def changed_settings(old: Store, new: Store, new_names: Mapping[str, str]) -> list[Setting]:
+    """`new_names` has the new name of each source whose keys are to be compared."""
     settings = list(_changed(_recipe_keys(old), _recipe_keys(new)))
-    new_sources = _source_keys(new)
-    for name, keys in _source_keys(old).items():
-        if name in new_sources:
-            settings += _changed(keys, new_sources[name], source=name)
+    old_sources = source_keys(old)
+    new_sources = source_keys(new)
+    for old_name, name in new_names.items():
+        settings += _changed(old_sources[old_name], new_sources[name], source=name)
     return settings
 
 
-def bears_on_tokens(setting: Setting) -> bool:
-    return setting["key"].partition(".")[0] not in _NO_BEARING_ON_TOKENS
+def can_change_prompts(setting: Setting, source: str) -> bool:
+    return setting["source"] in (None, source) and setting["key"].partition(".")[0] not in _KEYS_THAT_KEEP_PROMPTS
 
 
 def _recipe_keys(store: Store) -> dict[str, Any]:
@@ -40,11 +43,11 @@ def _recipe_keys(store: Store) -> dict[str, Any]:
     keys = _with_defaults(manifest.recipe, Recipe.model_validate({}).model_dump(mode="json"))
     del keys["sources"], keys["eval"]
     keys["date"] = manifest.options.get("date")  # it counts only where the template reads it
-    keys["raysft's rules"] = manifest.revision
+    keys[_RULES] = manifest.revision
     return keys
 
 
-def _source_keys(store: Store) -> dict[str, dict[str, Any]]:
+def source_keys(store: Store) -> dict[str, dict[str, Any]]:
     """Return the keys of each source by its name, which is not among them."""
     defaults = Source.model_validate({"path": "-"}).model_dump(mode="json")
     keys_by_name = {}

@@ -104,8 +104,10 @@ def source_title(source: dict[str, Any]) -> str:
     parts = [f"{count:,} {kind}" for kind, count in source["records"].items() if count]
     if not source["old"]:
         parts.insert(0, "only in the new store")
-    if not source["new"]:
+    elif not source["new"]:
         parts.insert(0, "only in the old store")
+    elif source["old"]["name"] != source["name"]:
+        parts.insert(0, f"was {source['old']['name']}")
     return ", ".join(parts)
 
 
