@@ -47,8 +47,9 @@ _ONLY_FOR_A_TRAINER = ("context_parallel", "pack_length", "overwrite", "address"
 def command(store: str, to: str, trainer: str | None, side: _Sides | None, steps: int | None, **options: Any) -> None:
     """Write a store's samples for another trainer, or to one file.
 
-    With --for, it writes a folder with the mixed training data, the evaluation data, the tokenizer and a data card.
-    It then prints the lines to put in that trainer's config. After a failure, run it again to resume.
+    With --for, it writes a folder with the mixed training data, the evaluation data, the tokenizer with its chat
+    template, and a data card. It then prints the lines that give all of them to that trainer. After a failure, run it
+    again to resume.
 
     Without --for, it writes one row for each sample, in the format that the file's extension names. A row has
     input_ids, labels, source and line. The labels are not shifted, and are -100 where nothing is trained. A row also
@@ -85,7 +86,7 @@ def _write_folder(
     export = export_for(open_store(store_path), trainer, to, steps=steps, **options)
     job = export.job
     say(f"{export_summary(export)}\nGive {job.trainer.title} these lines:")
-    click.echo(printable(job.trainer.config(local_folder(export), job.settings, job.fingerprint)))
+    click.echo(printable(job.config(local_folder(export))))
 
 
 def _write_file(store_path: str, to: str, side: _Sides, steps: int | None, options: dict[str, Any]) -> None:

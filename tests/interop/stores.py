@@ -1,20 +1,40 @@
 """These make records for the tests of export, and work out slowly what a store or an export trains."""
 
+import json
 import os
+import runpy
+import shlex
 import subprocess
 import sys
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tests.support import ROOT, chat
 
 LOADERS = ROOT / "tests/interop/loaders"
 _WORDS = "the quick brown fox jumps over a lazy dog while rivers run down to sea".split()  # noqa: SIM905
+
+
+OWN_TEMPLATE = """\
+{{- style ~ eos_token }}
+{%- for message in messages %}<|turn|>{{ message.role }}<think>{{ message.content }}<|done|>{% endfor %}
+{%- if add_generation_prompt %}<|turn|>assistant<think>{% endif %}"""
+
+
+def own_template(folder):
+    """Return the recipe keys for a template that needs a variable, the model's EOS, and tokens that the model lacks."""
+    file = Path(folder, "own.jinja")
+    file.write_text(OWN_TEMPLATE)
+    tokens = [*(f"<|spare{number}|>" for number in range(60)), "<think>", "<|turn|>", "<|done|>"]
+    return {"chat_template": str(file), "add_tokens": tokens, "template_variables": {"style": "terse"}}
 
 
 def words(rng, least=1, most=12):
@@ -89,6 +109,38 @@ def taught_in(folder, trainer):
             weights = mask[start : end - 1] if trainer == "megatron" else mask[start + 1 : end]
             sequences.append((ids[start : end - 1], ids[start + 1 : end], weights))
     return taught(sequences)
+
+
+def make_start_model(summary):
+    """Run the command that an export's summary gives for making the model to start from. Return the model's folder."""
+    for line in summary.splitlines():
+        if line.startswith("  python "):
+            _, *arguments = shlex.split(line)
+            if not Path(arguments[-1]).exists():
+                with patch("sys.argv", arguments):
+                    runpy.run_path(arguments[0], run_name="__main__")
+            return arguments[-1]
+    return None
+
+
+def assert_writes_the_samples(tokenizer, store):
+    """Given a chat and nothing else, the tokenizer's template gives the ids of the chat's sample."""
+    samples = list(store.samples())
+    assert samples
+    for sample in samples:
+        record = json.loads(Path(sample.source).read_text().splitlines()[sample.line - 1])
+        ids = tokenizer.apply_chat_template(record["messages"], tools=record.get("tools"), return_dict=False)
+        assert ids == sample.ids.tolist()
+
+
+def assert_is_served_as_trained(folder, store):
+    """The model in this folder writes the store's samples, has a row for each token, and stops where a turn ends."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert_writes_the_samples(tokenizer, store)
+    assert AutoConfig.from_pretrained(folder).get_text_config().vocab_size >= store.manifest.tokenizer.vocab_size
+    stop_ids = torch.tensor(GenerationConfig.from_pretrained(folder).eos_token_id).flatten().tolist()
+    last_targets = {sample.ids[sample.weights() > 0][-1] for sample in store.samples()}
+    assert last_targets <= set(stop_ids)
 
 
 def run_with(trainer, script, *arguments, folder):

@@ -82,6 +82,8 @@ def test_an_export_goes_from_one_bucket_to_another_and_shows_no_credential(raysf
     for name, info in files.list_files(s3.url("exports/packs")).items():
         files.write_bytes(files.locate(f"packs/{name}"), files.read_bytes(info.location))
     assert taught_in(Path("packs/train"), "trl") == taught_by(store.samples())
+    assert yaml.safe_load(done.out)["chat_template_path"] == "./packs/tokenizer/chat_template.jinja"
+    assert Path("packs/tokenizer/chat_template.jinja").read_text() == CHATML
     card = Path("packs/README.md").read_text()
     assert "/exports/a.jsonl`" in card and "127.0.0.1" not in card
     assert not any(secret in done.out + done.err + card for secret in (KEY, SECRET))

@@ -11,6 +11,7 @@ import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from raysft.cli.export import command
 from raysft.interop.exports import job, mix
@@ -50,10 +51,13 @@ def test_the_files_train_an_epoch_of_the_store_and_datasets_opens_them(raysft, s
         assert taught_in(Path("out", split), trainer) == taught_by(an_epoch(store, side))
         assert opened[split].to_list() == rows_in(Path("out", split))
     assert len(list(Path("out/train").glob("part-*"))) > 2
-    assert contents("out/tokenizer") == store.tokenizer_files()
+    exported = contents("out/tokenizer")
+    assert exported.keys() == {*store.tokenizer_files(), "stop_ids.json"}
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        assert exported[name] == store.tokenizer_files()[name]
 
 
-@pytest.mark.parametrize("name", ["1/flat", "1/tree", "1/steerlm", "1/dataset", "2/flat", "2/tree", "2/near"])
+@pytest.mark.parametrize("name", ["1/flat", "1/tree", "1/steerlm", "1/dataset", "2/flat", "2/tree", "2/near", "3/flat"])
 def test_a_released_store_exports(raysft, name):
     store = open_store(shutil.copytree(ROOT / f"tests/release/format-{name}", "store"))
     done = raysft("export", "store", "--for", "verl", "--to", "out")
@@ -62,6 +66,13 @@ def test_a_released_store_exports(raysft, name):
         return
     assert taught_in(Path("out/train"), "verl").keys() == taught_by(store.samples()).keys()
     assert str(ROOT) not in Path("out/README.md").read_text()
+    tokenizer = AutoTokenizer.from_pretrained("out/tokenizer")
+    assert len(tokenizer) == store.manifest.tokenizer.vocab_size
+    if name == "1/steerlm":
+        assert tokenizer.chat_template is None and "No Jinja template writes SteerLM's" in done.err
+    else:
+        assert tokenizer.chat_template == store.tokenizer_files()["chat_template.jinja"].decode()
+        assert tokenizer.eos_token == "<|im_end|>"
 
 
 @pytest.fixture

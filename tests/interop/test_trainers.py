@@ -1,4 +1,7 @@
-"""Each trainer's own loader, given the lines that the command printed, trains what the store holds."""
+"""Each trainer's own loader, given the lines that the command printed, trains what the store holds.
+
+The model that the trainer saves is then served as it was trained.
+"""
 
 import json
 from pathlib import Path
@@ -9,7 +12,18 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.interop.loaders.exchange import as_transformers_reads
-from tests.interop.stores import an_epoch, plain_loss, run_with, taught, taught_by
+from tests.interop.stores import (
+    an_epoch,
+    assert_is_served_as_trained,
+    assert_writes_the_samples,
+    make_start_model,
+    plain_loss,
+    run_with,
+    taught,
+    taught_by,
+)
+
+TRL_KEYS = {"output_dir": "run", "use_cpu": True, "bf16": False, "report_to": "none", "per_device_train_batch_size": 4}
 
 
 @pytest.fixture
@@ -19,6 +33,7 @@ def export(raysft, stores):
     def run(trainer, store, *flags):
         done = raysft("export", stores[store].path, "--for", trainer, "--to", f"{store} x={len(flags)},y", *flags)
         assert done.status == 0, done.err
+        make_start_model(done.err)
         return done.out
 
     return run
@@ -46,14 +61,7 @@ def test_trl_gets_the_store_s_targets_and_its_gradient(export, stores, tiny_mode
     from trl import ScriptArguments, SFTConfig, SFTTrainer, TrlParser
 
     monkeypatch.setattr("trl.trainer.base_trainer._BaseTrainer._send_telemetry", lambda self: None)
-    extra_keys = {
-        "output_dir": "run",
-        "use_cpu": True,
-        "bf16": False,
-        "report_to": "none",
-        "per_device_train_batch_size": 4,
-    }
-    Path("trl.yaml").write_text(export("trl", "trees", *flags) + yaml.safe_dump(extra_keys))
+    Path("trl.yaml").write_text(export("trl", "trees", *flags) + yaml.safe_dump(TRL_KEYS))
     script, arguments = TrlParser((ScriptArguments, SFTConfig)).parse_args_and_config(["--config", "trl.yaml"])
     splits = datasets.load_dataset(script.dataset_name, cache_dir=str(tmp_path / "cache"))
     model, plain = (AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))
@@ -82,35 +90,59 @@ def test_trl_gets_the_store_s_targets_and_its_gradient(export, stores, tiny_mode
         torch.testing.assert_close(trained_parameter.grad, plain_parameter.grad, rtol=1e-3, atol=1e-6)
 
 
-def test_verl_gets_the_store_s_targets_and_its_loss_with_fractional_weights(export, loaded, stores, tiny_model):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
-    names = ["trees", "weighted"]
+@pytest.mark.parametrize("name", ["flat", "plain", "added"])
+def test_trl_s_command_saves_a_model_that_is_served_as_it_was_trained(export, stores, tiny_model, name, monkeypatch):
+    from trl.scripts import sft
+
+    monkeypatch.setattr("trl.trainer.base_trainer._BaseTrainer._send_telemetry", lambda self: None)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").absolute())
+    config = export("trl", name)
+    assert "model_name_or_path" not in config
+    Path("trl.yaml").write_text(config + yaml.safe_dump(TRL_KEYS | {"model_name_or_path": tiny_model, "max_steps": 1}))
+    sft.main(*sft.make_parser().parse_args_and_config(["--config", "trl.yaml"]))
+    assert_is_served_as_trained("run", stores[name])
+
+
+def test_verl_gets_the_store_s_targets_and_its_loss_with_fractional_weights(export, loaded, stores):
+    names = ["trees", "weighted", "plain", "added"]
     for name, loaded_data in zip(names, loaded("verl", *(export("verl", name) for name in names)), strict=True):
         assert_trains_the_store(loaded_data, stores[name])
+        model = AutoModelForCausalLM.from_pretrained(loaded_data["model"])
         assert loaded_data["loss"] == pytest.approx(plain_loss(model, an_epoch(stores[name])).item(), rel=2e-6)
+        if name != "trees":
+            assert_is_served_as_trained(loaded_data["saved"], stores[name])
 
 
 @pytest.mark.heavy_install
 def test_megatron_gets_the_store_s_targets_with_any_context_parallelism(export, loaded, stores):
-    cases = [("trees",), ("trees", "--context-parallel", 4), ("flat",)]
+    cases = [("trees",), ("trees", "--context-parallel", 4), ("flat",), ("plain",), ("added",)]
     for case, loaded_data in zip(
         cases, loaded("megatron", *(export("megatron", *case) for case in cases)), strict=True
     ):
         assert_trains_the_store(loaded_data, stores[case[0]])
+        if case[0] != "trees":
+            assert_writes_the_samples(AutoTokenizer.from_pretrained(loaded_data["saved"]), stores[case[0]])
+            assert_is_served_as_trained(loaded_data["model"], stores[case[0]])
 
 
 @pytest.mark.heavy_install
 def test_axolotl_gets_the_store_s_targets_with_and_without_its_own_packing(export, loaded, stores):
     packing = "sample_packing: true\neval_sample_packing: false\nattn_implementation: flex_attention\n"
-    configs = [export("axolotl", "trees"), export("axolotl", "trees") + packing, export("axolotl", "flat")]
-    for name, loaded_data in zip(["trees", "trees", "flat"], loaded("axolotl", *configs), strict=True):
+    names = ["trees", "trees", "flat", "plain", "added"]
+    configs = [export("axolotl", name) for name in names]
+    configs[1] += packing
+    for name, loaded_data in zip(names, loaded("axolotl", *configs), strict=True):
         assert_trains_the_store(loaded_data, stores[name])
+        if name != "trees":
+            assert_is_served_as_trained(loaded_data["saved"], stores[name])
 
 
 @pytest.mark.heavy_install
 def test_llama_factory_gets_the_store_s_targets(export, loaded, stores):
-    names = ["trees", "flat"]
+    names = ["trees", "flat", "plain", "added"]
     for name, loaded_data in zip(
         names, loaded("llama-factory", *(export("llama-factory", name) for name in names)), strict=True
     ):
         assert_trains_the_store(loaded_data, stores[name])
+        if name != "trees":
+            assert_is_served_as_trained(loaded_data["saved"], stores[name])

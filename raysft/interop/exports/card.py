@@ -11,9 +11,11 @@ from raysft import __version__
 from raysft.accounting.funnel import funnel_text
 from raysft.accounting.tally import Tally
 from raysft.console import printable
+from raysft.interop.exports.advice import serving_notes, start_model_command, start_model_reason, tokenizer_contents
 from raysft.interop.exports.job import ExportJob
 from raysft.interop.exports.public import is_on_hub, public_recipe
-from raysft.interop.exports.trainer import SPLITS, TOKENIZER, as_yaml
+from raysft.interop.exports.tokenizer import TOKENIZER
+from raysft.interop.exports.trainer import SPLITS, as_yaml
 from raysft.types import Side
 
 CARD = "README.md"
@@ -32,7 +34,8 @@ def render_card(job: ExportJob, counts: dict[Side, Counter[str]]) -> str:
         f"Exported by raysft {__version__} from the store {_code_span(job.store.fingerprint)}. Each row is {row}.",
         _sizes_table(counts),
         f"{trainer.title} trains on it with these lines, where `FOLDER` is a local copy of this folder:",
-        _code_block(trainer.config("FOLDER", job.settings, job.fingerprint), trainer.language),
+        _code_block(job.config("FOLDER"), trainer.language),
+        *_start_model_blocks(job, recipe),
         "## Sources",
         "The funnel counts records. Passes is how many times the training split holds the source.",
         _sources_table(job, recipe),
@@ -55,6 +58,13 @@ def _header(job: ExportJob, recipe: dict[str, Any]) -> dict[str, object]:
     data_files = [{"split": SPLITS[side], "path": f"{SPLITS[side]}/*.{job.trainer.extension}"} for side in job.mixes]
     header["configs"] = [{"config_name": "default", "data_files": data_files}]
     return header
+
+
+def _start_model_blocks(job: ExportJob, recipe: dict[str, Any]) -> list[str]:
+    if not job.start_model:
+        return []
+    command = start_model_command("FOLDER", recipe["model"], job.start_model)
+    return [start_model_reason(job), _code_block(command, "sh")]
 
 
 def _sizes_table(counts: dict[Side, Counter[str]]) -> str:
@@ -94,13 +104,11 @@ def _tokenizer_section(job: ExportJob, recipe: dict[str, Any]) -> str:
     origin = _code_span(recipe["model"])
     if job.store.model_revision:
         origin += f" at revision {_code_span(job.store.model_revision)}"
-    size = f"{tokenizer.vocab_size:,} tokens"
-    if tokenizer.added_ids:
-        size += f", of which {len(tokenizer.added_ids):,} were added"
-    return (
-        f"That of {origin}, with {size}. "
-        f"`{TOKENIZER}/` holds it, with the chat template that the samples were made with."
+    summary = (
+        f"That of {origin}, with {tokenizer.vocab_size:,} tokens. "
+        f"`{TOKENIZER}/` holds what the samples were made with: {tokenizer_contents(job)}."
     )
+    return "\n\n".join([summary, *serving_notes(job)])
 
 
 def _inputs_by_name(job: ExportJob, recipe: dict[str, Any], keys: list[str]) -> dict[str, dict[str, Any]]:

@@ -17,7 +17,8 @@ from raysft import files
 from raysft.interop.exports.filling import full_bins
 from raysft.interop.exports.folder import mark_finished
 from raysft.interop.exports.mix import ExportFile, Mix
-from raysft.interop.exports.trainer import SPLITS, ExportRows, ExportSettings, Trainer
+from raysft.interop.exports.tokenizer import TokenizerFacts
+from raysft.interop.exports.trainer import SPLITS, ConfigInputs, ExportRows, ExportSettings, Trainer
 from raysft.interop.exports.trainers import TRAINERS
 from raysft.interop.exports.unfolding import UnfoldedPacks
 from raysft.loading.fetches import fetch_of, pack_ids, read_groups
@@ -43,10 +44,27 @@ class ExportJob:
     folder: str
     fingerprint: str
     """A digest of all that decides the export's files."""
+    tokenizer: TokenizerFacts
 
     @property
     def trainer(self) -> Trainer:
         return TRAINERS[self.trainer_name]
+
+    @property
+    def start_model(self) -> str | None:
+        """The folder of the model that the user must make first, or None if the trainer's settings do it all.
+
+        Its name has the fingerprint, so a model that was made for an earlier export is never taken for it.
+        """
+        tokenizer = self.tokenizer
+        if tokenizer.is_the_model_s or (tokenizer.is_enough and self.trainer.takes_tokenizer(tokenizer)):
+            return None
+        return f"./model-{self.fingerprint}"
+
+    def config(self, folder: str) -> str:
+        """Return the lines for the trainer's config, given where the trainer will find the export."""
+        inputs = ConfigInputs(folder, self.settings, self.fingerprint, self.tokenizer, self.start_model)
+        return self.trainer.config(inputs)
 
     def name_of(self, file: ExportFile) -> str:
         """Return the file's path in the folder. It has the fingerprint, so no cache takes it for an earlier export."""
@@ -135,12 +153,14 @@ def _row_groups(job: ExportJob, mix: Mix, stretch: range, counts: Counter[str]) 
     group_starts = np.flatnonzero(np.diff(group_of_row)) + 1
     for rows in np.split(np.arange(len(samples_per_row)), group_starts):
         in_group = spread(first_samples[rows], samples_per_row[rows])
-        padded = unfolded.gather(samples[in_group], written_lengths[in_group], _pad_id(job.store))
+        padded = unfolded.gather(samples[in_group], written_lengths[in_group], _pad_id(job))
         counts.update(trained_tokens=int(np.count_nonzero(padded.weights)))
         yield ExportRows(padded, samples_per_row[rows])
 
 
-def _pad_id(store: Store) -> int:
-    """Megatron takes an untrained EOS at a sample's end for padding. EOS is the last of the stop tokens."""
-    tokenizer = store.manifest.tokenizer
+def _pad_id(job: ExportJob) -> int:
+    """Megatron takes an untrained EOS at a sample's end for padding. Mistral's EOS is the last of the stop tokens."""
+    if job.tokenizer.eos_id is not None:
+        return job.tokenizer.eos_id
+    tokenizer = job.store.manifest.tokenizer
     return tokenizer.stop_ids[-1] if tokenizer.stop_ids else tokenizer.pad_id

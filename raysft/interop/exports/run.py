@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from raysft import files
@@ -11,12 +12,15 @@ from raysft.cluster.choosing import Executors
 from raysft.cluster.executor import Executor, InProcess
 from raysft.console import counted, say
 from raysft.errors import UsageError
+from raysft.interop.exports import make_model
+from raysft.interop.exports.advice import MAKE_MODEL
 from raysft.interop.exports.card import CARD, render_card
 from raysft.interop.exports.folder import claim_folder, finished_files
 from raysft.interop.exports.job import ExportJob, write_file
 from raysft.interop.exports.mix import ExportFile, Mix, plan_files
 from raysft.interop.exports.refusals import check_carried
-from raysft.interop.exports.trainer import TOKENIZER, ExportSettings
+from raysft.interop.exports.tokenizer import TOKENIZER, exported_tokenizer
+from raysft.interop.exports.trainer import ExportSettings
 from raysft.interop.exports.trainers import TRAINERS
 from raysft.loading.mixing import position_of
 from raysft.recipe.schema import Recipe
@@ -27,8 +31,8 @@ from raysft.store.output_checks import check_output_folder, inputs_of
 from raysft.store.reader import Store, check_counts
 from raysft.types import Side
 
-_VERSION = 1
-"""Raise this whenever the same settings would give other data files, so that a restart never mixes the two."""
+_VERSION = 2
+"""Raise this whenever the same settings would give other files, so that a restart never mixes the two."""
 _FILES_PER_CPU = 16
 
 
@@ -75,10 +79,11 @@ def export_for(
 
     file_ends = [file.stretches[-1].stop for file in data_files]
     fingerprint = digest([_VERSION, trainer, settings, train.state(0), file_ends, store.manifest.recipe])[:12]
-    job = ExportJob(store, trainer, settings, mixes, packs, files.locate(to), fingerprint)
+    tokenizer_files, tokenizer = exported_tokenizer(store)
+    job = ExportJob(store, trainer, settings, mixes, packs, files.locate(to), fingerprint, tokenizer)
     check_writable(job.folder)
     with reading(store.path):
-        return _write_folder(job, data_files, overwrite=overwrite, address=address)
+        return _write_folder(job, data_files, tokenizer_files, overwrite=overwrite, address=address)
 
 
 def _make_settings(store: Store, context_parallel: int, pack_length: int | None) -> ExportSettings:
@@ -96,9 +101,16 @@ def _make_settings(store: Store, context_parallel: int, pack_length: int | None)
     return replace(settings, pack_length=length + padding)
 
 
-def _write_folder(job: ExportJob, data_files: list[ExportFile], *, overwrite: bool, address: str | None) -> Export:
+def _write_folder(
+    job: ExportJob,
+    data_files: list[ExportFile],
+    tokenizer_files: dict[str, bytes],
+    *,
+    overwrite: bool,
+    address: str | None,
+) -> Export:
     names = [job.name_of(file) for file in data_files]
-    small_files = _small_files(job, names)
+    small_files = _small_files(job, names, tokenizer_files)
     present = claim_folder(job.folder, job.fingerprint, [*names, *small_files, CARD], overwrite=overwrite)
 
     counts_by_name = finished_files(job.folder, names, present)
@@ -121,14 +133,16 @@ def _write_folder(job: ExportJob, data_files: list[ExportFile], *, overwrite: bo
     return Export(job, counts)
 
 
-def _small_files(job: ExportJob, data_file_names: list[str]) -> dict[str, bytes]:
+def _small_files(job: ExportJob, data_file_names: list[str], tokenizer_files: dict[str, bytes]) -> dict[str, bytes]:
     """Return the files that the driver writes, by name: the tokenizer's, and any others that the trainer reads."""
     names_by_split: dict[str, list[str]] = {}
     for path in data_file_names:
         split, _, name = path.partition("/")
         names_by_split.setdefault(split, []).append(name)
-    tokenizer_files = {f"{TOKENIZER}/{name}": data for name, data in job.store.tokenizer_files().items()}
-    return tokenizer_files | job.trainer.other_files(names_by_split, job.fingerprint)
+    contents = {f"{TOKENIZER}/{name}": data for name, data in tokenizer_files.items()}
+    if not job.tokenizer.mistral_file:
+        contents[MAKE_MODEL] = Path(make_model.__file__).read_bytes()
+    return contents | job.trainer.other_files(names_by_split, job.fingerprint)
 
 
 def _pick_executor(stack: ExitStack, job: ExportJob, data_files: list[ExportFile], address: str | None) -> Executor:

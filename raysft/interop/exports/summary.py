@@ -4,8 +4,10 @@ import posixpath
 
 from raysft import files
 from raysft.console import counted
+from raysft.interop.exports.advice import serving_notes, start_model_command, start_model_reason, tokenizer_contents
 from raysft.interop.exports.run import Export
-from raysft.interop.exports.trainer import SPLITS, TOKENIZER
+from raysft.interop.exports.tokenizer import TOKENIZER
+from raysft.interop.exports.trainer import SPLITS
 from raysft.types import Side
 
 _LEAST_GOOD_FILL = 0.97
@@ -22,11 +24,16 @@ def local_folder(export: Export) -> str:
 
 
 def export_summary(export: Export) -> str:
+    job = export.job
     lines = [_side_line(export, side) for side in export.counts]
-    passes = export.job.passes_by_source()
+    passes = job.passes_by_source()
     if any(count != 1 for count in passes.values()):
         lines += [f"source     {name}: {count:,.2f} times" for name, count in passes.items()]
+    lines.append(f"{TOKENIZER:<10} {tokenizer_contents(job)}")
     lines += [f"note       {note}" for note in _notes(export)]
+    if job.start_model:
+        command = start_model_command(local_folder(export), job.store.model, job.start_model)
+        lines += [start_model_reason(job), f"  {command}"]
     return "\n".join(lines)
 
 
@@ -52,12 +59,7 @@ def _notes(export: Export) -> list[str]:
         counts = export.counts["train"]
         if counts["room"] < _LEAST_GOOD_FILL * (counts["rows"] - 1) * length:  # the last pack may be nearly empty
             notes.append(f"The samples are too long to fill packs of {length:,}. Try --pack-length {4 * length}.")
-    added_ids = job.store.manifest.tokenizer.added_ids
-    if added_ids:
-        notes.append(
-            f"The store adds {counted(len(added_ids), 'token')}. Give the model the tokenizer in "
-            f"{local_folder(export)}/{TOKENIZER}, and grow its embeddings to match."
-        )
+    notes += serving_notes(job)
     if files.is_url(job.folder):
         notes.append(f"{job.trainer.title} reads local files. Copy or mount the export at {local_folder(export)}.")
     return notes

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
+from raysft.interop.exports.tokenizer import TOKENIZER, TokenizerFacts
 from raysft.interop.exports.unfolding import PaddedSamples
 from raysft.ragged import Indices, in_arrow
 from raysft.store.arrays import list_array
@@ -14,7 +15,6 @@ from raysft.types import IGNORE, Side
 
 SPLITS: dict[Side, str] = {"train": "train", "eval": "validation"}
 """Each side has a folder of this name, which is also the name of its split in `datasets`."""
-TOKENIZER = "tokenizer"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,26 @@ class ExportSettings:
     def length_multiple(self) -> int:
         """A sequence's length must be a multiple of this: context parallelism gives each worker two equal pieces."""
         return 2 * self.context_parallel if self.context_parallel > 1 else 1
+
+
+@dataclass(frozen=True)
+class ConfigInputs:
+    """The lines for a trainer's config are made from these."""
+
+    folder: str
+    """Where the trainer will find the export."""
+    settings: ExportSettings
+    fingerprint: str
+    tokenizer: TokenizerFacts
+    start_model: str | None
+    """The folder that make_model.py is to write, if the trainer's settings cannot give the model the tokenizer."""
+
+    @property
+    def tokenizer_folder(self) -> str | None:
+        """The exported tokenizer's folder, or None if transformers cannot load it."""
+        if self.tokenizer.mistral_file:
+            return None
+        return f"{self.folder}/{TOKENIZER}"
 
 
 @dataclass(frozen=True)
@@ -62,10 +82,12 @@ class Trainer:
     title: str
     columns: Callable[[ExportRows, ExportSettings], dict[str, pa.Array]]
     """It returns the columns that the trainer's loader reads."""
-    config: Callable[[str, ExportSettings, str], str]
-    """It returns the lines for the trainer's config, given the export's folder, settings and fingerprint."""
+    config: Callable[[ConfigInputs], str]
+    """It returns the lines for the trainer's config."""
     language: str
     """The language of those lines, for the data card."""
+    takes_tokenizer: Callable[[TokenizerFacts], bool] = lambda tokenizer: False
+    """It says whether the trainer's settings alone make it save a model with this changed tokenizer."""
     takes_packs: Callable[[ExportSettings], bool] = lambda settings: False
     """It says whether a row is a pack. Otherwise a row is one sample."""
     room: Callable[[Indices, ExportSettings], Indices] = lambda lengths, settings: lengths

@@ -1,7 +1,6 @@
 """The small files that a saved model needs to be served: tokenizer, template, processor and stop tokens."""
 
 import tempfile
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from raysft.files import write_files
 from raysft.formats.load_recipe import load_recipe
 from raysft.modeling.weights.pretrained import Pretrained
 from raysft.store.reader import Store
+from raysft.store.served_tokenizer import tokenizer_files
 from raysft.tokenizing.finding import TOKENIZER_FILES, ModelLocation
 from raysft.tokenizing.model_files import load_model_files
 
@@ -55,40 +55,6 @@ def _convert_tokenizer(model_name: str, contents: dict[str, bytes]) -> dict[str,
         return load_model_files(
             load_recipe(model=model_name), ModelLocation(model_name, Path(folder), templates={})
         ).files
-
-
-def tokenizer_files(store: Store) -> dict[str, bytes]:
-    """Return the store's tokenizer files. Added tokens that belong in content, such as `<think>`, are made ordinary.
-
-    Decoding with `skip_special_tokens` would else hide them from a server's reasoning and tool-call parsers.
-    """
-    contents = store.tokenizer_files()
-    added_ids = store.manifest.tokenizer.added_ids
-    if not added_ids or "tokenizer.json" not in contents:
-        return contents
-    content_tokens = store.manifest.recipe.get("content_tokens", ())
-    ordinary_tokens = {
-        token["content"]
-        for token in orjson.loads(contents["tokenizer.json"])["added_tokens"]
-        if token["id"] in added_ids and token["content"] in content_tokens
-    }
-    if not ordinary_tokens:
-        return contents
-    for name in contents.keys() & {"tokenizer.json", "tokenizer_config.json"}:
-        document = orjson.loads(contents[name])
-        _make_ordinary(document, ordinary_tokens)
-        contents[name] = orjson.dumps(document, option=orjson.OPT_INDENT_2)
-    return contents
-
-
-def _make_ordinary(document: dict[str, Any], tokens: Collection[str]) -> None:
-    """Change tokenizer.json or its config so that these tokens are not special."""
-    for token in [*document.get("added_tokens", ()), *document.get("added_tokens_decoder", {}).values()]:
-        if token["content"] in tokens:
-            token["special"] = False
-    for key in ("extra_special_tokens", "additional_special_tokens"):
-        if isinstance(document.get(key), list):
-            document[key] = [token for token in document[key] if token not in tokens]
 
 
 def generation_file(store: Store, model: Any) -> dict[str, bytes]:

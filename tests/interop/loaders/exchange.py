@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -27,6 +28,11 @@ def as_transformers_reads(batch):
             starts = [0]
         all_sequences += sequences(ids, labels, labels != -100, starts)
     return all_sequences
+
+
+def new_folder():
+    """A folder for what the trainer saves, in the test's own."""
+    return tempfile.mkdtemp(prefix="saved-", dir=Path.cwd())
 
 
 def answer(load):

@@ -1,11 +1,11 @@
-"""LLaMA-Factory's arguments, data loader and collator."""
+"""LLaMA-Factory's arguments, data loader and collator, and a step of training."""
 
 import importlib
 import sys
 from unittest.mock import MagicMock
 
 import yaml
-from exchange import answer, as_transformers_reads
+from exchange import answer, as_transformers_reads, new_folder
 
 importlib.import_module("transformers.trainer")  # it must not find the stand-in
 sys.modules["torchaudio"] = MagicMock(__spec__=None)  # for audio alone, and built against another torch
@@ -15,6 +15,7 @@ def load(lines, model):
     from llamafactory.data import SFTDataCollatorWith4DAttentionMask, get_dataset, get_template_and_fix_tokenizer
     from llamafactory.hparams import get_train_args
     from llamafactory.model import load_tokenizer
+    from llamafactory.train.tuner import run_exp
 
     keys = yaml.safe_load(lines)
     base_config = {
@@ -22,9 +23,9 @@ def load(lines, model):
         "stage": "sft",
         "do_train": True,
         "template": "chatml",
-        "output_dir": "run",
+        "output_dir": new_folder(),
     }
-    base_config |= {"do_eval": "eval_dataset" in keys, "report_to": "none"}
+    base_config |= {"do_eval": "eval_dataset" in keys, "report_to": "none", "finetuning_type": "full", "max_steps": 1}
     model_args, data_args, training_args, *_ = get_train_args(base_config | keys)
     tokenizers = load_tokenizer(model_args)
     template = get_template_and_fix_tokenizer(tokenizers["tokenizer"], data_args)
@@ -32,9 +33,13 @@ def load(lines, model):
     collator = SFTDataCollatorWith4DAttentionMask(
         template=template, pad_to_multiple_of=8, block_diag_attn=model_args.block_diag_attn, **tokenizers
     )
-    return {
+    loaded_data = {
         name.removesuffix("_dataset"): as_transformers_reads(collator(list(rows))) for name, rows in datasets.items()
     }
+    if "eval_dataset" not in keys:
+        run_exp(base_config | keys)
+        loaded_data["saved"] = training_args.output_dir
+    return loaded_data
 
 
 if __name__ == "__main__":

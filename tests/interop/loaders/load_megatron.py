@@ -1,4 +1,4 @@
-"""Megatron-Bridge's config, data set builder and collator, with no GPU."""
+"""Megatron-Bridge's config, data set builder, collator and the tokenizer that it saves, with no GPU."""
 
 import importlib.util
 import sys
@@ -6,7 +6,7 @@ import typing
 from types import SimpleNamespace
 
 import typing_extensions
-from exchange import answer, sequences
+from exchange import answer, new_folder, sequences
 
 typing.override = typing_extensions.override  # new in Python 3.12
 # These packages' `__init__` import every model, and so Transformer Engine, which needs a GPU. They are not run.
@@ -16,16 +16,19 @@ for name in ("megatron.bridge", "megatron.bridge.models", "megatron.bridge.model
 
 def load(lines, model):
     from megatron.bridge.data.builders import GPTSFTDatasetBuilder
-    from megatron.bridge.training.tokenizers.config import TokenizerConfig
     from megatron.bridge.training.tokenizers.tokenizer import build_tokenizer
+    from megatron.training.checkpointing import save_tokenizer_assets
 
     cfg = SimpleNamespace(model=SimpleNamespace(), ddp=SimpleNamespace(), train=SimpleNamespace())
+    cfg.checkpoint = SimpleNamespace(hf_source_path=model)
     exec(lines, {"cfg": cfg})
     cfg.dataset.finalize()
-    tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=model))
+    tokenizer = build_tokenizer(cfg.tokenizer)
+    checkpoint = new_folder()
+    save_tokenizer_assets(tokenizer, cfg.tokenizer, checkpoint, raise_on_error=True)
     train, validation, _ = GPTSFTDatasetBuilder(cfg.dataset, tokenizer).build()
     workers = cfg.model.context_parallel_size
-    loaded_data = {}
+    loaded_data = {"saved": f"{checkpoint}/tokenizer", "model": cfg.checkpoint.hf_source_path}
     for side, dataset in (("train", train), ("eval", validation)):
         for index in range(len(dataset or ())):
             batch = dataset.collate_fn([dataset[index]])

@@ -1,13 +1,14 @@
-"""verl's config, data set, collator and loss."""
+"""verl's config, data set, collator and loss, and the files that it saves beside a model's weights."""
 
 import shlex
 
 import torch
-from exchange import answer, sequences
+from exchange import answer, new_folder, sequences
 from hydra import compose, initialize_config_module
 from transformers import AutoModelForCausalLM
 from verl.trainer.sft_trainer import SFTTensorCollator, create_sft_dataset
 from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.utils.losses import sft_loss
 
 
@@ -26,8 +27,15 @@ def loss_of(batch, model, pad_mode):
 @torch.no_grad()
 def load(lines, model):
     with initialize_config_module("verl.trainer.config", version_base=None):
-        data = compose("sft_trainer_engine", shlex.split(lines.replace("\\\n", ""))).data
-    loaded_data = {}
+        overrides = [f"model.path={model}", "+model.override_config.attn_implementation=sdpa"]
+        config = compose("sft_trainer_engine", overrides + shlex.split(lines.replace("\\\n", "")))
+    data = config.data
+    model_config = omega_conf_to_dataclass(config.model)
+    model = model_config.local_path
+    loaded_data = {"model": model, "saved": new_folder()}
+    # Its checkpoint manager saves these three. That needs a model under FSDP, and so a GPU.
+    for part in (model_config.hf_config, model_config.generation_config, model_config.get_processor()):
+        part.save_pretrained(loaded_data["saved"])
     for side, folder in (("train", data.train_files), ("eval", data.val_files)):
         if folder:
             dataset = create_sft_dataset(folder, data, None, None, max_samples=data.train_max_samples)

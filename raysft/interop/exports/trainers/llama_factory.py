@@ -2,16 +2,22 @@
 
 import orjson
 
-from raysft.interop.exports.trainer import SPLITS, ExportSettings, Trainer, as_yaml
+from raysft.interop.exports.trainer import SPLITS, ConfigInputs, Trainer, as_yaml
 from raysft.interop.exports.trainers.axolotl import tokenized_columns
 
 
-def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
+def _config(inputs: ConfigInputs) -> str:
+    folder = inputs.folder
+    settings = inputs.settings
     # Its parser asks for the names of data sets, though it never looks them up.
     keys: dict[str, object] = {"tokenized_path": folder, "dataset": SPLITS["train"]}
     if settings.has_eval:
         keys["eval_dataset"] = SPLITS["eval"]
-    return as_yaml(keys | {"val_size": 0, "cutoff_len": settings.longest, "packing": False, "neat_packing": False})
+    keys |= {"val_size": 0, "cutoff_len": settings.longest, "packing": False, "neat_packing": False}
+    if inputs.start_model:  # It has no setting for a tokenizer, and takes that of the model's folder.
+        keys["model_name_or_path"] = inputs.start_model
+    keys["template"] = "empty"  # Many of the others replace the tokenizer's EOS or its chat template.
+    return as_yaml(keys)
 
 
 def _other_files(names_by_split: dict[str, list[str]], fingerprint: str) -> dict[str, bytes]:

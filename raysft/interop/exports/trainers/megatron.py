@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from raysft.interop.exports.trainer import SPLITS, ExportRows, ExportSettings, Trainer
+from raysft.interop.exports.trainer import SPLITS, ConfigInputs, ExportRows, ExportSettings, Trainer
 from raysft.ragged import Indices, starts_of
 
 
@@ -25,7 +25,33 @@ def _columns(rows: ExportRows, settings: ExportSettings) -> dict[str, pa.Array]:
     }
 
 
-def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
+def _config(inputs: ConfigInputs) -> str:
+    blocks = [_data_lines(inputs.folder, inputs.settings)]
+    if inputs.tokenizer_folder:
+        blocks.append(_tokenizer_lines(inputs.tokenizer_folder))
+    if inputs.start_model:
+        blocks.append(_model_lines(inputs.start_model))
+    return "\n\n".join(blocks)
+
+
+def _tokenizer_lines(tokenizer_folder: str) -> str:
+    return f"""\
+from megatron.bridge.training.tokenizers.config import TokenizerConfig
+
+cfg.tokenizer = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model={tokenizer_folder!r})"""
+
+
+def _model_lines(start_model: str) -> str:
+    """A checkpoint that is saved for transformers gets the tokenizer of `hf_source_path`, and not `cfg.tokenizer`."""
+    return f"""\
+from transformers import AutoConfig
+
+cfg.checkpoint.pretrained_checkpoint = {start_model!r}
+cfg.checkpoint.hf_source_path = {start_model!r}
+cfg.model.vocab_size = AutoConfig.from_pretrained({start_model!r}).get_text_config().vocab_size"""
+
+
+def _data_lines(folder: str, settings: ExportSettings) -> str:
     train = f"{folder}/{SPLITS['train']}"
     validation = f"{folder}/{SPLITS['eval']}" if settings.has_eval else None
     return f"""\

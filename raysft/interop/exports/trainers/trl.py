@@ -2,7 +2,8 @@
 
 import pyarrow as pa
 
-from raysft.interop.exports.trainer import SPLITS, ExportRows, ExportSettings, Trainer, as_yaml
+from raysft.interop.exports.tokenizer import TEMPLATE, TokenizerFacts
+from raysft.interop.exports.trainer import SPLITS, ConfigInputs, ExportRows, ExportSettings, Trainer, as_yaml
 
 
 def _takes_packs(settings: ExportSettings) -> bool:
@@ -17,7 +18,9 @@ def _columns(rows: ExportRows, settings: ExportSettings) -> dict[str, pa.Array]:
     return columns
 
 
-def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
+def _config(inputs: ConfigInputs) -> str:
+    folder = inputs.folder
+    settings = inputs.settings
     keys: dict[str, object] = {"dataset_name": folder}
     if settings.has_eval:
         keys["dataset_test_split"] = SPLITS["eval"]
@@ -27,7 +30,34 @@ def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
     keys["padding_free"] = _takes_packs(settings)
     if settings.length_multiple > 1:
         keys["pad_to_multiple_of"] = settings.length_multiple
-    return as_yaml(keys)
+    return as_yaml(keys | _tokenizer_keys(inputs))
 
 
-TRAINER = Trainer(title="TRL", columns=_columns, config=_config, language="yaml", takes_packs=_takes_packs)
+def _takes_tokenizer(tokenizer: TokenizerFacts) -> bool:
+    """`chat_template_path` gives the model exactly one template."""
+    return tokenizer.templates == (TEMPLATE,)
+
+
+def _tokenizer_keys(inputs: ConfigInputs) -> dict[str, object]:
+    tokenizer = inputs.tokenizer
+    if inputs.start_model:
+        return {"model_name_or_path": inputs.start_model, "chat_template_path": None}
+    if not _takes_tokenizer(tokenizer):
+        return {"chat_template_path": None}
+    if tokenizer.added_tokens:  # Given a folder, TRL also takes its added tokens and EOS, and resizes the embeddings.
+        return {"chat_template_path": inputs.tokenizer_folder}
+    # A file leaves the embeddings alone, and keeps the model's other stop tokens.
+    keys: dict[str, object] = {"chat_template_path": f"{inputs.tokenizer_folder}/{TEMPLATE}"}
+    if tokenizer.new_eos:
+        keys["eos_token"] = tokenizer.new_eos
+    return keys
+
+
+TRAINER = Trainer(
+    title="TRL",
+    columns=_columns,
+    config=_config,
+    language="yaml",
+    takes_tokenizer=_takes_tokenizer,
+    takes_packs=_takes_packs,
+)

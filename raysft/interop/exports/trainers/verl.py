@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from raysft.interop.exports.trainer import SPLITS, ExportRows, ExportSettings, Trainer
+from raysft.interop.exports.tokenizer import TokenizerFacts
+from raysft.interop.exports.trainer import SPLITS, ConfigInputs, ExportRows, ExportSettings, Trainer
 
 _DATASET_FILE = "verl_dataset.py"
 _DEFAULT_BATCH_TOKENS = 8192
@@ -28,16 +29,29 @@ def _quote_for_hydra(path: str) -> str:
     return f'"{escaped}"'
 
 
-def _config(folder: str, settings: ExportSettings, fingerprint: str) -> str:
+def _config(inputs: ConfigInputs) -> str:
+    folder = inputs.folder
+    settings = inputs.settings
     keys = {
-        "train_files": _quote_for_hydra(f"{folder}/{SPLITS['train']}"),
-        "val_files": _quote_for_hydra(f"{folder}/{SPLITS['eval']}") if settings.has_eval else "null",
-        "custom_cls.path": _quote_for_hydra(f"{folder}/{_DATASET_FILE}"),
-        "custom_cls.name": "TokenizedDataset",
-        "pad_mode": "no_padding",
-        "max_token_len_per_gpu": max(_DEFAULT_BATCH_TOKENS, settings.longest),
+        "data.train_files": _quote_for_hydra(f"{folder}/{SPLITS['train']}"),
+        "data.val_files": _quote_for_hydra(f"{folder}/{SPLITS['eval']}") if settings.has_eval else "null",
+        "data.custom_cls.path": _quote_for_hydra(f"{folder}/{_DATASET_FILE}"),
+        "data.custom_cls.name": "TokenizedDataset",
+        "data.pad_mode": "no_padding",
+        "data.max_token_len_per_gpu": max(_DEFAULT_BATCH_TOKENS, settings.longest),
     }
-    return " \\\n".join(shlex.quote(f"data.{key}={value}") for key, value in keys.items())
+    if inputs.start_model:
+        keys["model.path"] = _quote_for_hydra(inputs.start_model)
+    # verl looks for a processor only beside the tokenizer, so a model that has one must keep both in its own folder.
+    keys["model.tokenizer_path"] = "null"
+    if inputs.tokenizer_folder and not inputs.tokenizer.has_processor:
+        keys["model.tokenizer_path"] = _quote_for_hydra(inputs.tokenizer_folder)
+    return " \\\n".join(shlex.quote(f"{key}={value}") for key, value in keys.items())
+
+
+def _takes_tokenizer(tokenizer: TokenizerFacts) -> bool:
+    """verl does not grow embeddings, and it copies the model's generation config, which has the stop tokens."""
+    return not tokenizer.added_tokens and not tokenizer.new_eos
 
 
 def _other_files(names_by_split: dict[str, list[str]], fingerprint: str) -> dict[str, bytes]:
@@ -49,6 +63,7 @@ TRAINER = Trainer(
     columns=_columns,
     config=_config,
     language="sh",
+    takes_tokenizer=_takes_tokenizer,
     carries=("weights",),
     other_files=_other_files,
 )
