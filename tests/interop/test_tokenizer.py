@@ -22,6 +22,7 @@ from tests.interop.stores import (
     make_start_model,
     own_template,
     random_chats,
+    taught_by,
 )
 from tests.support import CHATML, chat, stock_template, write_jsonl
 
@@ -127,6 +128,13 @@ def test_a_model_that_was_trained_not_to_think_is_prompted_so_by_train_s_model_t
     assert exported().apply_chat_template(**options).endswith("<think>\n\n</think>\n\n")
     assert exported().apply_chat_template(**options, enable_thinking=True).endswith("assistant\n")
     assert tokenizer_files(store)["chat_template.jinja"].decode() == exported().chat_template
+
+
+def test_the_exported_tokenizer_prepares_the_same_samples_with_no_other_key(export, prepared, stores):
+    store = stores["added"]
+    export("trl", store.path)
+    again = prepared(store.manifest.recipe["sources"][0]["path"], model="it's out/tokenizer", max_length=250)
+    assert taught_by(again.samples()) == taught_by(store.samples())
 
 
 def test_variables_with_no_one_value_are_named_and_no_secret_is_written(export, prepared, chats):

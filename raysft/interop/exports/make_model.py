@@ -30,14 +30,13 @@ _ROW_MULTIPLE = 64
 
 def make_model(tokenizer_folder: Path, model: str, out: Path) -> None:
     """Write `model`, a Hub name or a folder, to the new folder `out` with this tokenizer in place of its own."""
-    from huggingface_hub import snapshot_download
     from transformers import AutoConfig, AutoTokenizer
 
     if out.exists():
         raise ValueError(f"{out} exists already. Train from it, or delete it to make it again.")
     source = Path(model).expanduser()
     if not source.is_dir():
-        source = Path(snapshot_download(model, ignore_patterns=["*/*", *_OTHER_LAYOUTS]))
+        source = _download(model)
     vocabulary = AutoTokenizer.from_pretrained(tokenizer_folder).get_vocab()
     options = {"mistral_format": False} if (source / "tekken.json").exists() else {}
     for token, token_id in AutoTokenizer.from_pretrained(source, **options).get_vocab().items():
@@ -60,6 +59,17 @@ def make_model(tokenizer_folder: Path, model: str, out: Path) -> None:
         shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(STOP_IDS))
         _add_stop_ids(folder, config, json.loads((tokenizer_folder / STOP_IDS).read_text()))
         folder.rename(out)
+
+
+def _download(model: str) -> Path:
+    """Download one copy of the weights, though a repository may hold them in several formats."""
+    from huggingface_hub import snapshot_download
+
+    unwanted = ["*/*", *_OTHER_LAYOUTS]
+    folder = Path(snapshot_download(model, ignore_patterns=[*unwanted, "pytorch_model*"]))
+    if not any(folder.glob("*.safetensors")):
+        snapshot_download(model, ignore_patterns=unwanted)
+    return folder
 
 
 def _copy_model(source: Path, folder: Path, *, with_weights: bool) -> None:
