@@ -218,7 +218,7 @@ def test_a_second_run_writes_only_what_is_missing(raysft, stores, in_many_files,
     inode = kept.stat().st_ino
     again = raysft(*arguments, "out", "--overwrite")
     assert contents("out") == contents("whole") and kept.stat().st_ino == inode
-    assert again.err.endswith(whole.err)
+    assert again.err.endswith(whole.err.replace("/whole/", "/out/"))
 
 
 @pytest.mark.parametrize("damaged", ["train/part-*", ".raysft/train-*", ".raysft/export.json", "tokenizer/*"])
