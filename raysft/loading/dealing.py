@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raysft.errors import UsageError
+from raysft.loading.runs import runs_of
 from raysft.ragged import Indices
 
 # In a model of 1B to 8B parameters, a token's work outside attention is about that of attending to 8,192 tokens.
@@ -74,20 +75,12 @@ def measure(table: pa.Table, ids: Indices) -> Measures:
     """Measure the packs of a table, which have these ids. Only their runs are read, and not their tokens."""
     if not len(ids):
         return Measures(ids, work=ids, weight=np.empty(0), longest=ids, best_tokens=ids)
-    # These arrays hold the runs of all the packs end to end.
-    length_lists = table["run_length"].combine_chunks()
-    run_lengths = length_lists.flatten().to_numpy().astype(np.int64)
-    run_parents = table["run_parent"].combine_chunks().flatten().to_numpy()
-    run_weights = table["run_weight"].combine_chunks().flatten().to_numpy()
-    runs_per_pack = length_lists.value_lengths().to_numpy()
-    first_runs = np.cumsum(runs_per_pack) - runs_per_pack
-    run_parents = np.where(run_parents < 0, -1, run_parents + np.repeat(first_runs, runs_per_pack))
-    end_depths = _end_depths(run_lengths, run_parents)
+    runs = runs_of(table)
 
     # The token at depth d attends to d tokens, counting from 1. This is the sum of that over a run.
-    attention_work = run_lengths * (2 * end_depths - run_lengths + 1) // 2
-    work_per_token = np.where(run_weights > 0, _TOKEN_WORK + _LOGITS_WORK, _TOKEN_WORK)
-    work = np.add.reduceat(attention_work + run_lengths * work_per_token, first_runs)
+    attention_work = runs.lengths * (2 * runs.end_depths - runs.lengths + 1) // 2
+    work_per_token = np.where(runs.weights > 0, _TOKEN_WORK + _LOGITS_WORK, _TOKEN_WORK)
+    work = np.add.reduceat(attention_work + runs.lengths * work_per_token, runs.firsts)
     if "patches" in table.column_names:
         work += table["patches"].fill_null(0).to_numpy() * _PATCH_WORK
 
@@ -95,23 +88,10 @@ def measure(table: pa.Table, ids: Indices) -> Measures:
         weight = table["groups"].to_numpy().astype(np.float64)
         best_tokens = table["best_tokens"].to_numpy()
     else:
-        weight = np.add.reduceat(run_weights * run_lengths, first_runs)
+        weight = np.add.reduceat(runs.weights * runs.lengths, runs.firsts)
         best_tokens = np.zeros_like(ids)
-    return Measures(ids, work, weight, longest=np.maximum.reduceat(end_depths, first_runs), best_tokens=best_tokens)
-
-
-def _end_depths(run_lengths: Indices, run_parents: Indices) -> Indices:
-    """Return the number of tokens from the root to the end of each run.
-
-    This is pointer doubling: each round adds what the ancestor has summed so far, and jumps to the ancestor's ancestor.
-    """
-    # The extra last entry, which index -1 finds, is the parent of every root.
-    ancestors = np.append(run_parents, -1)
-    depths = np.append(run_lengths, 0)
-    while (ancestors >= 0).any():
-        depths = depths + depths[ancestors]
-        ancestors = ancestors[ancestors]
-    return depths[:-1]
+    longest = np.maximum.reduceat(runs.end_depths, runs.firsts)
+    return Measures(ids, work, weight, longest=longest, best_tokens=best_tokens)
 
 
 class _Load(NamedTuple):

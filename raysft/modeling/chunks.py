@@ -6,6 +6,9 @@
 - `hidden`, of shape (targets, features), is the hidden state that predicts each target.
 - `ids` and `loss_weights`, of shape (targets,), are each target's token and loss weight.
 
+A loss is a sum. A caller that also wants its parts passes a list as `parts`, and gets tensors appended to it. End to
+end, they are each target's weighted loss. They have no gradient.
+
 Raw logits are what the layer gives, before the head. A plain linear layer takes the fast path, on which the gradients
 are worked out by hand.
 """
@@ -47,13 +50,26 @@ class Head:
 
 
 def chunked_loss(
-    layer: Any, head: Head, hidden: Tensor, ids: Tensor, loss_weights: Tensor, teacher: Teacher | None = None
+    layer: Any,
+    head: Head,
+    hidden: Tensor,
+    ids: Tensor,
+    loss_weights: Tensor,
+    teacher: Teacher | None = None,
+    parts: list[Tensor] | None = None,
 ) -> Tensor:
     """Return the weighted sum of the targets' losses."""
     if not _takes_fast_path(layer):
-        return (_losses_of_any_layer(layer, head, hidden, ids, teacher) * loss_weights).sum()
+        return sum_of_parts(_losses_of_any_layer(layer, head, hidden, ids, teacher) * loss_weights, parts)
     hidden = _in_compute_type(hidden, layer)
-    return _LinearLoss.apply(hidden, layer.weight, layer.bias, ids, loss_weights, head, _rows_of(layer), teacher)
+    return _LinearLoss.apply(hidden, layer.weight, layer.bias, ids, loss_weights, head, _rows_of(layer), teacher, parts)
+
+
+def sum_of_parts(losses: Tensor, parts: list[Tensor] | None) -> Tensor:
+    """Return the sum of some losses, and append them to `parts`."""
+    if parts is not None:
+        parts.append(losses.detach())
+    return losses.sum()
 
 
 def chunked_logprobs(layer: Any, head: Head, hidden: Tensor, ids: Tensor, loss_weights: Tensor) -> Tensor:
@@ -152,11 +168,11 @@ class _LinearLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, ids, loss_weights, head, rows, teacher = inputs
+        hidden, weight, bias, ids, loss_weights, head, rows, teacher, parts = inputs
         _, trains_weight, trains_bias = ctx.needs_input_grad[:3]
         ctx.save_for_backward(hidden, weight, bias, ids, loss_weights)
         ctx.options = _Options(head, rows, teacher, trains_weight, trains_bias)
-        loss, ctx.gradients = _linear_loss(hidden, weight, bias, ids, loss_weights, ctx.options)
+        loss, ctx.gradients = _linear_loss(hidden, weight, bias, ids, loss_weights, ctx.options, parts)
         return loss
 
     @staticmethod
@@ -170,7 +186,7 @@ class _LinearLoss(torch.autograd.Function):
         for gradient in gradients:
             if gradient is not None:
                 gradient.mul_(output_gradients[0])
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None
 
 
 class _LinearLogprobs(torch.autograd.Function):
@@ -195,7 +211,13 @@ class _LinearLogprobs(torch.autograd.Function):
 
 
 def _linear_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, loss_weights: Tensor, options: _Options
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor,
+    loss_weights: Tensor,
+    options: _Options,
+    parts: list[Tensor] | None = None,
 ) -> tuple[Tensor, _Gradients]:
     """Return the summed loss and its gradients. `weight` is the layer's matrix, of shape (vocabulary, features)."""
     head = options.head
@@ -232,7 +254,7 @@ def _linear_loss(
             chunk_teacher = None if teacher is None else teacher.select(chunk)
             losses, raw_gradient = _losses_and_gradient(raw, ids[chunk], loss_weights[chunk], head, chunk_teacher)
             raw_gradient = raw_gradient[:filled]
-            loss += losses[:filled].sum()
+            loss += sum_of_parts(losses[:filled, 0], parts)
             hidden_gradient[chunk] = raw_gradient @ matrix
             if weight_gradient is not None:
                 _add_product(weight_gradient, raw_gradient.T, chunk_hidden)

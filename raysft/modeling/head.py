@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from raysft.loading.collate import Batch
 from raysft.modeling.anatomy import unwrapped, without_ddp
-from raysft.modeling.chunks import Head, chunked_descriptions, chunked_logprobs, chunked_loss
+from raysft.modeling.chunks import Head, chunked_descriptions, chunked_logprobs, chunked_loss, sum_of_parts
 from raysft.modeling.forward import forked_rng, logits_of, target_logits
 from raysft.modeling.sliced import all_targets, sum_over_slices
 from raysft.modeling.teacher import Teacher, token_losses
@@ -32,12 +32,15 @@ heads: WeakKeyDictionary[torch.nn.Module, Head | None] = WeakKeyDictionary()
 """The head of each transformers model. It is None if it could not be learned, or failed the check before training."""
 
 
-def summed_loss(model: Any, batch: Batch, teacher: Teacher | None = None) -> Tensor:
-    """Return the weighted sum of the targets' cross-entropies. With a teacher, it is that of their divergences."""
+def summed_loss(model: Any, batch: Batch, teacher: Teacher | None = None, parts: list[Tensor] | None = None) -> Tensor:
+    """Return the weighted sum of the targets' cross-entropies. With a teacher, it is that of their divergences.
+
+    The weighted loss of each of `target_ids` is appended to `parts`, as in `chunks.py`. A slice gives only its own.
+    """
     head = head_of(model, batch)
     if head is None:
-        return plain_loss(model, batch, teacher)
-    loss = _run_in_chunks(model, batch, head, partial(chunked_loss, teacher=teacher))
+        return plain_loss(model, batch, teacher, parts)
+    loss = _run_in_chunks(model, batch, head, partial(chunked_loss, teacher=teacher, parts=parts))
     return sum_over_slices(loss, batch.get("slicing"))
 
 
@@ -60,10 +63,10 @@ def describe_targets(model: Any, batch: Batch, describe: Callable[[Tensor, Tenso
         return all_targets(descriptions.unflatten(0, ids.shape), batch)
 
 
-def plain_loss(model: Any, batch: Batch, teacher: Teacher | None = None) -> Tensor:
+def plain_loss(model: Any, batch: Batch, teacher: Teacher | None = None, parts: list[Tensor] | None = None) -> Tensor:
     """This is the slow twin of `summed_loss`. It holds the logits of every target."""
     losses = token_losses(_flat_logits(model, batch), batch["target_ids"].flatten(), teacher)
-    loss = (losses * batch["target_weights"].flatten()).sum()
+    loss = sum_of_parts(losses * batch["target_weights"].flatten(), parts)
     return sum_over_slices(loss, batch.get("slicing"))
 
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ from raysft.loading.device import start_copy, to_device
 from raysft.loading.exchange import exchanged_tables
 from raysft.loading.fetches import Fetch, read_groups
 from raysft.loading.image_keys import images_of
+from raysft.loading.loss_index import index_groups, index_packed, index_padded
 from raysft.loading.mixing import MixBy
 from raysft.loading.plan import Plan
 from raysft.loading.prefetch import map_ahead
@@ -41,6 +43,8 @@ _STEPS_AHEAD = 2
 
 class _StepToCollate(NamedTuple):
     share: Share
+    table: pa.Table
+    """The share's packs as columns."""
     pixels: Iterator[dict[str, Pixels]]
     """The steps of a fetch have this in common. Its next item is the decoded images of this step."""
 
@@ -129,6 +133,8 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
 
         self.scores: Scores | None = None
         """Set this to a model's scores of the store, and they are read with the packs."""
+        self.indexes_losses = False
+        """Set this, and the first batch of each step of `by_step` has the step's `loss_index`."""
         self.step = 0
         self._stop_step = steps
         self._tables_read_ahead: dict[range, Iterator[pa.Table]] = {}
@@ -204,7 +210,7 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         epoch = start // self.plan.steps_per_epoch
         return range(start, (epoch + 1) * self.plan.steps_per_epoch)
 
-    def _batches_by_step(self, collate: Callable[[Share], list[Batch]]) -> Iterator[tuple[int, list[Batch]]]:
+    def _batches_by_step(self, collate: Callable[[Share, pa.Table], list[Batch]]) -> Iterator[tuple[int, list[Batch]]]:
         """Yield the number and the batches of each remaining step."""
         if torch.utils.data.get_worker_info() is not None:
             raise UsageError("raysft.Batches prefetches by itself. Iterate over it directly, or set num_workers=0.")
@@ -213,7 +219,7 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
 
         def collate_step(upcoming: _StepToCollate) -> _CollatedStep:
             share = _with_pixels(upcoming.share, next(upcoming.pixels))
-            batches = collate(share)
+            batches = collate(share, upcoming.table)
             self._add_step_keys(batches, share)
             if copy_stream is not None:
                 return _CollatedStep(share.step, start_copy(batches, copy_stream))
@@ -233,8 +239,10 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
             pixels: Iterator[dict[str, Pixels]] = repeat({})
             if self.collator.decoder and self.collator.attention != "padded":
                 pixels = self._decode_images(self.collator.decoder, [images_of(share.packs) for share in shares])
+            first_row = 0
             for share in shares:
-                yield _StepToCollate(share, pixels)
+                yield _StepToCollate(share, table.slice(first_row, len(share.packs)), pixels)
+                first_row += len(share.packs)
 
     def _rank_tables(self, steps: range) -> Iterator[pa.Table]:
         """Start reading, and return an iterator that gives this rank's packs of each fetch as a table."""
@@ -273,16 +281,26 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
         """Decode the images of each step when the collating thread asks for them. `RayBatches` has tasks do this."""
         return map(decoder.decode, images_by_step)
 
-    def _collate_micro_batches(self, share: Share) -> list[Batch]:
+    def _collate_micro_batches(self, share: Share, table: pa.Table) -> list[Batch]:
         """Return `accumulation` batches. Where the share is short, the last of them have no packs."""
-        return [self.collator(share.packs[self._micro_batch_slice(number)]) for number in range(self.accumulation)]
+        batches = [self.collator(share.packs[self._micro_batch_slice(number)]) for number in range(self.accumulation)]
+        if self.indexes_losses and self._has_groups:
+            compares = OBJECTIVES[self.plan.store.objective].compares
+            batches[0]["loss_index"] = index_groups(table, batches, compares=compares)
+        elif self.indexes_losses:
+            batches[0]["loss_index"] = index_packed(table, batches)
+        return batches
 
-    def _collate_by_length(self, share: Share) -> list[Batch]:
+    def _collate_by_length(self, share: Share, table: pa.Table) -> list[Batch]:
         samples = [sample for pack in share.packs for sample in pack.samples()]
-        if not samples:
-            return [self.collator.pad([])]
         budget = self.micro_batch * self.plan.store.pack_length
-        return [self.collator.pad(bucket) for bucket in bucket_by_length(samples, budget, self.collator.apart_above)]
+        buckets = bucket_by_length(samples, budget, self.collator.apart_above) or [[]]
+        batches = [self.collator.pad(bucket) for bucket in buckets]
+        if self.indexes_losses:
+            number_of = {id(sample): number for number, sample in enumerate(samples)}
+            sample_order = np.array([number_of[id(sample)] for bucket in buckets for sample in bucket], np.int64)
+            batches[0]["loss_index"] = index_padded(table, batches, sample_order)
+        return batches
 
     def _micro_batch_slice(self, number: int) -> slice:
         return slice(number * self.micro_batch, (number + 1) * self.micro_batch)

@@ -27,10 +27,18 @@ from raysft.training.objectives.router import recording_routers
 from raysft.training.optimizer import make_optimizer
 from raysft.training.parallel import is_sharded, replicate
 from raysft.training.precision import autocast, precision_name
-from raysft.training.ranks import gather_rows, gather_step
-from raysft.training.reporting.events import ReportEvent, check_finite, evaluation_event, step_event, timed_phase
+from raysft.training.ranks import ObjectGather, gather_rows
+from raysft.training.reporting.events import (
+    RankStep,
+    ReportEvent,
+    check_finite,
+    evaluation_event,
+    step_event,
+    timed_phase,
+)
 from raysft.training.reporting.flops import cost_of, peak_flops
 from raysft.training.reporting.memory import explaining_out_of_memory, peak_memory
+from raysft.training.reporting.step_losses import StepLosses
 from raysft.training.saving import checkpoints
 from raysft.training.saving.checkpointer import Checkpointer
 from raysft.training.saving.export import save_model
@@ -44,6 +52,8 @@ class StepTotals(NamedTuple):
     figures: torch.Tensor
     """The loss, and for a loss over groups the other `FIGURES`."""
     flops: torch.Tensor
+    parts: list[torch.Tensor]
+    """The losses of the targets or answers, as `loading/loss_index.py` lays them out."""
 
 
 class _EvaluationStopped(Exception):
@@ -89,6 +99,9 @@ class Worker:
             mix_by=options.mix_by,
             device=device,
         )
+        self.batches.indexes_losses = True
+        self._step_losses = StepLosses(self.batches.plan)
+        self._gather = ObjectGather(device)
 
     def run(self, first_step: int) -> None:
         """Train from the checkpoint that has done `first_step` steps to the end, and save the model."""
@@ -193,19 +206,19 @@ class Worker:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-        by_rank, packs_by_rank = self._share_step(batches, totals, began=began, waited=waited)
+        ranks = self._share_step(batches, totals, began=began, waited=waited)
         event = step_event(
             step,
-            by_rank,
-            packs_by_rank,
+            ranks,
+            self._step_losses,
             gradient_norm=gradient_norm,
             learning_rate=learning_rate,
             seconds=time.perf_counter() - began,
             context_parallel=self.spec.options.context_parallel,
             peak_flops=self._peak_flops,
         )
-        check_finite(event)
         self.report(event)
+        check_finite(event, self.spec.store)
 
     def even_out(self, batches: list[Batch]) -> list[Batch]:
         """Add empty batches until every rank has equally many, since sharded ranks meet in every forward pass."""
@@ -221,6 +234,7 @@ class Worker:
         figure_count = len(FIGURES) if self._group_loss else 1
         figures = torch.zeros(figure_count, dtype=torch.float64, device=self.device)
         flops = torch.zeros((), dtype=torch.float64, device=self.device)
+        parts: list[torch.Tensor] = []
         baseline: torch.Tensor | float = 0.0
         if self._group_loss:
             with autocast(self.device, self.bf16):
@@ -231,25 +245,25 @@ class Worker:
             defers_sync = self._replica is not self.model and batch is not batches[-1]
             with self._replica.no_sync() if defers_sync else nullcontext():
                 with autocast(self.device, self.bf16):
-                    loss, *other_figures = self._forward(batch, baseline)
+                    loss, *other_figures = self._forward(batch, baseline, parts)
                 loss.backward()
             figures += torch.stack([loss.double(), *other_figures]).detach()
             flops += self._cost.flops(batch)
-        return StepTotals(figures, flops)
+        return StepTotals(figures, flops, parts)
 
-    def _forward(self, batch: Batch, baseline: torch.Tensor | float) -> list[torch.Tensor]:
+    def _forward(self, batch: Batch, baseline: torch.Tensor | float, parts: list[torch.Tensor]) -> list[torch.Tensor]:
         """Return the batch's part of the step's loss, with any router loss, and then of its other figures."""
         coefficient = self.spec.options.router_loss
         if not coefficient:
-            return self._objective(batch, baseline)
+            return self._objective(batch, baseline, parts)
         with recording_routers(self.model, batch) as router_loss:
-            loss, *other_figures = self._objective(batch, baseline)
+            loss, *other_figures = self._objective(batch, baseline, parts)
             return [loss + coefficient * router_loss(), *other_figures]
 
-    def _objective(self, batch: Batch, baseline: torch.Tensor | float) -> list[torch.Tensor]:
+    def _objective(self, batch: Batch, baseline: torch.Tensor | float, parts: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._group_loss:
-            return list(self._group_loss.figures(self._replica, batch, baseline))
-        return [token_loss(self._replica, batch, self.spec.options.sft_weight) / batch["num_items_in_batch"]]
+            return list(self._group_loss.figures(self._replica, batch, baseline, parts))
+        return [token_loss(self._replica, batch, self.spec.options.sft_weight, parts) / batch["num_items_in_batch"]]
 
     def _fill_missing_gradients(self) -> None:
         """Turn each None into zeros, so that a step with no image trains the projector as it does on several workers.
@@ -260,13 +274,13 @@ class Worker:
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
 
-    def _share_step(
-        self, batches: list[Batch], totals: StepTotals, *, began: float, waited: float
-    ) -> tuple[dict[str, torch.Tensor], list[list[int]]]:
-        """Return every rank's numbers and pack ids, and agree in the same call on whether to stop or checkpoint."""
+    def _share_step(self, batches: list[Batch], totals: StepTotals, *, began: float, waited: float) -> list[RankStep]:
+        """Return what every rank has of the step, and agree in the same call on whether to stop or checkpoint."""
+        on_device = [totals.figures, totals.flops[None], torch.cat(totals.parts).double()]
+        figures, flops, parts = torch.cat(on_device).cpu().split(list(map(len, on_device)))  # in one transfer
         numbers = {
-            **dict(zip(FIGURES, totals.figures.tolist(), strict=False)),
-            "flops": totals.flops.item(),
+            **dict(zip(FIGURES, figures.tolist(), strict=False)),
+            "flops": flops.item(),
             "tokens": sum(batch["tokens"] for batch in batches),
             "waited": waited,
             "memory": peak_memory(self.device),
@@ -274,12 +288,12 @@ class Worker:
             "stop_at_checkpoint": self.stop_at_checkpoint.is_set(),
             "overdue": self.checkpointer.is_overdue(time.perf_counter() - began),
         }
-        most_packs = self.batches.accumulation * self.batches.micro_batch
-        by_rank, packs_by_rank = gather_step(numbers, batches[0]["pack_ids"], most_packs=most_packs, device=self.device)
-        self._stopping = bool(by_rank["stop"].any())
-        self._stopping_at_checkpoint = bool(by_rank["stop_at_checkpoint"].any())
-        self._checkpoint_is_overdue = bool(by_rank["overdue"].any())
-        return by_rank, packs_by_rank
+        losses = batches[0]["loss_index"].add_up(parts.numpy())
+        ranks = self._gather(RankStep(numbers, batches[0]["pack_ids"], losses))
+        self._stopping = any(rank.numbers["stop"] for rank in ranks)
+        self._stopping_at_checkpoint = any(rank.numbers["stop_at_checkpoint"] for rank in ranks)
+        self._checkpoint_is_overdue = any(rank.numbers["overdue"] for rank in ranks)
+        return ranks
 
     def _end_step(self, steps_done: int) -> bool:
         """Evaluate and write a checkpoint where those are due. Return False if the workers leave work undone."""

@@ -16,9 +16,10 @@ from raysft.store.manifest import MANIFEST
 from raysft.training.driver.attempt import AttemptEnding, Reason, run_attempt
 from raysft.training.driver.placement import Placement, place_workers
 from raysft.training.driver.sizing import reserved
-from raysft.training.reporting.metrics import Metrics
+from raysft.training.reporting.metrics import Log, Metrics
 from raysft.training.reporting.outline import outline_run
-from raysft.training.reporting.trackers import LogFigures
+from raysft.training.reporting.progress import describe_spikes
+from raysft.training.reporting.spikes import find_spikes
 from raysft.training.saving.checkpoints import State, sound_state, steps_done
 from raysft.training.saving.finishing import remake_spec
 from raysft.training.spec import RunSpec
@@ -27,7 +28,7 @@ _MOST_LOST_NODES = 10
 """If more nodes go with no notice between two checkpoints, it is likely the run itself that takes them down."""
 
 
-def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: LogFigures, began: float) -> None:
+def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: Log, began: float) -> None:
     """Make attempts until one saves the model, or raise once too many have failed.
 
     `state` is that of the newest sound checkpoint. `began` is the `time.monotonic` at which the phase `starting` began.
@@ -37,13 +38,16 @@ def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: LogFig
     spec = _settle_on_cluster(spec, state)
     say(outline_run(spec))
     endings_since_checkpoint: Counter[Reason] = Counter()
-    with closing(Metrics(spec.run, steps_done(state), spec.steps, spec.options.log_every, log)) as metrics:
+    source_names = [source.name for source in spec.store.manifest.sources]
+    metrics = Metrics(spec.run, steps_done(state), spec.steps, spec.options.log_every, log, source_names)
+    with closing(metrics):
         while True:
             with reserved(spec.options) as placement:
                 _check_nodes(spec)
             _say_padding(spec, placement)
             ending = run_attempt(spec, placement, steps_done(state), lock, metrics, began)
             if ending.reason is Reason.FINISHED:
+                say("\n".join(describe_spikes(find_spikes(metrics.events(), spec.store), spec.store.path)))
                 return
 
             began = time.monotonic()

@@ -59,13 +59,16 @@ class GroupLoss:
             dist.all_reduce(totals)
         return (log_ratio / count.clamp(min=1)).clamp(min=0)
 
-    def figures(self, model: Any, batch: Batch, baseline: Tensor | float) -> Tensor:
+    def figures(self, model: Any, batch: Batch, baseline: Tensor | float, parts: list[Tensor] | None = None) -> Tensor:
         """Return the batch's part of its step's `FIGURES`."""
-        sums = self.sums(model, batch, baseline)
+        sums = self.sums(model, batch, baseline, parts)
         return self.means(sums, groups=batch["num_items_in_batch"], best_tokens=batch["best_tokens_in_batch"])
 
-    def sums(self, model: Any, batch: Batch, baseline: Tensor | float) -> Tensor:
-        """Return the `FIGURES`, each summed over the batch's groups, and then the cross-entropy of its best answers."""
+    def sums(self, model: Any, batch: Batch, baseline: Tensor | float, parts: list[Tensor] | None = None) -> Tensor:
+        """Return the `FIGURES`, each summed over the batch's groups, and then the cross-entropy of its best answers.
+
+        The loss of each pair or lone answer is appended to `parts`, and then each answer's summed SFT term.
+        """
         if self.name == "reward":
             outputs = answer_rewards(model, batch)
             rewards = outputs
@@ -74,9 +77,14 @@ class GroupLoss:
             rewards = self._implicit_rewards(outputs, batch)
 
         if self.name == "kto":
-            figures = self._kto_figures(rewards, batch, baseline)
+            losses, margins = self._kto_losses(rewards, batch, baseline)
+            weights = 1.0
         else:
-            figures = self._pair_figures(rewards, batch)
+            losses, margins = self._pair_losses(rewards, batch)
+            weights = batch["pair_weights"]
+        if parts is not None:
+            parts += [losses.detach(), -self.options.sft_weight * outputs.detach()]
+        figures = (torch.stack([losses, margins > 0, margins]) * weights).sum(1)
         cross_entropy = -(outputs * batch["answer_is_best"]).sum()
         return torch.cat([figures, cross_entropy[None]])
 
@@ -94,15 +102,16 @@ class GroupLoss:
             logprobs = logprobs / batch["answer_tokens"]
         return self.options.beta * logprobs
 
-    def _kto_figures(self, rewards: Tensor, batch: Batch, baseline: Tensor | float) -> Tensor:
+    def _kto_losses(self, rewards: Tensor, batch: Batch, baseline: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Return the loss and the margin of each answer."""
         is_good = batch["answer_scores"] > 0
         above_baseline = rewards - self.options.beta * baseline
         margins = torch.where(is_good, above_baseline, -above_baseline)
         weights = torch.where(is_good, self.options.desirable_weight, self.options.undesirable_weight)
-        losses = weights * torch.sigmoid(-margins)
-        return torch.stack([losses, margins > 0, margins]).sum(1)
+        return weights * torch.sigmoid(-margins), margins
 
-    def _pair_figures(self, rewards: Tensor, batch: Batch) -> Tensor:
+    def _pair_losses(self, rewards: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the loss and the margin of each pair."""
         better, worse = rewards[batch["pairs"]]
         margins = better - worse
         if self.name == "ipo":
@@ -111,7 +120,7 @@ class GroupLoss:
             losses = -logsigmoid(margins - self.options.simpo_gamma)
         else:
             losses = -logsigmoid(margins)
-        return (torch.stack([losses, margins > 0, margins]) * batch["pair_weights"]).sum(1)
+        return losses, margins
 
 
 def choose_group_loss(store: Store, options: LossOptions) -> GroupLoss | None:

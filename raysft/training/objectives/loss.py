@@ -26,9 +26,14 @@ def loss(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
     return summed_loss(model, batch) / batch["num_items_in_batch"]
 
 
-def token_loss(model: torch.nn.Module, batch: Batch, sft_weight: float) -> torch.Tensor:
-    """Return the batch's summed loss: its divergence from a teacher whose scores it has, or else its cross-entropy."""
+def token_loss(
+    model: torch.nn.Module, batch: Batch, sft_weight: float, parts: list[torch.Tensor] | None = None
+) -> torch.Tensor:
+    """Return the batch's summed loss: its divergence from a teacher whose scores it has, or else its cross-entropy.
+
+    The weighted loss of each target is appended to `parts`.
+    """
     teacher = None
     if "scored" in batch:
         teacher = teacher_of(batch["scored"], sft_weight)
-    return summed_loss(model, batch, teacher)
+    return summed_loss(model, batch, teacher, parts)

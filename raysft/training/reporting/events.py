@@ -8,17 +8,31 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
 from raysft.errors import RaysftError
+from raysft.loading.loss_index import SampleLosses
+from raysft.store.reader import Store
 from raysft.training.eval_sums import add_sources, mean_figures
 from raysft.training.objectives.group_loss import FIGURES, GroupLoss
+from raysft.training.reporting.progress import describe_records
+from raysft.training.reporting.step_losses import StepLosses
 
 Event = dict[str, Any]
 ReportEvent = Callable[[Event], None]
+
+
+class RankStep(NamedTuple):
+    """What one rank tells the others of a step."""
+
+    numbers: dict[str, float]
+    pack_ids: list[int]
+    losses: SampleLosses
 
 
 @contextmanager
@@ -32,8 +46,8 @@ def timed_phase(report: ReportEvent, name: str) -> Iterator[None]:
 
 def step_event(
     step: int,
-    by_rank: dict[str, torch.Tensor],
-    packs_by_rank: list[list[int]],
+    ranks: list[RankStep],
+    step_losses: StepLosses,
     *,
     gradient_norm: torch.Tensor,
     learning_rate: float,
@@ -42,6 +56,8 @@ def step_event(
     peak_flops: float | None,
 ) -> Event:
     """Return a step's event, from each rank's numbers. Each run of `context_parallel` ranks has the same packs."""
+    by_rank = {name: np.array([rank.numbers[name] for rank in ranks]) for name in ranks[0].numbers}
+    packs_by_rank = [rank.pack_ids for rank in ranks[::context_parallel]]
     if isinstance(gradient_norm, DTensor):
         gradient_norm = gradient_norm.full_tensor()
     mfu = None
@@ -58,16 +74,18 @@ def step_event(
         "mfu": mfu,
         "peak_memory": int(by_rank["memory"].max()),
         "waited": float(by_rank["waited"].max()),
-        "ranks": packs_by_rank[::context_parallel],
+        "ranks": packs_by_rank,
+        **step_losses.describe([rank.losses for rank in ranks], list(chain.from_iterable(packs_by_rank))),
     }
 
 
-def check_finite(event: Event) -> None:
+def check_finite(event: Event, store: Store) -> None:
     """Raise if the loss or the gradient norm of a step's event is infinite or NaN."""
     if not math.isfinite(event["loss"] + event["gradient_norm"]):
         raise RaysftError(
             f"step {event['step']} has a loss of {event['loss']} and a gradient norm of {event['gradient_norm']}, "
-            f"on packs {event['ranks']}. Lower --learning-rate, or look at those packs with `raysft inspect`."
+            f"on packs {event['ranks']}. Lower --learning-rate, or look at its worst records:\n"
+            + "\n".join(describe_records(event["worst"], store.path))
         )
 
 

@@ -4,30 +4,36 @@
 transformers.
 """
 
+import math
 import re
 import tempfile
+import textwrap
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import median_low
 from typing import Any
 
 import orjson
+import xxhash
 from tensorboardX import SummaryWriter
 
 from raysft import files
-from raysft.console import say
+from raysft.console import printable, say
 from raysft.training.reporting.progress import describe_evaluation, describe_event, describe_steps
 
 METRICS = "metrics.jsonl"
 _UPLOAD_EVERY_SECONDS = 60.0
 _PLOTTED_AS_THEY_ARE = ("loss", "accuracy", "margin", "gradient_norm", "learning_rate")
 
+Log = Callable[[dict[str, float | str], int], None]
+"""It takes figures and texts by name, and their step."""
+
 
 class Metrics:
-    """This records a run's events from `first_step` on. `log` passes figures, with their step, to the trackers.
+    """This records a run's events from `first_step` on. `log` passes them on to the trackers.
 
     A remote run is recorded in a local folder, which is uploaded every minute and at each checkpoint.
     """
@@ -38,12 +44,14 @@ class Metrics:
         first_step: int,
         total_steps: int,
         log_every: int,
-        log: Callable[[dict[str, float], int], None] | None = None,
+        log: Log | None = None,
+        source_names: Sequence[str] = (),
     ) -> None:
         self._run = run
         self._total_steps = total_steps
         self._log_every = log_every
         self._log = log
+        self._source_tags = _source_tags(source_names)
         self._staging = None
         self._folder = Path(run)
         if files.is_url(run):
@@ -84,6 +92,10 @@ class Metrics:
         self._recent_seconds.clear()
         return lost_steps
 
+    def events(self) -> list[dict[str, Any]]:
+        """Return the events of the whole run, with those from before it was resumed."""
+        return _events_before((self._folder / METRICS).read_bytes(), self._steps_done)
+
     def close(self) -> None:
         self._board.close()
         self._file.close()
@@ -108,7 +120,10 @@ class Metrics:
         figures["data_wait"] = event["waited"] / event["seconds"]
         figures["peak_memory_gb"] = event["peak_memory"] / 1e9
         figures["mfu"] = event["mfu"]
-        self._plot({f"train/{name}": figure for name, figure in figures.items() if figure is not None}, step)
+        figures["worst_loss"] = event["worst"][0]["loss"]
+        figures["worst"] = "\n".join(map(_record_text, event["worst"]))
+        plotted = {f"train/{name}": figure for name, figure in figures.items() if figure is not None}
+        self._plot(plotted | self._by_source("train_by_source", event["sources"]), step)
 
         self._unprinted_steps.append(event)
         self._recent_seconds.append(event["seconds"])
@@ -122,15 +137,23 @@ class Metrics:
         loss_by_source = event["sources"]
         overall = {key.removeprefix("eval_"): figure for key, figure in event.items() if key.startswith("eval_")}
         figures = {f"eval/{name}": figure for name, figure in overall.items()}
-        for source, loss in loss_by_source.items():
-            figures[f"eval_by_source/{_source_tag(source)}"] = loss
-        self._plot(figures, steps_done)
+        self._plot(figures | self._by_source("eval_by_source", loss_by_source), steps_done)
         for line in describe_evaluation(steps_done, overall, loss_by_source):
             say(line)
 
-    def _plot(self, figures: dict[str, float], step: int) -> None:
+    def _by_source(self, section: str, loss_by_source: dict[str, float]) -> dict[str, float]:
+        figures = {}
+        for source, loss in loss_by_source.items():
+            tag = self._source_tags.get(source) or _plain_tag(source)
+            figures[f"{section}/{tag}"] = loss
+        return figures
+
+    def _plot(self, figures: dict[str, Any], step: int) -> None:
         for name, figure in figures.items():
-            self._board.add_scalar(name, figure, step)
+            if isinstance(figure, str):
+                self._board.add_text(name, textwrap.indent(figure, "    "), step)  # indented, it is not Markdown
+            elif math.isfinite(figure):  # tensorboardX would print a warning
+                self._board.add_scalar(name, figure, step)
         if self._log:
             self._log(figures, step)
 
@@ -143,7 +166,22 @@ class Metrics:
                 files.write_bytes(files.join(self._run, path.relative_to(self._folder).as_posix()), path.read_bytes())
 
 
-def _source_tag(source: str) -> str:
+def _record_text(record: dict[str, Any]) -> str:
+    file = printable(record["source"]).replace("\n", "\\n")
+    return f"{record['loss']:.4f}  {file}:{record['line']}"
+
+
+def _source_tags(names: Sequence[str]) -> dict[str, str]:
+    """Return what the trackers call each source. Names that would look alike there, or be empty, get their hash."""
+    tags = {name: _plain_tag(name) for name in names}
+    uses = Counter(tags.values())
+    for name, tag in tags.items():
+        if not tag or (uses[tag] > 1 and tag != name):
+            tags[name] = f"{tag}_{xxhash.xxh32_hexdigest(name.encode())}"
+    return tags
+
+
+def _plain_tag(source: str) -> str:
     """Return a source's name, which may be a long path, in a form that the trackers accept."""
     return re.sub(r"[^-.0-9A-Za-z]", "_", source)[-200:].strip("._")
 

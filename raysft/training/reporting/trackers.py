@@ -20,15 +20,15 @@ from raysft import files
 from raysft.console import say
 from raysft.errors import RaysftError
 from raysft.modeling.weights.pretrained import first_line
+from raysft.training.reporting.metrics import Log
 from raysft.training.spec import RunSpec
 
-LogFigures = Callable[[dict[str, float], int], None]
-"""It takes figures by name, and their step."""
 _IDS_FILE = "trackers.json"
+_ARTIFACT_EVERY_SECONDS = 300.0
 
 
 @contextmanager
-def tracking(spec: RunSpec) -> Iterator[LogFigures]:
+def tracking(spec: RunSpec) -> Iterator[Log]:
     """Open the run in each tracker of `report_to`, and yield a function that logs to them all.
 
     A tracker that cannot be opened is an error. One that fails later is dropped with a warning.
@@ -45,9 +45,9 @@ def tracking(spec: RunSpec) -> Iterator[LogFigures]:
         "store": files.redact(spec.store.path),
         "fingerprint": spec.store.fingerprint,
     }
-    logs: dict[str, LogFigures] = {}
+    logs: dict[str, Log] = {}
 
-    def log_to_all(figures: dict[str, float], step: int) -> None:
+    def log_to_all(figures: dict[str, float | str], step: int) -> None:
         for tracker in list(logs):
             try:
                 logs[tracker](figures, step)
@@ -77,9 +77,7 @@ def tracking(spec: RunSpec) -> Iterator[LogFigures]:
 
 
 @contextmanager
-def _open_wandb(
-    folder: str, name: str, settings: dict[str, Any], earlier_id: str | None
-) -> Iterator[tuple[str, LogFigures]]:
+def _open_wandb(folder: str, name: str, settings: dict[str, Any], earlier_id: str | None) -> Iterator[tuple[str, Log]]:
     import wandb
 
     with wandb.init(
@@ -94,9 +92,7 @@ def _open_wandb(
 
 
 @contextmanager
-def _open_mlflow(
-    folder: str, name: str, settings: dict[str, Any], earlier_id: str | None
-) -> Iterator[tuple[str, LogFigures]]:
+def _open_mlflow(folder: str, name: str, settings: dict[str, Any], earlier_id: str | None) -> Iterator[tuple[str, Log]]:
     import mlflow
     from mlflow.entities import Metric
 
@@ -115,18 +111,57 @@ def _open_mlflow(
         if earlier_id is None:  # MLflow lets no parameter change
             mlflow.log_params(settings)
 
-        def log(figures: dict[str, float], step: int) -> None:
+        texts = _MlflowTexts(client, run_id)
+
+        def log(figures: dict[str, float | str], step: int) -> None:
             now_ms = int(time.time() * 1000)
-            metrics = [Metric(key, figure, now_ms, step) for key, figure in figures.items()]
+            metrics = []
+            for key, figure in figures.items():
+                if isinstance(figure, str):
+                    texts.add(key, figure, step)
+                else:
+                    metrics.append(Metric(key, figure, now_ms, step))
             client.log_batch(run_id, metrics, synchronous=False)
 
         try:
             yield run_id, log
         finally:
+            texts.upload()
             mlflow.flush_async_logging()
 
 
-_TRACKERS: dict[str, Callable[..., AbstractContextManager[tuple[str, LogFigures]]]] = {
+class _MlflowTexts:
+    """MLflow has no text for a step. So those of many steps go into one artifact, such as train/worst/00000120.txt."""
+
+    def __init__(self, client: Any, run_id: str) -> None:
+        self._client = client
+        self._run_id = run_id
+        self._waiting: dict[str, list[tuple[int, str]]] = {}
+        self._last_upload = time.monotonic()
+        self._has_failed = False
+
+    def add(self, name: str, text: str, step: int) -> None:
+        if self._has_failed:
+            return
+        self._waiting.setdefault(name, []).append((step, text))
+        if time.monotonic() - self._last_upload > _ARTIFACT_EVERY_SECONDS:
+            self.upload()
+
+    def upload(self) -> None:
+        """Write the waiting texts. Artifacts may need other credentials than metrics, which go on if this fails."""
+        try:
+            for name, texts in self._waiting.items():
+                first_step, _ = texts[0]
+                content = "".join(f"step {step}\n{text}\n\n" for step, text in texts)
+                self._client.log_text(self._run_id, content, f"{name}/{first_step:08d}.txt")
+        except Exception as error:
+            self._has_failed = True
+            say(f"Warning: mlflow takes no artifacts, so it lacks the worst records: {files.redact(first_line(error))}")
+        self._waiting.clear()
+        self._last_upload = time.monotonic()
+
+
+_TRACKERS: dict[str, Callable[..., AbstractContextManager[tuple[str, Log]]]] = {
     "wandb": _open_wandb,
     "mlflow": _open_mlflow,
 }

@@ -1,0 +1,46 @@
+"""The runs of a table of packs, as arrays in which those of all the packs lie end to end."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raysft.ragged import Indices, starts_of
+from raysft.store.arrays import list_lengths
+
+
+class Runs(NamedTuple):
+    """`firsts` has the number of each pack's first run. The other arrays have an entry for each run."""
+
+    firsts: Indices
+    lengths: Indices
+    parents: Indices
+    """The number of its parent among all the runs, or -1."""
+    weights: NDArray[np.float32]
+    end_depths: Indices
+
+
+def runs_of(packs: pa.Table) -> Runs:
+    length_lists = packs["run_length"].combine_chunks()
+    runs_per_pack = list_lengths(length_lists)
+    firsts = starts_of(runs_per_pack)
+    lengths = length_lists.flatten().to_numpy().astype(np.int64)
+    parents = packs["run_parent"].combine_chunks().flatten().to_numpy()
+    parents = np.where(parents < 0, -1, parents + np.repeat(firsts, runs_per_pack))
+    weights = packs["run_weight"].combine_chunks().flatten().to_numpy()
+    return Runs(firsts, lengths, parents, weights, _end_depths(lengths, parents))
+
+
+def _end_depths(run_lengths: Indices, run_parents: Indices) -> Indices:
+    """Return the number of tokens from the root to the end of each run.
+
+    This is pointer doubling: each round adds what the ancestor has summed so far, and jumps to the ancestor's ancestor.
+    """
+    # The extra last entry, which index -1 finds, is the parent of every root.
+    ancestors = np.append(run_parents, -1)
+    depths = np.append(run_lengths, 0)
+    while (ancestors >= 0).any():
+        depths = depths + depths[ancestors]
+        ancestors = ancestors[ancestors]
+    return depths[:-1]

@@ -1,0 +1,172 @@
+"""Finding the steps that spiked, among the events of a run. docs/training.md states the rule for users.
+
+One bad record hardly moves the mean of a large step, so records are judged one by one. A step's event lists its
+`suspects` for that, and the `medians` of its sources' records, from which the usual loss is taken. Steps that an earlier
+release logged have no key about sources or records.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from statistics import median_low
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raysft.store.reader import Store
+
+LEAST_EXCESS = 1.75
+"""An outlier's loss is more than this above the usual one. Each of its tokens is then about 6 times less likely."""
+
+_CHANCE_TOKENS = 15
+"""Half of the excess of a record with this many trained tokens is put down to chance."""
+_GROUP_FACTOR = 4
+"""A loss over groups must also be this many times the usual one, since IPO's has a far larger scale than DPO's."""
+_NEIGHBOURS = 10
+"""The usual loss is a median over this many steps on either side."""
+_LEAST_SOURCE_SAMPLES = 20
+"""A smaller source has no usual loss of its own. It may be all noise."""
+
+_EARLIER_STEPS = 20
+_LEAST_EARLIER_STEPS = 5
+_JUMP_FACTOR = 1.5
+_JUMP_MARGIN = 0.1
+"""Without this, every ripple in a loss near 0 would be a jump."""
+
+_Event = dict[str, Any]
+
+
+class Spike(NamedTuple):
+    step: int
+    loss: float
+    """The step's loss."""
+    excess: float
+    """How far its loss, or that of one of its records, lay above the usual one."""
+    jumped_from: float | None
+    """The median loss of the steps before it, if the loss of the whole step jumped."""
+    records: list[dict[str, Any]]
+    """Its outliers, the furthest first, or its worst records if it has none."""
+
+
+class _Outlier(NamedTuple):
+    excess: float
+    step: int
+    record: dict[str, Any]
+
+
+def discount(tokens: Any) -> Any:
+    """Return the share of an excess that counts, for a mean over this many tokens. With 0, it is no such mean."""
+    return np.where(tokens > 0, tokens / (tokens + _CHANCE_TOKENS), 1.0)
+
+
+def find_spikes(events: Sequence[_Event], store: Store) -> list[Spike]:
+    """Return the steps that spiked, in order."""
+    steps = [event for event in events if "step" in event and event["loss"] is not None]
+    outliers_by_step = _outliers_by_step(steps, store)
+    jumps = _jumps(steps)
+    spikes = []
+    for event in steps:
+        outliers = outliers_by_step.get(event["step"], [])
+        jumped_from = jumps.get(event["step"])
+        excesses = [outlier.excess for outlier in outliers]
+        if jumped_from is not None:
+            excesses.append(event["loss"] - jumped_from)
+        if excesses:
+            records = [outlier.record for outlier in outliers] or event.get("worst", [])
+            spikes.append(Spike(event["step"], event["loss"], max(excesses), jumped_from, records))
+    return spikes
+
+
+def _outliers_by_step(steps: Sequence[_Event], store: Store) -> dict[int, list[_Outlier]]:
+    """Return each step's outliers, the furthest first. A record that is one in several steps counts in one of them."""
+    usual_losses = _UsualLosses(steps, store)
+    outliers = []
+    for event in steps:
+        for record in event.get("suspects", ()):
+            excess = _excess(record, usual_losses.of(record["name"], event["step"]))
+            if excess > LEAST_EXCESS:
+                outliers.append(_Outlier(excess, event["step"], record))
+
+    outliers_by_step = defaultdict(list)
+    named_records = set()
+    for outlier in sorted(outliers, key=lambda outlier: -outlier.excess):
+        file_and_line = (outlier.record["source"], outlier.record["line"])
+        if file_and_line not in named_records:
+            named_records.add(file_and_line)
+            outliers_by_step[outlier.step].append(outlier)
+    return outliers_by_step
+
+
+def _excess(record: dict[str, Any], usual_loss: float) -> float:
+    if not record["tokens"] and record["loss"] < _GROUP_FACTOR * usual_loss:
+        return 0.0
+    return float((record["loss"] - usual_loss) * discount(record["tokens"]))
+
+
+def _jumps(steps: Sequence[_Event]) -> dict[int, float]:
+    """Return, for each step whose loss jumped, the median loss of the steps before it.
+
+    The loss of one of its sources must have jumped too. Otherwise the step only drew more of a harder source.
+    """
+    jumps = {}
+    earlier: deque[float] = deque(maxlen=_EARLIER_STEPS)
+    earlier_by_source: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_EARLIER_STEPS))
+    for event in steps:
+        loss_by_source = event.get("sources", {"": event["loss"]})
+        source_jumps = (_is_jump(earlier_by_source[name], loss) for name, loss in loss_by_source.items())
+        if _is_jump(earlier, event["loss"]) and any(source_jumps):
+            jumps[event["step"]] = median_low(earlier)
+        earlier.append(event["loss"])
+        for name, loss in loss_by_source.items():
+            earlier_by_source[name].append(loss)
+    return jumps
+
+
+def _is_jump(earlier: Sequence[float], loss: float) -> bool:
+    """Compare with the second highest of the earlier losses, so that one spike does not hide the next."""
+    if len(earlier) < _LEAST_EARLIER_STEPS:
+        return False
+    return loss > _JUMP_FACTOR * sorted(earlier)[-2] + _JUMP_MARGIN
+
+
+class _Series:
+    """A loss at each of some steps."""
+
+    def __init__(self) -> None:
+        self._steps: list[int] = []
+        self._losses: list[float] = []
+
+    def add(self, step: int, loss: float) -> None:
+        self._steps.append(step)
+        self._losses.append(loss)
+
+    def usual_at(self, step: int) -> float:
+        """Return the median around a step. It looks no further ahead than back, so it follows a loss that falls."""
+        index = bisect_left(self._steps, step)
+        reach = min(_NEIGHBOURS, max(1, index))
+        return median_low(self._losses[max(0, index - reach) : index + reach + 1])
+
+
+class _UsualLosses:
+    """The loss of an ordinary record, by source and step."""
+
+    def __init__(self, steps: Sequence[_Event], store: Store) -> None:
+        self._samples: Counter[str] = Counter()
+        for shard in store.shards():
+            self._samples[shard.source] += shard.samples
+        self._overall = _Series()
+        self._by_source: dict[str, _Series] = defaultdict(_Series)
+        for event in steps:
+            medians = event.get("medians")
+            if not medians:
+                continue
+            self._overall.add(event["step"], median_low(medians.values()))
+            for name, median in medians.items():
+                self._by_source[name].add(event["step"], median)
+
+    def of(self, name: str, step: int) -> float:
+        """Return that of the source, or that of the middle source if it is higher."""
+        overall = self._overall.usual_at(step)
+        if self._samples[name] < _LEAST_SOURCE_SAMPLES:
+            return overall
+        return max(overall, self._by_source[name].usual_at(step))
