@@ -19,6 +19,7 @@ from tests.images.families import FAMILIES, OTHER, picture, release
 from tests.support import chat, write_jsonl
 from tests.training.grouped import first_step
 from tests.training.runs import assert_same_training, run_here, weights
+from tests.training.test_step_losses import first_event
 
 PROJECTOR = re.compile("merger|projector|connector")
 TOWER = re.compile("visual|vision")
@@ -70,6 +71,16 @@ def test_text_and_images_mix_on_several_workers(jobs, tmp_path):
         wanted, whole, _ = first_step(store, tmp_path / "alone", **options | {"context_parallel": 1})
         assert torch.allclose(figures[0], wanted[0], atol=1e-5), name
         assert (gradient - whole).norm() < 1e-5 * whole.norm(), name
+
+
+def test_a_step_s_worst_records_have_the_losses_of_their_samples_alone(qwen, tmp_path):
+    rows = [chat("What?", "A river.", image=f"{index}.png") for index in range(4)] + [chat("What?", "Bread.")]
+    store = stored(tmp_path, qwen, rows, max_length=160)
+    event, worker = first_event(store, tmp_path / "run")
+    padded = raysft.Collator.for_store(store, "padded")
+    with torch.no_grad():
+        losses = {sample.line: float(raysft.loss(worker.model, padded.pad([sample]))) for sample in store.samples()}
+    assert {record["line"]: record["loss"] for record in event["worst"]} == pytest.approx(losses, rel=1e-5)
 
 
 @pytest.mark.parametrize(("vision", "rank"), [("none", 0), ("projector", 0), ("all", 0), ("projector", 2), ("all", 2)])

@@ -19,7 +19,7 @@ from raysft.training.loop import Worker
 from raysft.training.lora import adapter_summary
 from raysft.training.reporting import trackers
 from tests import support
-from tests.loading.stores import slow_loss
+from tests.loading.stores import random_samples, slow_loss, write_store
 from tests.training.grouped import nearby_model, rated_store
 from tests.training.runs import assert_same_training, model_folder, run_here, spec_for, weights
 
@@ -136,6 +136,43 @@ def test_a_run_and_its_resumption_report_to_one_run_of_each_tracker(store, tmp_p
     assert run.data.params["fingerprint"] == store.fingerprint and "eval_by_source/other" in run.data.metrics
     logged = b"".join(file.read_bytes() for file in tmp_path.glob(f"wandb/offline-run-*/run-{ids['wandb']}.wandb"))
     assert all(repr(loss)[:12].encode() in logged for loss in losses) and b"eval_by_source/other" in logged
+
+
+def test_each_tracker_gets_every_source_s_loss_and_the_worst_records(shallow_model, tmp_path, train, offline):
+    import mlflow
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    names = ["数据.jsonl", "模型.jsonl", "a/b", "a_b", "..", "s3://bucket/" + "long/" * 80 + "*.jsonl"]
+    sources = {name: random_samples(1, seed, source="<b>\x1b.jsonl") for seed, name in enumerate(names)}
+    store = write_store(tmp_path / "store", sources, model=shallow_model)
+    train(store, tmp_path / "run", steps=1, global_batch=6, report_to=["wandb", "mlflow"])
+    ids = json.loads((tmp_path / "run/trackers.json").read_text())
+    [event] = (event for event in support.read_jsonl(tmp_path / "run/metrics.jsonl") if "step" in event)
+    worst = f"{event['worst'][0]['loss']:.4f}  <b>\\x1b.jsonl:1"
+
+    metrics = mlflow.MlflowClient().get_run(ids["mlflow"]).data.metrics
+    by_source = {name: loss for name, loss in metrics.items() if name.startswith("train_by_source/")}
+    assert list(event["sources"]) == names and sorted(by_source.values()) == sorted(event["sources"].values())
+    assert by_source["train_by_source/a_b"] == event["sources"]["a_b"]
+    assert mlflow.artifacts.load_text(f"runs:/{ids['mlflow']}/train/worst/00000000.txt") == f"step 0\n{worst}\n\n"
+
+    board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert {name: board.Scalars(name)[0].value for name in by_source} == pytest.approx(by_source)
+    assert board.Tensors("train/worst/text_summary")[0].tensor_proto.string_val == [f"    {worst}".encode()]
+
+    [logged] = (file.read_bytes() for file in tmp_path.glob(f"wandb/offline-run-*/run-{ids['wandb']}.wandb"))
+    assert all(name.encode() in logged for name in by_source) and json.dumps(worst).encode() in logged
+
+
+def test_mlflow_keeps_its_metrics_if_it_takes_no_artifacts(store, tmp_path, train, offline, monkeypatch, capsys):
+    import mlflow
+
+    monkeypatch.setattr(trackers, "_ARTIFACT_EVERY_SECONDS", 0.0)
+    monkeypatch.setattr(mlflow.MlflowClient, "log_text", lambda *arguments: 1 / 0)
+    train(store, tmp_path / "run", report_to=["mlflow"])
+    run = json.loads((tmp_path / "run/trackers.json").read_text())["mlflow"]
+    assert len(mlflow.MlflowClient().get_metric_history(run, "train/worst_loss")) == 2
+    assert capsys.readouterr().err.count("mlflow takes no artifacts") == 1
 
 
 def test_a_tracker_that_fails_does_not_end_the_run(store, tmp_path, train, monkeypatch, capsys):

@@ -1,8 +1,8 @@
 """Finding the steps that spiked, among the events of a run. docs/training.md states the rule for users.
 
 One bad record hardly moves the mean of a large step, so records are judged one by one. A step's event lists its
-`suspects` for that, and the `medians` of its sources' records, from which the usual loss is taken. Steps that an earlier
-release logged have no key about sources or records.
+`suspects` for that, and the `medians` of its sources' records, from which the usual loss is taken. Steps that an
+earlier release logged have no key about sources or records.
 """
 
 from bisect import bisect_left
@@ -143,8 +143,12 @@ class _Series:
     def usual_at(self, step: int) -> float:
         """Return the median around a step. It looks no further ahead than back, so it follows a loss that falls."""
         index = bisect_left(self._steps, step)
-        reach = min(_NEIGHBOURS, max(1, index))
-        return median_low(self._losses[max(0, index - reach) : index + reach + 1])
+        if index == 0 and len(self._losses) >= 3:
+            # One record may be all of the first step. So the next two say how high it can be: Tukey's end-point rule.
+            first, second, third = self._losses[:3]
+            return min(first, max(second, 3 * second - 2 * third))
+        reach = min(_NEIGHBOURS, index)
+        return median_low(self._losses[index - reach : index + reach + 1])
 
 
 class _UsualLosses:
