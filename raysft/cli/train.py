@@ -106,7 +106,7 @@ def command(store: str | None, recipe: str | None, report_to: tuple[str, ...], *
 
     It trains with Ray Train, and prints the folder of the trained model. Run it again to resume from the newest
     checkpoint, on any number of workers. Without a STORE, it uses the recipe's store, and prepares that first if it
-    has to. The recipe's `train:` block has more options.
+    has to. The recipe's `train:` block has more options. At the end it names the steps and records that spiked.
 
     \b
     Examples:
