@@ -269,6 +269,21 @@ def test_two_workers_give_the_numbers_of_one(trees, grouped, other_model, tmp_pa
                 assert "large.jsonl" in files
 
 
+def test_a_gather_is_one_collective_call_unless_an_object_outgrows_all_before_it(monkeypatch):
+    sent_rows = []
+
+    def all_gather(row):
+        sent_rows.append(row)
+        return torch.stack([row, row])
+
+    monkeypatch.setattr(ranks.dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(ranks, "_all_gather", all_gather)
+    gather = ranks.ObjectGather(torch.device("cpu"))
+    for size, calls in ((10, 1), (100_000, 2), (120_000, 1), (10, 1)):
+        sent_rows.clear()
+        assert gather("x" * size) == ["x" * size] * 2 and len(sent_rows) == calls
+
+
 @pytest.mark.parametrize("fault", [float("nan"), float("inf")])
 def test_a_record_whose_loss_is_not_finite_comes_first_and_is_named(tmp_path, shallow_model, train, monkeypatch, fault):
     samples = random_samples(12, source="bad.jsonl")
