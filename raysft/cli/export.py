@@ -93,6 +93,7 @@ def _write_file(store_path: str, to: str, side: _Sides, steps: int | None, optio
     _check_file_options(side, steps, options)
 
     from raysft.inspecting.trained_rows import trained_rows
+    from raysft.loading.mix_summary import say_weight_notes
     from raysft.loading.plan import Plan
     from raysft.recipe.training import DEFAULT_GLOBAL_BATCH
     from raysft.store.export import sample_schema, stored_rows
@@ -104,7 +105,9 @@ def _write_file(store_path: str, to: str, side: _Sides, steps: int | None, optio
     check_output_file(to, inputs_of(store))
     if steps:
         global_batch = options.pop("global_batch", DEFAULT_GLOBAL_BATCH)
-        rows = trained_rows(Plan(store, global_batch, **options), steps)
+        plan = Plan(store, global_batch, **options)
+        say_weight_notes(plan)
+        rows = trained_rows(plan, steps)
         extra_columns = {"step": "int64", "pack": "int64"}
     elif side == "all":
         rows = stored_rows(store, ["train", "eval"])

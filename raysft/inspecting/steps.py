@@ -53,7 +53,8 @@ def logged_step(store: Store, step: int, run: str) -> StepPacks:
     if event:
         if not data_state:
             say(f"{run_name} has no checkpoint, so nothing confirms that it was trained on this store.")
-        return StepPacks(f"step {step} of {run_name}, with loss {event['loss']:.4f}", event["ranks"])
+        loss = "a loss that is not finite" if event["loss"] is None else f"loss {event['loss']:.4f}"
+        return StepPacks(f"step {step} of {run_name}, with {loss}", event["ranks"])
     if not data_state:
         raise RaysftError(
             f"{run_name} has not logged step {step}, and has no checkpoint. In place of --run, give its "

@@ -206,11 +206,9 @@ def _tokens_in_packs(packs: pa.Table, targets: _Targets) -> tuple[Indices, Indic
     sequence, and hands the rest on to the sequence above. So flat packs take one pass.
     """
     runs = runs_of(packs)
-    run_numbers = np.arange(len(runs.lengths))
     start_depths = runs.end_depths - runs.lengths
     shifts = starts_of(runs.lengths) - start_depths  # a token's index in the packs, less its depth
-    opens_sequence = (runs.parents < 0) | (runs.parents != run_numbers - 1)
-    sequence_starts = np.maximum.accumulate(np.where(opens_sequence, run_numbers, 0))
+    sequence_starts = runs.sequence_starts()
     trained_before = bounds_of((runs.weights != 0).repeat(runs.lengths))
 
     samples_by_pack = packs["samples"].combine_chunks()

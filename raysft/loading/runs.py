@@ -20,6 +20,11 @@ class Runs(NamedTuple):
     weights: NDArray[np.float32]
     end_depths: Indices
 
+    def sequence_starts(self) -> Indices:
+        """Return the first run of each run's sequence, in which every run continues the one before it."""
+        numbers = np.arange(len(self.parents))
+        return np.maximum.accumulate(np.where(self.parents == numbers - 1, 0, numbers))
+
 
 def runs_of(packs: pa.Table) -> Runs:
     length_lists = packs["run_length"].combine_chunks()

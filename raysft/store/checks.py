@@ -73,7 +73,7 @@ def _fault_in_samples(packs: pa.RecordBatch, limits: PackLimits) -> str | None:
         return "has a sample that ends in no run of its pack"
 
     last_runs_in_batch = last_runs + starts_of(run_counts)[pack_of_sample]
-    sample_lengths = path_lengths(packs)[last_runs_in_batch]
+    sample_lengths = _path_lengths(packs)[last_runs_in_batch]
     if (sample_lengths > limits.max_length).any():
         return f"has a sample of more than {limits.max_length:,} tokens"
     return _fault_in_targets(packs, pack_of_sample, sample_lengths)
@@ -110,7 +110,7 @@ def _weight_of_runs(packs: pa.RecordBatch) -> NDArray:
     return np.bincount(pack_of_run, weights * lengths, len(packs))
 
 
-def path_lengths(packs: pa.RecordBatch) -> Indices:
+def _path_lengths(packs: pa.RecordBatch) -> Indices:
     """Return, for each run, the number of tokens from the root of its tree to its end."""
     run_counts = list_lengths(packs["run_length"])
     lengths = as_numpy(packs["run_length"].flatten()).astype(np.int64)

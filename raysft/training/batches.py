@@ -27,6 +27,7 @@ from raysft.loading.exchange import exchanged_tables
 from raysft.loading.fetches import Fetch, read_groups
 from raysft.loading.image_keys import images_of
 from raysft.loading.loss_index import index_groups, index_packed, index_padded
+from raysft.loading.mix_summary import say_weight_notes
 from raysft.loading.mixing import MixBy
 from raysft.loading.plan import Plan
 from raysft.loading.prefetch import map_ahead
@@ -109,6 +110,8 @@ class Batches(torch.utils.data.IterableDataset[Batch]):
             group = dist.group.WORLD
         self._group = group
         self.rank, self.world_size = _rank_and_world_size(rank, world_size, group)
+        if weights and self.rank == 0:  # `prepare` has said what the store's own weights do
+            say_weight_notes(self.plan)
         self.slicing = slicing_of(self.rank, self.world_size, context_parallel, group)
         self._context_parallel = context_parallel
         self._shares_per_step = self.world_size // context_parallel

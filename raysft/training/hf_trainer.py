@@ -30,13 +30,14 @@ from raysft.store.manifest import checksum, digest
 from raysft.store.reader import Store, open_store
 from raysft.store.score_files import UNNAMED_MODEL
 from raysft.store.scores import Wanted
+from raysft.store.served_tokenizer import tokenizer_files
 from raysft.training.batches import Batches
 from raysft.training.eval_sums import mean_figures, sum_figures
 from raysft.training.model import turn_off_dropout
 from raysft.training.objectives.group_loss import FIGURES, GroupLoss, choose_group_loss, wanted_scores
 from raysft.training.objectives.loss import token_loss
 from raysft.training.precision import precision_name
-from raysft.training.saving.serving import generation_file, tokenizer_files
+from raysft.training.saving.serving import generation_file
 
 _POSITION_FILE = "raysft_state.json"
 

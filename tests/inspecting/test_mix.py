@@ -8,6 +8,7 @@ import yaml
 
 from raysft.loading.plan import Plan
 from raysft.store.reader import open_store
+from raysft.training.batches import Batches
 from tests.support import chat, write_jsonl
 
 NOTE = "each source without one gets weight 1"
@@ -69,12 +70,16 @@ def test_prepare_prints_the_mix_of_the_recipe_s_own_run(prepare):
     assert "would stop: a weight is given for 'x'" in prepare("long.jsonl", "short.jsonl", train={"weights": {"x": 1}})
 
 
-def test_a_weight_says_what_it_does_to_the_other_sources(prepare, raysft):
+def test_a_weight_says_what_it_does_to_the_other_sources(prepare, raysft, capsys):
     prepare("long.jsonl", {"path": "short.jsonl", "repeat": 4})
     assert raysft("batches", "store").err == ""
     assert raysft("batches", "store", "--weight", "long.jsonl:0").err == ""
     said = raysft("batches", "store", "--weight", "long.jsonl:9").err
     assert NOTE in said and "short.jsonl 0.40 times (without weights, 4)" in said
     assert raysft("inspect", "store", "--step", 0, "--weight", "long.jsonl:9", "--brief").err == said
+    assert said in raysft("export", "store", "--to", "a.jsonl", "--steps", 1, "--weight", "long.jsonl:9").err
+    assert said in raysft("export", "store", "--for", "trl", "--to", "for-trl", "--weight", "long.jsonl:9").err
+    Batches("store", 1, weights={"long.jsonl": 9})
+    assert capsys.readouterr().err == said
     prepare("long.jsonl:9", "short.jsonl")
     assert NOTE in raysft("validate", "--recipe", "recipe.yaml").out

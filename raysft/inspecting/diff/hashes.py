@@ -17,9 +17,9 @@ from raysft.curation.sorted_hashes import opens_group
 from raysft.curation.words import HashArray
 from raysft.inspecting.vocabulary import load_vocabulary
 from raysft.loading.prefetch import map_ahead
+from raysft.loading.runs import runs_of
 from raysft.ragged import Flags, Indices, bounds_of, in_arrow, lengths_of, owners_of, slices_of, starts_of
 from raysft.store.arrays import as_numpy, list_lengths
-from raysft.store.checks import path_lengths
 from raysft.store.reader import Store, read_shard
 from raysft.types import Ids
 
@@ -167,31 +167,24 @@ def _sample_rows(packs: pa.RecordBatch, texts: pa.Array, positions: NDArray) -> 
 
 def _unfolded(packs: pa.RecordBatch) -> Iterator[tuple[slice, Ids, Indices]]:
     """Yield some samples at a time: which they are, their tokens end to end, and their lengths."""
-    run_counts = list_lengths(packs["run_length"])
-    first_runs = starts_of(run_counts)
-    run_bounds = bounds_of(as_numpy(packs["run_length"].flatten()))
-    parents = as_numpy(packs["run_parent"].flatten())
-    parents = np.where(parents < 0, -1, parents + np.repeat(first_runs, run_counts))
-    # A chain is a row of runs of which each follows the one before it, so its tokens are one slice.
-    runs = np.arange(len(parents))
-    chain_starts = np.maximum.accumulate(np.where(parents == runs - 1, 0, runs))
-
-    last_runs = as_numpy(packs["samples"].flatten().field("run"))
-    last_runs = last_runs + np.repeat(first_runs, list_lengths(packs["samples"]))
-    lengths = path_lengths(packs)[last_runs]
+    runs = runs_of(pa.Table.from_batches([packs]))
+    run_bounds = bounds_of(runs.lengths)
+    sequence_starts = runs.sequence_starts()
+    last_runs = as_numpy(packs["samples"].flatten().field("run")) + runs.firsts.repeat(list_lengths(packs["samples"]))
+    lengths = runs.end_depths[last_runs]
     stored_ids = as_numpy(packs["input_ids"].flatten())
     portion_starts = np.flatnonzero(opens_group(starts_of(lengths) // _PORTION_TOKENS)).tolist()
     for first, stop in pairwise([*portion_starts, len(lengths)]):
-        chains = []
+        sequences = []
         owners = np.arange(first, stop)
         ends = last_runs[first:stop]
-        while len(owners):  # this goes from each sample's last chain up to its root
-            starts = chain_starts[ends]
-            chains.append(np.stack([owners, run_bounds[starts], run_bounds[ends + 1]]))
-            has_parent = parents[starts] >= 0
+        while len(owners):  # this goes from each sample's last sequence up to its root, and each is one slice
+            starts = sequence_starts[ends]
+            sequences.append(np.stack([owners, run_bounds[starts], run_bounds[ends + 1]]))
+            has_parent = runs.parents[starts] >= 0
             owners = owners[has_parent]
-            ends = parents[starts][has_parent]
-        owners, starts, ends = np.concatenate(chains, axis=1)
+            ends = runs.parents[starts][has_parent]
+        owners, starts, ends = np.concatenate(sequences, axis=1)
         order = np.lexsort((starts, owners))
         yield slice(first, stop), slices_of(stored_ids, starts[order], (ends - starts)[order]), lengths[first:stop]
 

@@ -22,6 +22,7 @@ from raysft.interop.exports.refusals import check_carried
 from raysft.interop.exports.tokenizer import TOKENIZER, exported_tokenizer
 from raysft.interop.exports.trainer import ExportSettings
 from raysft.interop.exports.trainers import TRAINERS
+from raysft.loading.mix_summary import say_weight_notes
 from raysft.loading.mixing import position_of
 from raysft.recipe.schema import Recipe
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH
@@ -64,6 +65,7 @@ def export_for(
     settings = _make_settings(store, context_parallel, pack_length)
 
     train = Mix(store, "train", **order)
+    say_weight_notes(train)
     mixes: dict[Side, Mix] = {"train": train}
     packs: dict[Side, int] = {}
     if steps:
