@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raysft import files
+from raysft.errors import RaysftError
 from raysft.inspecting.lookup import numbered_shards
 from raysft.inspecting.masks import shown_tokens
 from raysft.inspecting.vocabulary import Vocabulary
 from raysft.packing.packs import flat_pack
+from raysft.scoring.next_command import next_score_command
 from raysft.store.reader import Store, read_shard
-from raysft.store.score_files import UNNAMED_MODEL, PartName, list_score_folders, read_score_file
+from raysft.store.score_files import read_score_file
 from raysft.store.scores import (
     Scores,
     Wanted,
@@ -57,30 +58,41 @@ def worst_records(store: Store, vocabulary: Vocabulary, count: int) -> tuple[str
 
     There are none if the store or that model's folder has changed since, or if the store was never scored.
     """
-    for file, identity in records_files(store, score_homes(store)):
-        scores = find_scores(store, identity["model"], identity["weights"], Wanted())
-        if scores.has_model_of(identity) and not scores.unfinished():
-            rows = worst_rows(read_score_file(file.location), count)
-            return scores.model, [_worst_record(scores, row, vocabulary) for row in rows]
-    return "", []
+    tables = records_files(store, score_homes(store))
+    if not tables:
+        return "", []
+    file, identity = tables[0]
+    scores = find_scores(store, identity["model"], identity["weights"], Wanted())
+    if scores.unfinished() or not _is_same_model(scores, identity):
+        return "", []
+    rows = worst_rows(read_score_file(file.location), count)
+    return scores.model, [_worst_record(scores, row, vocabulary) for row in rows]
+
+
+def _is_same_model(scores: Scores, identity: dict[str, Any]) -> bool:
+    """An earlier release saved no stamp of the model's folder, so the weights are read until `score` adds one."""
+    if scores.stamp is None or "stamp" in identity:
+        return scores.has_model_of(identity)
+
+    from raysft.modeling.weights.pretrained import Pretrained  # torch takes seconds to import
+    from raysft.scoring.models import weights_identity
+
+    model = Pretrained(scores.model)
+    try:
+        return weights_identity(model, model.weights_name()) == scores.weights
+    except RaysftError:  # the folder no longer holds a model
+        return False
 
 
 def describe_missing_scores(store: Store) -> str:
     """Return why a store has no worst records, and the command that finds them."""
-    command = ["raysft", "score", files.redact(store.path)]
-    folders = [folder for folder in list_score_folders(store.path) if folder.identity]
-    if not folders:
-        return f"no model has scored this store. Run: {shlex.join(command)} --ifd"
-    newest = max(folders, key=lambda folder: max(file.modified_ns for file in folder.listing.values()))
-    if newest.identity["model"] not in (store.model, UNNAMED_MODEL):
-        command += ["--model", newest.identity["model"]]
-    parts = [PartName.parse(name) for name in newest.listing]
-    if any(part.ifd for part in parts if part):  # asking for more than is saved would score every shard again
-        command.append("--ifd")
-    return (
-        "this store's records are not scored, or it or the model has changed since. Scores that still hold are reused. "
-        f"Run: {shlex.join(command)}"
-    )
+    cause = "`raysft score` has not run on this store, or the store or the model has changed since."
+    command = next_score_command(store)
+    if command:
+        return f"{cause} Run: {shlex.join(command)}"
+    if store.manifest.tokenizer.added_ids:
+        return f"{cause} Run it with a --model that was trained with the store's added tokens."
+    return f"{cause} Run it with --model, since the store's own model, {store.model}, is gone."
 
 
 def _worst_record(scores: Scores, row: dict[str, Any], vocabulary: Vocabulary) -> WorstRecord:

@@ -198,11 +198,11 @@ def file_units(recipe: Recipe) -> list[Unit]:
     units = []
     for source in recipe.all_sources:
         if source.dataset is None:
-            units += _units_of_source(source, recipe)
+            units += units_of_source(source, recipe)
     return units
 
 
-def _units_of_source(source: Source, recipe: Recipe) -> list[Unit]:
+def units_of_source(source: Source, recipe: Recipe) -> list[Unit]:
     inputs, commit = find_files(source, held_out=recipe.is_eval(source))
     out = files.locate(recipe.out) if recipe.out else None
     inputs = without_store_files(source.name, inputs, out)

@@ -32,7 +32,7 @@ def weights_identity(model: Pretrained, weights: str, *made_up: Any) -> str:
 
 def check_unchanged(model: Pretrained, weights: str) -> None:
     """Raise if the model's files no longer have these weights. Call this between loading it and saving its scores."""
-    if model.weights_name() != weights:
+    if not model.is_untouched() and model.weights_name() != weights:
         raise RaysftError(
             f"the weights in {model.name} have changed since this command started, or differ between nodes. "
             "Run it again with a folder that stays as it is."

@@ -17,7 +17,7 @@ from raysft.loading.fetches import fetch_of
 from raysft.loading.plan import Plan
 from raysft.scoring.packs import Scorer
 from raysft.store.reader import Store, read_shard
-from raysft.store.scores import PackScores, ScorePart, Scores, Wanted, find_scores, parts_of_shards
+from raysft.store.scores import PackScores, ScorePart, Scores, Wanted, find_scores, parts_of_shards, without_repeats
 from raysft.store.shards import from_table
 
 _SECONDS_BETWEEN_NOTICES = 30
@@ -46,13 +46,14 @@ def missing_parts(scores: Scores, plan: Plan, steps: range, with_eval: bool = Tr
                 missing.append(part)
     if with_eval:
         missing += [part for part in parts_of_shards(store, store.shards("eval")) if not scores.is_finished(part)]
-    return missing
+    return without_repeats(missing)
 
 
 def describe_work(scores: Scores, missing: Sequence[ScorePart]) -> str:
     """Return a sentence on how much is to be scored, and how much is reused."""
     store = scores.store
-    finished = [part for part in parts_of_shards(store, store.manifest.shards) if scores.is_finished(part)]
+    parts = without_repeats(parts_of_shards(store, store.manifest.shards))
+    finished = [part for part in parts if scores.is_finished(part)]
     reused = f"the scores of {_describe_parts(store, finished)}"
     if not missing:
         return f"Reusing {reused}, by {scores.model}."

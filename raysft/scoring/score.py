@@ -49,6 +49,7 @@ def score(store: Store, options: TrainOptions, wanted: Wanted, pool: Pool) -> pa
     with reading(store.path):
         weights = model.weights_name()
         scores = find_scores(store, model.name, weights_identity(model, weights), wanted, pool.elsewhere)
+        check_unchanged(model, weights)  # or the stamp that is saved with the scores would be of other weights
         _delete_damaged_parts(scores)
         missing = scores.unfinished()
         say(describe_work(scores, missing))

@@ -1,9 +1,12 @@
 """Check that a command's `--to` can be written, and would not replace or join any of its input."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatch
+from typing import Any
+
+from fsspec.utils import glob_translate
 
 from raysft import files
 from raysft.errors import UsageError
@@ -44,15 +47,54 @@ def check_output_folder(to: str, inputs: Iterable[str]) -> None:
             raise UsageError(f"{shown} lies in an input ({files.redact(path)}). Give --to another folder.")
 
 
+def check_not_read(to: str, store: Store) -> None:
+    """Raise if the store's next `prepare` in this working folder would read the file `to`, once that exists."""
+    shown = files.redact(to)
+    for table in score_tables_of(store):
+        if _is_covered(to, table):
+            raise UsageError(
+                f"{shown} is an input: a source has it as its `scores`, and a table of this store would lack the "
+                "records that were filtered out. Give --to another file."
+            )
+    if _is_covered(to, store.path):  # a source's folder or glob passes over a store
+        return
+    for path in _data_paths(store):
+        if _is_covered(to, path):
+            raise UsageError(
+                f"{shown} is an input ({files.redact(path)}), so `prepare` would read it as data. "
+                "Give --to another file."
+            )
+
+
 def _lies_in(output: str, input_path: str) -> bool:
-    roots = [_comparable(input_path).rstrip("/")]
-    if not (files.is_url(input_path) or os.path.isabs(input_path)):
-        # A store records a relative path as it was typed, maybe in another working folder.
-        tail = re.sub(r"^(\.\.?/|~/)*", "", input_path).strip("/.")
-        if tail:
-            roots.append(f"*/{tail}")
+    return _is_covered(output, input_path) or _may_be_covered(output, input_path)
+
+
+def _is_covered(output: str, input_path: str) -> bool:
+    """Return whether the output is the input, lies in it, or matches it as a glob."""
+    root = _comparable(input_path).rstrip("/")
     path = _comparable(output)
-    return any(path == root or fnmatch(path, root) or fnmatch(path, f"{root}/*") for root in roots)
+    return path == root or path.startswith(f"{root}/") or _matches(path, root)
+
+
+def _may_be_covered(output: str, input_path: str) -> bool:
+    """A store records a relative path as it was typed, so try it from any other working folder."""
+    if files.is_url(input_path) or os.path.isabs(input_path):
+        return False
+    tail = re.sub(r"^(\.\.?/|~/)*", "", input_path).strip("/.")
+    if not tail:
+        return False
+    path = _comparable(output)
+    is_found_from_here = any(glob.iglob(files.locate(input_path)))
+    if is_found_from_here and not files.is_url(output):
+        path = os.path.relpath(path)  # a folder above this one may have the input's name by chance
+    return _matches(path.lstrip("/"), f"**/{tail}")
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """Return whether a glob matches the file or a folder above it. As in a source, `*` stays within one name."""
+    pattern = "/".join(part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.split("/"))
+    return any(re.fullmatch(glob_translate(variant), path) for variant in (pattern, f"{pattern}/**/*"))
 
 
 def _comparable(path: str) -> str:
@@ -64,9 +106,20 @@ def _comparable(path: str) -> str:
 
 def inputs_of(store: Store) -> list[str]:
     """Return the paths that an export must not write to: all that the store was made from, and its own files."""
-    paths: list[str] = []
-    for key in ("sources", "eval", "decontaminate"):
-        paths.extend(source["path"] for source in store.manifest.recipe.get(key, ()))
+    paths = _data_paths(store) + score_tables_of(store)
     for name in (MANIFEST, REJECTS, "train", "eval", "work", "images", "scores", store.manifest.tokenizer.folder):
         paths.append(files.join(store.path, name))
     return paths
+
+
+def score_tables_of(store: Store) -> list[str]:
+    """Return the tables that the store's sources have as their `scores`."""
+    return [source["scores"] for source in _recorded_inputs(store) if source.get("scores")]
+
+
+def _data_paths(store: Store) -> list[str]:
+    return [source["path"] for source in _recorded_inputs(store)]
+
+
+def _recorded_inputs(store: Store) -> list[dict[str, Any]]:
+    return [source for key in ("sources", "eval", "decontaminate") for source in store.manifest.recipe.get(key, ())]

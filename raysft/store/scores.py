@@ -104,7 +104,8 @@ class Scores:
 
     def unfinished(self) -> list[ScorePart]:
         """Return every part of the store that is not scored yet."""
-        return [part for part in parts_of_shards(self.store, self.store.manifest.shards) if not self.is_finished(part)]
+        parts = parts_of_shards(self.store, self.store.manifest.shards)
+        return without_repeats([part for part in parts if not self.is_finished(part)])
 
     def refresh(self) -> dict[tuple[str, int], str]:
         """List the folders again for the store's parts that hold what is wanted, and return `parts`."""
@@ -141,10 +142,10 @@ class Scores:
         return parts
 
     def has_model_of(self, identity: dict[str, Any]) -> bool:
-        """Return whether a saved identity is of this model under this name, with no sign of changed files."""
+        """Return whether a saved identity is of this model under this name, whose files have not changed since."""
         if identity.get("weights") != self.weights or identity.get("model") != self.model:
             return False
-        return self.stamp is None or identity.get("stamp") in (None, self.stamp)
+        return self.stamp is None or identity.get("stamp") == self.stamp
 
     def make_writable(self) -> None:
         """Write the identity in the first home that allows it, and move that home to the front."""
@@ -188,18 +189,20 @@ def _part_to_parquet(packs: Sequence[PackScores]) -> bytes:
 
 def find_scores(store: Store, model: str, weights: str, wanted: Wanted, elsewhere: str | None = None) -> Scores:
     """Return the scores that a model has so far. `weights` identifies the model, and `model` only names it."""
-    scores = Scores(store, model, weights, _model_stamp(model), score_homes(store, elsewhere), wanted)
+    scores = Scores(store, model, weights, model_stamp(model), score_homes(store, elsewhere), wanted)
     scores.refresh()
     return scores
 
 
-def _model_stamp(model: str) -> str | None:
-    """With this, `inspect` can tell that a name may stand for other weights by now, without reading them."""
+def model_stamp(model: str) -> str | None:
+    """Return a hash that shows, without reading a folder's weights, that they have not changed. A Hub name has none."""
     if not (os.path.isabs(model) and os.path.isdir(model)):
         return None
     facts = []
     for path in sorted(Path(model).iterdir()):
-        if path.is_file() and (path.name == "config.json" or path.suffix in (".safetensors", ".bin")):
+        if path.is_file() and (
+            path.name == "config.json" or path.name.endswith((".safetensors", ".bin", ".index.json"))
+        ):
             stat = path.stat()
             facts.append([ascii(str(path.resolve())), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
     return digest(facts)
@@ -236,6 +239,14 @@ def parts_of_shards(store: Store, shards: Sequence[Shard]) -> list[ScorePart]:
         row_groups = -(-shard.packs // store.manifest.group_packs)
         parts.extend(ScorePart(shard, row_group) for row_group in range(row_groups))
     return parts
+
+
+def without_repeats(parts: Sequence[ScorePart]) -> list[ScorePart]:
+    """Keep the first of the parts that are the same, as where two sources name one file."""
+    first_parts: dict[tuple[str, int], ScorePart] = {}
+    for part in parts:
+        first_parts.setdefault((part.shard.checksum, part.row_group), part)
+    return list(first_parts.values())
 
 
 def with_score_columns(packs: pa.Table, locations: Sequence[str], wanted: Wanted) -> pa.Table:

@@ -4,6 +4,9 @@ Scores take GPU time, and a source that was taken out may come back. So the run 
 scores, and none are deleted without a line that says so.
 """
 
+import os
+from contextlib import suppress
+
 from raysft import files
 from raysft.console import counted, say, size_text
 from raysft.store.lock import living_reader
@@ -52,6 +55,9 @@ def _delete(folder: ScoreFolder, unused: _Files) -> None:
         pass
     if unused and folder.listing.keys() - unused.keys() == {IDENTITY}:
         files.delete(folder.listing[IDENTITY].location)
+        if not files.is_url(folder.location):
+            with suppress(OSError):  # it holds something of the user's
+                os.rmdir(folder.location)
 
 
 def _key_in(file_name: str) -> str | None:

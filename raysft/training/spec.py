@@ -234,7 +234,7 @@ def _model_changes(spec: RunSpec, state: State) -> list[str]:
 
 def check_same_weights(run: str, state: State, model: str, weights: str | None) -> None:
     """Raise if the weights that the run started from have changed. A checkpoint holds only those that are trained."""
-    if state.get("start_weights", weights) != weights:
+    if not Pretrained(model).is_known_as(state.get("start_weights", weights), weights):
         raise RaysftError(
             f"the weights in {model} have changed since the run in {files.redact(run)} started from them. "
             "Restore them, or train anew with another --out."
@@ -242,7 +242,8 @@ def check_same_weights(run: str, state: State, model: str, weights: str | None) 
 
 
 def _check_same_reference(run: str, reference: ReferenceModel, state: State) -> None:
-    if _saved_reference_weights(run, state) not in (None, reference.weights):
+    recorded = _saved_reference_weights(run, state)
+    if recorded and not reference.pretrained.is_known_as(recorded, reference.weights):
         raise RaysftError(
             f"the checkpoint in {files.redact(run)} was trained against other weights than those of "
             f"{reference.pretrained.name}. Restore its --reference or --teacher, or name a new --out."

@@ -17,8 +17,8 @@ from raysft.modeling.backends import attention_backends
 from raysft.modeling.check.checking import Paths, check_paths, compile_blocks, take_paths
 from raysft.scoring.models import check_unchanged, weights_identity
 from raysft.scoring.packs import Scorer
-from raysft.scoring.ranks import missing_parts, on_first_rank, score_parts, shared_scores
-from raysft.store.scores import Scores
+from raysft.scoring.ranks import describe_work, missing_parts, on_first_rank, score_parts, shared_scores
+from raysft.store.scores import ScorePart, Scores
 from raysft.training.batches import Batches
 from raysft.training.checked import check_key, check_once
 from raysft.training.model import build_model, build_reference
@@ -55,7 +55,14 @@ class Startup:
             identity = weights_identity(reference.pretrained, reference.weights, reference.new_ids, seed)
         else:
             identity = weights_identity(reference.pretrained, reference.weights)
-        return shared_scores(spec.store, reference.pretrained.name, identity, wanted, spec.run)
+        scores = shared_scores(spec.store, reference.pretrained.name, identity, wanted, spec.run)
+        if scores.parts and not self._missing_parts(scores, self.batches.step):
+            self._tell(describe_work(scores, []))
+        return scores
+
+    def _missing_parts(self, scores: Scores, first_step: int) -> list[ScorePart]:
+        steps = range(first_step, self.spec.steps)
+        return missing_parts(scores, self.batches.plan, steps, with_eval=bool(self.spec.options.eval_every))
 
     def score_missing(self, first_step: int, get_model: Callable[[], tuple[Any, Collator]]) -> None:
         """Compute the scores that the remaining steps and the evaluations lack, unless the workers are stopped.
@@ -65,8 +72,7 @@ class Startup:
         scores = self.batches.scores
         if scores is None:
             return
-        steps = range(first_step, self.spec.steps)
-        missing = missing_parts(scores, self.batches.plan, steps, with_eval=bool(self.spec.options.eval_every))
+        missing = self._missing_parts(scores, first_step)
         if not missing:
             return
 

@@ -13,6 +13,9 @@ import pytest
 
 import raysft
 from raysft.cli.main import main
+from raysft.modeling.weights.pretrained import Pretrained
+from raysft.preparing.storing.prepared_files import prepared_files
+from raysft.store.manifest import digest
 from tests.release import make
 from tests.training.runs import assert_same_training, keep_worker_here
 
@@ -119,8 +122,59 @@ def test_scores_are_read_and_not_computed_again(capsys):
     store, before = raysft.open_store("tree"), contents("tree")
     assert store.manifest.format_version == 3 and store.has_images
     main([*make.SCORING, "--to", "again.parquet"])
-    assert "0 parts scored" in capsys.readouterr().err and contents("tree") == before
-    assert pq.read_table("again.parquet") == pq.read_table("records.parquet")
+    assert "0 parts scored" in capsys.readouterr().err and contents("tree").items() >= before.items()
+    assert sorted(file.name[:7] for file in contents("tree").keys() - before.keys()) == ["identit", "records"]
+    assert pq.read_table("again.parquet").equals(pq.read_table("records.parquet"), check_metadata=True)
+
+
+@pytest.mark.parametrize("release, name", STORES)
+def test_a_store_shows_which_files_it_was_made_from(release, name):
+    recipe = RECIPES[release][name]
+    names = {source.partition(":")[0] for source in recipe["sources"] + recipe.get("eval", [])}
+    assert {file.name for file in prepared_files(raysft.open_store(name))} == names
+    changed = Path(min(names))
+    changed.write_text("".join(reversed(changed.read_text().splitlines(keepends=True))))
+    assert {file.name for file in prepared_files(raysft.open_store(name))} == names - {changed.name}
+
+
+@pytest.mark.parametrize("release", ["format-3"])
+def test_the_work_files_of_a_failed_run_do_not_vouch_for_its_input(monkeypatch):
+    recipe = {**make.COMMON, **RECIPES["format-3"]["flat"], "out": "flat"}
+    Path("chats.jsonl").write_text(Path("held.jsonl").read_text() + "{malformed\n" * 5)
+    with monkeypatch.context() as as_released, pytest.raises(raysft.RaysftError, match="are malformed"):
+        as_released.setattr("raysft.preparing.plan.revision_of", lambda recipe: 7)
+        raysft.prepare(recipe)
+    with pytest.raises(raysft.RaysftError, match="its input has changed"):
+        raysft.prepare(recipe)
+    assert not prepared_files(raysft.open_store("flat"))
+
+
+@pytest.mark.parametrize("is_scored_again", [False, True])
+@pytest.mark.parametrize("release", ["format-3"])
+def test_the_worst_records_are_never_those_of_earlier_weights(is_scored_again, monkeypatch):
+    if is_scored_again:
+        main(make.SCORING)
+        monkeypatch.delattr(Pretrained, "weights_name")  # the stamp is enough from now on
+    main(["inspect", "tree", "--worst", "1"])
+    shutil.copy("model/model.safetensors", "teacher/model.safetensors")
+    with pytest.raises(SystemExit):
+        main(["inspect", "tree", "--worst", "1"])
+
+
+@pytest.mark.parametrize("release", ["format-3"])
+def test_a_run_resumes_from_folders_whose_configs_name_their_weights(worker):
+    for model in ("model", "teacher"):
+        shutil.copy(f"{model}/model.safetensors", f"{model}/named.safetensors")
+        Path(model, "model.safetensors").rename(f"{model}.safetensors")
+        config = Path(model, "config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_weights": "named.safetensors"}))
+    file = Path("stopped/checkpoints/step-00000002/state.json")
+    state = json.loads(file.read_text())
+    state["start_weights"] = state["reference"]["weights"] = digest([])  # the release found no file to hash
+    file.write_text(json.dumps(state))
+    trained = raysft.train("tree", out="stopped", **make.TRAINING_OF["format-3"])
+    Path("model.safetensors").rename("model/model.safetensors")
+    assert_same_training(trained, "finished/model", "model")
 
 
 @pytest.mark.parametrize("release", ["format-3"])

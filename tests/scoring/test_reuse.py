@@ -194,6 +194,86 @@ def test_read_only_stores_share_the_scores_of_their_common_shards(prepare, compu
     assert len(list(Path(keep_in or "cache/raysft").glob("scores/*/records-*"))) == 2
 
 
+def test_a_run_says_that_it_reuses_every_score(prepare):
+    store = prepare("a.jsonl")
+    for run, verb in (("first", "Scoring"), ("second", "Reusing the scores of")):
+        [notice] = [event["notice"] for event in run_here(store, run, **BARE) if "notice" in event]
+        assert notice.startswith(f"{verb} {store.counts['packs']} packs")
+
+
+@pytest.mark.parametrize("command", ["score", "train"])
+def test_a_shard_that_two_sources_have_is_scored_once(prepare, computed, command):
+    store = prepare({"path": "a.jsonl", "name": "one"}, {"path": "a.jsonl", "name": "two"})
+    if command == "score":
+        table_of(store)
+    else:
+        run_here(store, "run", **BARE)
+    assert computed.total() == store.counts["packs"] / 2
+
+
+def test_deleting_a_model_s_last_scores_deletes_its_folder(prepare):
+    table_of(prepare("a.jsonl"))
+    prepare("b.jsonl")
+    prepare("b.jsonl", overwrite=True)
+    assert not list(Path("store/scores").iterdir())
+
+
+def test_untouched_weights_are_hashed_once(prepare, monkeypatch):
+    hashed = []
+    monkeypatch.setattr("raysft.modeling.weights.pretrained.file_checksum", lambda path: hashed.append(path))
+    table_of(prepare("a.jsonl"))
+    assert len(hashed) == 1
+
+
+def advice_of_inspect(capsys):
+    with pytest.raises(SystemExit):
+        main(["inspect", "store", "--worst", "1"])
+    return capsys.readouterr().err.rpartition("has changed since. ")[2].strip()
+
+
+def advised_flags(capsys):
+    return shlex.split(advice_of_inspect(capsys).removeprefix("Run: "))[3:]
+
+
+def test_another_model_s_records_do_not_stand_in_for_those_of_a_changed_one(prepare, shallow_model, capsys):
+    table_of(prepare("a.jsonl"))
+    other = nearby_model(shallow_model, Path("other").absolute())
+    main(["score", "store", "--model", other, "--top-k", "4"])
+    change_weights("other/model.safetensors")
+    assert advised_flags(capsys) == ["--model", other, "--top-k", "4"]
+    shutil.rmtree(other)
+    prepare("a.jsonl", "b.jsonl")
+    assert advised_flags(capsys) == []
+
+
+def test_the_advised_command_reuses_the_scores_of_the_present_shards(prepare, capsys):
+    table_of(prepare("b.jsonl", objective="sft"))
+    prepare("a.jsonl", objective="sft")
+    main(["score", "store", "--ifd"])
+    prepare("b.jsonl", "c.jsonl", objective="sft")
+    assert advised_flags(capsys) == []
+    prepare("a.jsonl", "c.jsonl", objective="sft")
+    assert advised_flags(capsys) == ["--ifd"]
+
+
+def test_the_advised_command_goes_by_the_cache_only_for_its_own_shards(prepare, shallow_model, capsys):
+    other = nearby_model(shallow_model, Path("other").absolute())
+    table_of(prepare("a.jsonl"), model=other)
+    shutil.move("store/scores", files.cache_folder() / "scores")
+    prepare("a.jsonl", "b.jsonl")
+    assert advised_flags(capsys) == ["--model", other]
+    prepare("b.jsonl")
+    assert advised_flags(capsys) == ["--ifd"]
+
+
+def test_no_command_is_advised_with_a_model_that_lacks_the_added_tokens(prepare, capsys):
+    run_here(prepare("a.jsonl", add_tokens=["<x>"]), "run", **BARE)
+    assert advice_of_inspect(capsys) == "Run it with a --model that was trained with the store's added tokens."
+    main(["score", "store", "--model", "run/model"])
+    prepare("a.jsonl", "b.jsonl", add_tokens=["<x>"])
+    assert advised_flags(capsys) == ["--model", os.path.abspath("run/model")]
+
+
 def test_a_key_changes_with_what_decides_the_scores_and_with_nothing_else(prepare):
     store = prepare("a.jsonl", "b.jsonl")
     text_shard, image_shard = store.manifest.shards

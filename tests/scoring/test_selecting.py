@@ -133,3 +133,65 @@ def test_new_scores_under_the_same_name_select_anew(prepare):
         pq.write_table(table.set_column(table.column_names.index("loss"), "loss", losses), "losses.parquet")
         store = prepare("best", scores="losses.parquet", where="loss < 0.5")
         assert [sample.line for sample in store.samples()] == [best_line]
+
+
+def test_a_file_that_keeps_no_record_or_was_touched_does_not_bar_the_scores(prepare):
+    Path("data").mkdir()
+    shutil.copy("a.jsonl", "data")
+    Path("data/empty.jsonl").touch()
+    prepare("all", path="data")
+    for name in ("stamped.parquet", "touched.parquet"):
+        main(["score", "all", "--to", name])
+        assert prepare("best", path="data", scores=name, where="loss > 0").counts["kept"] == len(WORDS)
+        Path("data/a.jsonl").touch()
+
+
+def test_score_does_not_run_a_store_s_transform(prepare, capsys):
+    Path("marking.py").write_text("def mark(row):\n    open('ran', 'w').close()\n    return row\n")
+    prepare("all", transform="marking.py:mark")
+    Path("ran").unlink()
+    Path("marking.py").write_text("open('ran', 'w').close()")
+    Path("a.jsonl").touch()
+    main(["score", "all", "--to", "losses.parquet"])
+    assert "run the store's `raysft prepare` again" in capsys.readouterr().err and not Path("ran").exists()
+
+
+def is_refused(*command):
+    with pytest.raises(SystemExit) as exited:
+        main(list(command))
+    return exited.value.code == 2
+
+
+def test_the_table_that_a_source_selects_by_is_not_replaced(prepare, monkeypatch):
+    prepare("all")
+    main(["score", "all", "--to", "losses.parquet"])
+    prepare("best", scores="losses.parquet", where="trained_tokens > 5")
+    before = Path("losses.parquet").read_bytes()
+    assert is_refused("score", "best", "--to", "losses.parquet")
+    assert is_refused("export", "best", "--to", "losses.parquet")
+    assert is_refused("score", "all", "--to", str(next(Path("all").glob("scores/*/records-*"))))
+    monkeypatch.chdir("all")
+    assert is_refused("score", "../best", "--to", "../losses.parquet")
+    assert Path("../losses.parquet").read_bytes() == before
+
+
+@pytest.mark.parametrize("source, name", [("*.jsonl", "losses.jsonl"), (".", "new/losses.parquet")])
+def test_a_table_is_not_written_where_prepare_would_read_it(prepare, source, name):
+    prepare("all", path=source)
+    assert is_refused("score", "all", "--to", name) and not Path(name).exists()
+    main(["score", "all", "--to", f"all/{name}"])
+
+
+@pytest.mark.parametrize("source", ["data", "data/*"])
+def test_a_path_that_only_looks_like_an_input_is_written_again(prepare, tmp_path, monkeypatch, source):
+    project = tmp_path / "data" / "project"
+    (project / "data").mkdir(parents=True)
+    shutil.copy("a.jsonl", project / "data")
+    monkeypatch.chdir(project)
+    prepare("all", path=source)
+    for _ in range(2):
+        for name in ("losses.parquet", "other/data/losses.parquet", "other/data/losses.jsonl.gz"):
+            main(["score", "all", "--to", name])
+        main(["export", "all", "--to", "packs.jsonl"])
+    monkeypatch.chdir(tmp_path)  # this has a folder `data` too
+    assert is_refused("score", "data/project/all", "--to", "data/project/data/a.jsonl")

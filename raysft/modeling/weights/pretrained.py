@@ -4,10 +4,10 @@ It gives the model's config, class and files. It loads the model as a skeleton, 
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,11 +33,13 @@ from raysft.modeling.anatomy import towers
 from raysft.modeling.weights.skeleton import Skeleton
 from raysft.modeling.weights.weight_files import WeightFiles
 from raysft.store.manifest import digest
+from raysft.store.scores import model_stamp
 
 PATCH_TESTED_ON = "5.27"
 """The version of transformers whose private `_load_pretrained_model` is known to allow what `_loading_by` does."""
 _DEQUANTISED_METHODS = ("mxfp4", "fp8")
 _READER_THREADS = 8
+_USUAL_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,15 @@ class Pretrained:
     """Load the language model alone, where transformers has a class for that. Runs of raysft 0.1.0 did so."""
     classifier: bool = False
     """Load it as a reward model, which is a sequence classifier with one label."""
+    stamp: str | None = field(default=None, compare=False)
+    """A hash of the sizes and times that a folder's files had when it was found, before any was read."""
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Pretrained":
         """Return the model of this name. One on the Hub is pinned to `revision`, or else to the newest commit."""
         folder = os.path.abspath(os.path.expanduser(name))
         if os.path.isdir(folder):
-            return cls(folder)
+            return cls(folder, stamp=model_stamp(folder))
         commit = cls(name, revision).folder().name  # the Hub's cache names a snapshot's folder after its commit
         return cls(name, commit)
 
@@ -91,12 +95,16 @@ class Pretrained:
 
     def weight_files(self) -> list[Path]:
         """Return its safetensors files. A model on the Hub has them only once it has been loaded on this machine."""
-        folder = self.folder()
-        names = ["model.safetensors", "model.safetensors.index.json"]
+        named_in_config = self._weights_named_in_config()
+        return self._files_named([named_in_config] if named_in_config else _USUAL_WEIGHT_FILES)
+
+    def _weights_named_in_config(self) -> str | None:
         with self._explaining_errors():
-            named_in_config = orjson.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-        if named_in_config:
-            names = [named_in_config]
+            return orjson.loads((self.folder() / "config.json").read_bytes()).get("transformers_weights")
+
+    def _files_named(self, names: Sequence[str]) -> list[Path]:
+        """Return the first of these files that exists, or the files that it lists if it is an index."""
+        folder = self.folder()
         paths = [folder / name for name in names if (folder / name).exists()]
         if not paths or paths[0].suffix != ".json":
             return paths[:1]
@@ -113,7 +121,24 @@ class Pretrained:
                 f"{self.name} holds an adapter beside its weights. Merge the two with peft's `merge_and_unload`, "
                 "or move the adapter's files away."
             )
-        paths = self.weight_files() or sorted(self.folder().glob("*.bin"))
+        return self._digest_of(self.weight_files())
+
+    def is_known_as(self, recorded: str | None, weights: str | None) -> bool:
+        """Return whether a run recorded the weights that it has now, whose `weights_name` is `weights`."""
+        if recorded == weights:
+            return True
+        if not (os.path.isdir(self.name) and self._weights_named_in_config()):
+            return False
+        return recorded == self._digest_of(self._files_named(_USUAL_WEIGHT_FILES))  # earlier releases hashed these
+
+    def is_untouched(self) -> bool:
+        """Return whether its stamp shows that its weights are as they were found. Another node's copy has another."""
+        if self.stamp is None or self.stamp != model_stamp(self.name):
+            return False
+        return all(path.parent == self.folder() for path in self.weight_files())  # a stamp covers no inner folder
+
+    def _digest_of(self, weight_files: list[Path]) -> str:
+        paths = weight_files or sorted(self.folder().glob("*.bin"))
         with self._explaining_errors(), ThreadPoolExecutor(_READER_THREADS) as pool:
             return digest(list(pool.map(file_checksum, map(str, paths))))
 

@@ -22,6 +22,7 @@ from raysft.store.arrays import content_checksum
 from raysft.store.lost_images import intact_images, lost_images
 from raysft.store.manifest import Manifest, digest, write_manifest
 from raysft.store.older.formats import duplicate_search_key
+from raysft.store.older.receipts import were_made_from
 from raysft.store.older.revisions import changes_since
 from raysft.store.older.wrong_windows import refuse_wrong_windows
 from raysft.store.reader import read_shard
@@ -77,12 +78,10 @@ def _has_same_input(job: Job, units: list[Unit], executors: Executors, old: Mani
     """Return whether the store's work files show that it was made from this input. It is read, but not tokenized.
 
     The result of each search is named after all the splits that it saw. So we name the splits as the store's revision
-    did, and look for the results.
+    did, and look for the results. A run that failed leaves such results too, so the receipts must agree.
     """
     recipe = job.recipe
     sizes = job.folder.sizes()
-    if any(source.transform for source in recipe.all_sources):  # its splits were named after its code
-        return False
     if not _has_every_shard(old, sizes):
         return False
 
@@ -95,11 +94,13 @@ def _has_same_input(job: Job, units: list[Unit], executors: Executors, old: Mani
     result_names = [digest(duplicate_search_key(old.revision, split_names, are_eval))]
     if recipe.selects:
         result_names.append(selection_name(job, split_names))
-    return all(work_file(name, "overlap") in sizes for name in result_names)
+    was_searched = all(work_file(name, "overlap") in sizes for name in result_names)
+    return was_searched and were_made_from(old.shards, split_names, job.folder)
 
 
 def _name_split(job: Job, unit: Unit, split: Split) -> str:
-    return job.name(unit.source, split.digest)
+    name, _ = job.named(unit.source, split)
+    return name
 
 
 def _gives_same_packs(job: Job, units: list[Unit], executors: Executors, old: Manifest) -> bool:
