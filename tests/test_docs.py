@@ -45,6 +45,8 @@ def in_this_process(language, code, capsys, monkeypatch):
         program, *arguments = shlex.split(os.path.expandvars(line))
         if "=" in program:
             monkeypatch.setenv(*program.split("=", 1))
+        elif program in ("cp", "sed"):
+            subprocess.run([program, *arguments], check=True)
         else:
             assert program == "raysft"
             main(arguments)

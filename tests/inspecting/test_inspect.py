@@ -216,6 +216,8 @@ def test_a_run_knows_its_own_steps(raysft, prepared, tiny_model):
     write_jsonl(Path("run/metrics.jsonl"), [event | {"ranks": [[4], [1]]}])
     on_two = raysft("inspect", "store", "--step", 3, "--run", "run", "--brief").out
     assert re.findall(r"pack (\d+) on worker (\d)", on_two) == [("4", "0"), ("1", "1")]
+    write_jsonl(Path("run/metrics.jsonl"), [event | {"loss": None}])
+    assert "a loss that is not finite" in raysft("inspect", "store", "--step", 3, "--run", "run", "--brief").out
     planned = raysft("inspect", "store", "--step", 4, "--run", "run", "--brief").out
     assert re.findall(r"(?m)^pack (\d+)", planned) == list(map(str, plan.packs(4)))
     prepared(write_jsonl(Path("a.jsonl"), NUMBERED[1:]))
