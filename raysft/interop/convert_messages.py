@@ -38,6 +38,7 @@ def convert_to_messages(recipe: Recipe, to: str, side: Side, prefer_here: bool =
     units = file_units(recipe)
     inputs = [file.location for unit in units for file in unit.files]
     inputs += [benchmark.path for benchmark in recipe.decontaminate]
+    inputs += [source.scores for source in recipe.all_sources if source.scores]
     check_output_file(to, inputs)
 
     with ExitStack() as stack:

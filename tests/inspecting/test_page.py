@@ -104,8 +104,17 @@ def test_the_mix_is_shown_as_asked_for_and_as_drawn(browser, store):
     asked, drawn, _ = (float(text[:-1]) for text in texts(browser, "#mix .row b")[:3])
     assert asked == 75
     assert abs(drawn - asked) <= 100 / store.counts["packs"]
-    [note] = texts(browser, "#mix .notes")
-    assert "gets weight 1" in note and ODD_NAME in note
+
+
+def test_the_mix_says_what_a_weight_does_to_the_other_sources(running, tmp_path, tiny_tokenizer):
+    rows = [chat(f"question {number}", "river " * 9) for number in range(40)]
+    sources = [write_jsonl(tmp_path / "large.jsonl", rows), write_jsonl(tmp_path / "small.jsonl", rows[:2]) + ":1"]
+    store = prepared(tmp_path / "store", sources, tiny_tokenizer, "sft", max_length=96)
+    file = tmp_path / "report.html"
+    file.write_text(report_html(store), encoding="utf-8")
+    visit(running, file)
+    [note] = texts(running, "#mix .notes")
+    assert "gets weight 1" in note and "large.jsonl 0.5" in note
 
 
 def test_samples_can_be_stepped_through_filtered_and_searched(browser):

@@ -64,7 +64,7 @@ def evaluation_reference(options: TrainOptions, store: Store, model: Pretrained)
         return starting_model(store, options.teacher)
     if recorded:
         reference = Pretrained.find(recorded["model"], recorded["revision"])
-        if reference.weights_name() != recorded["weights"]:
+        if not reference.is_known_as(recorded["weights"], reference.weights_name()):
             raise RaysftError(
                 f"{model.name} was trained against {reference.name}, whose weights have changed since. "
                 "Restore them, or name a reference with --reference."
