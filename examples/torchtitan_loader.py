@@ -130,7 +130,7 @@ def make_assets(store_path: str, out: str) -> None:
         raise ValueError("torchtitan cannot load mistral-common's tokenizer. Give hf_assets_path the model's folder.")
     with tempfile.TemporaryDirectory() as folder:
         write_files(folder, tokenizer_files)
-        make_model(Path(folder), store.model, Path(out))
+        make_model(Path(folder), store.model, Path(out), store.model_revision)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from raysft.store.reader import Store
 
 TOKENIZER_JSON = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+_DOCUMENT_FORMATS = {"text", "completion"}
+"""No template renders these, and their samples end with the model's own EOS."""
 _HIDDEN_SECRET = re.compile(r" \(checksum [0-9a-f]{8}\)")
 """The manifest has this after a text in which it hides a secret."""
 
@@ -25,16 +27,40 @@ class TemplateVariables(NamedTuple):
 
     defaults: dict[str, Any]
     """The values that a served template takes unless a request gives others."""
-    unsettled: list[str]
+    per_request: list[str]
     """The names of those that differ among the training sources, or whose value holds a secret."""
 
 
 def tokenizer_files(store: Store) -> dict[str, bytes]:
     """Return the store's tokenizer and templates by file name, ready to be served."""
+    contents, _ = served_tokenizer(store)
+    return contents
+
+
+def served_tokenizer(store: Store) -> tuple[dict[str, bytes], TemplateVariables]:
+    """Return the files of `tokenizer_files`, and the variables of their templates."""
     contents = store.tokenizer_files()
     _make_content_tokens_ordinary(store, contents)
-    set_in_templates(contents, template_variables(store, contents).defaults)
-    return contents
+    variables = _template_variables(store, contents)
+    set_in_templates(contents, variables.defaults)
+    return contents, variables
+
+
+def chat_sources(store: Store) -> list[dict[str, Any]]:
+    """Return the recipe's training sources, apart from those that hold only plain text."""
+    manifest = store.manifest
+    tallies = manifest.statistics.get("sources", {})
+    sources = []
+    for source, info in zip(manifest.recipe.get("sources", ()), manifest.sources, strict=False):
+        if not has_only_documents(tallies.get(info.name, {})):
+            sources.append(source)
+    return sources
+
+
+def has_only_documents(tally: Mapping[str, Any]) -> bool:
+    """Return whether this tally of a manifest counts only records that no template renders."""
+    formats = tally.get("formats", {})
+    return bool(formats) and set(formats) <= _DOCUMENT_FORMATS
 
 
 def as_json_file(document: dict[str, Any]) -> bytes:
@@ -46,29 +72,29 @@ def template_names(contents: Mapping[str, bytes]) -> list[str]:
     return [name for name in contents if name.endswith(".jinja")]
 
 
-def template_variables(store: Store, contents: Mapping[str, bytes]) -> TemplateVariables:
+def _template_variables(store: Store, contents: Mapping[str, bytes]) -> TemplateVariables:
     """Return the variables that the store's templates were given. Where sources differ, the recipe's is the default."""
     recipe = store.manifest.recipe
     of_recipe = recipe.get("template_variables", {})
-    of_sources = [of_recipe | source.get("template_variables", {}) for source in recipe.get("sources", ())]
+    of_sources = [of_recipe | source.get("template_variables", {}) for source in chat_sources(store)]
     of_sources = of_sources or [of_recipe]
     templates = [contents[name] for name in template_names(contents)]
 
     defaults = {}
-    unsettled = []
+    per_request = []
     for name in sorted({name for variables in of_sources for name in variables} - SUPPLIED_VARIABLES):
         if not any(_reads(template, name) for template in templates):
             continue
         values = [variables[name] for variables in of_sources if name in variables]
         if _HIDDEN_SECRET.search(repr([values, of_recipe.get(name)])):
-            unsettled.append(name)
+            per_request.append(name)
         elif values.count(values[0]) == len(of_sources):
             defaults[name] = values[0]
         else:
-            unsettled.append(name)
+            per_request.append(name)
             if name in of_recipe:
                 defaults[name] = of_recipe[name]
-    return TemplateVariables(defaults, unsettled)
+    return TemplateVariables(defaults, per_request)
 
 
 def set_in_templates(contents: dict[str, bytes], variables: Mapping[str, Any]) -> None:
@@ -101,15 +127,8 @@ def _make_content_tokens_ordinary(store: Store, contents: dict[str, bytes]) -> N
 
     Decoding with `skip_special_tokens` would else hide them from a server's reasoning and tool-call parsers.
     """
-    added_ids = store.manifest.tokenizer.added_ids
-    if not added_ids or TOKENIZER_JSON not in contents:
-        return
-    content_tokens = store.manifest.recipe.get("content_tokens", ())
-    ordinary_tokens = {
-        token["content"]
-        for token in orjson.loads(contents[TOKENIZER_JSON])["added_tokens"]
-        if token["id"] in added_ids and token["content"] in content_tokens
-    }
+    recipe = store.manifest.recipe
+    ordinary_tokens = set(recipe.get("add_tokens", ())) & set(recipe.get("content_tokens", ()))
     if not ordinary_tokens:
         return
     for name in contents.keys() & {TOKENIZER_JSON, TOKENIZER_CONFIG}:

@@ -80,6 +80,17 @@ def find_model(recipe: Recipe) -> ModelLocation:
     return ModelLocation(name, model.folder, templates={}, renderer=renderer)
 
 
+def may_have_processor(name: str, revision: str | None) -> bool:
+    """Return whether a folder, or a Hub model at this commit, has a processor. It may if its files cannot be found."""
+    folder = Path(name).expanduser()
+    if revision:
+        try:
+            folder = _download(name, flag="--model", revision=revision)
+        except RaysftError:
+            return True
+    return not folder.is_dir() or any((folder / file).is_file() for file in PROCESSOR_FILES)
+
+
 def no_template_error(model: str | None) -> RaysftError:
     """Return the error for chats that are to be rendered by a model with no chat template."""
     return RaysftError(
@@ -175,7 +186,7 @@ def _read_text(file: Path) -> str:
         raise RaysftError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _download(name: str, flag: str) -> Path:
+def _download(name: str, flag: str, revision: str | None = None) -> Path:
     """Download a Hub model's tokenizer, templates and processor, and return their folder. `flag` named the model."""
     remedy = f"Check the name; for a gated model run `hf auth login`; or give {flag} a local folder."
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
@@ -189,7 +200,7 @@ def _download(name: str, flag: str) -> Path:
 
     patterns = [*TOKENIZER_FILES, *_TEMPLATE_FILES, *PROCESSOR_FILES]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=HiddenProgressBar))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=HiddenProgressBar))
     except Exception as error:
         response = getattr(error.__cause__ or error, "response", None)
         status = getattr(response, "status_code", None)

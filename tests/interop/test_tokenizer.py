@@ -6,12 +6,15 @@ import runpy
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 import yaml
-from safetensors.torch import load_file
-from transformers import AutoProcessor, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
+from trl.chat_template_utils import add_response_schema, get_training_chat_template
 
 from raysft.interop.exports.trainers import TRAINERS
 from raysft.store.served_tokenizer import tokenizer_files
@@ -25,6 +28,7 @@ from tests.interop.stores import (
     taught_by,
 )
 from tests.support import CHATML, chat, stock_template, write_jsonl
+from tests.training import families
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
 WITH_TOOLS = "{{ tools | tojson }}" + CHATML
@@ -49,6 +53,11 @@ def exported():
     return AutoTokenizer.from_pretrained("it's out/tokenizer")
 
 
+def run_make_model(model, out="start"):
+    with patch("sys.argv", ["make_model.py", model, out]):
+        runpy.run_path("it's out/make_model.py", run_name="__main__")
+
+
 def model_with(model, **config):
     """Return a copy of the model whose tokenizer_config.json has these keys, and which has no Jinja file."""
     folder = Path(shutil.copytree(model, "model", ignore=shutil.ignore_patterns("*.jinja")))
@@ -68,7 +77,7 @@ def test_every_export_has_the_tokenizer_and_its_card_gives_the_printed_lines(exp
 
     card = Path("it's out/README.md").read_text()
     model = make_start_model(done.err)
-    assert bool(model) == (trainer not in ("trl", "axolotl")) == ("python FOLDER/make_model.py" in card)
+    assert bool(model) == (trainer not in ("trl", "axolotl")) == ("python FOLDER/make_model.py MODEL " in card)
     assert ("FOLDER/tokenizer" in card) == ("out/tokenizer" in done.out) == (trainer != "llama-factory")
     if model:
         assert model in done.out and model in card
@@ -129,6 +138,15 @@ def test_a_model_that_was_trained_not_to_think_is_prompted_so_by_train_s_model_t
     assert exported().apply_chat_template(**options, enable_thinking=True).endswith("assistant\n")
     assert tokenizer_files(store)["chat_template.jinja"].decode() == exported().chat_template
 
+    # This is the manual's remedy for TRL, which knows a template by its text.
+    tokenizer = exported()
+    with pytest.raises(ValueError, match="template"):
+        add_response_schema(tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template.partition("\n")[2]
+    add_response_schema(tokenizer)
+    assert get_training_chat_template(tokenizer)
+    assert tokenizer.apply_chat_template(**options, enable_thinking=False) == exported().apply_chat_template(**options)
+
 
 def test_the_exported_tokenizer_prepares_the_same_samples_with_no_other_key(export, prepared, stores):
     store = stores["added"]
@@ -148,6 +166,36 @@ def test_variables_with_no_one_value_are_named_and_no_secret_is_written(export, 
     assert "with each request: key, lone, mixed." in export("trl").err
     assert exported().apply_chat_template(chat("q")["messages"], key="", tokenize=False).startswith("A M  <|im_start|>")
     assert secret not in exported().chat_template and "checksum" not in exported().chat_template
+
+
+def test_plain_text_has_no_say_in_the_variables_and_a_system_prompt_is_named(export, prepared, chats):
+    Path("own.jinja").write_text("{{ style }}" + CHATML)
+    documents = write_jsonl(Path("a.jsonl"), [{"text": "the quick brown fox"}])
+    source = {"path": chats, "template_variables": {"style": "terse"}, "system": "Be kind."}
+    prepared(documents, source, chat_template="own.jinja", max_length=250)
+    done = export("trl")
+    assert exported().apply_chat_template(chat("q")["messages"], tokenize=False).startswith("terse<|im_start|>")
+    assert "differ among the sources" not in done.err
+    assert "`system` prompt" in done.err and "`system` prompt" in Path("it's out/README.md").read_text()
+
+
+@pytest.mark.parametrize("trainer", ["trl", "llama-factory"])
+def test_an_added_token_that_the_vocabulary_had_reaches_the_model(export, prepared, tiny_model, trainer):
+    model = model_with(tiny_model, chat_template="{{ ' the' }}" + CHATML, eos_token="<|im_end|>")
+    store = prepared(write_jsonl(Path("a.jsonl"), [chat("q", "a")]), model=model, add_tokens=["t"])
+    assert not store.manifest.tokenizer.added_ids
+    with pytest.raises(AssertionError):
+        assert_writes_the_samples(AutoTokenizer.from_pretrained(model), store)
+    assert_is_served_as_trained(make_start_model(export(trainer).err), store)
+
+
+def test_a_content_token_that_the_model_had_is_not_hidden_by_adding_it(export, prepared, chats, tiny_model):
+    tokenizer = AutoTokenizer.from_pretrained(shutil.copytree(tiny_model, "model"))
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained("model")
+    prepared(chats, model="model", add_tokens=["<think>"], max_length=250)
+    export("axolotl")
+    assert exported().decode(exported().encode("<think>"), skip_special_tokens=True) == "<think>"
 
 
 def test_a_store_of_documents_keeps_the_eos_that_ends_them(export, prepared):
@@ -182,9 +230,13 @@ def test_mistral_s_tokenizer_is_carried_and_no_setting_names_it(export, prepared
 
 def test_a_vision_model_keeps_its_processor_and_its_weights_and_gets_the_template(export, prepared, chats, tmp_path):
     release(FAMILIES["Idefics3"], tmp_path / "model")
-    AutoProcessor.from_pretrained("model").save_pretrained("model")  # which names the processor in every file
+    assert "processor_class" not in Path("model/tokenizer_config.json").read_text()
     Path("model/chat_template.json").write_text(json.dumps({"chat_template": "the processor's old one"}))
     store = prepared(chats, model="model", max_length=250, **own_template(tmp_path))
+    assert yaml.safe_load(export("trl").out)["chat_template_path"] is None
+    Path("model").rename("moved")  # With no model to look at, the lines are those that suit any model.
+    assert "model.tokenizer_path=null" in export("verl", "store", "--overwrite").out
+    Path("moved").rename("model")
     done = export("verl")
     assert "model.tokenizer_path=null" in done.out
     start = make_start_model(done.err)
@@ -202,13 +254,101 @@ def test_growing_keeps_every_weight_and_otherwise_none_is_copied(export, stores,
     assert Path(start, "model.safetensors").samefile(f"{tiny_model}/model.safetensors")
 
 
-def test_no_model_is_made_from_another_tokenizer_or_over_a_folder(export, stores, tiny_model, monkeypatch, capsys):
-    export("verl", stores["flat"].path)
-    other = AutoTokenizer.from_pretrained(shutil.copytree(tiny_model, "other"))
+@pytest.mark.parametrize("family", ["Qwen3.5", "Gemma 4", "gpt-oss", "DeepSeek V3", "Nemotron-H"])
+def test_growing_changes_only_the_rows_of_tokens(export, stores, tiny_model, family):
+    families.release(family, "model", tiny_model)
+    export("verl", stores["added"].path)
+    run_make_model("model")
+    original = load_file("model/model.safetensors")
+    grown = load_file("start/model.safetensors")
+    assert grown.keys() == original.keys()
+    for name, tensor in original.items():
+        assert grown[name].dtype == tensor.dtype
+        assert torch.equal(grown[name][: len(tensor)].float(), tensor.float())
+        has_token_rows = "embed_tokens" in name or name.endswith(("lm_head.weight", "backbone.embeddings.weight"))
+        assert len(grown[name]) == (576 if has_token_rows else len(tensor)), name
+    config = json.loads(Path("model/config.json").read_text())
+    new_config = json.loads(Path("start/config.json").read_text())
+    assert new_config.keys() == config.keys()
+    assert new_config.get("quantization_config") == config.get("quantization_config")
+    if not families.FAMILIES[family].quantised:
+        model = getattr(transformers, families.FAMILIES[family].served_by).from_pretrained("start")
+        assert model(input_ids=torch.tensor([[575]])).logits.shape[-1] == 576
+
+
+@pytest.mark.parametrize("layout", ["shards", "bin"])
+def test_a_copy_has_only_the_model_s_files_and_links_those_that_do_not_grow(export, stores, tiny_model, layout):
+    config = transformers.GPT2Config(vocab_size=512, n_positions=512, n_embd=8, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(config)
+    shutil.copytree(tiny_model, "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    if layout == "shards":
+        model.save_pretrained("model", max_shard_size=17_000)
+    else:
+        torch.save(model.state_dict(), "model/pytorch_model.bin")
+    config.architectures = None
+    config.save_pretrained("model")
+    for name in ("optimizer.pt", "trainer_state.json", ".env", "train.py", "LICENSE"):
+        Path("model", name).write_text("other")
+    before = {file: file.read_bytes() for file in Path("model").iterdir()}
+    export("verl", stores["added"].path)
+    run_make_model("model")
+
+    assert before == {file: file.read_bytes() for file in Path("model").iterdir()}
+    assert [file.name for file in Path("start").iterdir() if file.read_bytes() == b"other"] == ["LICENSE"]
+    if layout == "shards":
+        links = [file.is_symlink() for file in Path("start").glob("*.safetensors")]
+        assert links.count(False) == 1 and any(links)
+    grown = AutoModelForCausalLM.from_pretrained("start")
+    assert torch.equal(grown.transformer.wpe.weight, model.transformer.wpe.weight)
+    assert torch.equal(grown.lm_head.weight[:512], model.lm_head.weight)
+    assert torch.allclose(grown.lm_head.weight[575], model.lm_head.weight.mean(0))
+
+
+def test_the_copy_is_of_the_revision_that_the_store_was_prepared_for(export, prepared, chats, tiny_model, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository = Path("hub/models--me--tiny")
+    old, new = (shutil.copytree(tiny_model, repository / "snapshots" / (digit * 40)) for digit in "ab")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(old.name)
+    prepared(chats, model="me/tiny", max_length=250)
+    (repository / "refs/main").write_text(new.name)
+    (new / "preprocessor_config.json").write_text("{}")
+    done = export("verl")
+    assert "out/tokenizer" in done.out
+    assert Path(make_start_model(done.err), "model.safetensors").samefile(old / "model.safetensors")
+    assert f"--revision {old.name} me/tiny " in Path("it's out/README.md").read_text()
+
+
+def test_no_model_is_made_from_an_unfit_one_or_over_a_folder(export, stores, tiny_model, capsys):
+    export("verl", stores["added"].path)
+    for name in ("other", "empty", "pointer", "part", "adapter", "quantised"):
+        shutil.copytree(tiny_model, name)
+    other = AutoTokenizer.from_pretrained("other")
     other.add_tokens(["<|new|>"])
     other.save_pretrained("other")
-    for model, out, cause in [("other", "start", "another tokenizer"), (tiny_model, "other", "exists already")]:
-        monkeypatch.setattr("sys.argv", ["make_model.py", model, out])
+    Path("empty/model.safetensors").rename("empty/consolidated.safetensors")
+    Path("pointer/model.safetensors").write_text("version of a file that git did not fetch")
+    Path("part/model.safetensors").unlink()
+    Path("part/model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
+    Path("adapter/adapter_config.json").write_text("{}")
+    save_file({"lm_head.weight": torch.zeros(512, 4, dtype=torch.int8)}, "quantised/model.safetensors")
+    for model, out, cause in [
+        ("other", "start", "another tokenizer"),
+        ("empty", "start", "has no weights"),
+        ("pointer", "start", "cannot be read"),
+        ("part", "start", "gone.safetensors cannot be read"),
+        ("adapter", "start", "holds an adapter"),
+        ("quantised", "start", "is quantised"),
+        (tiny_model, "other", "exists already"),
+    ]:
         with pytest.raises(SystemExit, match="1"):
-            runpy.run_path("it's out/make_model.py", run_name="__main__")
+            run_make_model(model, out)
         assert cause in capsys.readouterr().err and not Path("start").exists()
+
+
+def test_an_export_of_an_earlier_version_is_named_as_such(export, raysft, stores):
+    export("verl", stores["flat"].path)
+    index = Path("it's out/.raysft/export.json")
+    index.write_text(json.dumps({"fingerprint": "0" * 12, "files": json.loads(index.read_text())["files"]}))
+    assert "another version of raysft" in raysft("export", stores["flat"].path, "--for", "verl", "--to", "it's out").err

@@ -8,6 +8,7 @@ import shlex
 from raysft.console import counted
 from raysft.interop.exports.job import ExportJob
 from raysft.interop.exports.tokenizer import TEMPLATE
+from raysft.store.served_tokenizer import chat_sources
 
 MAKE_MODEL = "make_model.py"
 
@@ -32,7 +33,7 @@ def tokenizer_contents(job: ExportJob) -> str:
 
 
 def serving_notes(job: ExportJob) -> list[str]:
-    """Return what the trainer's lines cannot see to."""
+    """Return what the user must do, besides giving the trainer its lines, to serve the model as it was trained."""
     tokenizer = job.tokenizer
     notes = []
     if tokenizer.mistral_file:
@@ -44,11 +45,13 @@ def serving_notes(job: ExportJob) -> list[str]:
         notes.append("No Jinja template writes SteerLM's layout. Send the trained model plain text in that layout.")
     if tokenizer.added_tokens:
         notes.append("With LoRA, train the embeddings and the output layer too, or the added tokens are not learned.")
-    if tokenizer.unsettled_variables:
+    if tokenizer.per_request_variables:
         notes.append(
             "These template variables differ among the sources or hold a secret, so pass them with each request: "
-            f"{', '.join(tokenizer.unsettled_variables)}."
+            f"{', '.join(tokenizer.per_request_variables)}."
         )
+    if any(source.get("system") for source in chat_sources(job.store)):
+        notes.append("The template does not add a source's `system` prompt, so send that with each request.")
     return notes
 
 
@@ -59,5 +62,8 @@ def start_model_reason(job: ExportJob) -> str:
     )
 
 
-def start_model_command(folder: str, model: str, start_model: str) -> str:
-    return shlex.join(["python", f"{folder}/{MAKE_MODEL}", model, start_model])
+def start_model_command(job: ExportJob, folder: str, model: str) -> str:
+    words = ["python", f"{folder}/{MAKE_MODEL}"]
+    if job.store.model_revision:
+        words += ["--revision", job.store.model_revision]
+    return shlex.join([*words, model, str(job.start_model)])

@@ -63,8 +63,14 @@ def _header(job: ExportJob, recipe: dict[str, Any]) -> dict[str, object]:
 def _start_model_blocks(job: ExportJob, recipe: dict[str, Any]) -> list[str]:
     if not job.start_model:
         return []
-    command = start_model_command("FOLDER", recipe["model"], job.start_model)
-    return [start_model_reason(job), _code_block(command, "sh")]
+    if job.store.model_revision:
+        return [start_model_reason(job), _code_block(start_model_command(job, "FOLDER", recipe["model"]), "sh")]
+    # The last name of a local folder could be taken for another folder, or for a model on the Hub.
+    return [
+        start_model_reason(job),
+        _code_block(start_model_command(job, "FOLDER", "MODEL"), "sh"),
+        f"`MODEL` is where you have the model {_code_span(recipe['model'])}.",
+    ]
 
 
 def _sizes_table(counts: dict[Side, Counter[str]]) -> str:

@@ -12,6 +12,8 @@ from raysft import files
 from raysft.errors import UsageError
 from raysft.store.work import StorageFolder, for_each, read_json, write_json
 
+VERSION = 3
+"""Raise this whenever the same settings would give other files, so that a restart never mixes the two."""
 _WORK_FOLDER = ".raysft"
 _INDEX = f"{_WORK_FOLDER}/export.json"
 """It has no seal, so that any version of raysft can learn which files it may replace."""
@@ -20,6 +22,7 @@ _INDEX = f"{_WORK_FOLDER}/export.json"
 class _Index(NamedTuple):
     fingerprint: str
     files: list[str]
+    version: int
 
 
 def claim_folder(folder: str, fingerprint: str, names: list[str], *, overwrite: bool) -> set[str]:
@@ -39,8 +42,11 @@ def claim_folder(folder: str, fingerprint: str, names: list[str], *, overwrite: 
     stale = [name for name in present if files.is_partial(name)]
     if old and old.fingerprint != fingerprint:
         if not overwrite:
+            cause = "of another store, or with other options"
+            if old.version != VERSION:
+                cause = "that another version of raysft wrote"
             raise UsageError(
-                f"{files.redact(folder)} holds an export of another store, or with other options. "
+                f"{files.redact(folder)} holds an export {cause}. "
                 "Give --overwrite to replace it, or --to another folder."
             )
         # The card was written last and goes first, so that a folder with a card is always complete.
@@ -52,7 +58,7 @@ def claim_folder(folder: str, fingerprint: str, names: list[str], *, overwrite: 
         if name in remaining:
             files.delete(files.join(folder, name))
             remaining.remove(name)
-    files.write_bytes(files.join(folder, _INDEX), orjson.dumps({"fingerprint": fingerprint, "files": names}))
+    files.write_bytes(files.join(folder, _INDEX), orjson.dumps(_Index(fingerprint, names, VERSION)._asdict()))
     return remaining
 
 
@@ -60,7 +66,7 @@ def _read_index(folder: str) -> _Index | None:
     """Return None if the index is damaged."""
     try:
         data = orjson.loads(files.read_bytes(files.join(folder, _INDEX)))
-        return _Index(data["fingerprint"], data["files"])
+        return _Index(data["fingerprint"], data["files"], data.get("version", 1))
     except (orjson.JSONDecodeError, KeyError, TypeError):
         return None
 

@@ -57,9 +57,11 @@ class ExportJob:
         Its name has the fingerprint, so a model that was made for an earlier export is never taken for it.
         """
         tokenizer = self.tokenizer
-        if tokenizer.is_the_model_s or (tokenizer.is_enough and self.trainer.takes_tokenizer(tokenizer)):
+        if not tokenizer.is_changed:
             return None
-        return f"./model-{self.fingerprint}"
+        if tokenizer.affects_other_files or not self.trainer.takes_tokenizer(tokenizer):
+            return f"./model-{self.fingerprint}"
+        return None
 
     def config(self, folder: str) -> str:
         """Return the lines for the trainer's config, given where the trainer will find the export."""

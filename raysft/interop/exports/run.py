@@ -15,7 +15,7 @@ from raysft.errors import UsageError
 from raysft.interop.exports import make_model
 from raysft.interop.exports.advice import MAKE_MODEL
 from raysft.interop.exports.card import CARD, render_card
-from raysft.interop.exports.folder import claim_folder, finished_files
+from raysft.interop.exports.folder import VERSION, claim_folder, finished_files
 from raysft.interop.exports.job import ExportJob, write_file
 from raysft.interop.exports.mix import ExportFile, Mix, plan_files
 from raysft.interop.exports.refusals import check_carried
@@ -32,8 +32,6 @@ from raysft.store.output_checks import check_output_folder, inputs_of
 from raysft.store.reader import Store, check_counts
 from raysft.types import Side
 
-_VERSION = 2
-"""Raise this whenever the same settings would give other files, so that a restart never mixes the two."""
 _FILES_PER_CPU = 16
 
 
@@ -80,7 +78,7 @@ def export_for(
         data_files += plan_files(mix, packs[side], settings.pack_length)
 
     file_ends = [file.stretches[-1].stop for file in data_files]
-    fingerprint = digest([_VERSION, trainer, settings, train.state(0), file_ends, store.manifest.recipe])[:12]
+    fingerprint = digest([VERSION, trainer, settings, train.state(0), file_ends, store.manifest.recipe])[:12]
     tokenizer_files, tokenizer = exported_tokenizer(store)
     job = ExportJob(store, trainer, settings, mixes, packs, files.locate(to), fingerprint, tokenizer)
     check_writable(job.folder)

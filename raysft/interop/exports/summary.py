@@ -32,7 +32,7 @@ def export_summary(export: Export) -> str:
     lines.append(f"{TOKENIZER:<10} {tokenizer_contents(job)}")
     lines += [f"note       {note}" for note in _notes(export)]
     if job.start_model:
-        command = start_model_command(local_folder(export), job.store.model, job.start_model)
+        command = start_model_command(job, local_folder(export), job.store.model)
         lines += [start_model_reason(job), f"  {command}"]
     return "\n".join(lines)
 

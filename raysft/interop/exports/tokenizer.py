@@ -14,16 +14,15 @@ from raysft.store.served_tokenizer import (
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
     as_json_file,
+    has_only_documents,
+    served_tokenizer,
     set_in_templates,
     template_names,
-    template_variables,
-    tokenizer_files,
 )
+from raysft.tokenizing.finding import may_have_processor
 
 TOKENIZER = "tokenizer"
 TEMPLATE = "chat_template.jinja"
-_DOCUMENT_FORMATS = {"text", "completion"}
-"""No template renders these, and their samples end with the model's own EOS."""
 
 
 @dataclass(frozen=True)
@@ -36,29 +35,34 @@ class TokenizerFacts:
     """The names of the Jinja files."""
     has_other_template: bool = False
     """The recipe chose the template, or set its variables."""
-    unsettled_variables: tuple[str, ...] = ()
+    per_request_variables: tuple[str, ...] = ()
+    """The template's variables that have no one value to serve as the default."""
     added_tokens: int = 0
+    """How many of the recipe's `add_tokens` the model's vocabulary lacked."""
+    marks_known_tokens: bool = False
+    """Some of `add_tokens` were in the vocabulary. They are now cut out of a text first, which can change its ids."""
     eos_id: int | None = None
     new_eos: str | None = None
     """The end-of-turn token, if it has taken the place of the model's EOS."""
     has_more_stops: bool = False
     """Some turns end with yet another token, as a turn of tool calls may."""
     has_processor: bool = False
-    """The model has a processor, which has its own copy of the template. A store of text lacks its files."""
+    """The model has a processor, which has its own copy of the template, or its files are not at hand to tell."""
 
     @property
-    def is_the_model_s(self) -> bool:
-        return not (self.has_other_template or self.added_tokens or self.new_eos)
+    def is_changed(self) -> bool:
+        """Whether it may differ from the tokenizer and template that the model came with."""
+        return bool(self.has_other_template or self.added_tokens or self.marks_known_tokens or self.new_eos)
 
     @property
-    def is_enough(self) -> bool:
-        """Whether the tokenizer holds all that has changed, so that the model's other files can stay as they are."""
-        return not (self.has_processor or self.has_more_stops)
+    def affects_other_files(self) -> bool:
+        """Whether a change must also reach the model's processor or its generation config."""
+        return self.has_processor or self.has_more_stops
 
 
 def exported_tokenizer(store: Store) -> tuple[dict[str, bytes], TokenizerFacts]:
     """Return the files of an export's tokenizer folder by name, and the facts about them."""
-    contents = tokenizer_files(store)
+    contents, variables = served_tokenizer(store)
     if TOKENIZER_JSON not in contents:
         return contents, TokenizerFacts(mistral_file=next(iter(contents)))
 
@@ -68,7 +72,7 @@ def exported_tokenizer(store: Store) -> tuple[dict[str, bytes], TokenizerFacts]:
     model_eos_id = next((token_id for token_id, token in tokens.items() if token == model_eos), None)
 
     stop_ids = store.manifest.tokenizer.stop_ids
-    if _has_only_documents(store):
+    if has_only_documents(store.manifest.statistics.get("total", {})):
         stop_ids = [token_id for token_id in stop_ids if token_id == model_eos_id]
     contents[STOP_IDS] = orjson.dumps(stop_ids)
 
@@ -80,20 +84,18 @@ def exported_tokenizer(store: Store) -> tuple[dict[str, bytes], TokenizerFacts]:
         contents[TOKENIZER_CONFIG] = as_json_file(config | {"eos_token": new_eos})
         set_in_templates(contents, {"eos_token": model_eos or ""})  # so that they write what they wrote before
 
-    variables = template_variables(store, store.tokenizer_files())
+    recipe = store.manifest.recipe
+    added_ids = store.manifest.tokenizer.added_ids
+    new_tokens = {tokens.get(token_id) for token_id in added_ids}
     facts = TokenizerFacts(
         templates=tuple(template_names(contents)),
-        has_other_template=bool(store.manifest.recipe.get("chat_template") or variables.defaults),
-        unsettled_variables=tuple(variables.unsettled),
-        added_tokens=len(store.manifest.tokenizer.added_ids),
+        has_other_template=bool(recipe.get("chat_template") or variables.defaults),
+        per_request_variables=tuple(variables.per_request),
+        added_tokens=len(added_ids),
+        marks_known_tokens=not new_tokens.issuperset(recipe.get("add_tokens", ())),
         eos_id=eos_id,
         new_eos=new_eos,
         has_more_stops=bool(set(stop_ids) - {eos_id, model_eos_id}),
-        has_processor=bool(config.get("processor_class")),
+        has_processor=bool(config.get("processor_class")) or may_have_processor(store.model, store.model_revision),
     )
     return contents, facts
-
-
-def _has_only_documents(store: Store) -> bool:
-    formats = store.manifest.statistics.get("total", {}).get("formats")
-    return bool(formats) and set(formats) <= _DOCUMENT_FORMATS

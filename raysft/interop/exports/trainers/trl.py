@@ -34,8 +34,8 @@ def _config(inputs: ConfigInputs) -> str:
 
 
 def _takes_tokenizer(tokenizer: TokenizerFacts) -> bool:
-    """`chat_template_path` gives the model exactly one template."""
-    return tokenizer.templates == (TEMPLATE,)
+    """`chat_template_path` gives the model exactly one template, and only the tokens that its vocabulary lacks."""
+    return tokenizer.templates == (TEMPLATE,) and not tokenizer.marks_known_tokens
 
 
 def _tokenizer_keys(inputs: ConfigInputs) -> dict[str, object]:
