@@ -16,8 +16,9 @@ from raysft.store.reader import Store
 
 TOKENIZER_JSON = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-_DOCUMENT_FORMATS = {"text", "completion"}
+DOCUMENT_FORMATS = {"text", "completion"}
 """No template renders these, and their samples end with the model's own EOS."""
+_FORMATS_WITHOUT_TEMPLATE = DOCUMENT_FORMATS | {"segments", "tokens", "input-ids"}
 _HIDDEN_SECRET = re.compile(r" \(checksum [0-9a-f]{8}\)")
 """The manifest has this after a text in which it hides a secret."""
 
@@ -47,20 +48,20 @@ def served_tokenizer(store: Store) -> tuple[dict[str, bytes], TemplateVariables]
 
 
 def chat_sources(store: Store) -> list[dict[str, Any]]:
-    """Return the recipe's training sources, apart from those that hold only plain text."""
+    """Return the recipe's training sources, apart from those that no template renders."""
     manifest = store.manifest
     tallies = manifest.statistics.get("sources", {})
     sources = []
     for source, info in zip(manifest.recipe.get("sources", ()), manifest.sources, strict=False):
-        if not has_only_documents(tallies.get(info.name, {})):
+        if not has_only_formats(tallies.get(info.name, {}), _FORMATS_WITHOUT_TEMPLATE):
             sources.append(source)
     return sources
 
 
-def has_only_documents(tally: Mapping[str, Any]) -> bool:
-    """Return whether this tally of a manifest counts only records that no template renders."""
+def has_only_formats(tally: Mapping[str, Any], names: set[str]) -> bool:
+    """Return whether this tally of a manifest counts only records of these formats."""
     formats = tally.get("formats", {})
-    return bool(formats) and set(formats) <= _DOCUMENT_FORMATS
+    return bool(formats) and set(formats) <= names
 
 
 def as_json_file(document: dict[str, Any]) -> bytes:

@@ -172,7 +172,8 @@ def test_plain_text_has_no_say_in_the_variables_and_a_system_prompt_is_named(exp
     Path("own.jinja").write_text("{{ style }}" + CHATML)
     documents = write_jsonl(Path("a.jsonl"), [{"text": "the quick brown fox"}])
     source = {"path": chats, "template_variables": {"style": "terse"}, "system": "Be kind."}
-    prepared(documents, source, chat_template="own.jinja", max_length=250)
+    token_ids = write_jsonl(Path("b.jsonl"), [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}])
+    prepared(documents, token_ids, source, chat_template="own.jinja", max_length=250)
     done = export("trl")
     assert exported().apply_chat_template(chat("q")["messages"], tokenize=False).startswith("terse<|im_start|>")
     assert "differ among the sources" not in done.err

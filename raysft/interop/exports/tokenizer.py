@@ -11,10 +11,11 @@ import orjson
 from raysft.interop.exports.make_model import STOP_IDS
 from raysft.store.reader import Store
 from raysft.store.served_tokenizer import (
+    DOCUMENT_FORMATS,
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
     as_json_file,
-    has_only_documents,
+    has_only_formats,
     served_tokenizer,
     set_in_templates,
     template_names,
@@ -72,7 +73,7 @@ def exported_tokenizer(store: Store) -> tuple[dict[str, bytes], TokenizerFacts]:
     model_eos_id = next((token_id for token_id, token in tokens.items() if token == model_eos), None)
 
     stop_ids = store.manifest.tokenizer.stop_ids
-    if has_only_documents(store.manifest.statistics.get("total", {})):
+    if has_only_formats(store.manifest.statistics.get("total", {}), DOCUMENT_FORMATS):
         stop_ids = [token_id for token_id in stop_ids if token_id == model_eos_id]
     contents[STOP_IDS] = orjson.dumps(stop_ids)
 
