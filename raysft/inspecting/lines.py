@@ -30,6 +30,11 @@ class LineRange:
     def contains(self, file: str, line: int) -> bool:
         return self.first <= line <= self.last and self.matches_file(file)
 
+    def pick(self, records: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+        """Return the files and lines that the user means. A file of exactly their name rules out the others."""
+        matches = [(file, line) for file, line in records if self.contains(file, line)]
+        return [(file, line) for file, line in matches if file == self.file] or matches
+
     def __str__(self) -> str:
         lines = f"line {self.first}" if self.first == self.last else f"lines {self.first}-{self.last}"
         if self.file:

@@ -45,13 +45,15 @@ def logged_step(store: Store, step: int, run: str) -> StepPacks:
         raise UsageError(f"{run_name} has no {METRICS}, so it is not a run. Give the folder of `raysft train --out`.")
     event = _find_event(files.read_bytes(log_file), step)
     data_state = (latest_state(folder) or {}).get("data")
-    if data_state and data_state["fingerprint"] != store.fingerprint:
+    # A run may have changed its store on the way. Steps that an earlier release logged do not say which they read.
+    fingerprint = (event or {}).get("fingerprint") or (data_state or {}).get("fingerprint")
+    if fingerprint and fingerprint != store.fingerprint:
         raise RaysftError(
-            f"{run_name} was trained on another store, or this one has changed since, so its pack ids mean other "
-            "packs. Name the store that it was trained on."
+            f"at step {step}, {run_name} was trained on another store, or this one has changed since, so its pack ids "
+            "mean other packs. Name the store that it was trained on."
         )
     if event:
-        if not data_state:
+        if not fingerprint:
             say(f"{run_name} has no checkpoint, so nothing confirms that it was trained on this store.")
         loss = "a loss that is not finite" if event["loss"] is None else f"loss {event['loss']:.4f}"
         return StepPacks(f"step {step} of {run_name}, with {loss}", event["ranks"])

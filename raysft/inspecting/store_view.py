@@ -62,15 +62,17 @@ def show_lines(terminal: Terminal, store: Store, line_ranges: Sequence[LineRange
     for hit in sorted(find_lines(store, line_ranges)):
         hits_by_record[hit.source, hit.line].append(hit)
     rejects_by_record = _rejects_at(store, line_ranges)
-    records = sorted(hits_by_record.keys() | rejects_by_record.keys())
+    records = set()
     for line_range in line_ranges:
-        if not any(line_range.contains(file, line) for file, line in records):
+        picked = line_range.pick(hits_by_record.keys() | rejects_by_record.keys())
+        if not picked:
             raise RaysftError(_no_record_message(store, line_range))
+        records.update(picked)
 
     vocabulary = load_vocabulary(store.tokenizer_files())
     read_pack = lru_cache(_CACHED_PACKS)(store.pack)
     terminal.legend()
-    for file, line in records:
+    for file, line in sorted(records):
         terminal.write()
         hits = hits_by_record.get((file, line))
         if hits:

@@ -211,6 +211,7 @@ class Worker:
             step,
             ranks,
             self._step_losses,
+            fingerprint=self.spec.store.fingerprint,
             gradient_norm=gradient_norm,
             learning_rate=learning_rate,
             seconds=time.perf_counter() - began,

@@ -18,6 +18,7 @@ from raysft.cli.main import main
 from raysft.training.loop import Worker
 from raysft.training.lora import adapter_summary
 from raysft.training.reporting import trackers
+from raysft.training.reporting.metrics import Metrics
 from tests import support
 from tests.loading.stores import random_samples, slow_loss, write_store
 from tests.training.grouped import nearby_model, rated_store
@@ -142,7 +143,7 @@ def test_each_tracker_gets_every_source_s_loss_and_the_worst_records(shallow_mod
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    names = ["数据.jsonl", "模型.jsonl", "a/b", "a_b", "..", "s3://bucket/" + "long/" * 80 + "*.jsonl"]
+    names = ["数据.jsonl", "模型.jsonl", "a/b", "a_b", "..", "s3://bucket/" + "很长/" * 80 + "*.jsonl"]
     sources = {name: random_samples(1, seed, source="<b>\x1b.jsonl") for seed, name in enumerate(names)}
     store = write_store(tmp_path / "store", sources, model=shallow_model)
     train(store, tmp_path / "run", steps=1, global_batch=6, report_to=["wandb", "mlflow"])
@@ -153,7 +154,7 @@ def test_each_tracker_gets_every_source_s_loss_and_the_worst_records(shallow_mod
     metrics = mlflow.MlflowClient().get_run(ids["mlflow"]).data.metrics
     by_source = {name: loss for name, loss in metrics.items() if name.startswith("train_by_source/")}
     assert list(event["sources"]) == names and sorted(by_source.values()) == sorted(event["sources"].values())
-    assert by_source["train_by_source/a_b"] == event["sources"]["a_b"]
+    assert all(by_source[f"train_by_source/{name}"] == event["sources"][name] for name in ("a_b", "数据.jsonl"))
     assert mlflow.artifacts.load_text(f"runs:/{ids['mlflow']}/train/worst/00000000.txt") == f"step 0\n{worst}\n\n"
 
     board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
@@ -162,6 +163,15 @@ def test_each_tracker_gets_every_source_s_loss_and_the_worst_records(shallow_mod
 
     [logged] = (file.read_bytes() for file in tmp_path.glob(f"wandb/offline-run-*/run-{ids['wandb']}.wandb"))
     assert all(name.encode() in logged for name in by_source) and json.dumps(worst).encode() in logged
+
+
+@pytest.mark.parametrize("names", [["日本語.jsonl"], ["日本語.jsonl", "中文.jsonl"]])
+def test_an_evaluation_s_curve_keeps_its_released_tag_unless_another_has_it(tmp_path, names):
+    logged = {}
+    metrics = Metrics(str(tmp_path), 0, 1, 1, lambda figures, step: logged.update(figures), ["训练.jsonl", *names])
+    metrics.record({"evaluated": 0, "sources": dict.fromkeys(names, 1.0)})
+    metrics.close()
+    assert len(logged) == len(names) and ("eval_by_source/jsonl" in logged) == (len(names) == 1)
 
 
 def test_mlflow_keeps_its_metrics_if_it_takes_no_artifacts(store, tmp_path, train, offline, monkeypatch, capsys):

@@ -19,6 +19,9 @@ from raysft.store.manifest import Manifest
 from raysft.store.reader import Store, open_store
 from raysft.store.runs import pin, pinned, unpin
 from raysft.training.driver.preflight import check_trainable
+from raysft.training.reporting.metrics import read_events
+from raysft.training.reporting.spike_text import describe_spikes
+from raysft.training.reporting.spikes import find_spikes
 from raysft.training.reporting.trackers import tracking
 from raysft.training.saving.checkpoints import State, latest_state, sound_state, steps_done
 from raysft.training.saving.finishing import is_run_finished, refuse_relabelling, remake_spec
@@ -54,8 +57,10 @@ def train(
         if run == store.path:
             raise UsageError("the run's folder is the store's. Give --out a folder of its own.")
         with reading(store.path):
-            _train_unless_finished(_store_as_the_run_began(store, recipe, run), recipe, run)
+            store = _store_as_the_run_began(store, recipe, run)
+            _train_unless_finished(store, recipe, run)
         unpin(store.path, run)
+    _say_spikes(store, run)
     return files.join(run, "model")
 
 
@@ -136,6 +141,12 @@ def _train_on_ray(spec: RunSpec, lock: Lock, address: str | None) -> None:
 
         with output.quiet("ray.train"):
             train_to_the_end(spec, state, lock, log, began)
+
+
+def _say_spikes(store: Store, run: str) -> None:
+    events = read_events(run)
+    if events:
+        say("\n".join(describe_spikes(find_spikes(events, store), store, run)))
 
 
 def _say_changes(spec: RunSpec, state: State) -> None:

@@ -18,8 +18,6 @@ from raysft.training.driver.attempt import AttemptEnding, Reason, run_attempt
 from raysft.training.driver.placement import Placement, place_workers
 from raysft.training.driver.sizing import reserved
 from raysft.training.reporting.metrics import Log, Metrics
-from raysft.training.reporting.progress import describe_spikes
-from raysft.training.reporting.spikes import find_spikes
 from raysft.training.saving.checkpoints import State, sound_state, steps_done
 from raysft.training.saving.finishing import remake_spec
 from raysft.training.spec import RunSpec
@@ -39,7 +37,8 @@ def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: Log, b
     say("\n".join(mix_lines(spec.plan(), spec.steps)))
     endings_since_checkpoint: Counter[Reason] = Counter()
     source_names = [source.name for source in spec.store.manifest.sources]
-    metrics = Metrics(spec.run, steps_done(state), spec.steps, spec.options.log_every, log, source_names)
+    fingerprint = state["data"]["fingerprint"] if state else None
+    metrics = Metrics(spec.run, steps_done(state), spec.steps, spec.options.log_every, log, source_names, fingerprint)
     with closing(metrics):
         while True:
             with reserved(spec.options) as placement:
@@ -47,7 +46,6 @@ def train_to_the_end(spec: RunSpec, state: State | None, lock: Lock, log: Log, b
             _say_padding(spec, placement)
             ending = run_attempt(spec, placement, steps_done(state), lock, metrics, began)
             if ending.reason is Reason.FINISHED:
-                say("\n".join(describe_spikes(find_spikes(metrics.events(), spec.store), spec.store.path)))
                 return
 
             began = time.monotonic()

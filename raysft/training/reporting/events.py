@@ -20,7 +20,7 @@ from raysft.loading.loss_index import SampleLosses
 from raysft.store.reader import Store
 from raysft.training.eval_sums import add_sources, mean_figures
 from raysft.training.objectives.group_loss import FIGURES, GroupLoss
-from raysft.training.reporting.progress import describe_records
+from raysft.training.reporting.spike_text import describe_records
 from raysft.training.reporting.step_losses import StepLosses
 
 Event = dict[str, Any]
@@ -49,6 +49,7 @@ def step_event(
     ranks: list[RankStep],
     step_losses: StepLosses,
     *,
+    fingerprint: str,
     gradient_norm: torch.Tensor,
     learning_rate: float,
     seconds: float,
@@ -74,6 +75,7 @@ def step_event(
         "mfu": mfu,
         "peak_memory": int(by_rank["memory"].max()),
         "waited": float(by_rank["waited"].max()),
+        "fingerprint": fingerprint,
         "ranks": packs_by_rank,
         **step_losses.describe([rank.losses for rank in ranks], list(chain.from_iterable(packs_by_rank))),
     }
@@ -85,7 +87,7 @@ def check_finite(event: Event, store: Store) -> None:
         raise RaysftError(
             f"step {event['step']} has a loss of {event['loss']} and a gradient norm of {event['gradient_norm']}, "
             f"on packs {event['ranks']}. Lower --learning-rate, or look at its worst records:\n"
-            + "\n".join(describe_records(event["worst"], store.path))
+            + "\n".join(describe_records(event["worst"], store))
         )
 
 

@@ -36,6 +36,9 @@ class Metrics:
     """This records a run's events from `first_step` on. `log` passes them on to the trackers.
 
     A remote run is recorded in a local folder, which is uploaded every minute and at each checkpoint.
+
+    `resumed_fingerprint` is the store's in the checkpoint of `first_step`. Steps that an earlier release logged have
+    none of their own. They get that one, since the next checkpoint may be of another store.
     """
 
     def __init__(
@@ -46,22 +49,26 @@ class Metrics:
         log_every: int,
         log: Log | None = None,
         source_names: Sequence[str] = (),
+        resumed_fingerprint: str | None = None,
     ) -> None:
         self._run = run
         self._total_steps = total_steps
         self._log_every = log_every
         self._log = log
-        self._source_tags = _source_tags(source_names)
+        self._train_tags = _distinct_tags(source_names, _train_tag)
         self._staging = None
         self._folder = Path(run)
         if files.is_url(run):
             self._staging = tempfile.TemporaryDirectory()
             self._folder = Path(self._staging.name)
 
-        earlier_lines = b""
-        if first_step and files.info(files.join(run, METRICS)):
-            earlier_lines = files.read_bytes(files.join(run, METRICS))
-        self._begin_file(earlier_lines, first_step)
+        earlier_events = []
+        if first_step:
+            earlier_events = read_events(run)
+        for event in earlier_events:
+            if "step" in event and resumed_fingerprint:
+                event.setdefault("fingerprint", resumed_fingerprint)
+        self._begin_file(earlier_events, first_step)
         suffix = f".{time.time_ns()}"
         self._board = SummaryWriter(str(self._folder / "tensorboard"), flush_secs=10, filename_suffix=suffix)
         self._unprinted_steps: list[dict[str, Any]] = []
@@ -87,14 +94,10 @@ class Metrics:
         """Forget all that came after the checkpoint of this many steps. Return the number of steps that are lost."""
         lost_steps = max(0, self._steps_done - step)
         self._file.close()
-        self._begin_file((self._folder / METRICS).read_bytes(), step)
+        self._begin_file(read_events(str(self._folder)), step)
         self._unprinted_steps.clear()
         self._recent_seconds.clear()
         return lost_steps
-
-    def events(self) -> list[dict[str, Any]]:
-        """Return the events of the whole run, with those from before it was resumed."""
-        return _events_before((self._folder / METRICS).read_bytes(), self._steps_done)
 
     def close(self) -> None:
         self._board.close()
@@ -103,9 +106,9 @@ class Metrics:
         if self._staging:
             self._staging.cleanup()
 
-    def _begin_file(self, earlier_lines: bytes, first_step: int) -> None:
+    def _begin_file(self, earlier_events: list[dict[str, Any]], first_step: int) -> None:
         """Write metrics.jsonl anew with the earlier events that still hold, and open it for more."""
-        events = _events_before(earlier_lines, first_step)
+        events = [event for event in earlier_events if _steps_done_by(event) <= first_step]
         files.write_bytes(str(self._folder / METRICS), b"".join(orjson.dumps(event) + b"\n" for event in events))
         self._file = (self._folder / METRICS).open("ab")
         self._evaluated_steps = {event["evaluated"] for event in events if "evaluated" in event}
@@ -123,7 +126,10 @@ class Metrics:
         figures["worst_loss"] = event["worst"][0]["loss"]
         figures["worst"] = "\n".join(map(_record_text, event["worst"]))
         plotted = {f"train/{name}": figure for name, figure in figures.items() if figure is not None}
-        self._plot(plotted | self._by_source("train_by_source", event["sources"]), step)
+        for name, loss in event["sources"].items():
+            tag = self._train_tags.get(name) or _train_tag(name)
+            plotted[f"train_by_source/{tag}"] = loss
+        self._plot(plotted, step)
 
         self._unprinted_steps.append(event)
         self._recent_seconds.append(event["seconds"])
@@ -137,16 +143,11 @@ class Metrics:
         loss_by_source = event["sources"]
         overall = {key.removeprefix("eval_"): figure for key, figure in event.items() if key.startswith("eval_")}
         figures = {f"eval/{name}": figure for name, figure in overall.items()}
-        self._plot(figures | self._by_source("eval_by_source", loss_by_source), steps_done)
+        for name, tag in _distinct_tags(list(loss_by_source), _evaluation_tag).items():
+            figures[f"eval_by_source/{tag}"] = loss_by_source[name]
+        self._plot(figures, steps_done)
         for line in describe_evaluation(steps_done, overall, loss_by_source):
             say(line)
-
-    def _by_source(self, section: str, loss_by_source: dict[str, float]) -> dict[str, float]:
-        figures = {}
-        for source, loss in loss_by_source.items():
-            tag = self._source_tags.get(source) or _plain_tag(source)
-            figures[f"{section}/{tag}"] = loss
-        return figures
 
     def _plot(self, figures: dict[str, Any], step: int) -> None:
         for name, figure in figures.items():
@@ -166,14 +167,26 @@ class Metrics:
                 files.write_bytes(files.join(self._run, path.relative_to(self._folder).as_posix()), path.read_bytes())
 
 
+def read_events(run: str) -> list[dict[str, Any]]:
+    """Return the events in a run's metrics.jsonl, or none if it has no such file."""
+    location = files.join(run, METRICS)
+    if not files.info(location):
+        return []
+    events = []
+    for line in files.read_bytes(location).splitlines():
+        with suppress(orjson.JSONDecodeError):  # a line that a killed driver left unfinished
+            events.append(orjson.loads(line))
+    return events
+
+
 def _record_text(record: dict[str, Any]) -> str:
     file = printable(record["source"]).replace("\n", "\\n")
     return f"{record['loss']:.4f}  {file}:{record['line']}"
 
 
-def _source_tags(names: Sequence[str]) -> dict[str, str]:
+def _distinct_tags(names: Sequence[str], tag_of: Callable[[str], str]) -> dict[str, str]:
     """Return what the trackers call each source. Names that would look alike there, or be empty, get their hash."""
-    tags = {name: _plain_tag(name) for name in names}
+    tags = {name: tag_of(name) for name in names}
     uses = Counter(tags.values())
     for name, tag in tags.items():
         if not tag or (uses[tag] > 1 and tag != name):
@@ -181,20 +194,15 @@ def _source_tags(names: Sequence[str]) -> dict[str, str]:
     return tags
 
 
-def _plain_tag(source: str) -> str:
+def _train_tag(source: str) -> str:
     """Return a source's name, which may be a long path, in a form that the trackers accept."""
-    return re.sub(r"[^-.0-9A-Za-z]", "_", source)[-200:].strip("._")
+    tag = re.sub(r"[^-.\w]", "_", source)
+    return tag.encode()[-200:].decode(errors="ignore").strip("._")  # MLflow may make a file's name of it
 
 
-def _events_before(lines: bytes, first_step: int) -> list[dict[str, Any]]:
-    """Return the events that still hold at the checkpoint of `first_step` steps. Later steps will be done again."""
-    events = []
-    for line in lines.splitlines():
-        with suppress(orjson.JSONDecodeError):  # a line that a killed driver left unfinished
-            event = orjson.loads(line)
-            if _steps_done_by(event) <= first_step:
-                events.append(event)
-    return events
+def _evaluation_tag(source: str) -> str:
+    """Return a tag with only ASCII, as the releases wrote it, so that a resumed run goes on with the same curve."""
+    return _train_tag(re.sub(r"[^\x00-\x7f]", "_", source))
 
 
 def _steps_done_by(event: dict[str, Any]) -> int:

@@ -1,17 +1,12 @@
 """The lines that a run's events print on the terminal. Like `metrics.py`, this file must not import torch."""
 
-import os
-import shlex
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from raysft import files
-from raysft.console import counted, printable
-from raysft.training.reporting.spikes import Spike
+from raysft.console import counted
 
 _AVERAGED = ("loss", "accuracy", "margin")
-_MOST_SPIKES = 10
 
 
 def describe_steps(events: list[dict[str, Any]], *, total_steps: int, usual_seconds: float) -> str:
@@ -58,46 +53,6 @@ def describe_event(event: dict[str, Any]) -> str:
     if "started" in event:
         return _describe_start(event)
     return event["notice"]
-
-
-def describe_spikes(spikes: list[Spike], store_path: str) -> list[str]:
-    """Return the lines that end a run. They name the highest spikes, in the order of their steps."""
-    if not spikes:
-        return ["No step spiked."]
-    highest = sorted(spikes, key=lambda spike: -spike.excess)[:_MOST_SPIKES]
-    lines = [f"{counted(len(spikes), 'step')} spiked:"]
-    if len(highest) < len(spikes):
-        lines = [f"{counted(len(spikes), 'step')} spiked. These are the {len(highest)} highest:"]
-    for spike in sorted(highest, key=lambda spike: spike.step):
-        if spike.jumped_from is None:
-            lines.append(f"step {spike.step:,}: loss {spike.loss:.4f}, with {counted(len(spike.records), 'outlier')}")
-        else:
-            lines.append(f"step {spike.step:,}: loss {spike.loss:.4f}, up from {spike.jumped_from:.4f}")
-        lines += describe_records(spike.records, store_path)
-    return lines
-
-
-def describe_records(records: list[dict[str, Any]], store_path: str) -> list[str]:
-    """Return a line for each record, with its loss and the command that shows it."""
-    store = _quoted(files.redact(store_path))
-    lines = []
-    for record in records:
-        file_and_line = _quoted(f"{record['source']}:{record['line']}")
-        lines.append(f"  loss {record['loss']:7.4f}  raysft inspect {store} --line {file_and_line}")
-    return lines
-
-
-def _quoted(text: str) -> str:
-    """Return a shell word that gives the text. One with control characters has their bytes as escapes, in $'...'."""
-    if printable(text) == text and "\n" not in text and "\t" not in text:
-        return shlex.quote(text)
-    escaped = ""
-    for character in text:
-        if character.isprintable() and character not in "\\'!":
-            escaped += character
-        else:
-            escaped += "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
-    return f"$'{escaped}'"
 
 
 def _describe_preemption(event: dict[str, Any]) -> str:

@@ -12,10 +12,9 @@ import numpy as np
 from raysft.loading.loss_index import Floats, Origins, SampleLosses
 from raysft.loading.plan import Plan
 from raysft.ragged import Indices
-from raysft.training.reporting.spikes import LEAST_EXCESS, discount
+from raysft.training.reporting.spikes import LEAST_EXCESS, MOST_OUTLIERS, discount
 
 _WORST_RECORDS = 5
-_MOST_SUSPECTS = 10
 
 
 class _Records(NamedTuple):
@@ -54,12 +53,8 @@ class StepLosses:
             }
 
         medians = _medians(records.losses, record_sources)
-        discounts = discount(records.tokens)
-        with np.errstate(invalid="ignore"):  # both may be infinite
-            excesses = (records.losses - medians[record_sources]) * discounts
-        may_spike = np.flatnonzero(records.losses * discounts > LEAST_EXCESS)  # the usual loss is never below 0
         suspects = []
-        for number in may_spike[_highest(excesses[may_spike], _MOST_SUSPECTS)]:
+        for number in _suspects(records, medians[record_sources]):
             name = self._names[record_sources[number]]
             suspects.append({**describe_record(number), "tokens": round(records.tokens[number]), "name": name})
 
@@ -124,15 +119,35 @@ def _means(samples: SampleLosses, owners: Indices) -> Floats:
     return losses
 
 
+def _suspects(records: _Records, source_medians: Floats) -> list[int]:
+    """Return the numbers of the records that are most likely outliers. `source_medians` has an entry for each record.
+
+    The usual loss is not known until later steps are done, so two medians stand in for it. A few bad records can set
+    that of their source, but not that of the whole step. A harder source lies above the step's, but not above its own.
+    """
+    discounts = discount(records.tokens)
+    may_spike = np.flatnonzero(records.losses * discounts > LEAST_EXCESS)  # the usual loss is never below 0
+    numbers = []
+    for medians in (source_medians, _low_median(records.losses)):
+        with np.errstate(invalid="ignore"):  # both may be infinite
+            excesses = (records.losses - medians) * discounts
+        numbers += may_spike[_highest(excesses[may_spike], MOST_OUTLIERS)].tolist()
+    return list(dict.fromkeys(numbers))
+
+
 def _medians(losses: Floats, sources: Indices) -> Floats:
     """Return the low median of each source's losses, or 0 for a source that has none."""
     counts = np.bincount(sources)
     medians = np.zeros(len(counts))
     losses_by_source = np.split(losses[np.argsort(sources, kind="stable")], np.cumsum(counts)[:-1])
     for source in np.flatnonzero(counts):
-        middle = (counts[source] - 1) // 2
-        medians[source] = np.partition(losses_by_source[source], middle)[middle]
+        medians[source] = _low_median(losses_by_source[source])
     return medians
+
+
+def _low_median(losses: Floats) -> float:
+    middle = (len(losses) - 1) // 2
+    return float(np.partition(losses, middle)[middle])
 
 
 def _highest(figures: Floats, count: int) -> Indices:
