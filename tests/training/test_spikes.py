@@ -98,6 +98,14 @@ def test_noise_that_is_the_median_of_its_source_in_a_step_is_named(name, count):
     assert named(events) == {5: list(range(5000, 5000 + count))}
 
 
+@pytest.mark.parametrize(("noisy_step", "other_step"), [(3, 7), (7, 3)])
+def test_noise_that_is_all_of_its_source_in_one_of_two_steps_is_named(noisy_step, other_step):
+    events = [described_step(step, easy=[2.0] * 50) for step in range(10)]
+    events[noisy_step] = described_step(noisy_step, hard=[11.0], easy=[2.0] * 50)
+    events[other_step] = described_step(other_step, hard=[3.0] * 9, easy=[2.0] * 50)
+    assert named(events) == {noisy_step: [1000 * noisy_step]}
+
+
 def test_a_hard_source_does_not_crowd_out_an_outlier_with_a_lower_loss():
     hard = np.linspace(6.0, 6.5, 40)
     events = [described_step(step, easy=[1.0] * 60, hard=hard) for step in range(10)]

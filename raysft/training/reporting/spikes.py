@@ -181,21 +181,21 @@ class _Series:
 
     def __init__(self) -> None:
         self._steps: list[int] = []
-        self._losses: list[float] = []
+        self.losses: list[float] = []
 
     def add(self, step: int, loss: float) -> None:
         self._steps.append(step)
-        self._losses.append(loss)
+        self.losses.append(loss)
 
     def usual_at(self, step: int) -> float:
         """Return the median around a step. It looks no further ahead than back, so it follows a loss that falls."""
         index = bisect_left(self._steps, step)
-        if index == 0 and len(self._losses) >= 3:
+        if index == 0 and len(self.losses) >= 3:
             # One record may be all of the first step. So the next two say how high it can be: Tukey's end-point rule.
-            first, second, third = self._losses[:3]
+            first, second, third = self.losses[:3]
             return min(first, max(second, 3 * second - 2 * third))
         reach = min(_NEIGHBOURS, index)
-        return median_low(self._losses[index - reach : index + reach + 1])
+        return median_low(self.losses[index - reach : index + reach + 1])
 
 
 class _UsualLosses:
@@ -219,4 +219,7 @@ class _UsualLosses:
         overall = self._overall.usual_at(step)
         if name in self._small_sources:
             return overall
-        return max(overall, self._by_source[name].usual_at(step))
+        own = self._by_source[name]
+        if len(own.losses) < 3:  # too few for a median, and one record may have set either
+            return max(overall, min(own.losses))
+        return max(overall, own.usual_at(step))
