@@ -33,7 +33,7 @@ class Buckets:
         rows = np.concatenate([rows for rows, _ in self._held], dtype=self._row_type)
         numbers = (np.concatenate([keys for _, keys in self._held]) % np.uint64(self._count)).astype(np.int64)
         self._held = []
-        rows = rows[np.argsort(numbers)]
+        rows = rows.take(np.argsort(numbers))  # indexing would copy a row field by field
         bounds = bounds_of(np.bincount(numbers, minlength=self._count))
         for number in np.flatnonzero(np.diff(bounds)):
             with open(self._folder / str(number), "ab") as file:

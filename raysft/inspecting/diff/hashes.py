@@ -18,7 +18,7 @@ from raysft.curation.words import HashArray
 from raysft.inspecting.vocabulary import load_vocabulary
 from raysft.loading.prefetch import map_ahead
 from raysft.loading.runs import runs_of
-from raysft.ragged import Flags, Indices, bounds_of, in_arrow, lengths_of, owners_of, slices_of, starts_of
+from raysft.ragged import Flags, Indices, bounds_of, in_arrow, lengths_of, owners_of, slices_of, starts_of, sums_of
 from raysft.store.arrays import as_numpy, list_lengths
 from raysft.store.reader import Store, read_shard
 from raysft.types import Ids
@@ -44,10 +44,21 @@ RECORD = np.dtype(
 _OPENING_TOKENS = 16
 """A sample that is trained from its start has no prompt, so its first tokens stand for one."""
 _ENDING_BYTES = 48
+_ENDING_TOKENS = 64
+"""So many tokens hold an ending, unless most of them are white space."""
+_SIZE_BITS = 24
 _LENGTH_SHIFT = 44
 """`prompt`, `answer` and `ending` have a length in their top bits, so that a record can take the least or greatest."""
-_PORTION_TOKENS = 1 << 20
+_PORTION_TOKENS = 1 << 18
 _MOST_THREADS = 8
+
+
+class TokenTexts(NamedTuple):
+    """These are the bytes of a vocabulary's tokens, without white space. A special token has none."""
+
+    spellings: pa.Array
+    byte_sums: Indices
+    """Each token's sum of a hash of each of its bytes. The low `_SIZE_BITS` of such a sum count the bytes."""
 
 
 class _Targets(NamedTuple):
@@ -82,16 +93,18 @@ def mixed(*columns: NDArray) -> HashArray:
     return hashes
 
 
-def token_texts(store: Store) -> pa.Array:
-    """Return the bytes of each token, without white space. A special token has none."""
+def token_texts(store: Store) -> TokenTexts:
     vocabulary = load_vocabulary(store.tokenizer_files())
     spellings = map(vocabulary, range(store.manifest.tokenizer.vocab_size))
     texts = [b"" if special else b"".join(data.split()) for data, special in spellings]
-    offsets = in_arrow(bounds_of(lengths_of(texts)), np.int32).buffers()[1]
-    return pa.Array.from_buffers(pa.binary(), len(texts), [None, offsets, pa.py_buffer(b"".join(texts))])
+    data = np.frombuffer(b"".join(texts), np.uint8)
+    sizes = lengths_of(texts)
+    byte_sums = sums_of((mixed(data) << _SIZE_BITS | 1).view(np.int64), sizes)
+    buffers = [None, pa.py_buffer(bounds_of(sizes).astype(np.int32)), pa.py_buffer(data)]
+    return TokenTexts(pa.Array.from_buffers(pa.binary(), len(texts), buffers), byte_sums)
 
 
-def record_rows(store: Store, texts: pa.Array, is_new: bool) -> Iterator[NDArray]:
+def record_rows(store: Store, texts: TokenTexts, is_new: bool) -> Iterator[NDArray]:
     """Yield the rows of all records of a store, about a shard's worth at a time. `texts` is its `token_texts`."""
     shards = store.manifest.shards
     positions = mixed(np.arange(store.max_length)).astype(np.uint32) | 1
@@ -132,9 +145,9 @@ def _finished(records: NDArray) -> NDArray:
 
 def _by_record(rows: NDArray) -> NDArray:
     """Join the rows that have the same file and line. The result does not depend on their order."""
-    rows = rows[np.lexsort((rows["line"], rows["file"]))]
+    rows = rows.take(np.lexsort((rows["line"], rows["file"])))
     firsts = np.flatnonzero(opens_group(rows["file"]) | opens_group(rows["line"]))
-    records = rows[firsts]
+    records = rows.take(firsts)
     for field in ("content", "tokens"):
         records[field] = np.add.reduceat(rows[field], firsts)
     for field in ("prompt", "first_shard"):
@@ -144,7 +157,7 @@ def _by_record(rows: NDArray) -> NDArray:
     return records
 
 
-def _sample_rows(packs: pa.RecordBatch, texts: pa.Array, positions: NDArray) -> NDArray:
+def _sample_rows(packs: pa.RecordBatch, texts: TokenTexts, positions: NDArray) -> NDArray:
     """Return a row for each sample, with the fields that the packs decide. `positions` has a hash of each position."""
     samples = packs["samples"].flatten()
     rows = np.zeros(len(samples), RECORD)
@@ -207,17 +220,22 @@ def _hash_inputs(rows: NDArray, ids: Ids, lengths: Indices, targets: _Targets) -
     rows["prompt"] = _after_length(prompt_lengths, _slice_hashes(ids.data, starts, starts + hashed_lengths))
 
 
-def _hash_answers(rows: NDArray, targets: _Targets, texts: pa.Array) -> None:
-    """Fill in the rows' `answer` and `ending`."""
-    _, offsets, text = texts.take(in_arrow(targets.ids)).buffers()
-    bounds = np.frombuffer(offsets, np.int32)[bounds_of(targets.sizes)].astype(np.int64)
-    sizes = np.diff(bounds)
+def _hash_answers(rows: NDArray, targets: _Targets, texts: TokenTexts) -> None:
+    """Fill in the rows' `answer` and `ending`.
+
+    Spelling out every answer would take a third of the time. So only its end is, and the rest counts by its byte sum.
+    """
+    byte_sums = np.add.reduceat(texts.byte_sums.take(targets.ids), starts_of(targets.sizes))
+    sizes = byte_sums & ((1 << _SIZE_BITS) - 1)
     longest = np.maximum.reduceat(sizes * len(sizes) + np.arange(len(sizes)), targets.firsts) % len(sizes)
-    ends = bounds[longest + 1]
-    sizes = sizes[longest]
-    data = memoryview(text)
-    rows["answer"] = _after_length(sizes, _slice_hashes(data, ends - sizes, ends))
-    rows["ending"] = _after_length(sizes, _slice_hashes(data, ends - np.minimum(sizes, _ENDING_BYTES), ends))
+
+    token_counts = np.minimum(targets.sizes[longest], _ENDING_TOKENS)
+    last_ids = slices_of(targets.ids, np.cumsum(targets.sizes)[longest] - token_counts, token_counts)
+    _, offsets, text = texts.spellings.take(in_arrow(last_ids)).buffers()
+    bounds = np.frombuffer(offsets, np.int32)[bounds_of(token_counts)]
+    endings = _slice_hashes(memoryview(text), np.maximum(bounds[:-1], bounds[1:] - _ENDING_BYTES), bounds[1:])
+    rows["ending"] = _after_length(sizes[longest], endings)
+    rows["answer"] = _after_length(sizes[longest], mixed(endings, byte_sums[longest]))
 
 
 def _mask_hashes(targets: _Targets, positions: NDArray) -> HashArray:

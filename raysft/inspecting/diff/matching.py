@@ -77,9 +77,9 @@ def match(rows: Iterable[NDArray], most_rows: int, folder: str, sources_by_line:
         stores_left: set[bool] = set()  # the values of `is_new` among the rows that stay unpaired
         for batch in rows:
             takes_part = _takes_part(batch, current)
-            buckets.add(batch[takes_part], _keys(batch[takes_part], current.fields))
-            stores_left |= _pass_on(batch[~takes_part], passed_on)
-        for batch in buckets.drain():
+            buckets.add(batch.compress(takes_part), _keys(batch, current.fields)[takes_part])
+            stores_left |= _pass_on(batch.compress(~takes_part), passed_on)
+        for batch in map(_in_input_order, buckets.drain()):
             for rule in current.rules:
                 yield _pair(batch, rule, current.needs_unique)
             stores_left |= _pass_on(batch, passed_on)
@@ -91,6 +91,10 @@ def match(rows: Iterable[NDArray], most_rows: int, folder: str, sources_by_line:
         unpaired = batch[~batch["is_paired"]]
         yield Matches("removed", unpaired[~unpaired["is_new"]], _NO_ROWS)
         yield Matches("added", _NO_ROWS, unpaired[unpaired["is_new"]])
+
+
+def _in_input_order(rows: NDArray) -> NDArray:
+    return rows.take(np.lexsort([rows[field] for field in ("line", "file", "first_shard")]))
 
 
 def _takes_part(rows: NDArray, current: _Round) -> Flags:
@@ -108,31 +112,28 @@ def _pass_on(rows: NDArray, passed_on: Buckets) -> set[bool]:
 
 def _pair(rows: NDArray, rule: _Rule, needs_unique: bool) -> Matches:
     """Pair the first old row of each value with the first new one, and so on. Mark them in `rows`."""
+    values = _keys(rows, rule.fields)
+    is_candidate = ~rows["is_paired"]
+    if rule.applies_to:
+        is_candidate &= rule.applies_to(rows)
+
     indices = []
     keys = []
     for is_new in (False, True):
-        in_store = rows["is_new"] == is_new
+        in_store = np.flatnonzero(rows["is_new"] == is_new)
         if needs_unique:
-            candidates = np.flatnonzero(in_store)
-            _, firsts, counts = np.unique(_keys(rows[candidates], rule.fields), return_index=True, return_counts=True)
-            candidates = candidates[firsts[counts == 1]]
-            candidates = candidates[~rows["is_paired"][candidates]]
-        else:
-            candidates = np.flatnonzero(in_store & ~rows["is_paired"])
-            if rule.applies_to:
-                candidates = candidates[rule.applies_to(rows[candidates])]
-            in_input_order = np.lexsort([rows[field][candidates] for field in ("line", "file", "first_shard")])
-            candidates = candidates[in_input_order]
-        values = _keys(rows[candidates], rule.fields)
+            _, firsts, counts = np.unique(values[in_store], return_index=True, return_counts=True)
+            in_store = in_store[firsts[counts == 1]]
+        candidates = in_store[is_candidate[in_store]]
         indices.append(candidates)
-        keys.append(mixed(values, _ranks(values)))
+        keys.append(mixed(values[candidates], _ranks(values[candidates])))
 
     _, in_old, in_new = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
     old = indices[0][in_old]
     new = indices[1][in_new]
     rows["is_paired"][old] = True
     rows["is_paired"][new] = True
-    return Matches(rule.kind, rows[old], rows[new], is_by_line_alone=rule.fields == _PLACE)
+    return Matches(rule.kind, rows.take(old), rows.take(new), is_by_line_alone=rule.fields == _PLACE)
 
 
 def _keys(rows: NDArray, fields: tuple[str, ...]) -> HashArray:
