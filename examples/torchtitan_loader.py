@@ -32,9 +32,9 @@ from torchtitan.components.tokenizer import BaseTokenizer
 
 import raysft
 from raysft.files import write_files
-from raysft.interop.exports.make_model import make_model
 from raysft.interop.exports.refusals import check_carried
 from raysft.interop.exports.tokenizer import exported_tokenizer
+from raysft.modeling.weights.make_model import make_model
 from raysft.types import IGNORE, Pack
 
 PADDING = TextSequence(input_ids=np.zeros(1, np.int64), labels=np.full(1, IGNORE), padding_mask=np.ones(1, bool))

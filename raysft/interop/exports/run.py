@@ -12,7 +12,6 @@ from raysft.cluster.choosing import Executors
 from raysft.cluster.executor import Executor, InProcess
 from raysft.console import counted, say
 from raysft.errors import UsageError
-from raysft.interop.exports import make_model
 from raysft.interop.exports.advice import MAKE_MODEL
 from raysft.interop.exports.card import CARD, render_card
 from raysft.interop.exports.folder import VERSION, claim_folder, finished_files
@@ -24,6 +23,7 @@ from raysft.interop.exports.trainer import ExportSettings
 from raysft.interop.exports.trainers import TRAINERS
 from raysft.loading.mix_summary import say_weight_notes
 from raysft.loading.mixing import position_of
+from raysft.modeling.weights import make_model
 from raysft.recipe.schema import Recipe
 from raysft.recipe.training import DEFAULT_GLOBAL_BATCH
 from raysft.store.lock import reading

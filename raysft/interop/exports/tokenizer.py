@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from raysft.interop.exports.make_model import STOP_IDS
+from raysft.modeling.weights.make_model import STOP_IDS
 from raysft.store.reader import Store
 from raysft.store.served_tokenizer import (
     DOCUMENT_FORMATS,
