@@ -85,7 +85,7 @@ def short_chats(folder: str, model: str, records: int, **recipe: Any) -> Store:
 
 def step_timer(worker_class: type[Worker], store: Store, run: str, steps: int, **settings: Any) -> Callable[[], float]:
     """Return a function that trains the next step, and returns its CPU time."""
-    options = TrainOptions(steps=steps, global_batch=2, eval_every=0, checkpoint_every=0, **settings)
+    options = TrainOptions(steps=steps, eval_every=0, checkpoint_every=0, **settings)
     spec = make_spec(store, run, Pretrained(store.model), [], options, 1, None)
     worker = worker_class(spec, torch.device("cpu"), lambda event: None)
     worker.start(0)
@@ -147,9 +147,10 @@ def main() -> None:
         model = write_model(f"{folder}/model")
         lines = ["| Loss | Step without, ms | With, as a ratio | Middle half of the pairs |", "|---" * 4 + "|"]
         chats = short_chats(f"{folder}/chats", model, 1200, max_length=512)
-        lines.append(whole_steps_row("sft", chats, folder, pairs))
+        lines.append(whole_steps_row("sft, 2 packs", chats, folder, pairs, global_batch=2))
+        lines.append(whole_steps_row("sft, the default 8 packs", chats, folder, pairs))
         groups = short_chats(f"{folder}/groups", model, 1200, max_length=512, objective="preference", layout="tree")
-        lines.append(whole_steps_row("simpo, on trees", groups, folder, pairs, loss="simpo"))
+        lines.append(whole_steps_row("simpo on trees, 2 packs", groups, folder, pairs, global_batch=2, loss="simpo"))
 
         lines += ["", "| Workers | Tokens of each | Samples of each | Index, ms | Adding up, ms |", "|---" * 5 + "|"]
         large = short_chats(f"{folder}/large", model, 45_000, max_length=4096, layout="tree")

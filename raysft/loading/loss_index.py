@@ -19,7 +19,7 @@ from raysft.loading.collate import Batch
 from raysft.loading.runs import runs_of
 from raysft.loading.slices import unsliced
 from raysft.ragged import Indices, bounds_of, items_of, owners_of, spread, starts_of
-from raysft.store.arrays import list_lengths
+from raysft.store.arrays import as_numpy, list_lengths, one_array
 
 Floats = NDArray[np.float64]
 
@@ -91,19 +91,30 @@ class _Targets(NamedTuple):
     weights: Floats
 
 
+class _Samples(NamedTuple):
+    """The samples of some packs. Arrow is asked for them only once, since each call counts in a short step."""
+
+    origins: Origins
+    targets: _Targets
+    counts: Indices
+    """How many each pack has."""
+    last_runs: Indices
+
+
 def index_packed(packs: pa.Table, batches: Sequence[Batch]) -> LossIndex:
     """Return the index of packed batches. `packs` has their packs in order, with the column `pack_id`."""
-    targets = _targets_of(packs)
-    target_numbers, tokens = _tokens_in_packs(packs, targets)
-    return _token_index(packs, batches, targets, target_numbers, tokens)
+    samples = _samples_of(packs)
+    target_numbers, tokens = _tokens_in_packs(packs, samples)
+    return _token_index(samples, batches, target_numbers, tokens)
 
 
 def index_padded(packs: pa.Table, batches: Sequence[Batch], sample_order: Indices) -> LossIndex:
     """Return the index of padded batches. `sample_order` has each row's number among the samples of `packs`."""
-    targets = _targets_of(packs)
+    samples = _samples_of(packs)
+    targets = samples.targets
     target_order = items_of(targets.counts, sample_order)
     target_numbers = target_order.repeat((targets.ends - targets.starts)[target_order])
-    return _token_index(packs, batches, targets, target_numbers, np.arange(len(target_numbers)))
+    return _token_index(samples, batches, target_numbers, np.arange(len(target_numbers)))
 
 
 def index_groups(packs: pa.Table, batches: Sequence[Batch], *, compares: bool) -> LossIndex:
@@ -131,37 +142,37 @@ def index_groups(packs: pa.Table, batches: Sequence[Batch], *, compares: bool) -
         tokens = batch["answer_tokens"].double().numpy()[best]
         sft_entries.append(_Entries(first_slot + best, sample_of_answer[best], np.ones(len(best)), tokens))
         first_slot += len(sample_of_answer)
-    return LossIndex(_origins_of(packs), [_joined(objective_entries), _joined(sft_entries)], over_tokens=False)
+    terms = [_joined(objective_entries), _joined(sft_entries)]
+    return LossIndex(_samples_of(packs).origins, terms, over_tokens=False)
 
 
 def _joined(parts: Sequence[_Entries]) -> _Entries:
     return _Entries(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _origins_of(packs: pa.Table) -> Origins:
-    samples_by_pack = packs["samples"].combine_chunks()
+def _samples_of(packs: pa.Table) -> _Samples:
+    samples_by_pack = one_array(packs["samples"])
+    counts = list_lengths(samples_by_pack)
     samples = samples_by_pack.flatten()
     files = samples.field("source").dictionary_encode()
-    return Origins(
+    origins = Origins(
         files=files.dictionary.to_pylist(),
-        file_numbers=files.indices.to_numpy(),
-        lines=samples.field("line").to_numpy(),
-        pack_ids=packs["pack_id"].to_numpy().repeat(list_lengths(samples_by_pack)),
+        file_numbers=as_numpy(files.indices),
+        lines=as_numpy(samples.field("line")),
+        pack_ids=as_numpy(one_array(packs["pack_id"])).repeat(counts),
     )
+    return _Samples(origins, _targets_of(samples.field("targets")), counts, as_numpy(samples.field("run")))
 
 
-def _targets_of(packs: pa.Table) -> _Targets:
-    targets_by_sample = packs["samples"].combine_chunks().flatten().field("targets")
+def _targets_of(targets_by_sample: pa.Array) -> _Targets:
     targets = targets_by_sample.flatten()
-    starts = targets.field("start").to_numpy().astype(np.int64)
-    weights = targets.field("weight").to_numpy().astype(np.float64)
-    ends = np.where(weights != 0, targets.field("end").to_numpy(), starts)  # float32 may round a weight to 0
+    starts = as_numpy(targets.field("start")).astype(np.int64)
+    weights = as_numpy(targets.field("weight")).astype(np.float64)
+    ends = np.where(weights != 0, as_numpy(targets.field("end")), starts)  # float32 may round a weight to 0
     return _Targets(list_lengths(targets_by_sample), starts, ends, weights)
 
 
-def _token_index(
-    packs: pa.Table, batches: Sequence[Batch], targets: _Targets, target_numbers: Indices, tokens: Indices
-) -> LossIndex:
+def _token_index(samples: _Samples, batches: Sequence[Batch], target_numbers: Indices, tokens: Indices) -> LossIndex:
     """Return the index in which each of `target_numbers` trains the token that stands beside it in `tokens`.
 
     Tokens are counted among the trained tokens of the batches.
@@ -172,10 +183,10 @@ def _token_index(
     target_numbers = target_numbers[is_computed_here]
 
     # The loss of a shared token comes with the sum of its weights. Each sample takes its own part of that.
-    weights = targets.weights[target_numbers]
-    samples = owners_of(targets.counts)[target_numbers]
-    entries = _Entries(slot_of_token[tokens], samples, weights / weight_of_token[tokens], weights)
-    return LossIndex(_origins_of(packs), [entries], over_tokens=True)
+    weights = samples.targets.weights[target_numbers]
+    owners = owners_of(samples.targets.counts)[target_numbers]
+    entries = _Entries(slot_of_token[tokens], owners, weights / weight_of_token[tokens], weights)
+    return LossIndex(samples.origins, [entries], over_tokens=True)
 
 
 def _trained_tokens(batches: Sequence[Batch]) -> tuple[Indices, Floats]:
@@ -198,7 +209,7 @@ def _trained_tokens(batches: Sequence[Batch]) -> tuple[Indices, Floats]:
     return np.concatenate(slots), np.concatenate(weights)
 
 
-def _tokens_in_packs(packs: pa.Table, targets: _Targets) -> tuple[Indices, Indices]:
+def _tokens_in_packs(packs: pa.Table, samples: _Samples) -> tuple[Indices, Indices]:
     """Return two arrays with an entry for each token of each target: the target's number, and the token's.
 
     Tokens are counted among the trained tokens of the packs. A sample's path through a tree is made of sequences, in
@@ -211,8 +222,8 @@ def _tokens_in_packs(packs: pa.Table, targets: _Targets) -> tuple[Indices, Indic
     sequence_starts = runs.sequence_starts()
     trained_before = bounds_of((runs.weights != 0).repeat(runs.lengths))
 
-    samples_by_pack = packs["samples"].combine_chunks()
-    last_runs = samples_by_pack.flatten().field("run").to_numpy() + runs.firsts.repeat(list_lengths(samples_by_pack))
+    targets = samples.targets
+    last_runs = samples.last_runs + runs.firsts.repeat(samples.counts)
 
     # These three have an item for each target that is not yet wholly placed.
     numbers = np.arange(len(targets.ends))

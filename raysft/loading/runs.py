@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raysft.ragged import Indices, starts_of
-from raysft.store.arrays import list_lengths
+from raysft.store.arrays import as_numpy, list_lengths, one_array
 
 
 class Runs(NamedTuple):
@@ -27,13 +27,13 @@ class Runs(NamedTuple):
 
 
 def runs_of(packs: pa.Table) -> Runs:
-    length_lists = packs["run_length"].combine_chunks()
+    length_lists = one_array(packs["run_length"])
     runs_per_pack = list_lengths(length_lists)
     firsts = starts_of(runs_per_pack)
-    lengths = length_lists.flatten().to_numpy().astype(np.int64)
-    parents = packs["run_parent"].combine_chunks().flatten().to_numpy()
-    parents = np.where(parents < 0, -1, parents + np.repeat(firsts, runs_per_pack))
-    weights = packs["run_weight"].combine_chunks().flatten().to_numpy()
+    lengths = as_numpy(length_lists.flatten()).astype(np.int64)
+    parents = as_numpy(one_array(packs["run_parent"]).flatten())
+    parents = np.where(parents < 0, -1, parents + firsts.repeat(runs_per_pack))
+    weights = as_numpy(one_array(packs["run_weight"]).flatten())
     return Runs(firsts, lengths, parents, weights, _end_depths(lengths, parents))
 
 

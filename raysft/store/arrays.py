@@ -39,6 +39,13 @@ def as_numpy(numbers: pa.Array) -> NDArray:
     return np.from_dlpack(numbers)
 
 
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    """Return a column as one array. `combine_chunks` would copy even a single chunk."""
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    return column.combine_chunks()
+
+
 def list_lengths(lists: pa.Array) -> Indices:
     return np.diff(as_numpy(lists.offsets)).astype(np.int64)
 
