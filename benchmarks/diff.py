@@ -12,7 +12,7 @@ from pathlib import Path
 
 import orjson
 
-from benchmarks.export import measure
+from benchmarks.export import measure, print_runs
 from benchmarks.text import MODEL
 from benchmarks.workloads import MB, generate
 
@@ -54,16 +54,7 @@ def main() -> None:
         data = generate("chats", size * MB, arguments.work)
         with tempfile.TemporaryDirectory(dir=arguments.work) as folder:
             runs = measure_size(data, Path(folder))
-        for name, run in runs.items():
-            cells = [
-                f"{run['s']:7.1f} s",
-                f"{run['MB']:7.1f} MB",
-                f"{run['s'] / runs['prepare']['s']:.2f} of prepare's time",
-            ]
-            if smaller_runs:
-                cells.append(f"{run['s'] / smaller_runs[name]['s']:.1f} times the time")
-                cells.append(f"{run['MB'] / smaller_runs[name]['MB']:.2f} times the memory")
-            print(f"{size:>6} MB  {name:<14}", *cells, sep="  ", flush=True)
+        print_runs(size, runs, smaller_runs)
         smaller_runs = runs
 
 

@@ -28,6 +28,17 @@ def measure(arguments: list[object], on_ray: bool) -> dict[str, float]:
     return {"s": run.seconds, "CPU s": cpu_seconds() - before, "MB": max(run.peak_bytes, run.own_peak_bytes) / MB}
 
 
+def print_runs(size: int, runs: dict[str, dict[str, float]], small: dict[str, dict[str, float]]) -> None:
+    """Print each run beside `prepare`, and beside the same run on the smaller input if `small` has those."""
+    for name, run in runs.items():
+        cells = [f"{value:7.1f} {unit}" for unit, value in run.items()]
+        cells.append(f"{run['s'] / runs['prepare']['s']:.2f} of prepare's time")
+        if small:
+            cells.append(f"{run['s'] / small[name]['s']:.1f} times the time")
+            cells.append(f"{run['MB'] / small[name]['MB']:.2f} times the memory")
+        print(f"{size:>6} MB  {name:<14}", *cells, sep="  ", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=40, help="of the smaller input")
@@ -50,13 +61,7 @@ def main() -> None:
             for trainer in given.trainers:
                 runs[trainer] = measure(["export", store, "--for", trainer, "--to", to], given.on_ray)
                 shutil.rmtree(to)
-        for name, run in runs.items():
-            cells = [f"{value:7.1f} {unit}" for unit, value in run.items()]
-            cells.append(f"{run['s'] / runs['prepare']['s']:.2f} of prepare's time")
-            if small:
-                cells.append(f"{run['s'] / small[name]['s']:.1f} times the time")
-                cells.append(f"{run['MB'] / small[name]['MB']:.2f} times the memory")
-            print(f"{size:>6} MB  {name:<14}", *cells, sep="  ", flush=True)
+        print_runs(size, runs, small)
         small = runs
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from raysft.console import counted
 from raysft.inspecting.curation import curation_lines
 from raysft.inspecting.labels import BLANK_LINE, LabelledLine, indented
-from raysft.inspecting.lines import file_lines_text
+from raysft.inspecting.lines import file_line_text, file_lines_text
 from raysft.store.summary import groups_text, reasoning_lines
 
 _HISTOGRAM_ROWS = 8
@@ -77,7 +77,7 @@ def _duplicate_lines(duplicates: dict[str, Any]) -> Iterator[LabelledLine]:
     yield BLANK_LINE
     yield LabelledLine("problem", f"{counted(duplicates['count'], 'exact duplicate')}; {fate}")
     for example in duplicates["examples"]:
-        yield indented(f"{_file_line(example)} repeats {_file_line(example['matches'])}")
+        yield indented(f"{file_line_text(example)} repeats {file_line_text(example['matches'])}")
 
 
 def _eval_prompt_lines(eval_prompts: dict[str, Any]) -> Iterator[LabelledLine]:
@@ -88,11 +88,7 @@ def _eval_prompt_lines(eval_prompts: dict[str, Any]) -> Iterator[LabelledLine]:
     yield BLANK_LINE
     yield LabelledLine("problem", f"{records} with a prompt of the evaluation data; {fate}")
     for example in eval_prompts["examples"]:
-        yield indented(f"{_file_line(example)} has the prompt of {_file_line(example['matches'])}")
-
-
-def _file_line(record: dict[str, Any]) -> str:
-    return f"{record['source']}:{record['line']}"
+        yield indented(f"{file_line_text(example)} has the prompt of {file_line_text(example['matches'])}")
 
 
 def _length_lines(lengths: dict[str, Any]) -> Iterator[LabelledLine]:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from raysft import files
 from raysft.errors import UsageError
@@ -64,6 +65,10 @@ def split_off_lines(text: str) -> tuple[str, list[LineRange]]:
     if not match or not match["file"] or os.path.exists(text) or _ENDS_IN_A_HOST.search(match["file"]):
         return text, []
     return match["file"], [parse_line_range(match["lines"])]
+
+
+def file_line_text(record: dict[str, Any]) -> str:
+    return f"{record['source']}:{record['line']}"
 
 
 def file_lines_text(file_lines: Iterable[tuple[str, int]]) -> str:

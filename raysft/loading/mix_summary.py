@@ -19,7 +19,7 @@ def mix_findings(sources: Sequence[SourceSize], global_batch: int, steps: int, m
     draws = mixing.forecast(sources, global_batch, steps, mix_by)
     rates = mixing.rates(sources, mix_by)
     asked_weights: Sequence[float] = rates
-    if any(source.weight for source in sources):
+    if mixing.is_weighted(sources):
         asked_weights = [1.0 if source.weight is None else source.weight for source in sources]
     drawn_packs = sum(draw.packs for draw in draws)
     drawn_trained_tokens = sum(draw.trained_tokens for draw in draws)

@@ -5,7 +5,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import orjson
@@ -69,8 +69,8 @@ def as_json_file(document: dict[str, Any]) -> bytes:
     return json.dumps(document, indent=2, ensure_ascii=False).encode()
 
 
-def template_names(contents: Mapping[str, bytes]) -> list[str]:
-    return [name for name in contents if name.endswith(".jinja")]
+def template_names(file_names: Iterable[str]) -> list[str]:
+    return [name for name in file_names if name.endswith(".jinja")]
 
 
 def _template_variables(store: Store, contents: Mapping[str, bytes]) -> TemplateVariables:

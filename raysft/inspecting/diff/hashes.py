@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from raysft.curation.sorted_hashes import opens_group
-from raysft.curation.words import HashArray
+from raysft.curation.words import HashArray, scramble
 from raysft.inspecting.vocabulary import load_vocabulary
 from raysft.loading.prefetch import map_ahead
 from raysft.loading.runs import runs_of
@@ -85,11 +85,7 @@ def mixed(*columns: NDArray) -> HashArray:
     """Return a hash of each row of some columns of whole numbers."""
     hashes = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
-        hashes += column.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        for shift in (32, 29):
-            hashes ^= hashes >> shift
-            hashes *= np.uint64(0xBF58476D1CE4E5B9)
-        hashes ^= hashes >> 32
+        hashes = scramble(hashes + column.astype(np.uint64) + np.uint64(1))  # `scramble` leaves 0 as it is
     return hashes
 
 

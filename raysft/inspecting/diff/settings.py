@@ -10,6 +10,7 @@ from raysft.recipe.schema import Recipe
 from raysft.recipe.source import Source
 from raysft.store.manifest import checksum
 from raysft.store.reader import Store
+from raysft.store.served_tokenizer import template_names
 
 Setting = dict[str, Any]
 """This has the `key` of a setting that differs, the `source` that has it or None, and its `old` and `new` values."""
@@ -87,8 +88,10 @@ def changed_tokenizer(old: Store, new: Store) -> list[Setting]:
 def _tokenizer_keys(store: Store) -> dict[str, Any]:
     keys = asdict(store.manifest.tokenizer)
     del keys["folder"]
-    for name, file_checksum in keys.pop("files").items():
-        if not _is_template(name):
+    checksums = keys.pop("files")
+    templates = template_names(checksums)
+    for name, file_checksum in checksums.items():
+        if name not in templates:
             keys[name] = file_checksum[:12]
     for name, text in store.manifest.images.get("processor", {}).items():
         keys[name] = checksum(text.encode())[:12]
@@ -98,12 +101,8 @@ def _tokenizer_keys(store: Store) -> dict[str, Any]:
 def changed_template(old_files: dict[str, bytes], new_files: dict[str, bytes]) -> list[str]:
     """Return the lines of a unified diff of the templates among two tokenizers' files."""
     lines: list[str] = []
-    for name in filter(_is_template, old_files | new_files):
+    for name in template_names(old_files | new_files):
         old_lines = without_secrets(old_files.get(name, b"").decode()).split("\n")
         new_lines = without_secrets(new_files.get(name, b"").decode()).split("\n")
         lines += unified_diff(old_lines, new_lines, f"old/{name}", f"new/{name}", n=1, lineterm="")
     return lines
-
-
-def _is_template(file: str) -> bool:
-    return file.endswith(".jinja")

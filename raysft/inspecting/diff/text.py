@@ -9,6 +9,7 @@ from typing import Any
 
 from raysft.console import counted
 from raysft.inspecting.labels import BLANK_LINE, LabelledLine, indented
+from raysft.inspecting.lines import file_line_text
 from raysft.inspecting.masks import ShownText
 from raysft.inspecting.terminal import Terminal
 
@@ -130,18 +131,14 @@ def left_out_text(source: dict[str, Any]) -> str:
 
 
 def example_title(example: dict[str, Any]) -> str:
-    title = _file_line(example)
-    if "old" in example and _file_line(example["old"]) != title:
-        title += f", was {_file_line(example['old'])}"
+    title = file_line_text(example)
+    if "old" in example and file_line_text(example["old"]) != title:
+        title += f", was {file_line_text(example['old'])}"
     if "why" in example:
         title += f": {example['why']}"
     if example.get("summary"):
         title += f": {'; '.join(example['summary'])}"
     return title
-
-
-def _file_line(record: dict[str, Any]) -> str:
-    return f"{record['source']}:{record['line']}"
 
 
 def difference_title(difference: dict[str, Any]) -> str:
